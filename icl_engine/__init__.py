@@ -1,0 +1,64 @@
+"""A compiled Llama/Mistral engine for studying in-context learning."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from icl_engine.errors import Error
+
+if TYPE_CHECKING:
+    from icl_engine.analysis.decomposition import decompose
+    from icl_engine.analysis.reading import Reading
+    from icl_engine.neurons.grid import Cell, grid_search
+    from icl_engine.neurons.mask import Mask
+    from icl_engine.neurons.scores import neuron_scores
+    from icl_engine.runtime.engine import Completion, Engine
+    from icl_engine.studies.amplification import amplify
+    from icl_engine.studies.comparison import compare
+    from icl_engine.studies.remote import RemoteModel
+    from icl_engine.tasks.loading import load_task
+    from icl_engine.tasks.task import Example
+
+__version__ = "0.1.0"
+__all__ = [
+    "Cell",
+    "Completion",
+    "Engine",
+    "Error",
+    "Example",
+    "Mask",
+    "Reading",
+    "RemoteModel",
+    "amplify",
+    "compare",
+    "decompose",
+    "grid_search",
+    "load_task",
+    "neuron_scores",
+]
+
+# Imported on first use, so that `--help` and reading responses never wait for torch.
+_MODULES = {
+    "Cell": "neurons.grid",
+    "Completion": "runtime.engine",
+    "Engine": "runtime.engine",
+    "Example": "tasks.task",
+    "Mask": "neurons.mask",
+    "Reading": "analysis.reading",
+    "RemoteModel": "studies.remote",
+    "amplify": "studies.amplification",
+    "compare": "studies.comparison",
+    "decompose": "analysis.decomposition",
+    "grid_search": "neurons.grid",
+    "load_task": "tasks.loading",
+    "neuron_scores": "neurons.scores",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

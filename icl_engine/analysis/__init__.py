@@ -1,0 +1,1 @@
+"""Reading and measuring responses. Pure functions, no torch."""

@@ -1,0 +1,33 @@
+"""What bad input raises. Each message names the cause."""
+
+
+class Error(Exception):
+    """The base of every error that the caller can mend."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument is out of range, or at odds with another."""
+
+
+class ModelError(Error):
+    """A model cannot be found, read or run."""
+
+
+class PromptError(Error, ValueError):
+    """A prompt is malformed or too long."""
+
+
+class MaskError(Error, ValueError):
+    """A mask is malformed, or made for another model."""
+
+
+class TaskError(Error, ValueError):
+    """A task, its data or a study file cannot be used."""
+
+
+class StorageError(Error):
+    """A file or run folder cannot be read or written."""
+
+
+class RemoteError(Error):
+    """A remote model or worker did not answer."""

@@ -1,0 +1,1 @@
+"""Checkpoints, the forward and backward pass, and each backend's operations."""

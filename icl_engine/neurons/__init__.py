@@ -1,0 +1,1 @@
+"""Masks: scoring, search, tuning and export."""

@@ -1,0 +1,1 @@
+"""Prompts in, tokens out: the prefix tree, KV memory, batching and sampling."""

@@ -1,0 +1,1 @@
+"""The experiments, their run folders, and the workers and remote models that serve them."""

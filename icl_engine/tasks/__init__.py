@@ -1,0 +1,1 @@
+"""Task files, data readers, prompts and the choice of demonstrations."""
