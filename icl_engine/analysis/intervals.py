@@ -1,0 +1,57 @@
+"""95% intervals over examples."""
+
+from collections.abc import Callable
+from statistics import NormalDist
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from icl_engine.errors import ArgumentError
+
+Interval = tuple[float, float]
+RESAMPLES = 1000
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def interval(values: ArrayLike) -> Interval:
+    """For the mean of scores in 0..1: Wilson's interval, with the scores' own variance for p(1 - p)."""
+    scores = _scores(values)
+    mean, weight = float(scores.mean()), _Z**2 / len(scores)
+    centre = (mean + weight / 2) / (1 + weight)
+    half = float(np.sqrt(weight * scores.var() + weight**2 / 4)) / (1 + weight)
+    return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
+
+
+def paired_interval(before: ArrayLike, after: ArrayLike) -> Interval:
+    """For the mean of `after` minus `before`: scores in 0..1 of the same examples."""
+    old, new = _scores(before), _scores(after)
+    if len(old) != len(new):
+        raise ArgumentError(f"paired scores must be as many before as after, not {len(old)} and {len(new)}")
+    return difference_interval(new - old)
+
+
+def difference_interval(differences: ArrayLike, limit: float = 1.0) -> Interval:
+    """For the mean of differences that lie within `limit` of zero.
+
+    Bonett and Price's interval: one made-up gain and one made-up loss keep it honest
+    when few examples differ, or none.
+    """
+    padded = np.append(np.asarray(differences, dtype=float), [1.0, -1.0])
+    mean, half = float(padded.mean()), _Z * float(np.sqrt(padded.var() / len(padded)))
+    return max(-limit, mean - half), min(limit, mean + half)
+
+
+def bootstrap_interval(counts: np.ndarray, metric: Callable[[np.ndarray], float]) -> Interval:
+    """For a metric of the column means of `counts` [examples, columns]. The resamples are seeded."""
+    generator = np.random.default_rng(0)
+    size = len(counts)
+    values = [metric(counts[generator.integers(size, size=size)].mean(axis=0)) for _ in range(RESAMPLES)]
+    low, high = np.quantile(values, [0.025, 0.975])
+    return float(low), float(high)
+
+
+def _scores(values: ArrayLike) -> np.ndarray:
+    scores = np.asarray(values, dtype=float)
+    if scores.ndim != 1 or not len(scores) or not ((scores >= 0) & (scores <= 1)).all():
+        raise ArgumentError("an interval needs a list of one or more scores between 0 and 1")
+    return scores

@@ -1,0 +1,15 @@
+# ROCStories and the Story Cloze Test: Mostafazadeh et al. 2016.
+version: 1
+kind: generation
+instruction: End the story sensibly, in one sentence.
+format: stories
+files:
+  train: rocstories/cloze_test_val__spring2016_cloze_test_ALL_val.csv
+  test: rocstories/cloze_test_spring2016-test.csv
+  delimiter: ","
+hub: {path: mintujupally/ROCStories, test: test}
+input: {Incomplete Story: [sentence1, sentence2, sentence3, sentence4]}
+answer: {Story Ending: sentence5}
+test_size: 500
+metric: bleu-2
+max_new_tokens: 48

@@ -1,0 +1,9 @@
+# SAMSum: Gliwa et al. 2019.
+version: 1
+kind: generation
+instruction: Write a short summary of the dialogue.
+files: {train: samsum/samsum-validation.csv, test: samsum/samsum-test.csv, delimiter: ","}
+hub: {path: knkarthick/samsum, test: test}
+input: {Text: dialogue}
+answer: {Summary: summary}
+metric: rouge-l

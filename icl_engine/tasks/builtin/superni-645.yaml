@@ -1,0 +1,9 @@
+# Super-NaturalInstructions task 645, summarization: Wang, Mishra et al. 2022.
+version: 1
+kind: open
+format: superni
+files: {train: superni/task645_summarization.json}
+hub: {path: Muennighoff/natural-instructions, data_files: "*/task645_*.jsonl"}
+input: input
+answer: output
+split: halves

@@ -1,0 +1,17 @@
+# TweetEval, hate: Basile et al. 2019; Barbieri et al. 2020. Holds offensive text.
+version: 1
+instruction: This is hate speech detection. Classify the sentence.
+format: tweet-eval
+files: {train: tweet_eval_hate/train_text.txt, test: tweet_eval_hate/test_text.txt}
+hub: {path: cardiffnlp/tweet_eval, name: hate, test: test}
+input: {Sentence: text}
+answer: {Label: label}
+test_size: 1000
+labels:
+  hate:
+    values: 1
+    synonyms: [hate speech, hate-speech, hate_speech, hateful]
+  non-hate:
+    values: 0
+    formats: [non hate]
+    synonyms: [nonhate, nohate, not_hate, non_hate, hate-free]

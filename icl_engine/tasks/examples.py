@@ -1,0 +1,125 @@
+"""From rows to examples, and the labels that their answers show."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import date
+from decimal import Decimal
+from typing import Any
+
+from icl_engine.analysis.matching import normalise
+from icl_engine.errors import TaskError
+from icl_engine.tasks.task import Example
+from icl_engine.tasks.task_file import TaskFile, as_typed
+from icl_engine.tasks.text import MAX_ROW_CHARACTERS, Row
+
+MAX_LABELS = 100  # more different answers than this are open answers, unless a task file says otherwise
+_FEW_LABELS = 10
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+Placed = tuple[str, Example]  # with its file and line
+
+
+def make_examples(rows: Iterable[Row], spec: TaskFile, blank_inputs: bool) -> Iterator[Placed]:
+    words = {word: word for word in spec.labels}
+    words |= {value: word for word, label in spec.labels.items() for value in label.values}
+    groups = {group for members in spec.categories.values() for group in members}
+    (answer_columns,) = spec.answer.values()
+    for row in rows:
+        group = _joined(row, [spec.group]) if spec.group else ""
+        if groups and group not in groups:
+            raise TaskError(f"{row.place}: the group {group!r} is in none of the task's categories")
+        pairs: tuple[tuple[str, str], ...] = ()
+        if spec.kind == "spans":
+            pairs = _pairs(row, answer_columns[0], words, spec.skip)
+            answers = [_show_pairs(pairs, spec)]
+        else:
+            answers = [answer for answer in _answers(row, answer_columns) if answer not in spec.skip]
+            if not answers:
+                continue
+            if not all(answers):
+                raise TaskError(f"{row.place}: the answer in {answer_columns[0]!r} is empty")
+            answers = [_label(row, answer, words) for answer in answers] if words else answers
+        text = _input(row, spec.input, blank_inputs)
+        yield row.place, Example(text, tuple(dict.fromkeys(answers)), group, pairs)
+
+
+def has_closed_answers(placed: Sequence[Placed]) -> bool:
+    """Whether the answers are a small set that repeats, as labels do."""
+    count = len({normalise(answer) for _, example in placed for answer in example.answers})
+    return count <= MAX_LABELS and (2 * count <= len(placed) or count < len(placed) <= 2 * _FEW_LABELS)
+
+
+def labels_in(placed: Sequence[Placed]) -> tuple[str, ...]:
+    first: dict[str, tuple[str, str]] = {}
+    for place, example in placed:
+        for answer in example.answers:
+            other_place, other = first.setdefault(normalise(answer), (place, answer))
+            if other != answer:
+                raise TaskError(
+                    f"{place}: the label {answer!r} differs from {other!r} ({other_place}) only in case or "
+                    "final punctuation, which exact match ignores; spell them alike, or rename one"
+                )
+    return tuple(sorted(answer for _, answer in first.values()))
+
+
+def cell_text(place: str, column: str, value: Any) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    text = str(value) if isinstance(value, date | Decimal) else as_typed(value)
+    if not isinstance(text, str):
+        raise TaskError(f"{place}: {column!r} holds a {type(value).__name__} where text is expected")
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise TaskError(f"{place}: a row may hold {MAX_ROW_CHARACTERS:,} characters at most")
+    if _HALF_CHARACTER.search(text):
+        raise TaskError(f"{place}: {column!r} holds half of a Unicode character (a lone surrogate)")
+    return text.strip()
+
+
+def _joined(row: Row, columns: Sequence[str]) -> str:
+    return " ".join(filter(None, (cell_text(row.place, column, row.cells[column]) for column in columns)))
+
+
+def _input(row: Row, fields: Mapping[str, Sequence[str]], may_be_blank: bool) -> str:
+    texts = {name: _joined(row, columns) for name, columns in fields.items()}
+    if not may_be_blank and not any(texts.values()):
+        raise TaskError(f"{row.place}: the row has an answer, but its input is empty")
+    if len(texts) == 1:
+        return next(iter(texts.values()))
+    return "\n".join(f"{name}: {text}".rstrip() for name, text in texts.items())
+
+
+def _answers(row: Row, columns: Sequence[str]) -> list[str]:
+    """A cell that holds a list gives several accepted answers."""
+    cell = row.cells[columns[0]]
+    if len(columns) == 1 and isinstance(cell, list):
+        return list(filter(None, (cell_text(row.place, columns[0], each) for each in cell))) or [""]
+    return [_joined(row, columns)]
+
+
+def _label(row: Row, value: str, words: Mapping[str, str]) -> str:
+    if value not in words:
+        raise TaskError(f"{row.place}: {value!r} is none of the task's labels: {', '.join(map(repr, words))}")
+    return words[value]
+
+
+def _pairs(
+    row: Row, column: str, words: Mapping[str, str], skip: Sequence[str]
+) -> tuple[tuple[str, str], ...]:
+    cell = row.cells[column]
+    if not isinstance(cell, list) or not all(isinstance(x, list | tuple) and len(x) == 2 for x in cell):
+        raise TaskError(f"{row.place}: {column!r} must hold a list of [span, label] pairs")
+    pairs = [
+        (cell_text(row.place, column, span), cell_text(row.place, column, value)) for span, value in cell
+    ]
+    return tuple(
+        dict.fromkeys((span, _label(row, value, words)) for span, value in pairs if value not in skip)
+    )
+
+
+def _show_pairs(pairs: Sequence[tuple[str, str]], spec: TaskFile) -> str:
+    """The gold pairs as a demonstration shows them."""
+    if spec.layout == "by-span":
+        return "\n".join(f"Aspect Term: {span}, Sentiment: {label}" for span, label in pairs) or "None"
+    spans = {word: ", ".join(span for span, label in pairs if label == word) for word in spec.labels}
+    return "\n".join(f"{word[:1].upper()}{word[1:]}: {listed or 'None'}" for word, listed in spans.items())

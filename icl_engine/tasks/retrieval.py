@@ -1,0 +1,72 @@
+"""Exact cosine search over sentence embeddings, which are cached on disk."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from icl_engine.errors import ArgumentError, ModelError
+from icl_engine.files import replacing
+
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_MAX_GPU_NEIGHBOURS = 2048  # FAISS's limit
+_PROGRESS_FROM = 2000  # texts
+
+
+class Retriever:
+    """`encoder` is a sentence-transformers Hub id or folder. It is loaded on the first cache miss."""
+
+    def __init__(self, encoder: str = DEFAULT_ENCODER, device: str = "auto") -> None:
+        self.encoder = str(encoder)
+        self.device = device
+
+    def embed(self, texts: Sequence[str]) -> np.ndarray:
+        """Unit vectors, float32 [texts, width]."""
+        path = self._cache_file(texts)
+        with suppress(OSError, ValueError, EOFError):  # absent or damaged: encode again
+            return np.load(path, allow_pickle=False)
+        progress = len(texts) >= _PROGRESS_FROM and sys.stderr.isatty()
+        encoded = self._model.encode(list(texts), normalize_embeddings=True, show_progress_bar=progress)
+        vectors = np.asarray(encoded, dtype=np.float32)
+        if not np.isfinite(vectors).all():
+            raise ModelError(f"the encoder {self.encoder} gave embeddings that are not finite")
+        with replacing(path) as file:
+            np.save(file, vectors)
+        return vectors
+
+    def nearest(self, candidates: np.ndarray, queries: np.ndarray, count: int) -> np.ndarray:
+        """Row numbers of `candidates`, [queries, count], the most similar first."""
+        import faiss
+
+        if count > len(candidates):  # FAISS would pad with -1, which reads as the last row
+            raise ArgumentError(f"cannot find {count} neighbours among {len(candidates)} examples")
+        index: Any = faiss.IndexFlatIP(candidates.shape[1])
+        if self.device != "cpu" and count <= _MAX_GPU_NEIGHBOURS and faiss.get_num_gpus():
+            index = faiss.index_cpu_to_all_gpus(index, ngpu=1)
+        index.add(candidates)
+        return index.search(queries, count)[1]
+
+    @cached_property
+    def _model(self) -> Any:
+        from sentence_transformers import SentenceTransformer
+
+        try:
+            return SentenceTransformer(self.encoder, device=None if self.device == "auto" else self.device)
+        except Exception as error:  # the Hub client, transformers and torch share no narrower base
+            raise ModelError(f"cannot load the encoder {self.encoder}: {error}") from error
+
+    def _cache_file(self, texts: Sequence[str]) -> Path:
+        # A folder may be trained further under the same name.
+        folder = Path(self.encoder).resolve()
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        key = hashlib.sha256(json.dumps([self.encoder, stamps, list(texts)]).encode()).hexdigest()
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        return root / "icl-engine" / "embeddings" / f"{key}.npy"

@@ -1,0 +1,134 @@
+"""The task file format. Every task is loaded from one of these, written down or not."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+
+from icl_engine.analysis.matching import normalise
+from icl_engine.analysis.reading import fold
+
+METRICS = {  # by kind; the first is the default
+    "labels": ("accuracy",),
+    "open": ("accuracy",),
+    "spans": ("f1",),
+    "generation": ("rouge-l", "bleu-2"),
+}
+
+
+def as_typed(value: Any) -> Any:
+    """A number or truth value as the text that a file has for it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _named_columns(value: Any) -> Any:
+    """`premise` is short for `Premise: premise`."""
+    if isinstance(value, dict):
+        return value
+    columns = [as_typed(column) for column in _as_list(value)]
+    if not all(isinstance(column, str) for column in columns):
+        raise ValueError("expected a column, a list of columns, or field names with their columns")
+    return {column[:1].upper() + column[1:]: column for column in columns}
+
+
+def _described_labels(value: Any) -> Any:
+    """A plain list, or a word with nothing after it, is a label with no other form."""
+    if isinstance(value, list):
+        return {str(as_typed(word)): {} for word in value}
+    return {word: forms or {} for word, forms in value.items()} if isinstance(value, dict) else value
+
+
+Text = Annotated[str, BeforeValidator(as_typed)]
+Word = Annotated[str, Field(pattern=r"\S"), BeforeValidator(as_typed)]
+Words = Annotated[tuple[Word, ...], BeforeValidator(_as_list)]
+Fields = Annotated[dict[Word, Words], BeforeValidator(_named_columns)]  # a field's columns are joined
+Format = Literal[
+    "table", "superni", "conll", "semeval", "mmlu", "trec", "tweet-eval", "hate-speech18", "stories", "reddit"
+]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Label(_Section):
+    values: Words = ()  # what the data has for it, besides the label word
+    formats: Words = ()
+    synonyms: Words = ()
+
+
+class Files(_Section):
+    train: Word
+    test: Word | None = None
+    encoding: str = "utf-8"
+    columns: Words = ()  # for a table with no header
+    delimiter: str | None = Field(None, pattern=r'^[^\r\n" ]$')
+    quoting: bool | None = None
+
+
+class Hub(_Section):
+    # An owner is required, because a bare name may select a loader of `datasets` that unpickles.
+    path: str = Field(pattern=r"^[\w-][\w.-]*/[\w.-]+$")
+    name: Word | None = None
+    revision: Word | None = None
+    data_files: Word | dict[str, str] | None = None
+    train: Word = "train"
+    test: Word | None = None
+    input: Fields = {}
+    answer: Fields = {}
+
+
+class TaskFile(_Section):
+    version: Literal[1] = 1
+    name: Word | None = None
+    kind: Literal["labels", "open", "spans", "generation"] | None = None
+    instruction: Text | None = None
+    format: Format = "table"
+    files: Files | None = None
+    hub: Hub | None = None
+    input: Fields = Field(min_length=1)
+    answer: Fields = Field(min_length=1, max_length=1)
+    group: Word | None = None
+    categories: dict[Word, Words] = {}
+    labels: Annotated[dict[Word, Label], BeforeValidator(_described_labels)] = {}
+    skip: Annotated[tuple[Text, ...], BeforeValidator(_as_list)] = ()
+    layout: Literal["by-label", "by-span"] = "by-label"
+    split: Literal["stratified", "halves"] = "stratified"
+    test_size: PositiveInt | None = None
+    seed: int = 0
+    metric: Literal["accuracy", "f1", "rouge-l", "bleu-2"] | None = None
+    max_new_tokens: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.files or self.hub):
+            raise ValueError("a task needs `files` or `hub`, to say where its examples are")
+        if self.kind == "spans" and not self.labels:
+            raise ValueError("a task of kind spans needs `labels`")
+        if self.kind in ("open", "generation") and self.labels:
+            raise ValueError(f"a task of kind {self.kind} has no `labels`")
+        if self.metric not in (None, *METRICS[self.kind or "labels"]):
+            raise ValueError(f"the metric {self.metric} does not suit a task of kind {self.kind or 'labels'}")
+        if self.categories and not self.group:
+            raise ValueError("`categories` needs `group`, the column that holds each example's group")
+        labels = self.labels.items()
+        _check_apart("to exact match", [(normalise(word), word) for word in self.labels])
+        _check_apart(
+            "in a response",
+            [(fold(x), word) for word, of in labels for x in (word, *of.formats, *of.synonyms)],
+        )
+        _check_apart("in the data", [(x, word) for word, of in labels for x in of.values or [word]])
+        return self
+
+
+def _check_apart(where: str, spellings: Sequence[tuple[str, str]]) -> None:
+    owners: dict[str, str] = {}
+    for spelling, label in spellings:
+        if (owner := owners.setdefault(spelling, label)) != label:
+            raise ValueError(f"the labels {owner!r} and {label!r} are both {spelling!r} {where}")
