@@ -21,7 +21,7 @@ _NEGATION = re.compile(
     re.VERBOSE,
 )
 _NEGATION_REACH = 160  # characters
-_ARTICLE = re.compile(r"(?:(?<!\w)a|(?:^|(?<=[.!?] ))A)(?= (?!is\b)\w)", re.MULTILINE)
+_ARTICLE = re.compile(r"(?:(?<!\w)a|(?:^|(?<=[.!?] ))A)(?= (?!(?:is|and|or|because)\b)\w)", re.MULTILINE)
 
 
 class Reading(NamedTuple):

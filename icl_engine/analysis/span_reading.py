@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from icl_engine.analysis.reading import fold
 
@@ -36,8 +37,14 @@ def read_pairs(response: str, sentence: str, label_of: LabelOf) -> list[Pair] | 
     """The distinct pairs of a response: empty if it says there are none, None if it is out of format."""
     text, sentence = fold(response.replace("**", "")), fold(sentence)
     named = [pair for match in _KEYED.finditer(text) for pair in _keyed_pairs(match, sentence)]
-    items = list(_items(_KEYED.sub("\n", text)))
-    named += [pair for item in items for pair in _item_pairs(item, sentence, label_of)]
+    heading = None  # a label on a line of its own, with its spans listed below it
+    for item in _items(_KEYED.sub("\n", text)):
+        if item.endswith(":"):
+            heading = item[:-1] if label_of(item[:-1]) else None
+        elif heading and _quotes(sentence, item):
+            named.append((item, heading))
+        else:
+            named += _item_pairs(item, sentence, label_of)
     if not named and not _SAYS_NOTHING.search(text):
         return None
     distinct = {(span_key(span), label_of(name) or name) for span, name in named}
@@ -64,8 +71,7 @@ def _items(text: str) -> Iterator[str]:
 
 
 def _item_pairs(item: str, sentence: str, label_of: LabelOf) -> list[tuple[str, str]]:
-    def quoted(text: str) -> bool:
-        return re.search(rf"(?<!\w){re.escape(span_key(text))}(?!\w)", sentence) is not None
+    quoted = partial(_quotes, sentence)
 
     def plausible(span: str, name: str) -> bool:
         # Prose has colons and brackets too: one side must be something that the task knows.
@@ -78,7 +84,9 @@ def _item_pairs(item: str, sentence: str, label_of: LabelOf) -> list[tuple[str, 
         heading, spans, name = span_key(left), _listed(right), _label_name(right)
         if label_of(heading) and not (label_of(name) and quoted(left) and not quoted(right)):
             return [(span, heading) for span in spans]  # Person: Ada, Grace
-        if plausible(left, name) and not re.fullmatch(_LABEL_KEY, heading):
+        if re.search(rf"\b{_LABEL_KEY}\b", heading) and not quoted(left):
+            return []  # Overall sentiment: positive
+        if plausible(left, name):
             return [(left, name)]  # Ada - person
         if len(heading.split()) <= _LONGEST_LABEL and all(
             quoted(span) or _NOTHING.fullmatch(span_key(span)) for span in spans
@@ -94,9 +102,13 @@ def _item_pairs(item: str, sentence: str, label_of: LabelOf) -> list[tuple[str, 
     return []
 
 
+def _quotes(sentence: str, text: str) -> bool:
+    return re.search(rf"(?<!\w){re.escape(span_key(text))}(?!\w)", sentence) is not None
+
+
 def _listed(text: str) -> list[str]:
-    # In tokenised text a span's own comma has a space before it.
-    return [part for part in re.split(r"(?<! )[,;] ", text) if part.strip()]
+    # In tokenised text a span's own comma has a space before it; its own semicolon ends an HTML entity.
+    return [part for part in re.split(r"(?<! )(?<!&amp)(?<!&quot)[,;] ", text) if part.strip()]
 
 
 def _label_name(text: str) -> str:

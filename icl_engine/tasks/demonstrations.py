@@ -2,8 +2,8 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from icl_engine.errors import ArgumentError, TaskError
@@ -12,6 +12,18 @@ from icl_engine.tasks.sampling import shuffled
 from icl_engine.tasks.task import Example, Task
 
 CHOICES = ("random", "retrieval", "homo-random", "homo-retrieval", "hetero-random", "hetero-retrieval")
+
+_Chosen = Iterator[tuple[int, tuple[Example, ...]]]  # by the query's index
+
+
+@dataclass(frozen=True)
+class _Pool:
+    """The training rows that some of the queries draw on."""
+
+    name: str
+    rows: list[int]
+    queries: list[int]
+    depth: int  # the shots, and enough spares for any query's duplicates
 
 
 def choose_demonstrations(
@@ -35,44 +47,12 @@ def choose_demonstrations(
     if not shots or not queries:
         return [() for _ in queries]
 
-    train_keys = [_duplicate_key(example) for example in task.train]
-    query_keys = [_duplicate_key(query) for query in queries]
-    sharing = defaultdict(list)  # the queries that draw on the same examples
-    for index, query in enumerate(queries):
-        sharing[task.categories.get(query.group, query.group), query.answers if classes else ()].append(index)
-
-    pools = []  # all are checked before an encoder is loaded
-    for (category, answers), members in sharing.items():
-        pool = _pool(task, category, classes, answers)
-        copies = Counter(train_keys[row] for row in pool)
-        spares = max(copies[query_keys[index]] for index in members)
-        if len(pool) - spares < shots:
-            raise TaskError(
-                f"{shots} shots need {shots} training examples{_describe(category, classes, answers)} "
-                f"besides the query, and the task {task.name} has {len(pool) - spares}"
-            )
-        pools.append((f"demonstrations {category} {classes} {answers}", pool, members, shots + spares))
-
-    chosen: dict[int, Iterable[int]] = {}
+    pools = list(_pools(task, queries, classes, shots))  # all are checked before an encoder is loaded
     if method == "random":
-        for purpose, pool, members, depth in pools:
-            drawn = [pool[position] for position in shuffled(len(pool), seed, purpose)[:depth]]
-            for index in members:
-                # A spare takes the very place of the query, so the prefix before it stays shared.
-                others = (row for row in drawn[shots:] if train_keys[row] != query_keys[index])
-                chosen[index] = [
-                    r if train_keys[r] != query_keys[index] else next(others) for r in drawn[:shots]
-                ]
+        chosen = dict(_drawn(task, queries, pools, shots, seed))
     else:
-        retriever = retriever or Retriever()
-        train_vectors = retriever.embed([example.text for example in task.train])
-        query_vectors = retriever.embed([query.text for query in queries])
-        for _, pool, members, depth in pools:
-            nearest = retriever.nearest(train_vectors[pool], query_vectors[members], depth)
-            for index, positions in zip(members, nearest, strict=True):
-                others = (pool[p] for p in positions if train_keys[pool[p]] != query_keys[index])
-                chosen[index] = list(islice(others, shots))[::-1]  # the most similar comes last
-    return [tuple(task.train[row] for row in chosen[index]) for index in range(len(queries))]
+        chosen = dict(_retrieved(task, queries, pools, shots, retriever or Retriever()))
+    return [chosen[index] for index in range(len(queries))]
 
 
 def with_wrong_labels(
@@ -100,16 +80,52 @@ def _duplicate_key(example: Example) -> str:
     return " ".join(example.text.casefold().split())
 
 
-def _pool(task: Task, category: str, classes: str, answers: tuple[str, ...]) -> list[int]:
-    """The rows of the training examples that a query of this category and class may be shown."""
-    return [
-        row
-        for row, example in enumerate(task.train)
-        if task.categories.get(example.group, example.group) == category
-        and (not classes or (example.answers[0] in answers) == (classes == "homo"))
-    ]
+def _pools(task: Task, queries: Sequence[Example], classes: str, shots: int) -> Iterator[_Pool]:
+    def category_of(example: Example) -> str:
+        return task.categories.get(example.group, example.group)
+
+    sharing = defaultdict(list)
+    for index, query in enumerate(queries):
+        sharing[category_of(query), query.answers if classes else ()].append(index)
+    for (category, answers), members in sharing.items():
+        rows = [
+            row
+            for row, example in enumerate(task.train)
+            if category_of(example) == category
+            and (not classes or (example.answers[0] in answers) == (classes == "homo"))
+        ]
+        name = f" {'of' if classes == 'homo' else 'outside'} the class {answers[0]!r}" if classes else ""
+        name += f" in {category}" if category else ""
+        copies = Counter(_duplicate_key(task.train[row]) for row in rows)
+        spares = max(copies[_duplicate_key(queries[index])] for index in members)
+        if len(rows) - spares < shots:
+            raise TaskError(
+                f"{shots} shots need {shots} training examples{name} besides the query, "
+                f"and the task {task.name} has {len(rows) - spares}"
+            )
+        yield _Pool(name, rows, members, shots + spares)
 
 
-def _describe(category: str, classes: str, answers: tuple[str, ...]) -> str:
-    of_class = f" {'of' if classes == 'homo' else 'outside'} the class {answers[0]!r}" if classes else ""
-    return of_class + (f" in {category}" if category else "")
+def _drawn(task: Task, queries: Sequence[Example], pools: list[_Pool], shots: int, seed: int) -> _Chosen:
+    for pool in pools:
+        order = shuffled(len(pool.rows), seed, f"demonstrations{pool.name}")[: pool.depth]
+        drawn = [task.train[pool.rows[position]] for position in order]
+        for index in pool.queries:
+            # A spare takes the very place of the query, so the prefix before it stays shared.
+            key = _duplicate_key(queries[index])
+            spares = (example for example in drawn[shots:] if _duplicate_key(example) != key)
+            yield index, tuple(x if _duplicate_key(x) != key else next(spares) for x in drawn[:shots])
+
+
+def _retrieved(
+    task: Task, queries: Sequence[Example], pools: list[_Pool], shots: int, retriever: Retriever
+) -> _Chosen:
+    train_vectors = retriever.embed([example.text for example in task.train])
+    query_vectors = retriever.embed([query.text for query in queries])
+    for pool in pools:
+        nearest = retriever.nearest(train_vectors[pool.rows], query_vectors[pool.queries], pool.depth)
+        for index, positions in zip(pool.queries, nearest, strict=True):
+            key = _duplicate_key(queries[index])
+            found = (task.train[pool.rows[position]] for position in positions)
+            others = (example for example in found if _duplicate_key(example) != key)
+            yield index, tuple(islice(others, shots))[::-1]  # the most similar comes last

@@ -113,7 +113,7 @@ def _check_version(path: PathLike, content: Any, schema: type[BaseModel]) -> Non
         )
 
 
-def _locate(node: yaml.Node, location: Sequence[int | str]) -> tuple[int, list[str]]:
+def _locate(node: Any, location: Sequence[int | str]) -> tuple[int, list[str]]:
     """The line of a schema error, and the parts of its location that the file has."""
     line, keys = node.start_mark.line, []
     for part in map(str, location):

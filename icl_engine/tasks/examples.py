@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Any
 
 from icl_engine.analysis.matching import normalise
+from icl_engine.analysis.reading import fold
 from icl_engine.errors import TaskError
 from icl_engine.tasks.task import Example
 from icl_engine.tasks.task_file import TaskFile, as_typed
@@ -47,18 +48,18 @@ def make_examples(rows: Iterable[Row], spec: TaskFile, blank_inputs: bool) -> It
 def has_closed_answers(placed: Sequence[Placed]) -> bool:
     """Whether the answers are a small set that repeats, as labels do."""
     count = len({normalise(answer) for _, example in placed for answer in example.answers})
-    return count <= MAX_LABELS and (2 * count <= len(placed) or count < len(placed) <= 2 * _FEW_LABELS)
+    return count < len(placed) if count <= _FEW_LABELS else count <= min(MAX_LABELS, len(placed) // 2)
 
 
 def labels_in(placed: Sequence[Placed]) -> tuple[str, ...]:
     first: dict[str, tuple[str, str]] = {}
     for place, example in placed:
         for answer in example.answers:
-            other_place, other = first.setdefault(normalise(answer), (place, answer))
+            other_place, other = first.setdefault(fold(normalise(answer)), (place, answer))
             if other != answer:
                 raise TaskError(
-                    f"{place}: the label {answer!r} differs from {other!r} ({other_place}) only in case or "
-                    "final punctuation, which exact match ignores; spell them alike, or rename one"
+                    f"{place}: the label {answer!r} differs from {other!r} ({other_place}) only in case, "
+                    "spacing or final punctuation; spell them alike, or rename one"
                 )
     return tuple(sorted(answer for _, answer in first.values()))
 

@@ -19,7 +19,12 @@ def read_hub(hub: Hub, split: str, format: str) -> Iterator[Row]:
 
     try:
         data = datasets.load_dataset(
-            hub.path, hub.name, split=split, revision=hub.revision, data_files=hub.data_files
+            hub.path,
+            hub.name,
+            split=split,
+            revision=hub.revision,
+            data_files=hub.data_files,
+            verification_mode="no_checks" if hub.data_files else None,  # recorded sizes are of all files
         )
     except Exception as error:  # the Hub client, HTTP and Arrow share no narrower base
         raise MissingDataError(
@@ -31,7 +36,8 @@ def read_hub(hub: Hub, split: str, format: str) -> Iterator[Row]:
         for column, feature in data.features.items()
         if (names := getattr(getattr(feature, "feature", feature), "names", None))
     }
-    for number, cells in enumerate(data.to_list(), 1):
+    records = _merge_instances(data.to_list()) if format in ("superni", "reddit") else data.to_list()
+    for number, cells in enumerate(records, 1):
         place = f"{hub.path}, {split} row {number}"
         cells |= {column: _class_name(cells[column], names) for column, names in classes.items()}
         try:
@@ -46,6 +52,15 @@ def _class_name(value: Any, names: list[str]) -> Any:
     if isinstance(value, list):
         return [_class_name(each, names) for each in value]
     return names[value] if value is not None and value >= 0 else None  # a hidden label is -1
+
+
+def _merge_instances(records: list[Cells]) -> list[Cells]:
+    """The Hub has one row for each accepted answer of a Super-NaturalInstructions instance."""
+    merged: dict[Any, Cells] = {}
+    for index, cells in enumerate(records):
+        instance = merged.setdefault(cells.get("id", index), {**cells, "targets": []})
+        instance["targets"].append(cells.get("targets"))
+    return list(merged.values())
 
 
 def _superni(cells: Cells) -> Cells:

@@ -23,6 +23,10 @@ def builtin_names() -> list[str]:
     return sorted(path.stem for path in BUILTIN_FOLDER.glob("*.yaml"))
 
 
+def describe_builtin(name: str) -> TaskFile:
+    return read_document(BUILTIN_FOLDER / f"{name}.yaml", TaskFile)
+
+
 def load_task(
     name_or_file: PathLike,
     data_dir: PathLike | None = None,

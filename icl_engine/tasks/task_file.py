@@ -68,7 +68,7 @@ class Files(_Section):
     test: Word | None = None
     encoding: str = "utf-8"
     columns: Words = ()  # for a table with no header
-    delimiter: str | None = Field(None, pattern=r'^[^\r\n" ]$')
+    delimiter: str | None = Field(default=None, pattern=r'^[^\r\n" ]$')
     quoting: bool | None = None
 
 
@@ -87,6 +87,7 @@ class Hub(_Section):
 class TaskFile(_Section):
     version: Literal[1] = 1
     name: Word | None = None
+    about: Text = ""
     kind: Literal["labels", "open", "spans", "generation"] | None = None
     instruction: Text | None = None
     format: Format = "table"

@@ -1,5 +1,6 @@
-# AG News: Gulli; Zhang, Zhao and LeCun 2015.
 version: 1
+about: "AG News: Gulli; Zhang, Zhao and LeCun 2015."
+kind: labels
 instruction: Say which type of news the article is.
 files:
   train: ag_news/train.csv

@@ -1,5 +1,5 @@
-# CoNLL-2003 named entities: Tjong Kim Sang and De Meulder 2003.
 version: 1
+about: "CoNLL-2003 named entities: Tjong Kim Sang and De Meulder 2003."
 kind: spans
 instruction: This is named entity recognition. List every named entity in the sentence with its type.
 format: conll

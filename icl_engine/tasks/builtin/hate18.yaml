@@ -1,5 +1,6 @@
-# Hate Speech 18: de Gibert et al. 2018. Holds offensive text.
 version: 1
+about: "Hate Speech 18: de Gibert et al. 2018. Holds offensive text."
+kind: labels
 instruction: This is hate speech detection. Classify the sentence.
 format: hate-speech18
 files: {train: hate_speech18/annotations_metadata.csv, delimiter: ","}

@@ -1,5 +1,5 @@
-# SemEval-2014 Task 4, laptops: Pontiki et al. 2014.
 version: 1
+about: "SemEval-2014 Task 4, laptops: Pontiki et al. 2014."
 kind: spans
 instruction: List every aspect term in the sentence with the writer's sentiment towards it.
 format: semeval

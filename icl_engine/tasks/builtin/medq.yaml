@@ -1,5 +1,6 @@
-# Medical Question Pairs: McCreery et al. 2020.
 version: 1
+about: "Medical Question Pairs: McCreery et al. 2020."
+kind: labels
 instruction: This is paraphrase detection. Decide whether the two sentences are equivalent in meaning.
 files:
   train: medical_question_pairs/mqp.csv

@@ -1,5 +1,6 @@
-# MMLU, 57 subjects: Hendrycks et al. 2021.
 version: 1
+about: "MMLU, 57 subjects: Hendrycks et al. 2021."
+kind: labels
 instruction: Answer the multiple-choice question with the letter of the right choice.
 format: mmlu
 files: {train: mmlu/test}

@@ -1,5 +1,6 @@
-# MRPC: Dolan and Brockett 2005, as in GLUE (Wang et al. 2019).
 version: 1
+about: "MRPC: Dolan and Brockett 2005, as in GLUE (Wang et al. 2019)."
+kind: labels
 instruction: This is paraphrase detection. Decide whether the two sentences are equivalent in meaning.
 files: {train: mrpc/train.tsv, test: mrpc/dev.tsv, delimiter: "\t", quoting: false}
 hub:

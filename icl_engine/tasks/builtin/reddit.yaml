@@ -1,5 +1,5 @@
-# Reddit TIFU: Kim, Kim and Kim 2019, as task 511 of Super-NaturalInstructions.
 version: 1
+about: "Reddit TIFU: Kim, Kim and Kim 2019, as task 511 of Super-NaturalInstructions."
 kind: generation
 instruction: Write a short summary of the forum post.
 format: reddit

@@ -1,5 +1,5 @@
-# SemEval-2015 Task 12, restaurants: Pontiki et al. 2015.
 version: 1
+about: "SemEval-2015 Task 12, restaurants: Pontiki et al. 2015."
 kind: spans
 instruction: List every aspect term in the sentence with the writer's sentiment towards it.
 format: semeval

@@ -1,5 +1,5 @@
-# SemEval-2016 Task 5, English restaurants: Pontiki et al. 2016.
 version: 1
+about: "SemEval-2016 Task 5, English restaurants: Pontiki et al. 2016."
 kind: spans
 instruction: List every aspect term in the sentence with the writer's sentiment towards it.
 format: semeval

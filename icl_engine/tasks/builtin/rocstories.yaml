@@ -1,5 +1,5 @@
-# ROCStories and the Story Cloze Test: Mostafazadeh et al. 2016.
 version: 1
+about: "ROCStories and the Story Cloze Test: Mostafazadeh et al. 2016."
 kind: generation
 instruction: Continue the story to a sensible end.
 format: stories

@@ -1,5 +1,6 @@
-# RTE: Dagan et al. 2006, Bar-Haim et al. 2006, Giampiccolo et al. 2007, Bentivogli et al. 2009, as in GLUE.
 version: 1
+about: "RTE: Dagan et al. 2006, Bar-Haim et al. 2006, Giampiccolo et al. 2007, Bentivogli et al. 2009, as in GLUE."
+kind: labels
 instruction: This is natural language inference. Decide whether the premise entails the hypothesis.
 files: {train: rte/train.tsv, test: rte/dev.tsv, delimiter: "\t", quoting: false}
 hub: {path: nyu-mll/glue, name: rte, test: validation}

@@ -1,5 +1,6 @@
-# Short reviews of everyday things, written and labelled by a language model.
 version: 1
+about: "Short reviews of everyday things, written and labelled by a language model."
+kind: labels
 instruction: Classify the sentiment of the review.
 files: {train: sample-train.csv, test: sample-test.csv, delimiter: ","}
 input: {Review: text}

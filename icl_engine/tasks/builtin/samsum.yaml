@@ -1,5 +1,5 @@
-# SAMSum: Gliwa et al. 2019.
 version: 1
+about: "SAMSum: Gliwa et al. 2019."
 kind: generation
 instruction: Write a short summary of the dialogue.
 files: {train: samsum/samsum-validation.csv, test: samsum/samsum-test.csv, delimiter: ","}

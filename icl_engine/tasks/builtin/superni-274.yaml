@@ -1,5 +1,5 @@
-# Super-NaturalInstructions task 274, overruling legal classification: Wang, Mishra et al. 2022.
 version: 1
+about: "Super-NaturalInstructions task 274, overruling legal classification: Wang, Mishra et al. 2022."
 kind: labels
 format: superni
 files: {train: superni/task274_overruling_legal_classification.json}

@@ -1,5 +1,5 @@
-# Super-NaturalInstructions task 403, creak commonsense inference: Wang, Mishra et al. 2022.
 version: 1
+about: "Super-NaturalInstructions task 403, creak commonsense inference: Wang, Mishra et al. 2022."
 kind: labels
 format: superni
 files: {train: superni/task403_creak_commonsense_inference.json}

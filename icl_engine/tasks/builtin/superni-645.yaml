@@ -1,5 +1,5 @@
-# Super-NaturalInstructions task 645, summarization: Wang, Mishra et al. 2022.
 version: 1
+about: "Super-NaturalInstructions task 645, summarization: Wang, Mishra et al. 2022."
 kind: open
 format: superni
 files: {train: superni/task645_summarization.json}

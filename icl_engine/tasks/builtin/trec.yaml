@@ -1,5 +1,6 @@
-# TREC question types: Li and Roth 2002; Hovy et al. 2001.
 version: 1
+about: "TREC question types: Li and Roth 2002; Hovy et al. 2001."
+kind: labels
 instruction: Say which type of question this is.
 format: trec
 files: {train: trec/train_5500.label, test: trec/TREC_10.label, encoding: latin-1}

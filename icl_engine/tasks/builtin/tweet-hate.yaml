@@ -1,5 +1,6 @@
-# TweetEval, hate: Basile et al. 2019; Barbieri et al. 2020. Holds offensive text.
 version: 1
+about: "TweetEval, hate: Basile et al. 2019; Barbieri et al. 2020. Holds offensive text."
+kind: labels
 instruction: This is hate speech detection. Classify the sentence.
 format: tweet-eval
 files: {train: tweet_eval_hate/train_text.txt, test: tweet_eval_hate/test_text.txt}

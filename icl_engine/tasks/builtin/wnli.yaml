@@ -1,5 +1,6 @@
-# WNLI: Levesque et al. 2012, as in GLUE (Wang et al. 2019).
 version: 1
+about: "WNLI: Levesque et al. 2012, as in GLUE (Wang et al. 2019)."
+kind: labels
 instruction: This is natural language inference. Decide whether the premise entails the hypothesis.
 files: {train: wnli/train.tsv, test: wnli/dev.tsv, delimiter: "\t", quoting: false}
 hub: {path: nyu-mll/glue, name: wnli, test: validation}

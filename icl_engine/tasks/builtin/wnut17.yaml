@@ -1,5 +1,5 @@
-# WNUT 2017 emerging entities: Derczynski et al. 2017.
 version: 1
+about: "WNUT 2017 emerging entities: Derczynski et al. 2017."
 kind: spans
 instruction: This is named entity recognition. List every named entity in the sentence with its type.
 format: conll

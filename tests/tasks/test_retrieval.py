@@ -1,0 +1,76 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from icl_engine import Error, Example
+from icl_engine.tasks.demonstrations import choose_demonstrations
+from icl_engine.tasks.retrieval import Retriever
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    import huggingface_hub.constants  # noqa: F401  (settles where models are kept before the cache moves)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+class Counting(Retriever):
+    """Counts what reaches the encoder."""
+
+    encoded = 0
+
+    @property
+    def _model(self):
+        return self
+
+    def encode(self, texts, **options):
+        self.encoded += len(texts)
+        return np.ones((len(texts), 2))
+
+
+def test_the_default_encoder_finds_a_paraphrase_and_is_not_loaded_again(sample, cache):
+    target = sample.train[7]
+    queries = [Example(f"Honestly, {target.text.lower()}", target.answers)]
+    chosen = choose_demonstrations(sample, queries, "retrieval", 3, 0, Retriever(device="cpu"))
+    assert chosen[0][-1] == target
+    again = Counting()
+    assert choose_demonstrations(sample, queries, "retrieval", 3, 0, again) == chosen
+    assert again.encoded == 0
+    assert np.linalg.norm(again.embed([queries[0].text])) == pytest.approx(1, abs=1e-5)
+
+
+def test_the_cache_key_covers_the_encoder_its_files_and_the_texts(cache, write):
+    def encoded(encoder, texts):
+        retriever = Counting(encoder)
+        retriever.embed(texts)
+        return retriever.encoded
+
+    folder = write("encoder/weights", "old").parent
+    assert [encoded(folder, ["a", "b"]), encoded(folder, ["a", "b"])] == [2, 0]
+    assert [encoded(folder, ["ab", ""]), encoded("some/other", ["a", "b"])] == [2, 2]
+    write("encoder/weights", "trained further")
+    assert encoded(folder, ["a", "b"]) == 2
+    for path in cache.rglob("*.npy"):
+        path.write_bytes(path.read_bytes()[:-4])
+    assert [encoded(folder, ["a", "b"]), encoded(folder, ["a", "b"])] == [2, 0]
+
+
+def test_a_folder_that_is_no_encoder_is_a_clear_error(cache, write):
+    with pytest.raises(Error, match="cannot load the encoder"):
+        Retriever(write("encoder/config.json", "{}").parent).embed(["a"])
+
+
+@pytest.mark.parametrize("order", ["faiss, torch", "torch, faiss"])
+def test_faiss_and_torch_work_together_in_either_import_order(order):
+    script = f"""
+import {order}
+from icl_engine.tasks.retrieval import Retriever
+vectors = torch.nn.functional.normalize(torch.randn(2000, 256) @ torch.randn(256, 256))
+nearest = Retriever().nearest(vectors.numpy(), vectors.numpy(), 1)[:, 0]
+print(nearest.tolist() == (vectors @ vectors.T).argmax(1).tolist())
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert result.stdout == "True\n"
