@@ -38,16 +38,21 @@ def fold(text: str) -> str:
 
 
 class Reader:
-    """Reads responses by a task's label words, their formats (ISIF) and their synonyms (ISOOF)."""
+    """Reads responses by a task's label words, their formats (ISIF) and their synonyms (ISOOF).
+
+    A label's replies, such as "yes", are ISOOF only where they open a response that has no other form.
+    """
 
     def __init__(
         self,
         labels: Sequence[str],
         formats: Mapping[str, Sequence[str]],
         synonyms: Mapping[str, Sequence[str]],
+        replies: Mapping[str, Sequence[str]],
     ) -> None:
         self._labels = tuple(labels)
         self._exact = {normalise(label): label for label in labels}
+        self._replies = {fold(reply): label for label, listed in replies.items() for reply in listed}
         self._forms = {
             fold(form): Reading(category, label)
             for category, listed in ((ISOOF, synonyms), (ISIF, formats), (ISIF, {x: [x] for x in labels}))
@@ -78,7 +83,8 @@ class Reader:
                 return reading
             if len(self._labels) == 2 and others:  # "neither this nor that" leaves no other
                 return Reading(ISOOF, others[0])
-        return Reading(OOS, None)
+        opening = normalise(re.split(r"[,.!\n]", fold(response), maxsplit=1)[0])
+        return Reading(ISOOF, self._replies[opening]) if opening in self._replies else Reading(OOS, None)
 
     def _mentions(self, response: str) -> Iterator[tuple[Reading, bool]]:
         """Each form in the response, in order, and whether it is negated."""

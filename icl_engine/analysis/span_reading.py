@@ -75,7 +75,8 @@ def _item_pairs(item: str, sentence: str, label_of: LabelOf) -> list[tuple[str, 
 
     def plausible(span: str, name: str) -> bool:
         # Prose has colons and brackets too: one side must be something that the task knows.
-        return bool(label_of(name)) or (quoted(span) and 0 < len(name.split()) <= _LONGEST_LABEL)
+        wordlike = name[:1].isalpha() and len(name.split()) <= _LONGEST_LABEL
+        return bool(label_of(name)) or (wordlike and quoted(span))
 
     if _NOTHING.fullmatch(span_key(item)):
         return [(item, "")]
@@ -95,7 +96,7 @@ def _item_pairs(item: str, sentence: str, label_of: LabelOf) -> list[tuple[str, 
     bracketed = [(span, _label_name(name)) for span, name in _BRACKETED.findall(item)]  # Ada (person)
     if pairs := [pair for pair in bracketed if plausible(*pair)]:
         return pairs
-    span, _, name = item.strip("().").rpartition(", ")  # bread, fantastic
+    span, _, name = item.strip("().").rpartition(", ")  # soup, marvellous
     name = span_key(name)
     if span and quoted(span) and plausible(span, name) and (label_of(name) or not quoted(name)):
         return [(span, name)]

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
@@ -55,11 +56,12 @@ def labels_in(placed: Sequence[Placed]) -> tuple[str, ...]:
     first: dict[str, tuple[str, str]] = {}
     for place, example in placed:
         for answer in example.answers:
-            other_place, other = first.setdefault(fold(normalise(answer)), (place, answer))
+            look = fold(normalise(unicodedata.normalize("NFKC", answer)))
+            other_place, other = first.setdefault(look, (place, answer))
             if other != answer:
                 raise TaskError(
                     f"{place}: the label {answer!r} differs from {other!r} ({other_place}) only in case, "
-                    "spacing or final punctuation; spell them alike, or rename one"
+                    "spacing, final punctuation or Unicode form; spell them alike, or rename one"
                 )
     return tuple(sorted(answer for _, answer in first.values()))
 

@@ -109,6 +109,7 @@ def _assemble(path: Path, spec: TaskFile, parts: list[Part]) -> Task:
         categories={group: category for category, groups in spec.categories.items() for group in groups},
         formats={word: label.formats for word, label in spec.labels.items() if label.formats},
         synonyms={word: label.synonyms for word, label in spec.labels.items() if label.synonyms},
+        replies={word: label.replies for word, label in spec.labels.items() if label.replies},
         input_names=tuple(spec.input),
         answer_name=next(iter(spec.answer)),
     )

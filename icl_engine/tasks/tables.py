@@ -96,18 +96,10 @@ def _header_index(top: list[list[str]], wanted: Sequence[str]) -> int:
 
 
 def _records(path: Path, text: str, files: Files) -> Iterator[tuple[str, list[str]]]:
-    delimiter, quoting = files.delimiter, files.quoting
-    if delimiter is None:
-        delimiter, detected = _dialect(path, text)
-        quoting = detected if quoting is None else quoting
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=delimiter,
-        quoting=csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL,
-        skipinitialspace=True,
-        strict=True,
-    )
+    delimiter = files.delimiter or _delimiter(text)
+    quoting = (delimiter != "\t" or _quotes_enclose_cells(text)) if files.quoting is None else files.quoting
+    reader = _reader(text, delimiter, quoting)
     line = 1
     try:
         for cells in reader:
@@ -121,16 +113,28 @@ def _records(path: Path, text: str, files: Files) -> Iterator[tuple[str, list[st
         ) from error
 
 
-def _dialect(path: Path, text: str) -> tuple[str, bool]:
-    """The separator, and whether quotes enclose cells: in many TSV files they are plain text."""
+def _reader(text: str, delimiter: str, quoting: bool) -> Any:
+    mode: Any = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    return csv.reader(
+        io.StringIO(text), delimiter=delimiter, quoting=mode, skipinitialspace=True, strict=True
+    )
+
+
+def _delimiter(text: str) -> str:
     from clevercsv.consistency import ConsistencyDetector
     from clevercsv.dialect import SimpleDialect
 
-    # The first of these wins a tie, as where the sample holds no quote.
     dialects = [SimpleDialect(delimiter, '"', "") for delimiter in ",;\t|"] + [SimpleDialect("\t", "", "")]
     scores = ConsistencyDetector(skip=False).compute_consistency_scores(text[:_DIALECT_SAMPLE], dialects)
-    best = max(dialects, key=lambda dialect: scores[dialect].Q or 0)
-    return str(best.delimiter), bool(best.quotechar)
+    return str(max(dialects, key=lambda dialect: scores[dialect].Q or 0).delimiter)
+
+
+def _quotes_enclose_cells(text: str) -> bool:
+    """Spreadsheets quote a TSV file's cells. In other TSV files a quote is text, and would swallow rows."""
+    try:
+        return not any("\t" in cell and "\n" in cell for row in _reader(text, "\t", True) for cell in row)
+    except csv.Error:
+        return False
 
 
 def _json_rows(path: Path, text: str, wanted: Sequence[str]) -> Iterator[Row]:

@@ -33,6 +33,7 @@ class Task:
     categories: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)  # by group
     formats: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False, hash=False)  # by label
     synonyms: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False, hash=False)
+    replies: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False, hash=False)
     input_names: tuple[str, ...] = ("Text",)  # where there are several, an example's text holds them
     answer_name: str = "Label"
 
@@ -46,4 +47,4 @@ class Task:
 
     @cached_property
     def _reader(self) -> Reader:
-        return Reader(self.labels, self.formats, self.synonyms)
+        return Reader(self.labels, self.formats, self.synonyms, self.replies)

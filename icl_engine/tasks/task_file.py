@@ -61,6 +61,7 @@ class Label(_Section):
     values: Words = ()  # what the data has for it, besides the label word
     formats: Words = ()
     synonyms: Words = ()
+    replies: Words = ()
 
 
 class Files(_Section):
@@ -85,7 +86,7 @@ class Hub(_Section):
 
 
 class TaskFile(_Section):
-    version: Literal[1] = 1
+    version: int = Field(default=1, ge=1, le=1)
     name: Word | None = None
     about: Text = ""
     kind: Literal["labels", "open", "spans", "generation"] | None = None
@@ -122,7 +123,7 @@ class TaskFile(_Section):
         _check_apart("to exact match", [(normalise(word), word) for word in self.labels])
         _check_apart(
             "in a response",
-            [(fold(x), word) for word, of in labels for x in (word, *of.formats, *of.synonyms)],
+            [(fold(x), word) for word, of in labels for x in (word, *of.formats, *of.synonyms, *of.replies)],
         )
         _check_apart("in the data", [(x, word) for word, of in labels for x in of.values or [word]])
         return self

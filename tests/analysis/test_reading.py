@@ -6,8 +6,8 @@ from icl_engine.tasks.loading import describe_builtin
 
 def reader_of(name):
     labels = describe_builtin(name).labels
-    formats = {word: label.formats for word, label in labels.items()}
-    return Reader(list(labels), formats, {word: label.synonyms for word, label in labels.items()})
+    keys = ("formats", "synonyms", "replies")
+    return Reader(list(labels), *({word: getattr(x, key) for word, x in labels.items()} for key in keys))
 
 
 @pytest.mark.parametrize(
@@ -40,6 +40,9 @@ def reader_of(name):
         ("rte", "The first text does not entail the second, which is about Oslo.", "isif", "non-entailment"),
         ("rte", "Yes, the premise entails it.", "isif", "entailment"),
         ("rte", "I would call it an entailment failure.", "isoof", "non-entailment"),
+        ("rte", "No", "isoof", "non-entailment"),
+        ("rte", "Yes, that much is clear.", "isoof", "entailment"),
+        ("rte", "No idea what you mean.", "oos", None),
         ("rte", "no-entailment", "isoof", "non-entailment"),
         ("rte", "none-entailment", "isoof", "non-entailment"),
         ("wnli", "The premise does not necessarily entail that.", "isoof", "non-entailment"),
@@ -89,8 +92,8 @@ def test_the_strict_reading_wants_an_exact_match(response, reading):
 
 
 def test_a_label_that_holds_another_is_told_apart_with_no_listed_forms():
-    reader = Reader(["spam", "not spam", "c++", "(other)"], {}, {})
+    reader = Reader(["spam", "not spam", "c++", "(other)"], {}, {}, {})
     assert reader.read("It is not spam at all") == ("isif", "not spam")
     assert reader.read("Written in C++ mostly") == ("isif", "c++")
     assert reader.read("put it in (other) please") == ("isif", "(other)")
-    assert Reader(["yes", "no"], {}, {}).read("No yes about it") == ("isif", "no")
+    assert Reader(["yes", "no"], {}, {}, {}).read("No yes about it") == ("isif", "no")

@@ -35,6 +35,7 @@ BOTH = {("lena", "person"), ("peru", "location")}
         ("Entities: Lena, Peru", None),
         ("Overall sentiment: positive", None),
         ("Person:", None),
+        ("- Lena ( 2 )", None),
         ("", None),
     ],
 )

@@ -72,8 +72,9 @@ def test_another_encoding_is_asked_for_and_then_read(write, encoding):
     assert load(path, encoding=encoding).test == load(write("clean.csv", table())).test
 
 
-def test_quotes_are_text_in_a_tsv_file_that_does_not_quote(write):
-    texts = ['" Stop , he said', "plain", 'then it ended "', '"Hi" she said']
+@pytest.mark.parametrize("last", ['"Hi" she said', "plain too"])
+def test_quotes_are_text_in_a_tsv_file_that_does_not_quote(write, last):
+    texts = ['" Stop , he said', "plain", 'then it ended "', last]
     task = load(write("t.tsv", "text\tlabel\n" + "".join(f"{t}\t{i % 2}\n" for i, t in enumerate(texts))))
     assert sorted(x.text for x in task.train + task.test) == sorted(texts)
 
@@ -116,6 +117,7 @@ REFUSED = {
         "line 4: .*'spam' differs from 'Spam'.*line 2",
     ),
     "sharp.csv": ("text,label\na,C\nb,C#\nc,C\nd,C#\n", "line 3: .*'C#' differs from 'C'"),
+    "accent.csv": ("text,label\na,caf\u00e9\nb,cafe\u0301\nc,bar\nd,bar\n", "line 3: .*Unicode form"),
     "comma.csv": ("text,label\na,x\nwell, no,y\nb,y\n", "line 3: the row has 3 cells"),
     "quote.csv": ('text,label\na,x\n"open,y\nb,y\n', "line 3: a quote is left open"),
     "one-label.csv": ("text,label\na,x\nb,x\n", "two labels"),

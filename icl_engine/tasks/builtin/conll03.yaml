@@ -1,7 +1,7 @@
 version: 1
 about: "CoNLL-2003 named entities: Tjong Kim Sang and De Meulder 2003."
 kind: spans
-instruction: This is named entity recognition. List every named entity in the sentence with its type.
+instruction: List every named entity in the sentence with its type.
 format: conll
 files: {train: conll2003/eng.train, test: conll2003/eng.testb}
 hub: {path: eriktks/conll2003, revision: refs/convert/parquet, test: test}

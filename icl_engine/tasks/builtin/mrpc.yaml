@@ -1,7 +1,7 @@
 version: 1
 about: "MRPC: Dolan and Brockett 2005, as in GLUE (Wang et al. 2019)."
 kind: labels
-instruction: This is paraphrase detection. Decide whether the two sentences are equivalent in meaning.
+instruction: Decide whether the two sentences are equivalent in meaning.
 files: {train: mrpc/train.tsv, test: mrpc/dev.tsv, delimiter: "\t", quoting: false}
 hub:
   path: nyu-mll/glue
@@ -15,7 +15,9 @@ labels:
   equivalent:
     values: 1
     synonyms: [equivalence, paraphrases, same meaning]
+    replies: "yes"
   non-equivalent:
     values: [0, not_equivalent]
     formats: [non equivalent, not equivalent, not_equivalent]
     synonyms: [nonequivalent, inequivalent, different meaning, different meanings]
+    replies: "no"

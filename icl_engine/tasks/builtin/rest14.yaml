@@ -15,7 +15,7 @@ input: {Sentence: text}
 answer: {Label: pairs}
 layout: by-span
 labels:
-  positive: {synonyms: [pos, very positive, slightly positive]}
-  negative: {synonyms: [neg, very negative, slightly negative]}
-  neutral:
+  positive: {synonyms: [pos, positive sentiment, very positive, slightly positive]}
+  negative: {synonyms: [neg, negative sentiment, very negative, slightly negative]}
+  neutral: {synonyms: [neutral sentiment]}
   conflict: {synonyms: [mixed, conflicting]}

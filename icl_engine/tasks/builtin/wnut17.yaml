@@ -1,7 +1,7 @@
 version: 1
 about: "WNUT 2017 emerging entities: Derczynski et al. 2017."
 kind: spans
-instruction: This is named entity recognition. List every named entity in the sentence with its type.
+instruction: List every named entity in the sentence with its type.
 format: conll
 files: {train: wnut17/wnut17train.conll, test: wnut17/emerging.test.annotated}
 hub: {path: leondz/wnut_17, revision: refs/convert/parquet, test: test}

@@ -1,0 +1,107 @@
+"""List the built-in tasks, or check one and show its counts, labels and a prompt. Loads no model."""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from icl_engine.cli.options import add_json_option, add_task_options, print_json, task_from
+from icl_engine.errors import ArgumentError, TaskError
+
+if TYPE_CHECKING:
+    from icl_engine.tasks.task import Task
+
+_PREVIEW_SHOTS = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_task_options(parser, None)
+    parser.add_argument(
+        "--write", type=Path, metavar="FILE.yaml", help="write the task file for a table, to refine"
+    )
+    add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from icl_engine.tasks.loading import describe_table
+    from icl_engine.tasks.tables import TABLE_SUFFIXES
+    from icl_engine.tasks.writing import write_task_file
+
+    table = Path(args.task or "").expanduser()
+    if args.write and table.suffix.lower() not in TABLE_SUFFIXES:
+        raise ArgumentError(
+            f"--write needs a table to describe: a file ending in {', '.join(TABLE_SUFFIXES)}"
+        )
+    if args.task is None:
+        (print_json if args.json else _show_listing)(_listing())
+        return
+    task = task_from(args)
+    overview = _overview(task, args.seed)
+    if args.write:
+        spec = describe_table(table, args.input, args.answer, args.encoding, args.seed)
+        write_task_file(args.write, table, spec, task)
+        overview["written"] = str(args.write)
+    (print_json if args.json else _show_overview)(overview)
+
+
+def _listing() -> dict[str, Any]:
+    from icl_engine.tasks.loading import builtin_names, describe_builtin
+
+    specs = {name: describe_builtin(name) for name in builtin_names()}
+    return {"tasks": [{"name": name, "kind": x.kind, "about": x.about} for name, x in specs.items()]}
+
+
+def _overview(task: "Task", seed: int) -> dict[str, Any]:
+    from icl_engine.tasks.demonstrations import choose_demonstrations
+    from icl_engine.tasks.prompts import build_prompt
+
+    try:
+        (demonstrations,) = choose_demonstrations(task, task.test[:1], "random", _PREVIEW_SHOTS, seed)
+    except TaskError:  # a task too small for demonstrations still has a zero-shot prompt
+        demonstrations = ()
+    train, test = (
+        Counter(label for x in split for _, label in x.pairs)
+        if task.kind == "spans"
+        else Counter(x.answers[0] for x in split)
+        for split in (task.train, task.test)
+    )
+    return {
+        "name": task.name,
+        "kind": task.kind,
+        "metric": task.metric,
+        "train": len(task.train),
+        "test": len(task.test),
+        "labels": {label: {"train": train[label], "test": test[label]} for label in task.labels},
+        "prompt": build_prompt(task, task.test[0], demonstrations),
+        "answers": list(task.test[0].answers),
+    }
+
+
+def _show_listing(listing: dict[str, Any]) -> None:
+    _print_table(["Task", "Kind", "About"], [list(entry.values()) for entry in listing["tasks"]])
+
+
+def _show_overview(overview: dict[str, Any]) -> None:
+    counts = [[overview[key] for key in ("name", "kind", "metric", "train", "test")]]
+    _print_table(["Task", "Kind", "Metric", "Train", "Test"], counts)
+    if overview["labels"]:
+        _print_table(["Label", "Train", "Test"], [[x, *n.values()] for x, n in overview["labels"].items()])
+    turns = [[message["role"], message["content"]] for message in overview["prompt"]]
+    _print_table(
+        ["Role", "Prompt for the first test example"], [*turns, ["(expected)", overview["answers"][0]]]
+    )
+    if "written" in overview:
+        print(f"Wrote {overview['written']}")
+
+
+def _print_table(headings: list[str], rows: list[list[Any]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
+    for row in rows:
+        # Text is never read as markup, and without the escape character data cannot steer the terminal.
+        table.add_row(*(Text(str(cell).replace("\x1b", "\\x1b")) for cell in row))
+    Console().print(table)
