@@ -1,0 +1,77 @@
+// icl_engine._native. Arrays arrive as addresses: icl_engine/model/pointers.py checks them first.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "cpu/kernels.h"
+
+namespace py = pybind11;
+using namespace icl::cpu;
+
+namespace {
+
+// Passes a pointer argument as an integer, and any other as it is.
+template <class T>
+struct Passed {
+  using Type = T;
+  static T get(T value) { return value; }
+};
+template <class T>
+struct Passed<T*> {
+  using Type = uintptr_t;
+  static T* get(uintptr_t address) { return reinterpret_cast<T*>(address); }
+};
+
+template <class... Args>
+void def_kernel(py::class_<Kernels>& table, const char* name, void (*Kernels::* kernel)(Args...)) {
+  table.def(
+      name,
+      [kernel](const Kernels& self, typename Passed<Args>::Type... args) {
+        (self.*kernel)(Passed<Args>::get(args)...);
+      },
+      py::call_guard<py::gil_scoped_release>());
+}
+
+template <class Struct, class... Fields>
+void def_struct(py::module_& module, const char* name) {
+  py::class_<Struct>(module, name).def(py::init([](typename Passed<Fields>::Type... fields) {
+    return Struct{Passed<Fields>::get(fields)...};
+  }));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  module.attr("PANEL") = kPanel;
+  module.attr("DEPTH_STEP") = kDepthStep;
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+
+  def_struct<Matrix, const void*, int64_t, int64_t, bool>(module, "Matrix");
+  def_struct<Heads, int64_t, int64_t, int64_t>(module, "Heads");
+  def_struct<Cache, float*, float*, int64_t>(module, "Cache");
+  def_struct<Gains, const float*, const int32_t*>(module, "Gains");
+  def_struct<Attention, const float*, int64_t, int64_t, Heads, Cache, const int32_t*, const Span*, const int32_t*,
+             int64_t, int64_t, float*, float*>(module, "Attention");
+
+  py::class_<Kernels> table(module, "Kernels");
+  table.def_readonly("name", &Kernels::name);
+  def_kernel(table, "linear", &Kernels::linear);
+  def_kernel(table, "linear_backward", &Kernels::linear_backward);
+  def_kernel(table, "update_variance", &Kernels::update_variance);
+  def_kernel(table, "merge_variance", &Kernels::merge_variance);
+  def_kernel(table, "add_norm", &Kernels::add_norm);
+  def_kernel(table, "norm_backward", &Kernels::norm_backward);
+  def_kernel(table, "rope_store", &Kernels::rope_store);
+  def_kernel(table, "attention", &Kernels::attention);
+  def_kernel(table, "attention_backward", &Kernels::attention_backward);
+  def_kernel(table, "swiglu", &Kernels::swiglu);
+  def_kernel(table, "swiglu_backward", &Kernels::swiglu_backward);
+
+  module.def(
+      "supported_kernels",
+      [] {
+        std::vector<const Kernels*> tables;
+        for (const Kernels* const* next = supported_kernels(); *next; ++next) tables.push_back(*next);
+        return tables;
+      },
+      py::return_value_policy::reference);
+}

@@ -1,0 +1,22 @@
+// One table of kernels, for the instruction set that this file is compiled with.
+// All their code has internal linkage, so the linker cannot mix the instruction sets.
+#include "attention.h"
+#include "attention_backward.h"
+#include "linear.h"
+#include "norm.h"
+#include "rope.h"
+#include "swiglu.h"
+#include "variance.h"
+
+#define ICL_QUOTE(name) #name
+#define ICL_NAME(name) ICL_QUOTE(name)
+
+namespace icl::cpu {
+
+extern const Kernels ICL_ISA;
+const Kernels ICL_ISA = {
+    ICL_NAME(ICL_ISA), linear,     linear_backward, update_variance,    merge_variance, add_norm,
+    norm_backward,     rope_store, attention,       attention_backward, swiglu,         swiglu_backward,
+};
+
+}  // namespace icl::cpu

@@ -1,0 +1,93 @@
+// The CPU kernels. They are compiled once per instruction set, and one table is chosen at run time.
+// Arrays are row-major and contiguous unless a stride is given. Callers check shapes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace icl::cpu {
+
+// A weight [outputs, inputs] is packed once, as [outputs / kPanel][inputs][kPanel] in float32 or
+// [outputs / kPanel][inputs / 2][kPanel][2] in bfloat16, padded with zeros to whole panels and depth steps.
+constexpr int kPanel = 48;
+constexpr int kDepthStep = 32;
+constexpr int kMaxHeadDim = 256;
+
+struct Matrix {
+  const void* data;
+  int64_t outputs, inputs;
+  bool bfloat16;
+};
+
+// Keys in slots [slot, slot + length) start at `position`, and rows [row_begin, row_end) may read them.
+struct Span {
+  int32_t slot, length, position, row_begin, row_end;
+};
+
+struct Heads {
+  int64_t query, kv, dim;
+};
+
+// One layer's keys and values, each [kv heads, capacity, head dim].
+struct Cache {
+  float *keys, *values;
+  int64_t capacity;
+};
+
+struct Attention {
+  const float* queries;  // [rows, query heads, head dim], `query_stride` floats a row
+  int64_t query_stride, rows;
+  Heads heads;
+  Cache cache;
+  const int32_t* positions;
+  const Span* spans;             // block after block
+  const int32_t* block_offsets;  // block b has spans [block_offsets[b], block_offsets[b + 1])
+  int64_t block_rows, window;
+  float* output;       // [rows, query heads, head dim]
+  float* log_sum_exp;  // [rows, query heads]
+};
+
+struct Gains {
+  const float* table;   // [masks, neurons], or null for no mask
+  const int32_t* rows;  // the table row of each row
+};
+
+struct Kernels {
+  const char* name;
+  // y = x W^T. With `round_inputs`, x is rounded to bfloat16 where the CPU multiplies that faster.
+  void (*linear)(const float* x, int64_t rows, Matrix weight, bool round_inputs, float* y);
+  // grad_x = grad_y W, from the same packed weight.
+  void (*linear_backward)(const float* grad_y, int64_t rows, Matrix weight, float* grad_x);
+  // Welford's update with the sample G^T H, which is never stored; `squares` is summed over the hidden axis.
+  void (*update_variance)(const float* g, int64_t g_stride, const float* h, int64_t rows, int64_t neurons,
+                          int64_t hidden, int64_t count, float* mean, float* squares);
+  void (*merge_variance)(const float* added_mean, int64_t neurons, int64_t hidden, int64_t count, int64_t added,
+                         float* mean, float* squares);
+  // residual += update (if given); output = RMSNorm(residual).
+  void (*add_norm)(float* residual, const float* update, const float* weight, int64_t rows, int64_t hidden,
+                   float eps, float* output);
+  // grad_residual += the gradient through RMSNorm(x).
+  void (*norm_backward)(const float* grad, const float* x, const float* weight, int64_t rows, int64_t hidden,
+                        float eps, float* grad_residual);
+  // Rotates the queries of `qkv` in place, and writes its rotated keys and its values to the cache.
+  // `rotation` is [rows, head dim]: the cosines, then the sines.
+  void (*rope_store)(float* qkv, const float* rotation, const int32_t* slots, int64_t rows, Heads heads,
+                     Cache cache);
+  void (*attention)(const Attention& call);
+  // For a step whose row i has slot i. Undoes the rotation too, so `grad_qkv` is that of the projection.
+  void (*attention_backward)(const Attention& call, const float* grad_output, const float* rotation,
+                             float* grad_qkv);
+  void (*swiglu)(const float* gate_up, Gains gains, int64_t rows, int64_t neurons, float* output);
+  // `grad_gains` [neurons] is the sum over rows.
+  void (*swiglu_backward)(const float* grad, const float* gate_up, Gains gains, int64_t rows, int64_t neurons,
+                          float* grad_gate_up, float* grad_gains);
+};
+
+// The tables that this CPU can run, fastest first, ending in null.
+const Kernels* const* supported_kernels();
+
+// 64-byte aligned memory that belongs to the calling thread, until its next call with the same use.
+enum class Scratch { kShared, kPanels, kPrivate };
+float* scratch(Scratch use, size_t floats);
+
+}  // namespace icl::cpu

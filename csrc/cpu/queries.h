@@ -1,0 +1,130 @@
+// What attention and its backward pass share: a vector of queries, one a lane, against the keys of their spans.
+#pragma once
+
+#include "simd.h"
+
+namespace icl::cpu {
+namespace {
+
+constexpr int kKeyChunk = 64;  // keys scored at once
+constexpr int kChains = 8;     // independent sums, to hide the latency of a multiply-add
+constexpr float kHidden = -1e30f;
+
+// Up to kLanes (row, head) pairs of one block that share a KV head.
+struct Lanes {
+  int64_t count, kv_head;
+  const Span *spans, *spans_end;
+  Ints row, position, head;  // an unused lane has row -1
+
+  Lanes(const Attention& call, int64_t kv, int64_t tile) : kv_head(kv) {
+    int64_t group = call.heads.query / call.heads.kv, block = tile / per_block(call);
+    int64_t first_row = block * call.block_rows, first = tile % per_block(call) * kLanes;
+    count = min(kLanes, min(call.block_rows, call.rows - first_row) * group - first);
+    spans = call.spans + call.block_offsets[block];
+    spans_end = call.spans + call.block_offsets[block + 1];
+    row = Ints{} - 1, position = head = Ints{};
+    for (int lane = 0; lane < count; ++lane) {
+      row[lane] = first_row + (first + lane) / group;
+      head[lane] = kv * group + (first + lane) % group;
+      position[lane] = call.positions[row[lane]];
+    }
+  }
+
+  static int64_t per_block(const Attention& call) {
+    return ceil_div(call.block_rows * (call.heads.query / call.heads.kv), kLanes);
+  }
+  static int64_t tiles(const Attention& call) { return ceil_div(call.rows, call.block_rows) * per_block(call); }
+
+  // Where a lane's head starts, in an array with `stride` floats a row.
+  int64_t offset(int lane, int64_t stride, int64_t dim) const { return row[lane] * stride + head[lane] * dim; }
+
+  void gather(const float* from, int64_t stride, int64_t dim, float scale, Floats* to) const {
+    if (count < kLanes) memset(to, 0, dim * sizeof(Floats));
+    for (int lane = 0; lane < count; ++lane) {
+      const float* values = from + offset(lane, stride, dim);
+      for (int64_t d = 0; d < dim; ++d) reinterpret_cast<float*>(to + d)[lane] = values[d];
+    }
+    for (int64_t d = 0; d < dim; ++d) to[d] *= scale;
+  }
+
+  void scatter(Floats* from, int64_t stride, int64_t dim, Floats scale, float* to) const {
+    for (int64_t d = 0; d < dim; ++d) from[d] *= scale;
+    for (int lane = 0; lane < count; ++lane) {
+      float* values = to + offset(lane, stride, dim);
+      for (int64_t d = 0; d < dim; ++d) values[d] = reinterpret_cast<float*>(from + d)[lane];
+    }
+  }
+};
+
+// Up to kKeyChunk keys, and the lanes [lane_begin, lane_end) that read some of them.
+struct Chunk {
+  int64_t offset, length;  // `offset` is into the cache's keys and values
+  int lane_begin, lane_end;
+  Ints first, last;  // a lane sees keys [first, last]
+
+  ICL_INLINE Ints sees(int32_t key) const { return (first <= key) & (last >= key); }
+};
+
+template <class Visit>
+ICL_INLINE void for_chunks(const Attention& call, const Lanes& lanes, Visit visit) {
+  for (const Span* span = lanes.spans; span < lanes.spans_end; ++span) {
+    if (span->row_end <= lanes.row[0] || span->row_begin > lanes.row[lanes.count - 1]) continue;
+    Ints inside = (lanes.row >= span->row_begin) & (lanes.row < span->row_end);
+    Ints last = inside ? lanes.position - span->position : Ints{} - 1, first = last - int32_t(call.window - 1);
+    int lane_begin = kLanes, lane_end = 0;
+    int64_t begin = span->length, end = 0;
+    for (int lane = 0; lane < lanes.count; ++lane)
+      if (inside[lane]) {
+        lane_begin = min(lane_begin, lane), lane_end = lane + 1;
+        begin = min(begin, max(0, first[lane])), end = max(end, min(span->length, last[lane] + 1));
+      }
+    for (int32_t key = begin; key < end; key += kKeyChunk)
+      visit(Chunk{(lanes.kv_head * call.cache.capacity + span->slot + key) * call.heads.dim,
+                  min(kKeyChunk, end - key), lane_begin, lane_end, first - key, last - key});
+  }
+}
+
+// scores[key] = rows[key] . lanes, for `count` rows of `dim` floats.
+template <int N = kChains>
+ICL_INLINE void score(const float* rows, int64_t count, const Floats* lanes, int64_t dim, Floats* scores) {
+  for (; count >= N; count -= N, rows += N * dim, scores += N) {
+    Floats totals[N] = {};
+    for (int64_t d = 0; d < dim; ++d) ICL_UNROLL for (int j = 0; j < N; ++j) totals[j] += lanes[d] * rows[j * dim + d];
+    ICL_UNROLL for (int j = 0; j < N; ++j) scores[j] = totals[j];
+  }
+  if constexpr (N > 1) score<N / 2>(rows, count, lanes, dim, scores);
+}
+
+// output[d] = output[d] * keep + the sum over keys of weights[key] * rows[key][d].
+template <int N = kChains>
+ICL_INLINE void blend(const float* rows, int64_t count, const Floats* weights, int64_t dim, Floats keep,
+                      Floats* output, int64_t d = 0) {
+  for (; d + N <= dim; d += N) {
+    Floats totals[N];
+    ICL_UNROLL for (int j = 0; j < N; ++j) totals[j] = output[d + j] * keep;
+    for (int64_t key = 0; key < count; ++key)
+      ICL_UNROLL for (int j = 0; j < N; ++j) totals[j] += weights[key] * rows[key * dim + d + j];
+    ICL_UNROLL for (int j = 0; j < N; ++j) output[d + j] = totals[j];
+  }
+  if constexpr (N > 1) blend<1>(rows, count, weights, dim, keep, output, d);
+}
+
+// to[d] += the sum over j of weights[j] * rows[j][d], with vectors along d.
+ICL_INLINE void add_weighted(const float* rows, int64_t count, const float* weights, int64_t dim, float* to) {
+  int64_t d = 0;
+  for (; d + 4 * kLanes <= dim; d += 4 * kLanes) {
+    Floats totals[4];
+    ICL_UNROLL for (int v = 0; v < 4; ++v) totals[v] = load(to + d + v * kLanes);
+    for (int64_t j = 0; j < count; ++j)
+      ICL_UNROLL for (int v = 0; v < 4; ++v) totals[v] += weights[j] * load(rows + j * dim + d + v * kLanes);
+    ICL_UNROLL for (int v = 0; v < 4; ++v) store(to + d + v * kLanes, totals[v]);
+  }
+  for_vectors(dim - d, [&](int64_t i, int64_t n) {
+    Floats total = load(to + d + i, n);
+    for (int64_t j = 0; j < count; ++j) total += weights[j] * load(rows + j * dim + d + i, n);
+    store(to + d + i, total, n);
+  });
+}
+
+}  // namespace
+}  // namespace icl::cpu

@@ -1,0 +1,119 @@
+// Vectors as wide as the instruction set allows, through the compiler's vector extensions.
+#pragma once
+
+#include <math.h>
+#include <string.h>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "kernels.h"
+
+#define ICL_INLINE inline __attribute__((always_inline))
+#define ICL_UNROLL _Pragma("GCC unroll 16")
+
+namespace icl::cpu {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Floats __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
+
+ICL_INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+ICL_INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+ICL_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+ICL_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+ICL_INLINE int thread_count() {
+#ifdef _OPENMP
+  return omp_get_max_threads();
+#else
+  return 1;
+#endif
+}
+
+ICL_INLINE Floats splat(float value) { return value - Floats{}; }
+ICL_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// Reads `count` floats, at most a vector. The other lanes are zero.
+ICL_INLINE Floats load(const float* from, int64_t count = kLanes) {
+  Floats v{};
+  if (count >= kLanes) {
+    memcpy(&v, from, sizeof v);
+    return v;
+  }
+  Floats part{};
+  for (int i = 0; i < count; ++i) part[i] = from[i];
+  return part;
+}
+
+ICL_INLINE void store(float* to, Floats v, int64_t count = kLanes) {
+  if (count >= kLanes) {
+    memcpy(to, &v, sizeof v);
+    return;
+  }
+  Floats part = v;
+  for (int i = 0; i < count; ++i) to[i] = part[i];
+}
+
+// Calls body(offset, count) over a length. Whole vectors get a constant count, so their loads have no branch.
+template <class Body>
+ICL_INLINE void for_vectors(int64_t length, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes <= length; i += kLanes) body(i, kLanes);
+  if (i < length) body(i, length - i);
+}
+
+ICL_INLINE float sum(Floats v) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_add_ps(v);
+#elif defined(__AVX2__)
+  __m128 half = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+  half += _mm_movehl_ps(half, half);
+  return half[0] + half[1];
+#else
+  return (v[0] + v[2]) + (v[1] + v[3]);
+#endif
+}
+
+ICL_INLINE float dot(const float* a, const float* b, int64_t length) {
+  Floats total{};
+  for_vectors(length, [&](int64_t i, int64_t n) { total += load(a + i, n) * load(b + i, n); });
+  return sum(total);
+}
+
+// e^x as 2^n e^r with |r| <= ln(2) / 2. Exactly 0 far below zero, which keeps subnormals out of later products.
+ICL_INLINE Floats exp(Floats input) {
+  constexpr float kFloor = -60.f, kCeiling = 80.f, kRounder = 12582912.f;
+  Floats x = input < kFloor ? splat(kFloor) : input;
+  x = x > kCeiling ? splat(kCeiling) : x;
+  Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+  Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
+  Floats series = splat(1.f / 5040);
+  series = series * r + 1.f / 720;
+  series = series * r + 1.f / 120;
+  series = series * r + 1.f / 24;
+  series = series * r + 1.f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.f;
+  series = series * r + 1.f;
+  Floats power = Floats((Words(shifted) + 127) << 23);
+  return input < kFloor ? Floats{} : series * power;
+}
+
+// Below this many floats, a second thread costs more than it saves.
+constexpr int64_t kParallelFloats = 16384;
+
+}  // namespace
+}  // namespace icl::cpu

@@ -1,0 +1,16 @@
+"""Checks that many arguments share."""
+
+from collections.abc import Collection
+from numbers import Integral
+
+from icl_engine.errors import ArgumentError
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ArgumentError(f"{name} must be a whole number, {least} or more, not {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}")

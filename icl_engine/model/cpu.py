@@ -1,0 +1,214 @@
+"""The operations of the `cpu-native` backend, from csrc/cpu."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from icl_engine import _native  # type: ignore[attr-defined]
+from icl_engine.model.config import Config
+from icl_engine.model.pointers import address
+from icl_engine.model.reference import Gains, Moments, ReferenceOps
+from icl_engine.model.step import Indices, by_block
+
+BLOCK_ROWS = 16
+PACK_ROWS = 64 * _native.PANEL  # packed at a time, so that no whole second copy is made
+
+
+@dataclass(frozen=True)
+class Packed:
+    panels: Tensor  # [panels, inputs / per word, PANEL, per word]: 1 float32 or 2 bfloat16 a word
+    outputs: int
+    inputs: int
+    handle: Any
+
+
+class NativeOps(ReferenceOps):
+    """Activations are float32 throughout. With dtype bfloat16, the matrix products round their operands."""
+
+    name = "cpu-native"
+
+    def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(config, device, torch.float32)
+        self.rounding = dtype == torch.bfloat16
+        self.kernels = _native.supported_kernels()[0]
+        self.heads = _native.Heads(config.heads, config.kv_heads, config.head_dim)
+
+    def pack(self, weight: Tensor) -> Packed:
+        # A bfloat16 checkpoint stays so even in float32: widening is exact, and half the bytes are read.
+        narrow = self.rounding or weight.dtype == torch.bfloat16
+        (outputs, inputs), per_word, panel = weight.shape, 2 if narrow else 1, _native.PANEL
+        padding = -inputs % _native.DEPTH_STEP
+        shape = (-(-outputs // panel), (inputs + padding) // per_word, panel, per_word)
+        panels = torch.empty(shape, dtype=torch.bfloat16 if narrow else torch.float32)
+        for rows, target in zip(weight.split(PACK_ROWS), panels.split(PACK_ROWS // panel), strict=True):
+            padded = functional.pad(rows.to(panels.dtype), (0, padding, 0, -len(rows) % panel)).contiguous()
+            words = padded.view(torch.int32).unflatten(0, (-1, panel)).transpose(1, 2)
+            target.view(torch.int32)[..., 0].copy_(words)
+        return Packed(panels, outputs, inputs, _native.Matrix(panels.data_ptr(), outputs, inputs, narrow))
+
+    def embed(self, tokens: Tensor, weight: Packed) -> Tensor:
+        rows = weight.panels[tokens // _native.PANEL, :, tokens % _native.PANEL]
+        return rows.flatten(1)[:, : weight.inputs].float().contiguous()
+
+    def linear(self, x: Tensor, weight: Packed) -> Tensor:
+        rows = x.shape[0]
+        y = x.new_empty(rows, weight.outputs)
+        self.kernels.linear(address(x, rows, weight.inputs), rows, weight.handle, self.rounding, y.data_ptr())
+        return y
+
+    def linear_backward(self, grad: Tensor, weight: Packed) -> Tensor:
+        rows = grad.shape[0]
+        out = grad.new_empty(rows, weight.inputs)
+        self.kernels.linear_backward(address(grad, rows, weight.outputs), rows, weight.handle, out.data_ptr())
+        return out
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return torch.from_numpy(logits.numpy().argmax(-1))  # vectorised, unlike torch's
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        rows, hidden = residual.shape
+        out = torch.empty_like(residual)
+        self.kernels.add_norm(
+            address(residual, rows, hidden),
+            0 if update is None else address(update, rows, hidden),
+            address(weight, hidden),
+            rows,
+            hidden,
+            self.config.eps,
+            out.data_ptr(),
+        )
+        return out
+
+    def norm_backward(self, grad: Tensor, x: Tensor, weight: Tensor, grad_residual: Tensor) -> None:
+        rows, hidden = x.shape
+        self.kernels.norm_backward(
+            address(grad, rows, hidden),
+            address(x, rows, hidden),
+            address(weight, hidden),
+            rows,
+            hidden,
+            self.config.eps,
+            address(grad_residual, rows, hidden),
+        )
+
+    def _cache(self, cache: Tensor) -> Any:
+        capacity = cache.shape[2]
+        keys = address(cache, 2, self.config.kv_heads, capacity, self.config.head_dim)
+        return _native.Cache(keys, keys + cache.nbytes // 2, capacity)
+
+    def rope_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
+        rows = qkv.shape[0]
+        self.kernels.rope_store(
+            address(qkv, rows, self.config.qkv_width),
+            address(rotation, rows, self.config.head_dim),
+            address(slots, rows, dtype=torch.int32),
+            rows,
+            self.heads,
+            self._cache(cache),
+        )
+
+    def plan_attention(self, spans: Indices, positions: Indices) -> tuple[Tensor, ...]:
+        return tuple(map(self.upload, (positions, *by_block(spans, len(positions), BLOCK_ROWS))))
+
+    plan_backward = plan_attention
+
+    def _attention_call(self, qkv: Tensor, cache: Tensor, plan: Any, output: Tensor, log_sum_exp: Any) -> Any:
+        config, rows, (positions, spans, offsets) = self.config, qkv.shape[0], plan
+        return _native.Attention(
+            address(qkv, rows, config.qkv_width),
+            config.qkv_width,
+            rows,
+            self.heads,
+            self._cache(cache),
+            address(positions, rows, dtype=torch.int32),
+            address(spans, spans.shape[0], 5, dtype=torch.int32),
+            address(offsets, -(-rows // BLOCK_ROWS) + 1, dtype=torch.int32),
+            BLOCK_ROWS,
+            config.window,
+            address(output, rows, config.heads * config.head_dim),
+            address(log_sum_exp, rows, config.heads),
+        )
+
+    def attention(self, qkv: Tensor, cache: Tensor, plan: Any) -> tuple[Tensor, Tensor]:
+        rows, heads = qkv.shape[0], self.config.heads
+        output, log_sum_exp = qkv.new_empty(rows, heads * self.config.head_dim), qkv.new_empty(rows, heads)
+        self.kernels.attention(self._attention_call(qkv, cache, plan, output, log_sum_exp))
+        return output, log_sum_exp
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        qkv: Tensor,
+        cache: Tensor,
+        plan: Any,
+        output: Tensor,
+        log_sum_exp: Tensor | None,
+        rotation: Tensor,
+    ) -> Tensor:
+        grad_qkv = torch.empty_like(qkv)
+        self.kernels.attention_backward(
+            self._attention_call(qkv, cache, plan, output, log_sum_exp),
+            address(grad, *output.shape),
+            address(rotation, len(qkv), self.config.head_dim),
+            grad_qkv.data_ptr(),
+        )
+        return grad_qkv
+
+    def _gains(self, gains: Gains | None, rows: int, neurons: int) -> Any:
+        if gains is None:
+            return _native.Gains(0, 0)
+        table = address(gains.table, gains.table.shape[0], neurons)
+        return _native.Gains(table, address(gains.rows, rows, dtype=torch.int32))
+
+    def swiglu(self, gate_up: Tensor, gains: Gains | None) -> Tensor:
+        rows, neurons = gate_up.shape[0], gate_up.shape[1] // 2
+        out = gate_up.new_empty(rows, neurons)
+        source = address(gate_up, rows, 2 * neurons)
+        self.kernels.swiglu(source, self._gains(gains, rows, neurons), rows, neurons, out.data_ptr())
+        return out
+
+    def swiglu_backward(self, grad: Tensor, gate_up: Tensor, gains: Gains | None) -> tuple[Tensor, Tensor]:
+        rows, neurons = grad.shape
+        grad_gate_up, grad_gains = torch.empty_like(gate_up), grad.new_empty(neurons)
+        self.kernels.swiglu_backward(
+            address(grad, rows, neurons),
+            address(gate_up, rows, 2 * neurons),
+            self._gains(gains, rows, neurons),
+            rows,
+            neurons,
+            grad_gate_up.data_ptr(),
+            grad_gains.data_ptr(),
+        )
+        return grad_gate_up, grad_gains
+
+    def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
+        rows, (neurons, hidden) = len(x), moments.mean.shape
+        self.kernels.update_variance(
+            address(grad, rows, neurons, sliced=True),
+            grad.stride(0),
+            address(x, rows, hidden),
+            rows,
+            neurons,
+            hidden,
+            moments.count,
+            address(moments.mean, neurons, hidden),
+            address(moments.squares, neurons),
+        )
+        moments.count += 1
+
+    def merge_variance(self, moments: Moments, added: Moments) -> None:
+        neurons, hidden = moments.mean.shape
+        self.kernels.merge_variance(
+            address(added.mean, neurons, hidden),
+            neurons,
+            hidden,
+            moments.count,
+            added.count,
+            address(moments.mean, neurons, hidden),
+            address(moments.squares, neurons),
+        )
+        moments.squares += added.squares
+        moments.count += added.count

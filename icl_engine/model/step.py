@@ -1,0 +1,50 @@
+"""What one pass of the model is told: its rows, and which keys each may read."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+
+Indices = npt.NDArray[np.int32]
+
+# The columns of a span: keys in slots [slot, slot + length) start at `position`,
+# and rows [row_begin, row_end) read those at or before their own position, within the window.
+SLOT, LENGTH, POSITION, ROW_BEGIN, ROW_END = range(5)
+
+
+def indices(values: npt.ArrayLike) -> Indices:
+    return np.ascontiguousarray(values, dtype=np.int32)
+
+
+def ranges(starts: Indices, lengths: Indices) -> Indices:
+    """range(start, start + length) for each pair, end to end."""
+    return indices(np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum()))
+
+
+@dataclass(frozen=True)
+class Step:
+    """Packed rows with no padding."""
+
+    tokens: Indices  # [rows]
+    positions: Indices  # [rows]
+    slots: Indices  # [rows], where each row's key and value go
+    gain_rows: Indices  # [rows], into the table of gains
+    spans: Indices  # [spans, 5]
+    outputs: Indices  # the rows whose result is read, ascending
+
+
+def keep_rows(spans: Indices, rows: Indices) -> Indices:
+    """The spans of a step that is left with `rows` (ascending) alone."""
+    kept = spans.copy()
+    kept[:, ROW_BEGIN:] = np.searchsorted(rows, spans[:, ROW_BEGIN:])
+    return kept[kept[:, ROW_BEGIN] < kept[:, ROW_END]]
+
+
+def by_block(spans: Indices, rows: int, block_rows: int) -> tuple[Indices, Indices]:
+    """The spans that each block of rows reads, block after block, and the offset of each block's first."""
+    first = spans[:, ROW_BEGIN] // block_rows
+    counts = indices((spans[:, ROW_END] - 1) // block_rows - first + 1)
+    blocks = ranges(indices(first), counts)
+    order = np.argsort(blocks, kind="stable")
+    offsets = np.searchsorted(blocks[order], np.arange(-(-rows // block_rows) + 1))
+    return indices(np.repeat(spans, counts, axis=0)[order]), indices(offsets)

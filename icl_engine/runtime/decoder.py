@@ -1,0 +1,144 @@
+"""The token loop: prompts run in waves that fit the KV memory, and finished rows leave the batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icl_engine.errors import ModelError
+from icl_engine.model.llama import Llama
+from icl_engine.model.step import Indices, Step, indices, keep_rows
+from icl_engine.runtime import memory
+from icl_engine.runtime.gains import gain_table
+from icl_engine.runtime.sampling import Decoding, sample
+from icl_engine.runtime.tree import Path, PrefixTree, in_groups
+
+MOST_SEQUENCES = 256  # in a wave: bounds the logits and the table of gains
+
+# Given a path's index and its tokens so far, whether to go on.
+Watcher = Callable[[int, list[int]], bool]
+
+
+@dataclass(frozen=True)
+class Wave:
+    members: list[int]  # indices of the paths, in the tree's order
+    tree: PrefixTree
+    gain_rows: Indices  # of each member, into `table`
+    table: Tensor | None
+
+
+class Decoder:
+    """A path's `gain_row` indexes the `gains` given with it."""
+
+    def __init__(self, model: Llama) -> None:
+        self.model = model
+        self.cache: Tensor | None = None
+        self.rows_computed = self.outputs_computed = 0
+
+    def release(self) -> None:
+        """Give the KV memory back, for scoring to use."""
+        self.cache = None
+
+    def reserve(self, slots: int) -> None:
+        if self.cache is None or self.cache.shape[3] < slots:
+            self.release()
+            self.cache = self.model.new_cache(slots)
+
+    def _waves(self, paths: Sequence[Path], gains: Sequence[Tensor | None], extra: int) -> Iterator[Wave]:
+        if self.cache is None:
+            self.budget = memory.cache_slots(self.model.ops)
+        for members in in_groups(paths, self.budget, MOST_SEQUENCES, extra):
+            used, gain_rows = np.unique([paths[i].gain_row for i in members], return_inverse=True)
+            tree = PrefixTree([Path(row, paths[i].tokens) for row, i in zip(gain_rows, members, strict=True)])
+            slots = tree.rows + extra * len(members)
+            self.reserve(max(slots, min(self.budget, 1 << slots.bit_length())))  # room to spare: it is kept
+            yield Wave(
+                members, tree, indices(gain_rows), gain_table([gains[i] for i in used], self.model.ops.device)
+            )
+
+    def _run(self, step: Step, table: Tensor | None) -> Tensor:
+        assert self.cache is not None
+        return self.model.forward(self.model.prepare(step), self.cache, table)
+
+    def decode_step(self, step: Step, table: Tensor | None) -> Tensor:
+        """The logits of a step in which each row is a sequence's newest token."""
+        return self.model.logits(self._run(step, table))
+
+    def _prefill(self, wave: Wave) -> Tensor:
+        """The logits after each member's prompt."""
+        tree, ops = wave.tree, self.model.ops
+        hidden = torch.cat([self._run(step, wave.table) for step in tree.steps(memory.step_rows(ops))])
+        self.rows_computed += tree.rows
+        self.outputs_computed += len(hidden)
+        return self.model.logits(
+            hidden[ops.upload(indices(np.searchsorted(tree.step.outputs, tree.last_rows)))]
+        )
+
+    def next_logits(self, paths: Sequence[Path], gains: Sequence[Tensor | None]) -> Tensor:
+        logits = torch.empty(len(paths), self.model.config.vocab, dtype=torch.float32)
+        for wave in self._waves(paths, gains, 0):
+            logits[wave.members] = found = self._prefill(wave).cpu()
+            if not found.amax(-1).isfinite().all():
+                raise not_finite()
+        return logits
+
+    def generate(
+        self, paths: Sequence[Path], gains: Sequence[Tensor | None], decoding: Decoding, go_on: Watcher
+    ) -> list[list[int]]:
+        """Each path's new tokens, until `go_on` says no, `max_new_tokens` are made or the context is full."""
+        made: list[list[int]] = [[] for _ in paths]
+        room = min(
+            decoding.max_new_tokens - 1, self.model.config.context
+        )  # the last token's keys are never needed
+        for wave in self._waves(paths, gains, room) if decoding.max_new_tokens else ():
+            limits = np.minimum(room, self.model.config.context - wave.tree.lengths).tolist()
+            streams = np.array([decoding.stream(paths[i].tokens) for i in wave.members])
+            alive, logits, count = list(range(len(wave.members))), self._prefill(wave), 0
+            while True:
+                going = []
+                for member, token in zip(
+                    alive, self._choose(logits, decoding, streams[alive], count), strict=True
+                ):
+                    index = wave.members[member]
+                    made[index].append(token)
+                    if go_on(index, made[index]) and count < limits[member]:
+                        going.append(member)
+                if not (alive := going):
+                    break
+                tokens = indices([made[wave.members[member]][-1] for member in alive])
+                logits = self.decode_step(_next_step(wave, indices(alive), tokens, count, room), wave.table)
+                self.rows_computed += len(alive)
+                self.outputs_computed += len(alive)
+                count += 1
+        return made
+
+    def _choose(self, logits: Tensor, decoding: Decoding, streams: np.ndarray, count: int) -> list[int]:
+        if decoding.temperature:
+            chosen = sample(logits, decoding, torch.from_numpy(streams).to(logits.device), count)
+        else:
+            chosen = self.model.ops.argmax(logits)
+        # NaN wins an argmax, so the chosen logit shows it. This is the step's one wait for the device.
+        tokens = chosen.where(logits.gather(1, chosen[:, None])[:, 0].isfinite(), -1).tolist()
+        if -1 in tokens:
+            raise not_finite()
+        return tokens
+
+
+def not_finite() -> ModelError:
+    return ModelError(
+        "the model's numbers are not finite: use smaller gains or a wider dtype, or check the weights"
+    )
+
+
+def _next_step(wave: Wave, alive: Indices, tokens: Indices, count: int, room: int) -> Step:
+    """Each living sequence reads its prompt's spans, and the `room` slots of its own after the tree's."""
+    rows, first_slots, lengths = (
+        indices(np.arange(len(alive))),
+        wave.tree.rows + alive * room,
+        wave.tree.lengths[alive],
+    )
+    own = np.stack([first_slots, np.full_like(rows, count + 1), lengths, rows, rows + 1], 1)
+    spans = np.concatenate([keep_rows(wave.tree.path_spans, alive), own])
+    return Step(tokens, lengths + count, first_slots + count, wave.gain_rows[alive], spans, rows)

@@ -1,0 +1,224 @@
+"""The engine: prompts and masks in, logits or completions out."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from icl_engine.errors import MaskError, ModelError, PromptError
+from icl_engine.files import PathLike
+from icl_engine.model.backends import choose_device, choose_dtype, choose_ops
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.llama import Llama
+from icl_engine.model.shapes import RandomCheckpoint
+from icl_engine.model.step import Indices, indices
+from icl_engine.runtime.decoder import Decoder
+from icl_engine.runtime.gains import HasGains
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.runtime.template import Chat
+from icl_engine.runtime.tokenizer import Tokenizer
+from icl_engine.runtime.tree import Path
+
+Prompt = str | Chat | Sequence[int] | Indices
+Masks = HasGains | Sequence[HasGains | None] | None
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # "stop" at the end of the turn; "length" at `max_new_tokens` or a full context
+
+
+class Engine:
+    """Make one with `Engine.load`. Calls from several threads take turns."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint | RandomCheckpoint,
+        device: str | torch.device = "auto",
+        dtype: str | torch.dtype = "auto",
+        backend: str = "auto",
+    ) -> None:
+        """Reads no weight yet: they load when first needed."""
+        self.checkpoint, self.name, self.config = checkpoint, checkpoint.name, checkpoint.config
+        self.device = choose_device(device)
+        self.dtype = choose_dtype(dtype, self.device)
+        self.ops = choose_ops(self.config, self.device, self.dtype, backend)
+        self.backend = self.ops.name
+        self._lock = threading.RLock()
+
+    @classmethod
+    def load(
+        cls,
+        hub_id_or_folder: PathLike,
+        device: str | torch.device = "auto",
+        dtype: str | torch.dtype = "auto",
+        *,
+        backend: str = "auto",
+    ) -> "Engine":
+        """`backend="reference"` runs the plain PyTorch operations in place of the compiled ones."""
+        engine = cls(Checkpoint(hub_id_or_folder), device, dtype, backend)
+        with engine.computing():
+            return engine
+
+    def __repr__(self) -> str:
+        return f"Engine({self.name!r}, backend={self.backend!r}, dtype={self.dtype!r})"
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        return Decoder(Llama(self.checkpoint, self.ops))
+
+    @contextmanager
+    def computing(self) -> Iterator[Decoder]:
+        """Sole use of the loaded model, on its device."""
+        with self._lock, torch.no_grad(), ExitStack() as stack:
+            if self.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.device))
+            try:
+                yield self.decoder
+            except torch.OutOfMemoryError as error:
+                raise ModelError(f"{self.name} in {self.dtype} ran out of memory on {self.device}") from error
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
+        folder = self.checkpoint.folder
+        return Tokenizer(folder, self.name) if folder and any(folder.glob("tokenizer*")) else None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ModelError(f"{self.name} has no tokenizer files, so it takes token ids alone")
+        return self._tokenizer
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        """From the tokenizer, the generation config and the config. Any of them ends the turn."""
+        own = self._tokenizer.source.eos_token_id if self._tokenizer else None
+        return list(dict.fromkeys(([] if own is None else [own]) + self.checkpoint.end_tokens))
+
+    def tokenise(self, prompts: Sequence[Prompt], what: str = "prompt") -> list[Indices]:
+        """`what` is the word for a prompt in an error."""
+        if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
+            raise PromptError("prompts must be a list; put a single prompt in one")
+        tokenised = []
+        for index, prompt in enumerate(prompts):
+            try:
+                tokenised.append(self._tokens(prompt))
+            except PromptError as error:
+                raise PromptError(f"{what} {index}: {error}") from error
+        return tokenised
+
+    def _tokens(self, prompt: Any) -> Indices:
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if isinstance(prompt, str):
+            tokens = self.tokenizer.encode_text(_unicode(prompt))
+        elif isinstance(prompt, list | tuple) and all(
+            type(t) is int or isinstance(t, Integral) for t in prompt
+        ):
+            tokens = list(prompt)
+        elif is_chat(prompt):
+            tokens = self.tokenizer.encode_chat([{**m, "content": _unicode(m["content"])} for m in prompt])
+        else:
+            raise PromptError(
+                "a prompt is a string, a list of token ids, or a list of messages with a role and content"
+            )
+        if not tokens:
+            raise PromptError("it is empty")
+        if len(tokens) > self.config.context:
+            raise PromptError(
+                f"it has {len(tokens)} tokens, and the model's context is {self.config.context}"
+            )
+        if min(tokens) < 0 or max(tokens) >= self.config.vocab:
+            outside = min(tokens) if min(tokens) < 0 else max(tokens)
+            raise PromptError(f"token id {outside} is outside the vocabulary of {self.config.vocab}")
+        return indices(tokens)
+
+    def gains_of(self, mask: HasGains | None) -> Tensor | None:
+        if mask is None:
+            return None
+        if not hasattr(mask, "gains"):
+            raise MaskError(f"a mask must be a Mask or None, not {type(mask).__name__}")
+        check_mask(mask, self.checkpoint)
+        return mask.gains
+
+    def _paths(self, prompts: Sequence[Prompt], mask: Masks) -> tuple[list[Path], list[Tensor | None]]:
+        tokenised = self.tokenise(prompts)
+        masks = list(mask) if isinstance(mask, Sequence) else [mask] * len(tokenised)
+        if len(masks) != len(tokenised):
+            raise MaskError(f"there are {len(masks)} masks for {len(tokenised)} prompts")
+        distinct = {id(each): each for each in masks}
+        rows = {key: row for row, key in enumerate(distinct)}
+        paths = [Path(rows[id(each)], tokens) for each, tokens in zip(masks, tokenised, strict=True)]
+        return paths, [self.gains_of(each) for each in distinct.values()]
+
+    def next_token_logits(self, prompts: Sequence[Prompt], mask: Masks = None) -> Tensor:
+        """float32 [prompts, vocab] on the CPU. `mask` is one for all, or a Mask or None for each prompt."""
+        paths, gains = self._paths(prompts, mask)
+        with self.computing() as decoder:
+            return decoder.next_logits(paths, gains)
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        max_new_tokens: int = 20,
+        mask: Masks = None,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> list[Completion]:
+        """Greedy at temperature 0. The end-of-turn token is in neither the text nor the ids."""
+        decoding = Decoding(max_new_tokens, temperature, top_k, top_p, seed)
+        return self.complete(*self._paths(prompts, mask), decoding)
+
+    def complete(
+        self, paths: Sequence[Path], gains: Sequence[Tensor | None], decoding: Decoding
+    ) -> list[Completion]:
+        """`generate`, for prompts and masks that are already checked."""
+        ends, completions = set(self.end_tokens), []
+        with self.computing() as decoder:
+            made = decoder.generate(paths, gains, decoding, lambda _, tokens: tokens[-1] not in ends)
+        for tokens in made:
+            stopped = bool(tokens) and tokens[-1] in ends
+            tokens = tokens[:-1] if stopped else tokens
+            text = self._tokenizer.decode(tokens) if self._tokenizer else ""
+            completions.append(Completion(text, tokens, "stop" if stopped else "length"))
+        return completions
+
+
+def check_mask(mask: HasGains, checkpoint: Checkpoint | RandomCheckpoint) -> None:
+    shape, origin = [checkpoint.config.layers, checkpoint.config.neurons], mask.model or "another model"
+    if list(mask.gains.shape) != shape:
+        raise MaskError(
+            f"the mask is for {origin}: its shape is {list(mask.gains.shape)}, "
+            f"and {checkpoint.name} has {shape} layers and neurons"
+        )
+    if mask.fingerprint not in (None, checkpoint.fingerprint):
+        raise MaskError(
+            f"the mask was made for another model ({origin}), whose weights differ from those of "
+            f"{checkpoint.name}; Mask(mask.gains) applies it anyway"
+        )
+    if not mask.gains.isfinite().all():
+        raise MaskError("the mask holds a NaN or an infinite gain")
+
+
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and all(
+        isinstance(m, Mapping) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str)
+        for m in prompt
+    )
+
+
+def _unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(f"it is not valid Unicode: {error}") from error
+    return text

@@ -1,0 +1,77 @@
+"""Rendering chats, and finding which part of the result the template wrote."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from jinja2 import TemplateError
+
+from icl_engine.errors import PromptError
+
+Chat = Sequence[Mapping[str, str]]
+_PLACEHOLDER = re.compile("\ufdd1(\\d+)\ufdd1")  # a noncharacter, which Unicode keeps for internal use
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, model: str) -> None:
+        if not tokenizer.chat_template:
+            raise PromptError(
+                f"{model} has no chat template: give it plain text, or use its instruct version"
+            )
+        self.tokenizer = tokenizer
+
+    def _apply(self, chat: Chat, reply: bool) -> str:
+        return self.tokenizer.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=reply)
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        """Some templates refuse a system message, and some drop it without a word."""
+        chat = [{"role": "system", "content": "\ufdd1"}, {"role": "user", "content": "text"}]
+        try:
+            return "\ufdd1" in self._apply(chat, True)
+        except TemplateError:
+            return False
+
+    def render(self, chat: Chat, reply: bool = True) -> str:
+        """With `reply`, the text ends where the assistant's next turn begins."""
+        if not self._takes_system and any(message["role"] == "system" for message in chat):
+            chat = _alternating(chat, ())
+        try:
+            return self._apply(chat, reply)
+        except TemplateError:
+            pass
+        try:
+            return self._apply(_alternating(chat, ("system",) if self._takes_system else ()), reply)
+        except TemplateError as error:
+            raise PromptError(f"the model's chat template refuses these messages: {error}") from error
+
+    def locate(self, chat: Chat, text: str) -> Iterator[tuple[int, int, int]]:
+        """Each message's index, start and end in its rendered `text`, from the end backwards.
+
+        The template is rendered around placeholders, so no message can be taken for part of it.
+        """
+        blank = [{**message, "content": f"\ufdd1{i}\ufdd1"} for i, message in enumerate(chat)]
+        pieces = _PLACEHOLDER.split(self.render(blank))
+        end = len(text) - len(pieces.pop())
+        while pieces:
+            index, before = int(pieces.pop()), pieces.pop()
+            content = chat[index]["content"]
+            forms = (content, content.rstrip(), content.lstrip(), content.strip())  # templates may trim
+            found = next((form for form in forms if text.endswith(before + form, 0, end)), None)
+            if found is None:
+                raise PromptError(
+                    f"the chat template rewrites message {index}, so its own tokens cannot be found"
+                )
+            yield index, end - len(found), end
+            end -= len(found) + len(before)
+
+
+def _alternating(chat: Chat, leading: tuple[str, ...]) -> Chat:
+    """The same content in alternating turns. A system message is the user's, unless it may lead."""
+    roles = [message["role"] for message in chat]
+    first = next((i for i, role in enumerate(roles) if role not in leading), len(roles))
+    roles[first:] = ["user" if role == "system" else role for role in roles[first:]]
+    turns = groupby(zip(roles, chat, strict=True), key=lambda pair: pair[0])
+    return [{"role": role, "content": "\n\n".join(m["content"] for _, m in turn)} for role, turn in turns]

@@ -1,0 +1,74 @@
+"""Small random checkpoints, made with no network, and transformers with hooks as their reference."""
+
+from contextlib import contextmanager
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+CORPUS = (
+    "system user assistant the film was good bad and it is a positive negative yes no Label Sentence " * 4
+)
+SMALL = {
+    "hidden_size": 72,
+    "intermediate_size": 106,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.15,
+}
+
+
+def make_tokenizer(template=CHATML):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=330,
+        special_tokens=["<|pad|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([CORPUS], trainer)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|im_end|>", pad_token="<|pad|>", chat_template=template
+    )
+
+
+def make_checkpoint(
+    folder, model_type="llama", seed=0, tokenizer=None, dtype=None, shard_size="1GB", **config
+):
+    tokenizer = tokenizer or make_tokenizer()
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": tokenizer.eos_token_id}
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SMALL | ids | config))
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data.uniform_(0.5, 1.5)
+    model.to(dtype or torch.float32).save_pretrained(folder, max_shard_size=shard_size)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def load_reference(source):
+    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+
+
+@contextmanager
+def hooked(model, gains):
+    """Apply gains [layers, neurons], or None, to a transformers model."""
+    handles = [
+        layer.mlp.down_proj.register_forward_pre_hook(lambda _, args, i=i: (args[0] * gains[i],))
+        for i, layer in enumerate(model.model.layers if gains is not None else [])
+    ]
+    try:
+        yield model
+    finally:
+        for handle in handles:
+            handle.remove()

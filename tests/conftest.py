@@ -1,0 +1,30 @@
+import pytest
+from checkpoints import SMOL, load_reference, make_checkpoint
+
+import icl_engine as icl
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small random Llama with a ChatML tokenizer."""
+    return make_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_engine(tiny):
+    return icl.Engine.load(tiny, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny_reference(tiny):
+    return load_reference(tiny)
+
+
+@pytest.fixture(scope="session")
+def smol_engine():
+    return icl.Engine.load(SMOL, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def smol_reference():
+    return load_reference(SMOL)
