@@ -1,0 +1,241 @@
+"""A model behind an OpenAI-compatible API."""
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from icl_engine.arguments import check_choice, check_count
+from icl_engine.errors import ArgumentError, MaskError, PromptError, RemoteError
+
+if TYPE_CHECKING:
+    from icl_engine.runtime.sampling import Decoding
+
+APIS = ("chat", "completions")
+OPENAI_URL = "https://api.openai.com/v1"
+NEWER_LIMIT = "max_completion_tokens"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`text` is None where the server gave no answer, so that none is scored as a wrong one.
+
+    `finish_reason` is then "null_content", "refusal", "content_filter", or "length" if hidden reasoning
+    took every token. The counts are 0 where the server reports none.
+    """
+
+    text: str | None
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class RemoteModel:
+    """`api_base` defaults to $OPENAI_BASE_URL, then to OpenAI. `timeout` is in seconds, for each attempt."""
+
+    backend = "remote"
+
+    def __init__(
+        self,
+        name: str,
+        api_base: str | None = None,
+        api: str = "chat",
+        *,
+        concurrency: int = 8,
+        retries: int = 5,
+        timeout: float = 120.0,
+        api_key_env: str = "OPENAI_API_KEY",
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise ArgumentError(f"a remote model needs the name that its server knows it by, not {name!r}")
+        check_choice("api", api, APIS)
+        check_count("concurrency", concurrency)
+        check_count("retries", retries, 0)
+        if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+            raise ArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r}")
+        self.name, self.api, self.api_key_env = name, api, api_key_env
+        self.concurrency, self.retries, self.timeout = concurrency, retries, timeout
+        try:
+            self._url = url = urlsplit(
+                (os.environ.get("OPENAI_BASE_URL") or OPENAI_URL) if api_base is None else api_base
+            )
+            valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        except (ValueError, AttributeError):
+            valid = False
+        if not valid:  # not quoted, since it may hold a password
+            raise ArgumentError("api_base must be an http or https URL, such as http://localhost:8000/v1")
+        self.api_base = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
+        self._length_field = "max_tokens"
+
+    def __repr__(self) -> str:
+        return f"RemoteModel({self.name!r}, {self.api_base!r}, {self.api!r})"
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What decides the responses. The URL is without its user, password and query."""
+        return {"backend": self.backend, "model": self.name, "api": self.api, "api_base": self.api_base}
+
+    def generate(
+        self,
+        prompts: Sequence[Any],
+        max_new_tokens: int = 20,
+        mask: object = None,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> list[Reply]:
+        """As `Engine.generate`, but with no mask and no token ids in the result."""
+        if any(each is not None for each in (mask if isinstance(mask, list | tuple) else [mask])):
+            raise MaskError(
+                f"{self.name} is a remote model, and a mask needs its weights: load it locally, "
+                "or serve the checkpoint that `icl-engine export` writes"
+            )
+        from icl_engine.runtime.sampling import Decoding
+
+        replies = dict(self.stream(prompts, Decoding(max_new_tokens, temperature, top_k, top_p, seed)))
+        return [replies[index] for index in range(len(replies))]
+
+    def stream(self, prompts: Sequence[Any], decoding: "Decoding") -> Iterator[tuple[int, Reply]]:
+        """Each prompt's index and reply, as they arrive. Every prompt is checked before the first is sent.
+
+        After a failure or Ctrl-C nothing more is sent, and the replies in flight come before the exception.
+        """
+        if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
+            raise PromptError("prompts must be a list; put a single prompt in one")
+        check_count("max_new_tokens", decoding.max_new_tokens)
+        inputs = [self._input(index, prompt) for index, prompt in enumerate(prompts)]
+        if not inputs:
+            return
+        with self._client() as client:
+            yield from _as_they_arrive(
+                lambda index: self._ask(client, inputs[index], decoding), len(inputs), self.concurrency
+            )
+
+    def _input(self, index: int, prompt: Any) -> dict[str, Any]:
+        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not isinstance(prompt, str | list | tuple) or not prompt:
+            raise PromptError(f"prompt {index}: it is empty, or neither a string nor a list")
+        if isinstance(prompt, str) and self.api == "chat":
+            return {"messages": [{"role": "user", "content": prompt}]}
+        if all(isinstance(m, Mapping) and "role" in m and "content" in m for m in prompt):
+            if self.api == "chat":
+                return {"messages": [dict(message) for message in prompt]}
+            raise PromptError(
+                f"prompt {index}: the completions API takes no chat messages; use the chat API, or plain text"
+            )
+        if self.api == "completions" and (isinstance(prompt, str) or all(type(t) is int for t in prompt)):
+            return {"prompt": prompt}
+        takes = "messages with a role and content" if self.api == "chat" else "token ids"
+        raise PromptError(f"prompt {index}: the {self.api} API takes a string or a list of {takes}")
+
+    @property
+    def _key(self) -> str:
+        return os.environ.get(self.api_key_env, "").strip()
+
+    def _client(self) -> Any:
+        from openai import OpenAI
+
+        if not self._key and self.api_base == OPENAI_URL:
+            raise RemoteError(f"{OPENAI_URL} needs a key: set {self.api_key_env}")
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise RemoteError(f"{self.api_key_env} holds a character that no HTTP header can carry")
+        return OpenAI(
+            api_key=self._key or "no-key",  # the client insists on one, and a local server ignores it
+            base_url=self._url._replace(query="", fragment="").geturl(),
+            default_query=dict(parse_qsl(self._url.query)),
+            max_retries=self.retries,
+            timeout=self.timeout,
+        )
+
+    def _ask(self, client: Any, given: dict[str, Any], decoding: "Decoding") -> Reply:
+        from openai import BadRequestError
+
+        length_field = self._length_field
+        create = client.chat.completions.create if self.api == "chat" else client.completions.create
+        request = given | _sampling(given, decoding) | {length_field: decoding.max_new_tokens}
+        try:
+            return _reply(create(model=self.name, **request), self.api)
+        except Exception as error:  # the client's own, or a body that is not the API's
+            if isinstance(error, BadRequestError):
+                if error.code == "content_filter":  # Azure's answer to a filtered prompt
+                    return Reply(None, "content_filter", 0, 0)
+                # Some servers ignore the newer name in silence, whereas those that want it say so.
+                if self.api == "chat" and length_field != NEWER_LIMIT and NEWER_LIMIT in str(error):
+                    self._length_field = NEWER_LIMIT
+                    return self._ask(client, given, decoding)
+            cause = f"{error} ({error.__cause__})" if str(error.__cause__ or "") else str(error)
+            hint = f"; check {self.api_key_env}" if getattr(error, "status_code", None) == 401 else ""
+            message = f"{type(error).__name__}: {self._without_secrets(cause)[:1000]}{hint}"
+        # Raised out here, so that it has no link to the first error, which may quote a secret.
+        raise RemoteError(f"{self.name} at {self.api_base} did not answer: {message}")
+
+    def _without_secrets(self, text: str) -> str:
+        url = self._url
+        written = [url.username, url.password, *(pair.split("=", 1)[-1] for pair in url.query.split("&"))]
+        secrets = {self._key, *(form for part in written if part for form in (part, unquote(part)))}
+        for secret in sorted(filter(None, secrets), key=len, reverse=True):
+            text = text.replace(secret, "***")
+        return text
+
+
+def _sampling(given: dict[str, Any], decoding: "Decoding") -> dict[str, Any]:
+    settings: dict[str, Any] = {"temperature": decoding.temperature}
+    if decoding.temperature:
+        # One seed for all prompts would give them all the same random numbers.
+        seed = zlib.crc32(json.dumps([int(decoding.seed), given], sort_keys=True).encode()) >> 1
+        settings |= {"top_p": decoding.top_p, "seed": seed}
+    if decoding.top_k:
+        settings["extra_body"] = {"top_k": decoding.top_k}
+    return settings
+
+
+def _reply(response: Any, api: str) -> Reply:
+    if not getattr(response, "choices", None):
+        raise ValueError(f"the response holds no choices: {response}")
+    choice = response.choices[0]
+    reason, message = choice.finish_reason or "stop", getattr(choice, "message", None)
+    text = getattr(message, "content", None) if api == "chat" else choice.text
+    if reason == "error" or not isinstance(text, str | None):
+        raise ValueError(f"the response holds an error, or content that is no text: {choice}")
+    if getattr(message, "refusal", None):
+        text, reason = None, "refusal"
+    elif reason in ("content_filter", "refusal") or (reason == "length" and not text):
+        text = None
+    elif text is None:
+        reason = "null_content"
+    used = (getattr(response.usage, name, None) or 0 for name in ("prompt_tokens", "completion_tokens"))
+    return Reply(text, reason, *used)
+
+
+def _as_they_arrive(ask: Callable[[int], Reply], count: int, concurrency: int) -> Iterator[tuple[int, Reply]]:
+    pool, sent = ThreadPoolExecutor(concurrency), 0
+    in_flight: dict[Future[Reply], int] = {}
+    failure: BaseException | None = None
+    try:
+        while in_flight or (sent < count and not failure):
+            try:
+                # What has arrived goes first: one of them may be a failure.
+                if not failure and not any(future.done() for future in in_flight):
+                    while sent < count and len(in_flight) < concurrency:
+                        in_flight[pool.submit(ask, sent)] = sent
+                        sent += 1
+                for future in wait(in_flight, return_when=FIRST_COMPLETED).done:
+                    index = in_flight.pop(future)
+                    if error := future.exception():
+                        failure = failure or error
+                    else:
+                        yield index, future.result()
+            except KeyboardInterrupt as interrupt:
+                if isinstance(failure, KeyboardInterrupt):  # the second does not wait
+                    raise
+                failure = interrupt
+    finally:
+        pool.shutdown(wait=False)
+    if failure:
+        raise failure

@@ -1,0 +1,301 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import llama_cpp
+import pytest
+import torch
+from checkpoints import SMOL
+
+import icl_engine as icl
+from icl_engine.errors import ArgumentError, MaskError, ModelError, PromptError, RemoteError
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.studies import remote
+from icl_engine.studies.remote import RemoteModel, Reply
+
+KEY = "sk-test-0123456789"
+PATIENCE = 60  # seconds; reached only if a test is failing anyway
+
+
+@pytest.fixture(autouse=True)
+def bare_environment(monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+def answer(content, reason="stop", **message):
+    choice = {"message": {"content": content, **message}, "text": content, "finish_reason": reason}
+    return 200, {"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}
+
+
+def failure(status, message="it broke", **fields):
+    return status, {"error": {"message": message, **fields}}
+
+
+def query(request):
+    return request["prompt"] if "prompt" in request else request["messages"][-1]["content"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(request | {"path": self.path, "auth": self.headers["Authorization"]})
+        if response := self.server.respond(request):
+            body = json.dumps(response[1]).encode()
+            self.send_response(response[0])
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(body)))
+            self.send_header("Retry-After-Ms", "1")
+            self.end_headers()
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def mock():
+    """A server for what a real one cannot be made to do. `respond` gives a status and a body, or hangs up."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.url, server.requests = f"http://127.0.0.1:{server.server_port}/v1", []
+        server.respond, server.released = lambda request: answer(query(request)), threading.Event()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.released.set()
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def gains():
+    return 1 + torch.rand(30, 1536, generator=torch.Generator().manual_seed(0)).sub(0.5)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory, gains):
+    """SmolLM2 with a mask folded in, behind a real server."""
+    if not llama_cpp.find_server():
+        pytest.skip("llama-server is not on PATH, and LLAMA_SERVER does not name it")
+    path = llama_cpp.write_gguf(SMOL, tmp_path_factory.mktemp("gguf") / "smol.gguf", gains)
+    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off"]
+    with llama_cpp.serve(path, "--ctx-size", "2048", "--parallel", "4", "--threads", "1", *exact) as url:
+        yield url
+    path.unlink()
+
+
+TEXTS = ["The capital of France is", "In 1969, 3 astronauts", "Café au lait is made of", "What is 12 + 30?"]
+
+
+@pytest.mark.parametrize("api", ["chat", "completions"])
+def test_a_real_server_answers_as_the_engine_does(llama, smol_engine, gains, api):
+    prompts = [[{"role": "user", "content": text}] for text in TEXTS] if api == "chat" else TEXTS
+    replies = RemoteModel("smol", llama, api).generate(prompts, 10)
+    masked = smol_engine.generate(prompts, 10, icl.Mask(gains))
+    assert [(r.text, r.finish_reason) for r in replies] == [(c.text, c.finish_reason) for c in masked]
+    assert [r.text for r in replies] != [c.text for c in smol_engine.generate(prompts, 10)]
+    assert [r.prompt_tokens for r in replies] == [len(tokens) for tokens in smol_engine.tokenise(prompts)]
+    assert all(0 < r.completion_tokens <= 10 for r in replies)
+
+
+def test_a_real_server_takes_the_sampling_settings(llama):
+    model = RemoteModel("smol", llama, "completions", concurrency=1)
+
+    def text(**settings):
+        return model.generate(["Once upon a time"], 6, **settings)[0].text
+
+    assert text(temperature=3, seed=1) == text(temperature=3, seed=1) != text(temperature=3, seed=2)
+    assert text(temperature=3, top_k=1) == text()
+
+
+def test_a_real_servers_refusal_is_quoted(llama):
+    with pytest.raises(RemoteError, match="context"):
+        RemoteModel("smol", llama).generate(["word " * 3000])
+
+
+def test_the_gguf_writer_refuses_another_tokenizer(tiny, tmp_path):
+    with pytest.raises(ModelError, match="tokenise"):
+        llama_cpp.write_gguf(tiny, tmp_path / "tiny.gguf")
+
+
+def test_importing_needs_neither_torch_nor_the_client():
+    code = "import sys, icl_engine.studies.remote; print({'torch', 'openai'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("status", [429, 500])
+def test_passing_failures_are_retried(mock, status):
+    mock.respond = lambda _: failure(status) if len(mock.requests) < 3 else answer("yes")
+    assert RemoteModel("m", mock.url, retries=2).generate(["a"]) == [Reply("yes", "stop", 7, 2)]
+    mock.requests.clear()
+    with pytest.raises(RemoteError, match=f"{status}.*it broke"):
+        RemoteModel("m", mock.url, retries=1).generate(["a"])
+    assert len(mock.requests) == 2
+
+
+def test_a_time_out_is_retried_and_then_named(mock):
+    arrived = threading.Semaphore(0)
+
+    def hang(_):
+        arrived.release()
+        mock.released.wait(PATIENCE)
+
+    mock.respond = hang
+    with pytest.raises(RemoteError, match="timed out"):
+        RemoteModel("m", mock.url, retries=1, timeout=0.2).generate(["a"])
+    assert arrived.acquire(timeout=PATIENCE) and arrived.acquire(timeout=PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("api", "response", "expected"),
+    [
+        ("chat", answer(None), Reply(None, "null_content", 7, 2)),
+        ("completions", answer(None), Reply(None, "null_content", 7, 2)),
+        ("chat", answer(None, refusal="I cannot"), Reply(None, "refusal", 7, 2)),
+        ("chat", answer("posi", "content_filter"), Reply(None, "content_filter", 7, 2)),
+        ("completions", answer("", "content_filter"), Reply(None, "content_filter", 7, 2)),
+        ("chat", failure(400, code="content_filter"), Reply(None, "content_filter", 0, 0)),
+        ("chat", answer("", "length"), Reply(None, "length", 7, 2)),
+        ("chat", answer(""), Reply("", "stop", 7, 2)),  # the model's own choice, as in the engine
+        ("chat", (200, {"choices": [{"message": {"content": "a"}}]}), Reply("a", "stop", 0, 0)),
+    ],
+)
+def test_no_answer_is_told_from_an_answer(mock, api, response, expected):
+    mock.respond = lambda _: response
+    assert RemoteModel("m", mock.url, api).generate(["a"]) == [expected]
+
+
+@pytest.mark.parametrize("response", [failure(200), (200, "it broke"), answer("it broke", "error")])
+def test_a_failure_with_status_200_is_no_answer(mock, response):
+    mock.respond = lambda _: response
+    with pytest.raises(RemoteError, match="it broke"):
+        RemoteModel("m", mock.url).generate(["a"])
+
+
+def test_the_newer_name_of_the_limit_is_used_where_the_older_is_refused(mock):
+    refusal = failure(400, "'max_tokens' is not supported with this model. Use 'max_completion_tokens'.")
+    mock.respond = lambda r: refusal if "max_tokens" in r else answer("yes")
+    assert len(RemoteModel("m", mock.url, concurrency=1).generate(["a", "b"], 9)) == 2
+    assert [r.get("max_completion_tokens") for r in mock.requests] == [None, 9, 9]
+
+
+def test_what_is_sent(mock):
+    model = RemoteModel("m", mock.url, concurrency=1)
+    model.generate(["a"], mask=[None])
+    model.generate(["a", "b", "a"], temperature=0.5, top_k=3, top_p=0.9)
+    greedy, first, other, again = mock.requests
+    assert greedy["messages"] == [{"role": "user", "content": "a"}]
+    assert (greedy["temperature"], greedy["max_tokens"]) == (0, 20) and "top_k" not in greedy
+    assert (first["temperature"], first["top_k"], first["top_p"]) == (0.5, 3, 0.9)
+    assert first["seed"] == again["seed"] != other["seed"]
+
+
+def test_concurrency_is_reached_and_not_passed(mock):
+    together, answered, ahead = threading.Barrier(3), [], []
+
+    def respond(request):
+        ahead.append(len(mock.requests) - len(answered))
+        together.wait(PATIENCE)
+        answered.append(request)
+        return answer(query(request))
+
+    mock.respond = respond
+    prompts = list("abcdefghi")
+    assert [r.text for r in RemoteModel("m", mock.url, concurrency=3).generate(prompts)] == prompts
+    assert max(ahead) == 3
+
+
+@pytest.mark.parametrize("raised", [RemoteError, KeyboardInterrupt])
+def test_replies_in_flight_come_before_the_exception(mock, monkeypatch, raised):
+    def respond(request):
+        if query(request) == "a" and raised is RemoteError:
+            return failure(500)
+        mock.released.wait(PATIENCE)
+        return answer(query(request))
+
+    def wait(*args, real=remote.wait, **kwargs):
+        """The slow requests end only once the stream has met the failure."""
+        if raised is KeyboardInterrupt and not mock.released.is_set():
+            mock.released.set()
+            os.kill(os.getpid(), signal.SIGINT)
+        found = real(*args, **kwargs)
+        mock.released.set()
+        return found
+
+    mock.respond, replies = respond, {}
+    monkeypatch.setattr(remote, "wait", wait)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(raised):
+        replies.update(
+            RemoteModel("m", mock.url, concurrency=3, retries=0).stream(list("abcdef"), Decoding())
+        )
+    signal.signal(signal.SIGINT, previous)
+    assert sorted(r.text for r in replies.values()) == list("bc" if raised is RemoteError else "abc")
+    assert len(mock.requests) == 3
+
+
+def test_the_key_comes_from_the_named_variable_alone(mock, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY + "\n")
+    RemoteModel("m", mock.url).generate(["a"])
+    RemoteModel("m", mock.url, api_key_env="UNSET_KEY").generate(["a"])
+    assert mock.requests[0]["auth"] == f"Bearer {KEY}" and KEY not in mock.requests[1]["auth"]
+
+
+def test_secrets_reach_the_server_and_nothing_else(mock, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    mock.respond = lambda _: failure(401, f"bad {KEY} for alice:p@ssword with token=hush-hush")
+    model = RemoteModel("m", mock.url.replace("//", "//alice:p%40ssword@") + "/?token=hush-hush")
+    with pytest.raises(RemoteError, match=r"401.*OPENAI_API_KEY") as caught:
+        model.generate(["a"])
+    assert mock.requests[0]["path"] == "/v1/chat/completions?token=hush-hush"
+    assert mock.requests[0]["auth"].startswith("Basic ")
+    shown = json.dumps(model.identity) + repr(model) + "".join(traceback.format_exception(caught.value))
+    assert not [secret for secret in (KEY, "alice", "ssword", "hush") if secret in shown]
+
+
+def test_identity_holds_what_decides_the_responses(mock, monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", mock.url + "/")
+    identity = RemoteModel("m", concurrency=2).identity
+    assert identity == RemoteModel("m", mock.url).identity
+    others = RemoteModel("n"), RemoteModel("m", mock.url + "2"), RemoteModel("m", api="completions")
+    assert identity not in [other.identity for other in others]
+
+
+def test_bad_input_sends_nothing(mock):
+    chat, completions = RemoteModel("m", mock.url), RemoteModel("m", mock.url, "completions")
+    with pytest.raises(MaskError, match="remote"):
+        chat.generate(["a"], mask=icl.Mask(torch.ones(2, 2)))
+    with pytest.raises(PromptError, match="prompt 1: the completions API takes no chat"):
+        completions.generate(["a", [{"role": "user", "content": "b"}]])
+    for prompts in ("a", ["a", [1, 2]], ["a", ""], ["a", None]):
+        with pytest.raises(PromptError):
+            chat.generate(prompts)
+    assert chat.generate([]) == mock.requests == []
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"api": "responses"},
+        {"concurrency": 0},
+        {"retries": -1},
+        {"timeout": 0},
+        {"api_base": ""},
+        {"api_base": "alice:secret@127.0.0.1/v1"},
+        {"api_base": "http://alice:secret"},
+    ],
+)
+def test_bad_settings_are_named(given):
+    with pytest.raises(ArgumentError, match=next(iter(given))) as caught:
+        RemoteModel("m", **given)
+    assert "secret" not in str(caught.value)
+
+
+def test_openai_with_no_key_is_refused_before_a_client_is_made(monkeypatch):
+    monkeypatch.setattr("openai.OpenAI", None)
+    with pytest.raises(RemoteError, match="set OPENAI_API_KEY"):
+        RemoteModel("m").generate(["a"])
