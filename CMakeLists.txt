@@ -33,3 +33,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(avx512 ${avx512})
   add_cpu_kernels(avx512_bf16 ${avx512} -mavx512bf16)
 endif()
+
+# ICL_ENGINE_CUDA=0 in the environment builds the CPU part alone.
+if(NOT "$ENV{ICL_ENGINE_CUDA}" STREQUAL "0")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    enable_language(CUDA)
+    message(STATUS "Building the CUDA kernel. If that fails, set ICL_ENGINE_CUDA=0 to leave it out.")
+    target_sources(_native PRIVATE csrc/cuda/variance.cu)
+    target_compile_definitions(_native PRIVATE ICL_CUDA)
+    # Linked statically, the runtime looks for the driver only when called: the module imports without one.
+    set_target_properties(_native PROPERTIES
+      CUDA_ARCHITECTURES "80-real;90-real;90-virtual" CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static)
+  endif()
+endif()

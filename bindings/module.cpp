@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/kernels.h"
+#include "cuda/variance.h"
 
 namespace py = pybind11;
 using namespace icl::cpu;
@@ -29,6 +30,13 @@ void def_kernel(py::class_<Kernels>& table, const char* name, void (*Kernels::* 
         (self.*kernel)(Passed<Args>::get(args)...);
       },
       py::call_guard<py::gil_scoped_release>());
+}
+
+template <class... Args>
+void def_cuda(py::module_& module, const char* name, const char* (*function)(Args...)) {
+  module.def(name, [function](typename Passed<Args>::Type... args) {
+    if (const char* error = function(Passed<Args>::get(args)...)) throw std::runtime_error(error);
+  });
 }
 
 template <class Struct, class... Fields>
@@ -74,4 +82,9 @@ PYBIND11_MODULE(_native, module) {
         return tables;
       },
       py::return_value_policy::reference);
+
+#ifdef ICL_CUDA
+  def_cuda(module, "cuda_probe", icl::cuda::probe);
+  def_cuda(module, "cuda_merge_variance", icl::cuda::merge_variance);
+#endif
 }
