@@ -3,6 +3,8 @@ from checkpoints import SMOL, load_reference, make_checkpoint
 
 import icl_engine as icl
 
+pytest_plugins = ["devices"]
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):

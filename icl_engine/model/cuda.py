@@ -1,0 +1,164 @@
+"""The operations of the `cuda` backend: Triton kernels, cuBLAS products and csrc/cuda.
+
+Under TRITON_INTERPRET=1 they take CPU tensors, which is how they are tested without a GPU.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property, partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.testing import do_bench
+
+from icl_engine.errors import ModelError
+from icl_engine.kernels.add_norm import add_norm
+from icl_engine.kernels.attention import Plan, attention, block_rows
+from icl_engine.kernels.fused_swiglu import fused_swiglu
+from icl_engine.kernels.rope_store import rope_store
+from icl_engine.kernels.swiglu import swiglu
+from icl_engine.kernels.swiglu_backward import swiglu_backward
+from icl_engine.model.config import Config
+from icl_engine.model.pointers import address
+from icl_engine.model.reference import Gains, Moments, ReferenceOps
+from icl_engine.model.step import Indices, by_block
+
+
+def bucket(rows: int) -> int:
+    """The power of two that holds `rows`."""
+    return 1 << (rows - 1).bit_length()
+
+
+class CudaOps(ReferenceOps):
+    name = "cuda"
+
+    def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(config, device, dtype)
+        self.on_gpu = device.type == "cuda"
+        if self.on_gpu and torch.cuda.get_device_capability(device) < (8, 0):
+            raise ModelError(
+                f"the cuda backend needs compute capability 8.0, which {torch.cuda.get_device_name(device)} "
+                "lacks; use backend='reference' or the CPU"
+            )
+        self.fused_wins: dict[tuple[int, bool], bool] = {}  # by bucket of rows, and whether there is a mask
+
+    def _check(self, tensor: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        address(tensor, *shape, dtype=dtype or self.dtype, cuda=self.on_gpu)
+        return tensor
+
+    def _cache(self, cache: Tensor) -> Tensor:
+        return self._check(cache, 2, self.config.kv_heads, cache.shape[2], self.config.head_dim)
+
+    def _gains(self, gains: Gains | None, rows: int) -> tuple[Tensor | None, Tensor | None]:
+        if gains is None:
+            return None, None
+        table = self._check(gains.table, len(gains.table), self.config.neurons, dtype=torch.float32)
+        return table, self._check(gains.rows, rows, dtype=torch.int32)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        rows, hidden = residual.shape
+        return add_norm(
+            self._check(residual, rows, hidden),
+            None if update is None else self._check(update, rows, hidden),
+            self._check(weight, hidden),
+            self.config.eps,
+        )
+
+    def rope_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
+        rope_store(
+            self._check(qkv, len(qkv), self.config.qkv_width),
+            self._check(rotation, len(qkv), self.config.head_dim, dtype=torch.float32),
+            self._check(slots, len(qkv), dtype=torch.int32),
+            self._cache(cache),
+        )
+
+    def block_rows(self, rows: int) -> int:
+        return block_rows(rows, self.config.heads // self.config.kv_heads, self.dtype)
+
+    def plan_attention(self, spans: Indices, positions: Indices) -> Plan:
+        rows = len(positions)
+        return Plan(*map(self.upload, (positions, *by_block(spans, rows, self.block_rows(rows)))))
+
+    def attention(self, qkv: Tensor, cache: Tensor, plan: Plan) -> tuple[Tensor, None]:
+        self._check(qkv, len(plan.positions), self.config.qkv_width)
+        return attention(qkv, self._cache(cache), plan, self.config.window), None
+
+    def gated(self, x: Tensor, gate_up: Tensor, gains: Gains | None) -> Tensor:
+        separate = partial(super().gated, x, gate_up, gains)
+        if self.dtype == torch.float32:
+            return separate()
+        self._check(x, len(x), self.config.hidden)
+        self._check(gate_up, 2 * self.config.neurons, self.config.hidden)
+        fused = partial(fused_swiglu, x, gate_up, *self._gains(gains, len(x)))
+        shape = (bucket(len(x)), gains is not None)
+        if shape not in self.fused_wins and self._can_time():
+            self.fused_wins[shape] = _milliseconds(fused) < _milliseconds(separate)
+        return fused() if self.fused_wins.get(shape) else separate()
+
+    def _can_time(self) -> bool:
+        return self.on_gpu and not torch.cuda.is_current_stream_capturing()
+
+    def swiglu(self, gate_up: Tensor, gains: Gains | None) -> Tensor:
+        rows = len(gate_up)
+        return swiglu(self._check(gate_up, rows, 2 * self.config.neurons), *self._gains(gains, rows))
+
+    def swiglu_backward(self, grad: Tensor, gate_up: Tensor, gains: Gains | None) -> tuple[Tensor, Tensor]:
+        rows, neurons = len(grad), self.config.neurons
+        return swiglu_backward(
+            self._check(grad, rows, neurons),
+            self._check(gate_up, rows, 2 * neurons),
+            *self._gains(gains, rows),
+        )
+
+    @cached_property
+    def variance_kernel(self) -> Any:
+        """The kernel of csrc/cuda, or None, with a warning, where it cannot run."""
+        if not self.on_gpu:
+            return None
+        try:
+            native = import_module("icl_engine._native")
+            with torch.cuda.device(self.device):
+                native.cuda_probe(self.device.index)
+            return native.cuda_merge_variance
+        except (ImportError, AttributeError):
+            cause = "was not built (reinstall icl-engine with nvcc on the PATH)"
+        except RuntimeError as error:
+            cause = f"cannot run ({error})"
+        warnings.warn(f"the CUDA variance kernel {cause}; scoring uses the slower reference", stacklevel=1)
+        return None
+
+    def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
+        if self.variance_kernel is None:
+            return super().update_variance(moments, grad, x)
+        # The product's float32 sums are kept: rounding them to half precision would add variance of its own.
+        sample = grad.T @ x if x.dtype == torch.float32 else torch.mm(grad.T, x, out_dtype=torch.float32)
+        self.merge_means(moments, sample, 1)
+
+    def merge_variance(self, moments: Moments, added: Moments) -> None:
+        if self.variance_kernel is None:
+            return super().merge_variance(moments, added)
+        self.merge_means(moments, added.mean, added.count)
+        moments.squares += added.squares
+
+    def merge_means(self, moments: Moments, added_mean: Tensor, added: int) -> None:
+        """One launch of the variance kernel."""
+        neurons, hidden = moments.mean.shape
+        with torch.cuda.device(self.device):
+            self.variance_kernel(
+                address(added_mean, neurons, hidden, cuda=True),
+                neurons,
+                hidden,
+                moments.count,
+                added,
+                address(moments.mean, neurons, hidden, cuda=True),
+                address(moments.squares, neurons, cuda=True),
+                self.device.index,
+                torch.cuda.current_stream().cuda_stream,
+            )
+        moments.count += added
+
+
+def _milliseconds(run: Callable[[], Tensor]) -> float:
+    return do_bench(run, warmup=5, rep=20, return_mode="median")

@@ -1,0 +1,111 @@
+"""A plugin that runs tests of the cuda backend in Triton's interpreter and, marked `gpu`, on a GPU."""
+
+import os
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from icl_engine.model.config import Config
+from icl_engine.model.reference import Gains, ReferenceOps
+
+# Triton reads this once, when it is first imported.
+INTERPRETED = os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1") == "1"
+REQUIRED = os.environ.get("ICL_ENGINE_REQUIRE_GPU") == "1"
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def sized(hidden=72, neurons=106, heads=6, kv_heads=2, head_dim=12, window=4096):
+    return Config(1, hidden, neurons, heads, kv_heads, head_dim, 100, 4096, window, 1e-5, False, ())
+
+
+def error(found, expected):
+    """The worst row's distance, relative to a typical row's length. NaN passes no comparison."""
+    assert found.shape == expected.shape
+    found, expected = (each.double().cpu().reshape(-1, each.shape[-1]) for each in (found, expected))
+    lengths = expected.norm(dim=1)
+    return ((found - expected).norm(dim=1) / lengths.clamp(min=lengths.mean())).max().item()
+
+
+@dataclass(frozen=True)
+class Target:
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def tolerance(self):
+        """For one operation, by `error`."""
+        return TOLERANCES[self.dtype]
+
+    def ops(self, config):
+        from icl_engine.model.cuda import CudaOps
+
+        return CudaOps(config, self.device, self.dtype)
+
+    def reference(self, config):
+        return ReferenceOps(config, self.device, torch.float32)
+
+    def random(self, *shape):
+        return torch.randn(shape).to(self.device, self.dtype)
+
+    def gains(self, masks, rows, neurons):
+        if not masks:
+            return None
+        table, lines = 0.5 + 2 * torch.rand(masks, neurons), torch.randint(masks, (rows,), dtype=torch.int32)
+        return Gains(table.to(self.device), lines.to(self.device))
+
+
+def targets(*dtypes):
+    """The interpreter's bfloat16 products are wrong, so that type is for a GPU alone."""
+    return [
+        pytest.param((device, dtype), id=f"{device}-{dtype}", marks=[pytest.mark.gpu] * (device == "cuda"))
+        for device in ("cpu", "cuda")
+        for dtype in dtypes
+        if (device, dtype) != ("cpu", "bfloat16")
+    ]
+
+
+def only(*dtypes):
+    return pytest.mark.parametrize("target", targets(*dtypes), indirect=True)
+
+
+@pytest.fixture(params=targets("float32", "float16", "bfloat16"))
+def target(request, monkeypatch):
+    """While it is in use, fresh memory holds NaN, so that reading what nothing wrote shows."""
+    kind, dtype = request.param
+    if kind == "cpu" and not INTERPRETED:
+        pytest.skip("needs TRITON_INTERPRET=1")
+
+    def poisoned(allocate):
+        def call(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+        return call
+
+    for name in ("empty", "empty_like"):
+        monkeypatch.setattr(torch, name, poisoned(getattr(torch, name)))
+    torch.manual_seed(0)
+    return Target(torch.device("cuda:0" if kind == "cuda" else "cpu"), getattr(torch, dtype))
+
+
+def pytest_ignore_collect(collection_path):
+    needs_triton = collection_path.name in ("kernels", "gpu")
+    return True if needs_triton and not REQUIRED and find_spec("triton") is None else None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (INTERPRETED or not torch.cuda.is_available()):
+        pytest.skip("needs a CUDA GPU, and Triton's interpreter off")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if REQUIRED and report.skipped:
+        report.outcome, report.longrepr = (
+            "failed",
+            f"skipped under ICL_ENGINE_REQUIRE_GPU=1: {report.longrepr}",
+        )
+    return report

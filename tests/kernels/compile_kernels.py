@@ -1,0 +1,70 @@
+"""Compiles what the cuda backend would launch, with no GPU, and prints a line of JSON for each kernel.
+
+Run it with TRITON_INTERPRET=0. The real launchers run, so each kernel is specialised as on a card.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from devices import Target, sized
+from triton.backends.compiler import GPUTarget
+
+from icl_engine.kernels.fused_swiglu import TILINGS, fused_swiglu
+from icl_engine.model.step import indices
+
+LLAMA, MISTRAL = sized(4096, 11008, 32, 32, 128), sized(4096, 14336, 32, 8, 128)
+CASES = {
+    "mistral": (MISTRAL, torch.bfloat16, 2),
+    "llama": (LLAMA, torch.float16, 0),
+    "odd": (sized(70, 107, 9, 3, 256), torch.bfloat16, 2),
+    "float32": (sized(head_dim=256), torch.float32, 2),
+}
+
+
+def launch_all(config, dtype, masks):
+    target = Target(torch.device("cpu"), dtype)
+    ops, hidden, neurons = target.ops(config), config.hidden, config.neurons
+
+    def blank(*shape):
+        return torch.empty(shape, dtype=dtype)
+
+    cache, gains = blank(2, config.kv_heads, 9, config.head_dim), target.gains(masks, 2, neurons)
+    ops.add_norm(blank(2, hidden), blank(2, hidden) if masks else None, blank(hidden))
+    ops.rope_store(blank(2, config.qkv_width), torch.empty(2, config.head_dim), torch.zeros(2).int(), cache)
+    ops.swiglu(blank(2, 2 * neurons), gains)
+    ops.swiglu_backward(blank(2, neurons), blank(2, 2 * neurons), gains)
+    for rows in (2, 1000):
+        plan = ops.plan_attention(indices([[0, 1, 0, 0, rows]]), indices([0] * rows))
+        ops.attention(blank(rows, config.qkv_width), cache, plan)
+    for most in TILINGS if dtype != torch.float32 else ():
+        mask = (gains.table, gains.rows) if masks else (None, None)
+        fused_swiglu(blank(min(most, 1000), hidden), blank(2 * neurons, hidden), *mask)
+
+
+def compile_all(capability):
+    compiled = []
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    triton.JITFunction.__getitem__ = lambda kernel, grid: (
+        lambda *args, **options: compiled.append(kernel.run(*args, grid=grid, warmup=True, **options))
+    )
+    for case, arguments in CASES.items():
+        launch_all(*arguments)
+        yield from ((case, kernel) for kernel in compiled)
+        compiled.clear()
+
+
+if __name__ == "__main__":
+    for case, kernel in compile_all(int(sys.argv[1])):
+        instructions = [
+            word for word in ("wgmma", "mma.sync", "tf32", "cp.async") if word in kernel.asm["ptx"]
+        ]
+        found = {"case": case, "name": kernel.name, "shared": kernel.metadata.shared, "uses": instructions}
+        print(json.dumps(found))
