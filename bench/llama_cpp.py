@@ -57,7 +57,7 @@ def write_gguf(model: PathLike, path: PathLike, gains: Tensor | None = None) -> 
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers pairs dimension i with i + half a head; llama.cpp pairs neighbours.
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.numpy())
+        writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", weight.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

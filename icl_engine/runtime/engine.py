@@ -73,7 +73,12 @@ class Engine:
 
     @cached_property
     def decoder(self) -> Decoder:
-        return Decoder(Llama(self.checkpoint, self.ops))
+        model = Llama(self.checkpoint, self.ops)
+        if self.backend != "cuda":
+            return Decoder(model)
+        from icl_engine.runtime.graphs import GraphDecoder
+
+        return GraphDecoder(model)
 
     @contextmanager
     def computing(self) -> Iterator[Decoder]:
@@ -103,19 +108,18 @@ class Engine:
         own = self._tokenizer.source.eos_token_id if self._tokenizer else None
         return list(dict.fromkeys(([] if own is None else [own]) + self.checkpoint.end_tokens))
 
-    def tokenise(self, prompts: Sequence[Prompt], what: str = "prompt") -> list[Indices]:
-        """`what` is the word for a prompt in an error."""
+    def tokenise(self, prompts: Sequence[Prompt]) -> list[Indices]:
         if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
             raise PromptError("prompts must be a list; put a single prompt in one")
         tokenised = []
         for index, prompt in enumerate(prompts):
             try:
-                tokenised.append(self._tokens(prompt))
+                tokenised.append(self.tokens_of(prompt))
             except PromptError as error:
-                raise PromptError(f"{what} {index}: {error}") from error
+                raise PromptError(f"prompt {index}: {error}") from error
         return tokenised
 
-    def _tokens(self, prompt: Any) -> Indices:
+    def tokens_of(self, prompt: Any) -> Indices:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(prompt, str):
             tokens = self.tokenizer.encode_text(_unicode(prompt))

@@ -123,9 +123,10 @@ class RemoteModel:
             raise PromptError(f"prompt {index}: it is empty, or neither a string nor a list")
         if isinstance(prompt, str) and self.api == "chat":
             return {"messages": [{"role": "user", "content": prompt}]}
-        if all(isinstance(m, Mapping) and "role" in m and "content" in m for m in prompt):
+        messages: list[Any] = [m for m in prompt if isinstance(m, Mapping) and {"role", "content"} <= set(m)]
+        if len(messages) == len(prompt):
             if self.api == "chat":
-                return {"messages": [dict(message) for message in prompt]}
+                return {"messages": [dict(message) for message in messages]}
             raise PromptError(
                 f"prompt {index}: the completions API takes no chat messages; use the chat API, or plain text"
             )

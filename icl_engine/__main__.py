@@ -1,0 +1,3 @@
+from icl_engine.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,135 @@
+"""The flags that commands share, and what they load."""
+
+import argparse
+import hashlib
+import json
+import re
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from icl_engine.runtime.engine import Engine
+    from icl_engine.tasks.task import Task
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_NOT_OF_THE_RUN = ("handler", "json", "out", "ray", "concurrency", "api_key_env", "dry_run")
+
+
+def comma_list(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def parse(text: str) -> list[Any]:
+        return [kind(part.strip()) for part in text.split(",")]
+
+    parse.__name__ = f"comma list of {kind.__name__}"  # argparse's error names the type
+    return parse
+
+
+def row_count(text: str) -> int:
+    return sys.maxsize if text == "all" else int(text)
+
+
+def add_task_options(parser: argparse.ArgumentParser, default: str | None) -> None:
+    about = "a built-in name, a table, a YAML task file or a Super-NaturalInstructions JSON file"
+    parser.add_argument(
+        "task",
+        nargs="?",
+        default=default,
+        metavar="TASK",
+        help=about + (f" (default: {default})" if default else ""),
+    )
+    group = parser.add_argument_group("task")
+    group.add_argument(
+        "--data-dir", metavar="DIR", help="the publishers' files; without it built-in tasks download"
+    )
+    group.add_argument(
+        "--input", action="append", metavar="COL", help="a table's input column; repeat for several"
+    )
+    group.add_argument("--answer", metavar="COL", help="a table's answer column")
+    group.add_argument("--instruction", metavar="TEXT", help="in place of the task's own")
+    group.add_argument("--encoding", default="utf-8", help="of the task's files (default: utf-8)")
+    group.add_argument(
+        "--seed", type=int, default=0, help="for splits, samples and demonstrations (default: 0)"
+    )
+
+
+def add_model_options(parser: argparse.ArgumentParser, default: str | None = DEFAULT_MODEL) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "--model",
+        default=default,
+        help="a Hub id or a folder" + (f" (default: {default})" if default else ""),
+    )
+    group.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    group.add_argument(
+        "--dtype",
+        default="auto",
+        help="auto (float32 on a CPU, bfloat16 on CUDA), float32, bfloat16 or float16",
+    )
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object in place of the table")
+
+
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="the run folder (default: under runs/, named after the command)",
+    )
+    parser.add_argument("--ray", metavar="ADDRESS", help="spread the work over this Ray cluster")
+    add_json_option(parser)
+
+
+def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """The flags that were given, so that the rest keep the Python interface's defaults."""
+    values = {name: getattr(args, name) for name in names}
+    return {
+        name: None if value == sys.maxsize else value for name, value in values.items() if value is not None
+    }
+
+
+def task_from(args: argparse.Namespace) -> "Task":
+    from icl_engine.tasks.loading import load_task
+
+    return load_task(
+        args.task,
+        args.data_dir,
+        args.input,
+        args.answer,
+        instruction=args.instruction,
+        encoding=args.encoding,
+        seed=args.seed,
+    )
+
+
+def engine_from(args: argparse.Namespace, name: str | None = None) -> "Engine":
+    """Its weights load when first needed, so bad input is refused before they do."""
+    from icl_engine.model.checkpoint import Checkpoint
+    from icl_engine.runtime.engine import Engine
+
+    return Engine(Checkpoint(name or args.model), args.device, args.dtype)
+
+
+def run_folder(args: argparse.Namespace, subject: str) -> Path:
+    """The same command gets the same folder, and so goes on; another command overwrites nothing."""
+    if args.out:
+        return args.out
+    flags = {
+        name: value for name, value in vars(args).items() if value is not None and name not in _NOT_OF_THE_RUN
+    }
+    digest = hashlib.sha256(json.dumps(flags, sort_keys=True, default=str).encode()).hexdigest()
+    return Path("runs") / "-".join([args.command, re.sub(r"\W+", "-", subject)[:40], digest[:8]])
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def show(args: argparse.Namespace, data: dict[str, Any], folder: Path) -> None:
+    from icl_engine.report.terminal import print_results
+
+    (print_json if args.json else print_results)(data)
+    print(f"Report: {folder / 'report.html'}", file=sys.stderr)

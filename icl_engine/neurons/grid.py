@@ -1,0 +1,95 @@
+"""The search over p and alpha."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from icl_engine.arguments import check_choice, check_count
+from icl_engine.errors import ArgumentError, MaskError
+from icl_engine.neurons.mask import check_cell, per_neuron, ranks
+from icl_engine.neurons.searches import SEARCHES, loss_bound
+from icl_engine.neurons.targets import Answers, accepted
+from icl_engine.neurons.trials import Trials
+from icl_engine.runtime.engine import Engine, Prompt
+from icl_engine.runtime.runner import Runner
+
+PAPER_PS = tuple(step / 20 for step in range(1, 11))
+PAPER_ALPHAS = tuple(step / 10 for step in range(11, 26))
+
+
+class Cell(NamedTuple):
+    p: float
+    alpha: float
+    accuracy: float | None  # None where the search dropped the cell early
+
+
+@dataclass(frozen=True)
+class Grid:
+    best: Cell | None  # the first with the highest accuracy; None if every cell scores 0
+    cells: list[Cell]  # p outermost
+    loss_bound: float  # how much accuracy "race" may have lost against "full"; 0 for the other searches
+    trials: int  # pairs of a cell and a prompt that were run
+
+
+def grid_search(
+    engine: Engine,
+    prompts: Sequence[Prompt],
+    answers: Answers,
+    scores: Tensor,
+    ps: Sequence[float] = PAPER_PS,
+    alphas: Sequence[float] = PAPER_ALPHAS,
+    search: str = "exact",
+    *,
+    max_new_tokens: int = 20,
+) -> Grid:
+    """Score `Mask.top(scores, p, alpha)` by greedy exact match. An answer is a string, or all the accepted ones."""
+    return search_grid(Runner(engine), prompts, answers, scores, ps, alphas, search, max_new_tokens)
+
+
+def grid_cells(ps: Sequence[float], alphas: Sequence[float]) -> list[tuple[float, float]]:
+    cells = [(float(p), float(alpha)) for p in ps for alpha in alphas]
+    if not cells:
+        raise ArgumentError("the grid is empty: it needs at least one p and one alpha")
+    for cell in cells:
+        check_cell(*cell)
+    return cells
+
+
+def search_grid(
+    runner: Runner,
+    prompts: Sequence[Prompt],
+    answers: Answers,
+    scores: Tensor,
+    ps: Sequence[float],
+    alphas: Sequence[float],
+    search: str,
+    max_new_tokens: int,
+) -> Grid:
+    engine, scores = runner.engine, per_neuron(scores, "scores")
+    check_choice("search", search, SEARCHES)
+    check_count("max_new_tokens", max_new_tokens)
+    if list(scores.shape) != (shape := [engine.config.layers, engine.config.neurons]):
+        raise MaskError(
+            f"the scores are {list(scores.shape)}, and {engine.name} has {shape} layers and neurons"
+        )
+    if not (tokenised := engine.tokenise(prompts)):
+        raise ArgumentError("a search needs at least one prompt")
+    count, cells = len(tokenised), grid_cells(ps, alphas)
+    trials = Trials(runner, tokenised, accepted(answers, count), ranks(scores), cells, max_new_tokens)
+    SEARCHES[search](trials, len(alphas))
+
+    right = np.where(trials.untried == 0, trials.right, -1)
+    scored = [
+        Cell(*cell, None if hits < 0 else hits / count)
+        for cell, hits in zip(cells, right.tolist(), strict=True)
+    ]
+    winner = int(right.argmax())
+    return Grid(
+        best=scored[winner] if right[winner] > 0 else None,
+        cells=scored,
+        loss_bound=loss_bound(trials, winner) if search == "race" else 0.0,
+        trials=int(trials.outcomes.size - trials.untried.sum()),
+    )

@@ -1,0 +1,152 @@
+"""The scoring methods. Each is one function, named in `SCORERS`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icl_engine.arguments import check_choice, check_count
+from icl_engine.errors import ArgumentError, PromptError
+from icl_engine.model.step import Indices
+from icl_engine.model.tape import Tape
+from icl_engine.neurons.targets import Answers, Target, answer_targets, gain_gradient, template_targets, trees
+from icl_engine.neurons.variance import abs_sum_shard, variance_scores
+from icl_engine.runtime.decoder import not_finite
+from icl_engine.runtime.engine import Engine, is_chat
+from icl_engine.runtime.runner import Job, Runner
+from icl_engine.runtime.template import Chat
+from icl_engine.runtime.tree import Path
+
+STATISTICS, WEIGHTS = ("variance", "abs-sum"), ("gate", "up")
+SHARD_PROMPTS = 24
+STAGE = "Scoring neurons"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    chats: Sequence[Chat]
+    answers: Answers | None = None
+    statistic: str = "variance"
+    weight: str = "gate"
+    others: Sequence[Sequence[Chat]] | None = None
+    seed: int = 0
+
+
+def neuron_scores(
+    engine: Engine,
+    chats: Sequence[Chat],
+    method: str = "final-word",
+    answers: Answers | None = None,
+    *,
+    statistic: str = "variance",
+    weight: str = "gate",
+    others: Sequence[Sequence[Chat]] | None = None,
+    seed: int = 0,
+) -> Tensor:
+    """float32 [layers, neurons] on the CPU; higher is more salient.
+
+    `answers` serves "attribution"; `statistic` and `weight` serve "final-word" and "cgvst"; `others` (the
+    groups to contrast with, by default these chats without their demonstrations) serves "lape".
+    """
+    return score(Runner(engine), method, Scoring(chats, answers, statistic, weight, others, seed))
+
+
+def check_options(method: str, statistic: str, weight: str) -> None:
+    check_choice("statistic", statistic, STATISTICS)
+    check_choice("weight", weight, WEIGHTS)
+    if (statistic, weight) != ("variance", "gate") and method not in ("final-word", "cgvst"):
+        raise ArgumentError(f"statistic and weight are options of final-word and cgvst, not of {method}")
+
+
+def score(runner: Runner, method: str, scoring: Scoring) -> Tensor:
+    check_choice("method", method, SCORERS)
+    check_options(method, scoring.statistic, scoring.weight)
+    if method != "random" and not (len(scoring.chats) and all(map(is_chat, scoring.chats))):
+        raise PromptError(
+            f"{method} scores need one or more chats, each a list of messages with a role and content"
+        )
+    scores = SCORERS[method](runner, scoring)
+    if not scores.isfinite().all():
+        raise not_finite()
+    return scores
+
+
+def _shards(targets: Sequence[Target]) -> list[list[Target]]:
+    ordered = sorted(targets, key=lambda target: target.path.order())
+    return [ordered[first : first + SHARD_PROMPTS] for first in range(0, len(ordered), SHARD_PROMPTS)]
+
+
+def _summed(runner: Runner, jobs: Sequence[Job]) -> Tensor:
+    runner.stage(STAGE, sum(job.work for job in jobs))
+    return sum((result["scores"] for result in runner.map(jobs)), torch.zeros(()))
+
+
+def _template_gradients(runner: Runner, scoring: Scoring, final_only: bool) -> Tensor:
+    shards = _shards(template_targets(runner.engine, scoring.chats, final_only))
+    if scoring.statistic == "abs-sum":
+        return _summed(runner, [Job(abs_sum_shard, (shard, scoring.weight), len(shard)) for shard in shards])
+    if len(scoring.chats) < 2:
+        raise ArgumentError("a variance over prompts needs at least 2 of them")
+    return variance_scores(runner, shards, scoring.weight, STAGE)
+
+
+def attribution_shard(engine: Engine, targets: Sequence[Target]) -> dict[str, Tensor]:
+    return {"scores": -gain_gradient(engine, targets)[1]}
+
+
+def _attribution(runner: Runner, scoring: Scoring) -> Tensor:
+    shards = _shards(answer_targets(runner.engine, scoring.chats, scoring.answers))
+    return _summed(runner, [Job(attribution_shard, (shard,), len(shard)) for shard in shards])
+
+
+def activity_shard(engine: Engine, prompts: Sequence[Indices]) -> dict[str, Tensor]:
+    """On how many tokens each neuron has silu(gate) > 0. A shared row counts once for each of its prompts."""
+    config = engine.config
+    counts = torch.zeros(config.layers, config.neurons, device=engine.device)
+    with engine.computing() as decoder:
+        decoder.release()
+        for members, tree in trees(engine, [Path(0, tokens) for tokens in prompts]):
+            uses = np.bincount(np.concatenate([tree.rows_of(i) for i in range(len(members))]))
+            weights = torch.from_numpy(uses).to(counts)
+            for layer, saved in enumerate(Tape(decoder.model, tree.step).saved):
+                counts[layer] += weights @ (saved.gate_up[:, : config.neurons] > 0).float()
+    return {"scores": counts.cpu()}
+
+
+def _lape(runner: Runner, scoring: Scoring) -> Tensor:
+    bare = [[m for m in chat[:-1] if m["role"] == "system"] + list(chat[-1:]) for chat in scoring.chats]
+    if not scoring.others and bare == [list(chat) for chat in scoring.chats]:
+        raise ArgumentError("lape contrasts groups of prompts: give chats with demonstrations, or `others`")
+    shares = []
+    for group in (scoring.chats, *(scoring.others or [bare])):
+        if not (prompts := runner.engine.tokenise(group)):
+            raise ArgumentError("each group of prompts in `others` needs at least one")
+        shards = [prompts[first : first + SHARD_PROMPTS] for first in range(0, len(prompts), SHARD_PROMPTS)]
+        counts = _summed(runner, [Job(activity_shard, (shard,), len(shard)) for shard in shards])
+        shares.append(counts.double() / sum(map(len, prompts)))
+    active = torch.stack(shares)
+    entropy = torch.special.entr(active / active.sum(0).clamp_min(1e-30)).sum(0)
+    selectivity = math.log(len(active)) - entropy
+    # Neurons most active in the target group come first; those that most favour another group come last.
+    return torch.where(active[0] > active[1:].amax(0), selectivity, -selectivity).float()
+
+
+def _random(runner: Runner, scoring: Scoring) -> Tensor:
+    check_count("seed", scoring.seed, 0)
+    config = runner.engine.config
+    return torch.from_numpy(
+        np.random.default_rng(scoring.seed).random((config.layers, config.neurons), np.float32)
+    )
+
+
+SCORERS: dict[str, Callable[[Runner, Scoring], Tensor]] = {
+    "final-word": partial(_template_gradients, final_only=True),
+    "cgvst": partial(_template_gradients, final_only=False),
+    "lape": _lape,
+    "attribution": _attribution,
+    "random": _random,
+}

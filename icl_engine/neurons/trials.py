@@ -1,0 +1,88 @@
+"""Trying cells of the grid on prompts, and keeping what is known so far."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from icl_engine.analysis.matching import can_still_match, exact_match
+from icl_engine.model.step import Indices
+from icl_engine.neurons.mask import top_gains
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.runner import Job, Runner
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.runtime.tree import Path
+
+UNTRIED = -1
+Trial = tuple[float, float, Indices, tuple[str, ...]]  # p, alpha, the prompt, its accepted answers
+
+
+def run_trials(engine: Engine, ranked: Tensor, trials: Sequence[Trial], max_new_tokens: int) -> list[bool]:
+    """Whether each greedy response is an exact match. One that can no longer match stops at once."""
+    rows = {cell: row for row, cell in enumerate(dict.fromkeys(trial[:2] for trial in trials))}
+    ends, decode = set(engine.end_tokens), engine.tokenizer.decode
+
+    def go_on(index: int, tokens: list[int]) -> bool:
+        return tokens[-1] not in ends and can_still_match(decode(tokens), trials[index][3])
+
+    with engine.computing() as decoder:
+        paths = [Path(rows[p, alpha], tokens) for p, alpha, tokens, _ in trials]
+        gains = [top_gains(ranked, *cell) for cell in rows]
+        made = decoder.generate(paths, gains, Decoding(max_new_tokens), go_on)
+    responses = (decode([token for token in tokens if token not in ends]) for tokens in made)
+    return [exact_match(response, trial[3]) for response, trial in zip(responses, trials, strict=True)]
+
+
+class Trials:
+    """`outcomes` [cells, prompts] holds 1 for right, 0 for wrong, or UNTRIED."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        prompts: Sequence[Indices],
+        answers: Sequence[tuple[str, ...]],
+        ranked: Tensor,
+        cells: Sequence[tuple[float, float]],
+        max_new_tokens: int,
+    ) -> None:
+        self.runner, self.prompts, self.answers = runner, prompts, answers
+        self.ranked, self.cells, self.max_new_tokens = ranked, cells, max_new_tokens
+        self.outcomes = np.full((len(cells), len(prompts)), UNTRIED, np.int8)
+        shared = min(Path(0, tokens).shared(Path(0, prompts[0])) for tokens in prompts)
+        self.prefix_rows = shared  # computed again each time that a cell is visited
+        self.own_rows = np.array([len(tokens) - shared + 1 for tokens in prompts])
+
+    @property
+    def right(self) -> np.ndarray:
+        return (self.outcomes == 1).sum(1)
+
+    @property
+    def untried(self) -> np.ndarray:
+        return (self.outcomes == UNTRIED).sum(1)
+
+    def run(self, wanted: Mapping[int, Sequence[int] | np.ndarray], trials_left: int) -> None:
+        """Try each cell on the prompts wanted of it. `trials_left` estimates the whole search's, these included."""
+        self.runner.stage("Searching the grid", trials_left)
+        batches = self._batches([(cell, prompt) for cell, prompts in wanted.items() for prompt in prompts])
+        jobs = []
+        for batch in batches:
+            trials = [
+                (*self.cells[cell], self.prompts[prompt], self.answers[prompt]) for cell, prompt in batch
+            ]
+            jobs.append(Job(run_trials, (self.ranked, trials, self.max_new_tokens), len(batch)))
+        for batch, results in zip(batches, self.runner.map(jobs), strict=True):
+            self.outcomes[tuple(zip(*batch, strict=True))] = results
+
+    def _batches(self, pairs: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
+        """A few seconds' work each, cut between cells where that is near."""
+        most_rows = 65536 if self.runner.on_gpu else 4096
+        batches: list[list[tuple[int, int]]] = []
+        rows = 0
+        for cell, prompt in pairs:
+            new_cell = not batches or batches[-1][-1][0] != cell
+            if not batches or rows > (most_rows if new_cell else 2 * most_rows):
+                batches.append([])
+                rows = 0
+            batches[-1].append((cell, prompt))
+            rows += self.own_rows[prompt] + new_cell * self.prefix_rows
+        return batches

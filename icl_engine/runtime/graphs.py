@@ -1,0 +1,138 @@
+"""Decode steps replayed from CUDA graphs, one for each bucket of batch sizes.
+
+A graph holds addresses, so all that it reads stays in place: its inputs, the table of gains and the cache.
+"""
+
+import gc
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icl_engine.kernels.attention import Plan
+from icl_engine.model.cuda import CudaOps, bucket
+from icl_engine.model.llama import Batch, Llama
+from icl_engine.model.step import Step, by_block
+from icl_engine.runtime.decoder import MOST_SEQUENCES, Decoder
+
+FEWEST_ROWS = 8  # a smaller batch is no faster: reading the weights takes the time
+
+
+class Inputs:
+    """The batch of one bucket. Padding rows read no span, and write to the spare slot."""
+
+    def __init__(self, ops: CudaOps, rows: int, spare_slot: int) -> None:
+        self.rows, self.block_rows, self.spare_slot = rows, ops.block_rows(rows), spare_slot
+        blocks = -(-rows // self.block_rows)
+        # At worst each block reads a whole tree, of under two spans a sequence, and one more for each row.
+        most_spans = blocks * 2 * MOST_SEQUENCES + rows
+        self.columns, spans, offsets = (
+            torch.zeros(shape, dtype=torch.int32, device=ops.device)
+            for shape in ((4, rows), (most_spans, 5), (blocks + 1,))
+        )
+        tokens, positions, slots, gain_rows = self.columns
+        self.batch = Batch(tokens, positions, slots, gain_rows, Plan(positions, spans, offsets))
+
+    def fill(self, step: Step) -> None:
+        columns = np.repeat(np.array([[0], [0], [self.spare_slot], [0]], np.int32), self.rows, axis=1)
+        columns[:, : len(step.tokens)] = step.tokens, step.positions, step.slots, step.gain_rows
+        spans, offsets = by_block(step.spans, self.rows, self.block_rows)
+        self.columns.copy_(torch.from_numpy(columns))
+        self.batch.plan.spans[: len(spans)].copy_(torch.from_numpy(spans))
+        self.batch.plan.offsets.copy_(torch.from_numpy(offsets))
+
+
+class Recorder:
+    """Captures graphs that share their memory: a replay may overwrite what an earlier one returned."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.stream, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        # What a capture forbids happens in a first plain run: compiling, timing and cuBLAS's set-up.
+        self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            run()
+        torch.cuda.current_stream().wait_stream(self.stream)
+
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # collecting some other graph would spoil the capture
+        try:
+            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+                output = run()
+        finally:
+            if collecting:
+                gc.enable()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: Inputs
+    replay: Callable[[], Tensor]
+
+
+class GraphDecoder(Decoder):
+    """In Triton's interpreter nothing is captured, and a replay is a call on the same buffers."""
+
+    def __init__(self, model: Llama) -> None:
+        super().__init__(model)
+        assert isinstance(model.ops, CudaOps)
+        self.ops = model.ops
+        self.graphs: dict[tuple[int, bool], Graph] = {}  # by bucket, and whether there is a mask
+        self.recorder: Recorder | None = None
+        self.table: Tensor | None = None
+        self.table_source: Callable[[], Tensor | None] = lambda: None
+
+    def release(self) -> None:
+        self.graphs.clear()
+        self.table = None
+        super().release()
+
+    def reserve(self, slots: int) -> None:
+        super().reserve(slots + 1)  # the last slot is the spare
+
+    def decode_step(self, step: Step, table: Tensor | None) -> Tensor:
+        assert self.cache is not None
+        table = None if table is None else self._in_place(table)
+        rows = max(bucket(len(step.tokens)), FEWEST_ROWS)
+        key = (rows, table is not None)
+        if graph := self.graphs.get(key):
+            graph.inputs.fill(step)
+        else:
+            inputs = Inputs(self.ops, rows, spare_slot=self.cache.shape[3] - 1)
+            inputs.fill(step)
+            graph = self.graphs[key] = Graph(inputs, self._capture(inputs.batch, self.cache, table))
+        return graph.replay()[: len(step.tokens)].clone()
+
+    def _in_place(self, table: Tensor) -> Tensor:
+        """The buffer that the graphs read, holding `table`. A wave's table is copied once."""
+        layers, masks, neurons = table.shape
+        if self.table is None or self.table.shape[1] < masks:
+            self.graphs = {key: graph for key, graph in self.graphs.items() if not key[1]}
+            self.table = table.new_ones(layers, bucket(masks), neurons)
+        elif self.table_source() is table:
+            return self.table
+        self.table[:, :masks] = table
+        self.table_source = weakref.ref(table)
+        return self.table
+
+    def _capture(self, batch: Batch, cache: Tensor, table: Tensor | None) -> Callable[[], Tensor]:
+        model = self.model
+
+        def run() -> Tensor:
+            return model.logits(model.forward(batch, cache, table))
+
+        if not self.ops.on_gpu:
+            return run
+        if self.recorder is None or not self.graphs:  # torch cannot reuse a pool whose graphs are all gone
+            self.recorder = Recorder(self.ops.device)
+        return self.recorder.capture(run)

@@ -1,0 +1,69 @@
+"""Demonstrations' answers in another style, written by a model and kept in a file that a user can edit."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import yaml
+from pydantic import BaseModel, ConfigDict
+
+from icl_engine.errors import RemoteError
+from icl_engine.files import write_file
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.studies.sessions import Ask, RemoteSession, Session
+from icl_engine.tasks.documents import read_document
+
+STYLES = {"active": "in the active voice", "passive": "in the passive voice", "formal": "in formal language"}
+Rewrites = dict[tuple[str, str], str]  # by style and original
+_HEADING = (
+    "# Edit any `rewrite` and run again. Delete an entry to have it written anew. Comments are not kept.\n"
+)
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    style: str
+    original: str
+    rewrite: str
+
+
+class RewritesFile(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    version: int = 1
+    rewrites: list[Entry] = []
+
+
+def rewrite(
+    session: Session, wanted: Iterable[tuple[str, str]], path: Path | None, max_new_tokens: int
+) -> Rewrites:
+    """What the file holds, and from the model whatever of `wanted` it lacks."""
+    entries = read_document(path, RewritesFile).rewrites if path and path.exists() else []
+    known = {(entry.style, entry.original): entry.rewrite for entry in entries}
+    missing = [key for key in dict.fromkeys(wanted) if key not in known]
+    if not missing:
+        return known
+    plain = isinstance(session, RemoteSession) and session.model.api == "completions"
+    asks = []
+    for style, original in missing:
+        text = (
+            f"Rewrite this text {STYLES[style]}, keeping its meaning. Give only the new text.\n\n{original}"
+        )
+        prompt = f"{text}\n\nNew text:" if plain else [{"role": "user", "content": text}]
+        asks.append(Ask(f"the {style} rewrite of {original[:40]!r}", prompt, Decoding(max_new_tokens)))
+    answers = session.answer(asks, "Rewriting demonstrations")
+    known |= {
+        key: answer.text.strip()
+        for key, answer in zip(missing, answers, strict=True)
+        if answer.text is not None
+    }
+    if path:
+        listed = [{"style": style, "original": old, "rewrite": new} for (style, old), new in known.items()]
+        write_file(
+            path,
+            _HEADING
+            + yaml.safe_dump({"version": 1, "rewrites": listed}, sort_keys=False, allow_unicode=True),
+        )
+    if failed := next((ask for key, ask in zip(missing, asks, strict=True) if key not in known), None):
+        raise RemoteError(
+            f"{session.name} gave no text for {failed.name}: run again, or add it to the rewrites file"
+        )
+    return known

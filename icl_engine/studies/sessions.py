@@ -1,0 +1,215 @@
+"""A model at work for a run. Whatever it finishes is stored, and whatever is stored is not done again."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from icl_engine.errors import ArgumentError, PromptError
+from icl_engine.files import PathLike
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.step import Indices
+from icl_engine.neurons.mask import Mask
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.runner import Job, Runner
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.runtime.tree import Path, in_groups
+from icl_engine.studies.progress import Progress
+from icl_engine.studies.remote import RemoteModel
+from icl_engine.studies.store import Store, key_of
+
+Model = Engine | RemoteModel | PathLike
+# Raised when a correction changes what a job gives, so that no result from before it is reused.
+ARITHMETIC_VERSION = 1
+SAVE_SECONDS = 5  # between saves of a running sum, and at least ten times what a save takes
+
+
+@dataclass(frozen=True)
+class Ask:
+    name: str  # for an error
+    prompt: str | list[dict[str, str]]  # a string is all data: no control token is read in it
+    decoding: Decoding
+    mask: Mask | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    text: str | None  # None where a remote model gave none
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+    token_ids: Sequence[int] = ()
+
+
+class Workers(Protocol):
+    """Engines in other processes."""
+
+    backend: str
+    dtype: str
+
+    def execute(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        """The jobs' results, in order, with tensors on the CPU."""
+
+
+def complete(
+    engine: Engine, paths: Sequence[Path], gains: Sequence[Tensor | None], decoding: Decoding
+) -> list[Any]:
+    completions = zip(paths, engine.complete(paths, gains, decoding), strict=True)
+    return [
+        [c.text, c.finish_reason, len(path.tokens), len(c.token_ids), c.token_ids] for path, c in completions
+    ]
+
+
+def tokenise_ask(engine: Engine, ask: Ask) -> Indices:
+    try:
+        prompt = engine.tokenizer.encode_data(ask.prompt) if isinstance(ask.prompt, str) else ask.prompt
+        return engine.tokens_of(prompt)
+    except PromptError as error:
+        raise PromptError(f"{ask.name}: {error}") from error
+
+
+def _effective(decoding: Decoding) -> Decoding:
+    """Greedy decoding ignores the rest, so runs that differ only there are one run."""
+    return decoding if decoding.temperature else Decoding(decoding.max_new_tokens)
+
+
+class EngineSession(Runner):
+    def __init__(
+        self, engine: Engine, store: Store, progress: Progress, workers: Workers | None = None
+    ) -> None:
+        super().__init__(engine)
+        self.store, self.progress, self.workers, self.name = store, progress, workers, engine.name
+        computing = workers or engine
+        self.backend, self.dtype = computing.backend, computing.dtype
+        self.on_gpu = self.on_gpu or self.backend == "cuda"
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        return {"digest": self.engine.checkpoint.digest, "backend": self.backend, "dtype": self.dtype}
+
+    def _key(self, *parts: Any) -> str:
+        return key_of(ARITHMETIC_VERSION, self.identity, *parts)
+
+    def stage(self, name: str, work: int) -> None:
+        self.progress.stage(name, work)
+
+    def _execute(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        return self.workers.execute(jobs) if self.workers and jobs else super().map(jobs)
+
+    def map(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        keys = [self._key(job.function, job.arguments) for job in jobs]
+        missing = [key not in self.store for key in keys]
+        results = self._execute([job for job, needed in zip(jobs, missing, strict=True) if needed])
+        for job, key, needed in zip(jobs, keys, missing, strict=True):
+            if needed:
+                self.store.update({key: next(results)})
+            self.progress.advance(job.work)
+            yield self.store[key]
+
+    def fold(
+        self, jobs: Sequence[Job], merge: Callable[[Any, Any], Any], finish: Callable[[Any], Any]
+    ) -> Any:
+        key = self._key(finish, [(job.function, job.arguments) for job in jobs])
+        if key not in self.store:
+            state = self.store.read_partial(key)
+            done = int(state.pop("jobs_done")) if state else 0
+            self.progress.advance(sum(job.work for job in jobs[:done]))
+            results, next_save = self._execute(jobs[done:]), time.monotonic() + SAVE_SECONDS
+            for count, job in enumerate(jobs[done:], done + 1):
+                state = next(results) if state is None else merge(state, next(results))
+                self.progress.advance(job.work)
+                if count < len(jobs) and (started := time.monotonic()) > next_save:
+                    self.store.write_partial(key, state | {"jobs_done": Tensor([count])})
+                    next_save = time.monotonic() + max(SAVE_SECONDS, 10 * (time.monotonic() - started))
+            self.store.update({key: finish(state)})
+        self.store.drop_partial(key)
+        return self.store[key]
+
+    def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
+        """All asks go to the engine together: prefixes are shared, and a repeated ask runs once."""
+        keys: list[str] = []
+        rows: dict[Mask | None, int] = {}
+        gains: list[Tensor | None] = []
+        mask_keys: list[str] = []
+        missing: dict[Decoding, dict[str, Path]] = {}
+        for ask in asks:
+            if ask.mask not in rows:
+                rows[ask.mask] = len(gains)
+                gains.append(self.engine.gains_of(ask.mask))
+                mask_keys.append(key_of(gains[-1]))
+            row, tokens, decoding = rows[ask.mask], tokenise_ask(self.engine, ask), _effective(ask.decoding)
+            keys.append(self._key(tokens, mask_keys[row], decoding))
+            if keys[-1] not in self.store:
+                missing.setdefault(decoding, {})[keys[-1]] = Path(row, tokens)
+
+        # Batches are cut from sorted prompts and stored in order, so a resumed run forms the same ones.
+        jobs, job_keys = [], []
+        for decoding, wanted in missing.items():
+            names, paths = list(wanted), list(wanted.values())
+            for group in in_groups(paths, 131072 if self.on_gpu else 12288, 256, decoding.max_new_tokens):
+                batch = [paths[i] for i in group]
+                work = sum(
+                    len(b.tokens) + 4 - b.shared(a) for a, b in zip([None, *batch], batch, strict=False)
+                )
+                jobs.append(Job(complete, (batch, gains, decoding), work))
+                job_keys.append([names[i] for i in group])
+        self.stage(stage, sum(job.work for job in jobs))
+        for job, names, results in zip(jobs, job_keys, self._execute(jobs), strict=True):
+            self.store.update(dict(zip(names, results, strict=True)))
+            self.progress.advance(job.work)
+        self.progress.finish()
+        return [Answer(*self.store[key]) for key in keys]
+
+
+class RemoteSession:
+    backend = "remote"
+
+    def __init__(self, model: RemoteModel, store: Store, progress: Progress) -> None:
+        self.model, self.store, self.progress = model, store, progress
+        self.name, self.identity = model.name, model.identity
+
+    def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
+        keys: list[str] = []
+        missing: dict[Decoding, dict[str, Any]] = {}
+        for ask in asks:
+            keys.append(key_of(self.identity, ask.prompt, _effective(ask.decoding)))
+            # A request that gave no text is asked again by the next run.
+            if keys[-1] not in self.store or self.store[keys[-1]][0] is None:
+                missing.setdefault(_effective(ask.decoding), {})[keys[-1]] = ask.prompt
+        self.progress.stage(stage, sum(map(len, missing.values())))
+        for decoding, wanted in missing.items():
+            names = list(wanted)
+            for index, reply in self.model.stream(list(wanted.values()), decoding):
+                self.store.update({names[index]: list(vars(reply).values())})
+                self.progress.advance(1)
+        self.progress.finish()
+        return [Answer(*self.store[key]) for key in keys]
+
+
+Session = EngineSession | RemoteSession
+
+
+@contextmanager
+def open_session(
+    model: Model, store: Store, progress: bool = False, workers: Workers | None = None
+) -> Iterator[Session]:
+    """A model's name or folder stands for an engine with the default device and dtype."""
+    bars = Progress(progress)
+    try:
+        if isinstance(model, RemoteModel):
+            yield RemoteSession(model, store, bars)
+        else:
+            yield EngineSession(
+                model if isinstance(model, Engine) else Engine(Checkpoint(model)), store, bars, workers
+            )
+    finally:
+        bars.finish(complete=False)
+
+
+def refuse_remote(model: object) -> None:
+    if isinstance(model, RemoteModel | RemoteSession):
+        raise ArgumentError(f"a mask needs the model's weights, and {model.name} is a remote model")

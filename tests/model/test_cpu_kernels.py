@@ -1,0 +1,245 @@
+"""Each compiled kernel against plain PyTorch, for every instruction set that this CPU has."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from oracle import branching_prompts
+from torch.testing import assert_close
+
+from icl_engine import _native
+from icl_engine.model.config import Config
+from icl_engine.model.cpu import NativeOps
+from icl_engine.model.reference import Gains, Moments, ReferenceOps
+from icl_engine.model.step import indices
+from icl_engine.runtime.tree import Path, PrefixTree
+
+CPU = torch.device("cpu")
+CONFIG = Config(1, 72, 106, 6, 2, 12, 330, context=4096, window=4096, eps=1e-2, tied=False, frequencies=())
+HEADS = [(1, 1, 2), (9, 3, 64), (4, 4, 22), (17, 1, 70), (4, 2, 256)]  # query heads, KV heads, head dim
+# Rows, inputs, outputs: around a tile, a panel, a block of rows and a block of depth.
+PRODUCTS = [
+    (1, 1, 1),
+    (1, 577, 49),
+    (7, 33, 47),
+    (9, 1537, 97),
+    (95, 72, 1601),
+    (97, 3111, 50),
+    (517, 17, 96),
+]
+ROWS_WIDTHS = [(1, 1), (1, 577), (3, 15), (67, 333)]
+
+
+@pytest.fixture(params=_native.supported_kernels(), ids=lambda table: table.name)
+def make_ops(request):
+    torch.manual_seed(0)
+
+    def make(dtype=torch.float32, **changes):
+        config = replace(CONFIG, **changes)
+        native = NativeOps(config, CPU, dtype)
+        native.kernels = request.param
+        return native, ReferenceOps(config, CPU, torch.float32)
+
+    return make
+
+
+def check(found, expected):
+    assert_close(found, expected, atol=3e-5, rtol=3e-5)
+
+
+def random_weight(outputs, inputs, dtype=torch.float32):
+    return (torch.randn(outputs, inputs) / max(inputs, outputs) ** 0.5).to(dtype)
+
+
+def random_table(rows, neurons, masks=150):
+    return Gains(torch.rand(masks, neurons) + 1.5, torch.randint(masks, (rows,), dtype=torch.int32))
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), PRODUCTS)
+def test_products_and_embedding(make_ops, stored, rows, inputs, outputs):
+    native, reference = make_ops()
+    weight, x, grad = (
+        random_weight(outputs, inputs, stored),
+        torch.randn(rows, inputs),
+        torch.randn(rows, outputs),
+    )
+    packed, plain = native.pack(weight), reference.pack(weight)
+    check(native.linear(x, packed), reference.linear(x, plain))
+    check(native.linear_backward(grad, packed), reference.linear_backward(grad, plain))
+    tokens = torch.randperm(outputs).int()
+    assert native.embed(tokens, packed).equal(reference.embed(tokens, plain))
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), PRODUCTS)
+def test_bfloat16_rounds_the_operands_and_nothing_else(make_ops, rows, inputs, outputs):
+    native, _ = make_ops(torch.bfloat16)
+    weight, x = random_weight(outputs, inputs), torch.randn(rows, inputs).bfloat16().float()
+    check(native.linear(x, native.pack(weight)), x @ weight.bfloat16().float().T)
+
+
+def test_a_weight_larger_than_one_packing_step(make_ops):
+    native, _ = make_ops()
+    weight, x = random_weight(7001, 9), torch.randn(2, 9)
+    check(native.linear(x, native.pack(weight)), x @ weight.T)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+def test_a_row_of_a_product_ignores_the_others(make_ops, stored):
+    native, _ = make_ops()
+    packed, x = native.pack(random_weight(50, 75, stored)), torch.randn(300, 75)
+    x[::2] = torch.nan
+    assert native.linear(x, packed)[101].equal(native.linear(x[101:102], packed)[0])
+    assert native.linear(x[:0], packed).shape == (0, 50)
+
+
+@pytest.mark.parametrize("updated", [False, True])
+@pytest.mark.parametrize(("rows", "hidden"), ROWS_WIDTHS)
+def test_norm_and_its_gradient(make_ops, rows, hidden, updated):
+    (x, update, grad), weight = torch.randn(3, rows, hidden), torch.randn(hidden)
+    results = []
+    for ops in make_ops():
+        residual, grad_residual = x.clone(), update.clone()
+        normed = ops.add_norm(residual, update if updated else None, weight)
+        ops.norm_backward(grad, residual, weight, grad_residual)
+        results.append((normed, residual, grad_residual))
+    check(*results)
+
+
+@pytest.mark.parametrize("masks", [1, 150])
+@pytest.mark.parametrize(("rows", "neurons"), ROWS_WIDTHS)
+def test_swiglu_and_its_gradient(make_ops, rows, neurons, masks):
+    native, reference = make_ops()
+    gate_up, grad = 2 * torch.randn(rows, 2 * neurons), torch.randn(rows, neurons)
+    gains = random_table(rows, neurons, masks)
+    for call in (lambda ops, g: ops.swiglu(gate_up, g), lambda ops, g: ops.swiglu_backward(grad, gate_up, g)):
+        check(call(native, gains), call(reference, gains))
+        check(call(native, None), call(reference, None))
+        with pytest.raises(AssertionError):
+            check(call(native, None), call(reference, gains))
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("rows", "hidden", "neurons"), [(1, 5, 3), (13, 1601, 49), (261, 72, 106)])
+def test_gated_product(make_ops, stored, rows, hidden, neurons):
+    native, reference = make_ops(hidden=hidden, neurons=neurons)
+    weight, x = random_weight(2 * neurons, hidden, stored), torch.randn(rows, hidden)
+    gains = random_table(rows, neurons)
+    expected = reference.gated(x, reference.pack(weight), gains)
+    check(native.gated(x, native.pack(weight), gains), expected)
+    with pytest.raises(AssertionError):
+        check(native.gated(x, native.pack(weight), None), expected)
+
+
+def test_swiglu_far_from_zero_and_with_nan(make_ops):
+    native, reference = make_ops()
+    gates = torch.tensor([[-1e4, -200, -88, -61, -20, 0, 20, 61, 88, 200, 1e4, torch.nan]])
+    gate_up = torch.cat([gates, torch.full_like(gates, 3)], 1)
+    assert_close(native.swiglu(gate_up, None), reference.swiglu(gate_up, None), equal_nan=True)
+
+
+def tree_step():
+    paths = [Path(row, indices(tokens)) for tokens in branching_prompts() for row in (0, 1)]
+    return PrefixTree(sorted(paths, key=Path.order)).step
+
+
+def attend(ops, step, qkv, grad, angles):
+    """Everything that attention writes, forward and back. Unused slots hold NaN, so no kernel may read one."""
+    config, qkv, rotation = ops.config, qkv.clone(), torch.cat([angles.cos(), angles.sin()], -1)
+    cache = torch.full((2, config.kv_heads, len(qkv) + 3, config.head_dim), torch.nan)
+    ops.rope_store(qkv, rotation, ops.upload(step.slots), cache)
+    output, log_sum_exp = ops.attention(qkv, cache, ops.plan_attention(step.spans, step.positions))
+    plan = ops.plan_backward(step.spans, step.positions)
+    grad_qkv = ops.attention_backward(grad, qkv, cache, plan, output, log_sum_exp, rotation)
+    return qkv[:, : config.heads * config.head_dim], cache.nan_to_num(7), output, grad_qkv
+
+
+def attention_inputs(config, rows):
+    widths = config.qkv_width, config.heads * config.head_dim, config.head_dim // 2
+    return [torch.randn(rows, width) for width in widths]
+
+
+@pytest.mark.parametrize("window", [1, 17, 65, 4096])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
+def test_attention_over_a_tree_and_its_gradient(make_ops, heads, kv_heads, head_dim, window):
+    native, reference = make_ops(heads=heads, kv_heads=kv_heads, head_dim=head_dim, window=window)
+    step = tree_step()
+    given = attention_inputs(native.config, len(step.tokens))
+    assert_close(attend(native, step, *given), attend(reference, step, *given), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("sharpness", [1, 30])
+@pytest.mark.parametrize(("rows", "window"), [(1, 4096), (19, 4096), (19, 3), (19, 140)])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
+def test_attention_while_decoding(make_ops, heads, kv_heads, head_dim, rows, window, sharpness):
+    native, reference = make_ops(heads=heads, kv_heads=kv_heads, head_dim=head_dim, window=window)
+    own = np.arange(rows) * 5 + 1
+    spans = indices([[5, 131, 0, 0, rows]] + [[200 + 100 * i, own[i], 131, i, i + 1] for i in range(rows)])
+    cache = torch.randn(2, kv_heads, 200 + 100 * rows, head_dim)
+    qkv = sharpness * torch.randn(rows, native.config.qkv_width)
+    found, expected = (
+        ops.attention(qkv, cache, ops.plan_attention(spans, indices(130 + own)))[0]
+        for ops in (native, reference)
+    )
+    assert_close(found, expected, atol=2e-5 * sharpness, rtol=1e-5)
+
+
+def test_keys_and_values_go_to_their_slots(make_ops):
+    qkv, rotation, slots = torch.randn(5, CONFIG.qkv_width), torch.randn(5, 12), torch.randperm(9)[:5].int()
+    caches = torch.zeros(2, 2, 2, 9, 12)
+    for ops, cache in zip(make_ops(), caches, strict=True):
+        ops.rope_store(qkv.clone(), rotation, slots, cache)
+    check(*caches)
+
+
+def moments_of(ops, samples):
+    neurons, hidden = samples[0][0].shape[1], samples[0][1].shape[1]
+    moments = Moments(0, torch.zeros(neurons, hidden), torch.zeros(neurons))
+    for grad, x in samples:
+        ops.update_variance(moments, grad, x)
+    return moments
+
+
+@pytest.mark.parametrize(("neurons", "hidden"), [(1, 1), (13, 47), (106, 145)])
+def test_variance_update_and_merge(make_ops, neurons, hidden):
+    lengths = [1600, 1, 17, 16, 3]
+    samples = [(torch.randn(n, 2 * neurons)[:, neurons:] / n**0.5, torch.randn(n, hidden)) for n in lengths]
+    products = torch.stack([grad.double().T @ x.double() for grad, x in samples])
+    for ops in make_ops():
+        merged = moments_of(ops, samples[:2])
+        ops.merge_variance(merged, moments_of(ops, samples[2:]))
+        for moments in (moments_of(ops, samples), merged):
+            assert moments.count == 5
+            check(moments.mean, products.mean(0).float())
+            check(moments.squares / 5, products.var(0, correction=0).sum(1).float())
+
+
+def test_variance_survives_a_large_mean(make_ops):
+    samples = [(torch.ones(1, 3), 1000 + torch.randn(1, 50)) for _ in range(20)]
+    expected = torch.cat([x for _, x in samples]).double().var(0, correction=0).sum().float()
+    assert_close(moments_of(make_ops()[0], samples).squares / 20, expected.expand(3), rtol=1e-3, atol=0)
+
+
+def test_the_number_of_threads_changes_no_bit(make_ops):
+    native, step = make_ops()[0], tree_step()
+    packed, x, grad = native.pack(random_weight(666, 333)), torch.randn(130, 333), torch.randn(130, 666)
+    gains, given = random_table(130, 333), attention_inputs(CONFIG, len(step.tokens))
+    results, threads = [], torch.get_num_threads()
+    for count in (1, 3):
+        torch.set_num_threads(count)
+        try:
+            forward = native.linear(x, packed), native.swiglu(grad, gains), native.add_norm(x, None, x[0])
+            backward = native.linear_backward(grad, packed), native.swiglu_backward(x, grad, gains)
+            squares = moments_of(native, [(grad, x), (-grad, x)]).squares
+            results.append((forward, backward, squares, attend(native, step, *given)))
+        finally:
+            torch.set_num_threads(threads)
+    assert_close(*results, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("x", [torch.ones(2, 5), torch.ones(4, 2).T, torch.ones(2, 4).double()])
+def test_a_tensor_in_another_layout_never_reaches_a_kernel(x):
+    native = NativeOps(CONFIG, CPU, torch.float32)
+    with pytest.raises(ValueError, match="a kernel expects"):
+        native.linear(x, native.pack(torch.ones(3, 4)))
