@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kBlockRows = 256;    // rows that share a pass over a panel
 constexpr int64_t kBlockDepth = 1536;  // inputs in that pass: the panel stays in the L2 cache
-constexpr int64_t kWidenRows = 96;     // from here on it pays to widen a bfloat16 panel once, not once a tile
+constexpr int64_t kWidenRows = 160;    // from here on it pays to widen a bfloat16 panel once, not once a tile
 
 // Lays rows out as tiles of `words` words a row. Called by all threads.
 template <Product P>

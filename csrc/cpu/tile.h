@@ -83,6 +83,9 @@ __attribute__((noinline)) void multiply_rows(const Tile& tile, float* output, in
 #pragma GCC unroll 1
       for (int i = 0; i < kRun; i += kInputsPerWord, panel += kPanel, ahead += ahead_step) {
         __builtin_prefetch(ahead, 0, 2);
+        // The panel and the inputs are in the L2 cache, and Intel's cores do not fetch them soon enough.
+        ICL_UNROLL for (int v = 0; v < kTileVectors * kLanes; v += 16) __builtin_prefetch(panel + 8 * kPanel + v);
+        __builtin_prefetch(inputs + (kRun + i) * kTileRows);
         multiply_word<P>(totals, inputs + i, panel);
       }
     }
