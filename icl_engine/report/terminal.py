@@ -1,0 +1,83 @@
+"""Results as text for a terminal, a pipe or `repr`."""
+
+import io
+import shutil
+import sys
+
+from rich import box
+from rich.cells import cell_len
+from rich.console import Console, RenderableType
+from rich.table import Column
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from icl_engine.report.figures import Data, printable
+from icl_engine.report.finding import finding
+from icl_engine.report.tables import Table, facts, notes, summary_tables
+
+WIDTH, WIDEST = 80, 110
+_LEAST_FOR_NAMES, _GAP = 9, 2
+
+
+def results_text(data: Data, width: int = WIDTH) -> str:
+    if data["kind"] == "study":
+        from icl_engine.report.study import study_text
+
+        return study_text(data)
+    listed = RichTable.grid(Column(overflow="fold"), Column(overflow="fold"), padding=(0, _GAP))
+    for fact in facts(data):
+        listed.add_row(*map(_literal, fact))
+    blocks = [
+        _render(_literal(" ".join(finding(data))), width),
+        *(table_text(table, width) for table in summary_tables(data)),
+        _render(listed, width),
+        *(_render(_literal(note), width) for note in notes(data)),
+    ]
+    return "\n\n".join(blocks)
+
+
+def print_results(data: Data) -> None:
+    if data["kind"] == "study":
+        from icl_engine.report.study import print_study
+
+        return print_study(data)
+    print_text(results_text(data, max(WIDTH, min(shutil.get_terminal_size().columns, WIDEST))))
+
+
+def print_text(text: str) -> None:
+    """A name that the output's encoding lacks must not cost the user the table."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
+def table_text(table: Table, width: int = WIDTH) -> str:
+    """Names and headings wrap. Figures never do: the table outgrows `width` first."""
+    widths = [
+        max(map(cell_len, [*heading.split(), *(row[index] for row in table.rows)]))
+        for index, heading in enumerate(table.headings)
+    ][1:]
+    drawn = RichTable(
+        Column(_literal(table.headings[0]), overflow="fold"),
+        *(
+            Column(_literal(heading), justify="right", width=least)
+            for heading, least in zip(table.headings[1:], widths, strict=True)
+        ),
+        box=box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True),
+        show_edge=False,
+        pad_edge=False,
+        padding=(0, 0, 0, _GAP - 1),
+    )
+    for row in table.rows:
+        drawn.add_row(*map(_literal, row))
+    needed = _LEAST_FOR_NAMES + sum(widths) + _GAP * len(widths)
+    return _render(_literal(table.title), width) + "\n" + _render(drawn, max(width, needed))
+
+
+def _literal(text: str) -> Text:
+    return Text(printable(text))
+
+
+def _render(content: RenderableType, width: int) -> str:
+    output = io.StringIO()
+    Console(file=output, width=width, height=1, color_system=None, force_jupyter=False).print(content)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
