@@ -1,10 +1,49 @@
-"""report."""
+"""Rebuild the page of a run, or show several runs side by side with paired differences."""
 
 import argparse
+import sys
+from pathlib import Path
+
+from icl_engine.cli.options import add_json_option, print_json
+from icl_engine.errors import ArgumentError
+
+SEVERAL_RUNS = Path("comparison.html")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None: ...
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a run folder")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help=f"the page (default: DIR/report.html for one folder, ./{SEVERAL_RUNS} for several)",
+    )
+    parser.add_argument("--svg", type=Path, metavar="DIR", help="also save each chart here, as SVG")
+    add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    raise NotImplementedError
+    from icl_engine.report.page import write_report
+    from icl_engine.report.runs import read_results, run_names
+    from icl_engine.report.terminal import print_comparison, print_results
+
+    path = _page(args.folders, args.out)
+    paired = write_report(args.folders, path, args.svg)
+    results = [read_results(folder) for folder in args.folders]
+    if args.json:
+        print_json({"report": str(path), "runs": results, "paired": paired})
+    elif len(results) == 1:
+        print_results(results[0])
+    else:
+        print_comparison(run_names(args.folders), results, paired)
+    print(f"Report: {path}", file=sys.stderr)
+
+
+def _page(folders: list[Path], out: Path | None) -> Path:
+    if out is None:
+        return folders[0] / "report.html" if len(folders) == 1 else SEVERAL_RUNS
+    if out.suffix.lower() in (".html", ".htm"):
+        return out
+    if out.is_file():  # such as a run's results, named by a slip
+        raise ArgumentError(f"--out would replace {out}, which is not a page: give a name that ends in .html")
+    return out / "report.html"  # a folder, as --out is for the other commands

@@ -19,11 +19,15 @@ def rows_of(data: Data) -> list[Row]:
     return [baseline, *(row for row in data["results"] if row["condition"] != baseline["condition"])]
 
 
+def row_named(data: Data, condition: str) -> Row:
+    return next(row for row in rows_of(data) if row["condition"] == condition)
+
+
 def leading_row(data: Data) -> Row:
     """What the run is about: the mask, or the highest gain, where possible without the gold label."""
     baseline, *rows = rows_of(data)
     if data["kind"] == "amplify":
-        return next(row for row in rows if row["condition"] == "amplified")
+        return row_named(data, "amplified")
     measured = [row for row in rows if row["gain"] is not None]
     return max(measured, key=lambda row: (not row["uses_gold_label"], row["gain"]), default=baseline)
 

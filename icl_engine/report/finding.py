@@ -8,6 +8,7 @@ from icl_engine.report.figures import (
     metric_name,
     percent,
     points,
+    row_named,
     rows_of,
 )
 
@@ -82,7 +83,7 @@ def _main_factor(data: Data, row: Row) -> list[str]:
 def _amplify_context(data: Data) -> list[str]:
     return [
         f"Against a random mask the difference is {_difference(data['versus_random'])}.",
-        f"The {data['config']['shots']}-shot prompt scores {percent(data['accuracy']['few-shot'])}%.",
+        f"The {data['config']['shots']}-shot prompt scores {percent(row_named(data, 'few-shot')['accuracy'])}%.",
     ]
 
 

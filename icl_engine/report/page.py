@@ -1,17 +1,118 @@
-"""The page of a run."""
+"""The self-contained HTML page of one run, or of several side by side."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+from icl_engine.errors import ArgumentError
 from icl_engine.files import PathLike, write_file
-from icl_engine.report.frames import notebook_html
+from icl_engine.report import charts, mask_charts, tables
+from icl_engine.report.canvas import Chart
+from icl_engine.report.differences import paired_differences, side_by_side
+from icl_engine.report.examples import pack_examples
+from icl_engine.report.explanations import Terms, explanations
+from icl_engine.report.figures import metric_name
+from icl_engine.report.finding import finding
+from icl_engine.report.runs import Run, read_results, read_run, run_names
+from icl_engine.report.tables import Table
+from icl_engine.report.templates import render
 
 
-def write_report(folders: Sequence[PathLike], path: PathLike) -> None:
-    results = [json.loads((Path(folder) / "results.json").read_bytes()) for folder in folders]
-    if results[0]["kind"] == "study":
+@dataclass(frozen=True)
+class Section:
+    title: str
+    charts: Sequence[Chart] = ()
+    tables: Sequence[Table] = ()
+    terms: Terms = ()
+    facts: Terms = ()
+    notes: Sequence[str] = ()
+    folded: Sequence[Table] = ()  # shown on request
+
+
+def write_report(
+    folders: Sequence[PathLike], path: PathLike, svg: PathLike | None = None
+) -> list[dict[str, Any]]:
+    """Write the page, and each chart into the folder `svg`. Returns the paired differences between the runs."""
+    results = [read_results(folder) for folder in folders]
+    studies = [folder for folder, data in zip(folders, results, strict=True) if data["kind"] == "study"]
+    if studies and (len(folders) > 1 or svg):
+        raise ArgumentError(
+            f"{studies[0]} is a study: to compare runs or save charts, name the run folders inside it"
+        )
+    if studies:
         from icl_engine.report.study import write_study_report
 
-        return write_study_report(Path(folders[0]), Path(path))
-    write_file(path, '<!doctype html><meta charset="utf-8">' + "".join(map(notebook_html, results)))
+        write_study_report(Path(studies[0]), Path(path))
+        return []
+    runs = list(map(read_run, folders, results, run_names(folders)))
+    paired = paired_differences(runs)
+    overview = _overview(runs, paired) if len(runs) > 1 else []
+    bodies = [_sections(run, f"run{number}-" * (len(runs) > 1)) for number, run in enumerate(runs, 1)]
+    shown = [
+        {"name": run.name, "data": run.data, "finding": finding(run.data), "sections": sections}
+        for run, sections in zip(runs, bodies, strict=True)
+    ]
+    write_file(path, render("page.html", runs=shown, overview=overview, examples=pack_examples(runs)))
+    if svg:
+        for chart in (
+            chart for sections in (overview, *bodies) for each in sections for chart in each.charts
+        ):
+            write_file(Path(svg) / f"{chart.name}.svg", chart.svg)
+    return paired
+
+
+def _overview(runs: Sequence[Run], paired: Sequence[dict[str, Any]]) -> list[Section]:
+    meaning = "Each example is compared with itself, which is far more exact than comparing two intervals."
+    return _filled(
+        Section("Side by side", charts.accuracy_chart(runs), [side_by_side(runs)]),
+        Section(
+            "Paired differences",
+            tables=tables.difference_tables(paired),
+            terms=[("Paired", meaning)],
+            notes=tables.unpaired_notes(paired),
+        ),
+        Section("Number of demonstrations", charts.shot_chart(runs)),
+    )
+
+
+def _sections(run: Run, prefix: str) -> list[Section]:
+    data, terms = run.data, explanations(run.data)
+
+    def named(some: Iterable[Chart]) -> list[Chart]:
+        return [replace(chart, name=prefix + chart.name) for chart in some]
+
+    return _filled(
+        Section(
+            metric_name(data, capital=True),
+            named(charts.accuracy_chart([run])),
+            tables.accuracy_table(data),
+            terms["accuracy"],
+            tables.facts(data),
+            tables.notes(data),
+        ),
+        Section(
+            "Where the gain comes from",
+            named(charts.factor_chart(data)),
+            tables.factor_table(data, intervals=True),
+            terms["factors"],
+        ),
+        Section(
+            "What the responses look like",
+            named(charts.flow_charts(data)),
+            tables.response_table(data),
+            terms["flow"],
+            folded=tables.flow_table(data),
+        ),
+        Section(
+            "The mask",
+            named(mask_charts.grid_charts(data) + mask_charts.layer_chart(data)),
+            terms=terms["mask"],
+        ),
+        Section("Number of demonstrations", named(charts.shot_chart([run]))),
+        Section("By group", tables=list(tables.group_tables(data))),
+    )
+
+
+def _filled(*sections: Section) -> list[Section]:
+    return [section for section in sections if section.charts or section.tables or section.notes]

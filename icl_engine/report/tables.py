@@ -12,6 +12,7 @@ from icl_engine.report.figures import (
     metric_name,
     percent,
     points,
+    row_named,
     rows_of,
 )
 
@@ -130,7 +131,7 @@ def facts(data: Data) -> list[tuple[str, str]]:
 
 
 def _amplify_facts(data: Data) -> Iterator[tuple[str, str]]:
-    few_shot = next(row for row in data["results"] if row["condition"] == "few-shot")
+    few_shot = row_named(data, "few-shot")
     gap = "undefined, as few-shot is no better than zero-shot"
     if data["gap_closed"] is not None:
         doubt = "" if few_shot["gain_interval"][0] > 0 else ", which is itself not clearly above 0"
@@ -160,3 +161,27 @@ def _amplify_facts(data: Data) -> Iterator[tuple[str, str]]:
 def notes(data: Data) -> list[str]:
     marked = any(row.get("uses_gold_label") for row in data["results"])
     return ["* marks a condition that reads the query's gold label."] * marked + data["notes"]
+
+
+def difference_tables(paired: Sequence[Row]) -> list[Table]:
+    def line(each: Row) -> list[str]:
+        low, high = each["interval"] or (0, 0)
+        verdict = "higher" if low > 0 else "lower" if high < 0 else "not clear"
+        names = " minus ".join(dict.fromkeys([each["condition"], each["against"]]))
+        return [names, points(each["difference"], each["interval"]), verdict, f"{each['n']:,}"]
+
+    return [
+        Table(
+            f"{pair['run']} minus {pair['against']}: {pair['measure']} (points), with paired 95% intervals",
+            ["Condition", "Difference", "Verdict", "n"],
+            [line(each) for each in pair["differences"]],
+        )
+        for pair in paired
+        if pair["differences"]
+    ]
+
+
+def unpaired_notes(paired: Sequence[Row]) -> list[str]:
+    return [
+        f"{x['run']} is not paired with {x['against']}: {x['not_paired']}." for x in paired if x["not_paired"]
+    ]

@@ -3,6 +3,7 @@
 import io
 import shutil
 import sys
+from collections.abc import Sequence
 
 from rich import box
 from rich.cells import cell_len
@@ -11,12 +12,20 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from icl_engine.report.figures import Data, printable
+from icl_engine.report.figures import Data, Row, printable
 from icl_engine.report.finding import finding
-from icl_engine.report.tables import Table, facts, notes, summary_tables
+from icl_engine.report.tables import (
+    Table,
+    accuracy_table,
+    difference_tables,
+    facts,
+    notes,
+    summary_tables,
+    unpaired_notes,
+)
 
 WIDTH, WIDEST = 80, 110
-_LEAST_FOR_NAMES, _GAP = 9, 2
+_LEAST_FOR_NAMES, _SHORT_HEADING, _GAP = 9, 11, 2
 
 
 def results_text(data: Data, width: int = WIDTH) -> str:
@@ -41,7 +50,20 @@ def print_results(data: Data) -> None:
         from icl_engine.report.study import print_study
 
         return print_study(data)
-    print_text(results_text(data, max(WIDTH, min(shutil.get_terminal_size().columns, WIDEST))))
+    print_text(results_text(data, _terminal_width()))
+
+
+def print_comparison(names: Sequence[str], results: Sequence[Data], paired: Sequence[Row]) -> None:
+    width, blocks = _terminal_width(), []
+    for name, data in zip(names, results, strict=True):
+        blocks.append(_render(_literal(f"{name}: {finding(data)[0]}"), width))
+        blocks += [table_text(table, width) for table in accuracy_table(data)]
+    blocks += [table_text(table, width) for table in difference_tables(paired)]
+    print_text("\n\n".join(blocks + [_render(_literal(note), width) for note in unpaired_notes(paired)]))
+
+
+def _terminal_width() -> int:
+    return max(WIDTH, min(shutil.get_terminal_size().columns, WIDEST))
 
 
 def print_text(text: str) -> None:
@@ -53,7 +75,7 @@ def print_text(text: str) -> None:
 def table_text(table: Table, width: int = WIDTH) -> str:
     """Names and headings wrap. Figures never do: the table outgrows `width` first."""
     widths = [
-        max(map(cell_len, [*heading.split(), *(row[index] for row in table.rows)]))
+        max(map(cell_len, [*_unbroken(heading), *(row[index] for row in table.rows)]))
         for index, heading in enumerate(table.headings)
     ][1:]
     drawn = RichTable(
@@ -71,6 +93,10 @@ def table_text(table: Table, width: int = WIDTH) -> str:
         drawn.add_row(*map(_literal, row))
     needed = _LEAST_FOR_NAMES + sum(widths) + _GAP * len(widths)
     return _render(_literal(table.title), width) + "\n" + _render(drawn, max(width, needed))
+
+
+def _unbroken(heading: str) -> list[str]:
+    return [heading] if len(heading) <= _SHORT_HEADING else heading.split()
 
 
 def _literal(text: str) -> Text:

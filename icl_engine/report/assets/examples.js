@@ -1,0 +1,96 @@
+// The table of examples. Only one page of rows is ever in the document, and data enters it only as text.
+const PAGE_ROWS = 25;
+const byId = (id) => document.getElementById(id);
+const { texts, sets, columns, factors } = JSON.parse(byId("responses").textContent);
+const number = (value) => value.toLocaleString("en");
+let kinds, haystacks, matches, page;
+
+const chosen = () => [columns[byId("before").value], columns[byId("after").value]];
+
+// The indices of the examples, under each kind of change that they show.
+function sortByChange(before, after) {
+  const binary = before.binary && after.binary;
+  const [up, down] = binary ? ["Wrong → right", "Right → wrong"] : ["Higher score", "Lower score"];
+  const found = new Map(["All examples", up, down].map((kind) => [kind, []]));
+  const add = (kind, index) => (found.get(kind) ?? found.set(kind, []).get(kind)).push(index);
+  before.scores.forEach((old, index) => {
+    const now = after.scores[index];
+    add("All examples", index);
+    if (old === null || now === null) return add("Response missing", index);
+    const move = [before.categories[index], after.categories[index]];
+    if (old === now) add(binary ? (now ? "Both right" : "Both wrong") : "Equal score", index);
+    else add(now > old ? up : down, index);
+    const factor = binary && old !== now && factors[move.join(" ")];
+    if (factor) add(`Factor: ${factor.toLowerCase()}`, index);
+    if (move[0] && move[1]) add(`Form: ${move.join(" → ").toUpperCase()}`, index);
+    if (before.responses[index] !== after.responses[index]) add("Response changed", index);
+  });
+  const entries = [...found];
+  return new Map([...entries.slice(0, 3), ...entries.slice(3).sort(([a], [b]) => a.localeCompare(b))]);
+}
+
+function choosePair() {
+  const set = chosen()[0].set;
+  for (const option of byId("after").options) option.disabled = columns[option.value].set !== set;
+  if (chosen()[1].set !== set) byId("after").value = leadingColumn(set);
+  const [before, after] = chosen();
+  byId("before-name").textContent = before.name;
+  byId("after-name").textContent = after.name;
+  haystacks = sets[set].map((example, index) =>
+    [...example.flat(), texts[before.responses[index]], texts[after.responses[index]]].join("\n").toLowerCase());
+  kinds = sortByChange(before, after);
+  const kept = byId("change").value;
+  byId("change").replaceChildren(...[...kinds].map(([kind, members]) =>
+    new Option(`${kind} (${number(members.length)})`, kind, false, kind === kept)));
+  filter();
+}
+
+function filter() {
+  const wanted = byId("search").value.trim().toLowerCase();
+  matches = kinds.get(byId("change").value).filter((index) => haystacks[index].includes(wanted));
+  show(0);
+}
+
+function element(tag, className, ...children) {
+  const made = Object.assign(document.createElement(tag), { className });
+  made.append(...children);
+  return made;
+}
+
+function responseCell(column, index) {
+  const [text, score] = [texts[column.responses[index]], column.scores[index]];
+  if (text === null) return element("td", "", element("small", "", "no response"));
+  const verdict = column.binary ? (score ? "right" : "wrong") : `score ${(100 * score).toFixed(1)}`;
+  const tags = [verdict, column.categories[index]?.toUpperCase()].filter(Boolean).join(" · ");
+  return element("td", "", element("small", column.binary ? verdict : "", tags), element("div", "", text));
+}
+
+function show(wanted) {
+  const [before, after] = chosen();
+  page = wanted;
+  const [start, end] = [page * PAGE_ROWS, Math.min(matches.length, (page + 1) * PAGE_ROWS)];
+  byId("rows").replaceChildren(...matches.slice(start, end).map((index) => {
+    const [text, answers, group] = sets[before.set][index];
+    return element("tr", "",
+      element("td", "", index),
+      element("td", "", element("small", "", group), element("div", "", text)),
+      element("td", "", element("div", "", answers.join("\n"))),
+      responseCell(before, index),
+      responseCell(after, index));
+  }));
+  byId("count").textContent = end ? `${number(start + 1)} to ${number(end)} of ${number(matches.length)}` : "No example matches";
+  byId("previous").disabled = page === 0;
+  byId("next").disabled = end === matches.length;
+}
+
+const leadingColumn = (set) => columns.findIndex((column) => column.leading && column.set === set);
+for (const id of ["before", "after"]) {
+  byId(id).append(...columns.map((column, index) => new Option(column.name, index)));
+  byId(id).addEventListener("change", choosePair);
+}
+byId("after").value = leadingColumn(0);
+byId("change").addEventListener("change", filter);
+byId("search").addEventListener("input", filter);
+byId("previous").addEventListener("click", () => show(page - 1));
+byId("next").addEventListener("click", () => show(page + 1));
+choosePair();

@@ -1,0 +1,192 @@
+"""Charts of the conditions: accuracy, factors, flow and shots."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from icl_engine.report.canvas import (
+    BLUE,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PALETTE,
+    PINK,
+    Chart,
+    chart,
+    label,
+    legend,
+)
+from icl_engine.report.figures import (
+    FACTOR_NAMES,
+    Data,
+    Row,
+    condition_name,
+    leading_row,
+    metric_name,
+    percent,
+    rows_of,
+)
+from icl_engine.report.runs import Run
+
+_MOST_FLOWS = 2  # the table beneath them has every condition's
+_CATEGORY_COLOURS = {"isif": GREEN, "isoof": ORANGE, "ifoos": ORANGE, "oos": GREY, "oof": GREY}
+_WIDTH, _BAR = 5.6, 0.32  # inches
+
+
+def accuracy_chart(runs: Sequence[Run]) -> list[Chart]:
+    """The runs' bars stand together under each condition."""
+    bars = [(row, number) for number, run in enumerate(runs) for row in rows_of(run.data) if row["interval"]]
+    conditions = list(dict.fromkeys(condition_name(row) for row, _ in bars))
+    bars.sort(key=lambda bar: conditions.index(condition_name(bar[0])))
+    gap, data = 0.5 * (len(runs) > 1), runs[0].data
+    places = np.array([i + gap * conditions.index(condition_name(row)) for i, (row, _) in enumerate(bars)])
+    rows, metric = [row for row, _ in bars], _metric(runs)
+
+    def draw(axes: Axes) -> None:
+        colours = [PALETTE[number % len(PALETTE)] for _, number in bars]
+        if len(runs) == 1:
+            colours = [BLUE if row is leading_row(data) else "#b8c4d0" for row in rows]
+        values, errors = _levels(rows)
+        drawn = axes.barh(
+            places, values, 0.72, color=colours, xerr=errors, ecolor=INK, capsize=2.5, error_kw={"lw": 1}
+        )
+        for place, row in zip(places, rows, strict=True):
+            axes.text(101.5, place, percent(row["accuracy"]), va="center")
+        middles = [places[[condition_name(row) == name for row in rows]].mean() for name in conditions]
+        axes.set_yticks(middles, map(label, conditions))
+        axes.set(xlim=(0, 100), ylim=(places[-1] + 0.6, -0.6), xlabel=f"{metric} (%)")
+        axes.tick_params(axis="y", length=0)
+        if len(runs) > 1:
+            handles = {number: bar for (_, number), bar in zip(bars, drawn, strict=True)}
+            legend(axes, {runs[number].name: handles[number] for number in sorted(handles)}, 2)
+        elif data.get("majority") is not None:
+            line = axes.axvline(100 * data["majority"], color=INK, ls=":", lw=1.2)
+            legend(axes, {"Always the commonest answer": line})
+
+    title = f"{metric} of each condition, with its 95% interval."
+    return [chart("accuracy", title, (_WIDTH, _BAR * (places[-1] + 1.2)), draw)] if bars else []
+
+
+def _metric(runs: Sequence[Run]) -> str:
+    return " or ".join(dict.fromkeys(metric_name(run.data, capital=True) for run in runs))
+
+
+def _levels(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
+    """Percentages, and how far each interval reaches below and above."""
+    values, (low, high) = (
+        np.array([row["accuracy"] for row in rows]),
+        np.array([row["interval"] for row in rows]).T,
+    )
+    return 100 * values, 100 * np.clip([values - low, high - values], 0, None)
+
+
+def factor_chart(data: Data) -> list[Chart]:
+    rows = [row for row in rows_of(data)[1:] if row["label_space"] is not None]
+    spans, places = data["task"]["kind"] == "spans", range(len(rows))
+
+    def draw(axes: Axes) -> None:
+        right, left, entries = np.zeros(len(rows)), np.zeros(len(rows)), {}
+        for (key, name), colour in zip(FACTOR_NAMES.items(), (BLUE, ORANGE, PINK), strict=True):
+            values = 100 * np.array([row[key] for row in rows])
+            entries[name] = axes.barh(places, values, 0.66, np.where(values < 0, left, right), color=colour)
+            right, left = right + values.clip(min=0), left + values.clip(max=0)
+        if not spans:
+            gains = [100 * row["gain"] for row in rows]
+            (entries["Net gain"],) = axes.plot(gains, places, "D", color=INK, mec="white", ms=6.5)
+        axes.axvline(0, color=INK, lw=0.8)
+        axes.set_yticks(places, [label(condition_name(row)) for row in rows])
+        margin = max(1, 0.05 * (right.max() - left.min()))
+        axes.set(xlim=(left.min() - margin, right.max() + margin), ylim=(len(rows) - 0.4, -0.6))
+        axes.set_xlabel(
+            "Faults removed per 100 sentences" if spans else "Change in accuracy from zero-shot (points)"
+        )
+        axes.tick_params(axis="y", length=0)
+        axes.spines["left"].set_visible(False)
+        legend(axes, entries)
+
+    title = "The three factors. Gains stack to the right of 0, and losses to the left."
+    return [chart("factors", title, (_WIDTH, _BAR * (len(rows) + 0.2)), draw)] if rows else []
+
+
+def flow_charts(data: Data) -> list[Chart]:
+    rows = [row for row in rows_of(data)[1:] if row["flow"]]
+    rows.sort(key=lambda row: row is not leading_row(data))
+    return [_flow_chart(row) for row in rows[:_MOST_FLOWS]]
+
+
+def _flow_chart(row: Row) -> Chart:
+    kinds, gap = list(row["flow"]), 0.12
+    shares = np.array([[row["flow"][old][new] for new in kinds] for old in kinds])  # [before, after]
+
+    def draw(axes: Axes) -> None:
+        tops = []
+        for side, totals in enumerate((shares.sum(1), shares.sum(0))):
+            tops.append(np.cumsum(totals + gap) - totals - gap)
+            colours = [_CATEGORY_COLOURS[kind] for kind in kinds]
+            axes.bar([1.08 * side - 0.04] * len(kinds), totals, 0.08, tops[-1], color=colours)
+            for kind, top, total in zip(kinds, tops[-1], totals, strict=True):
+                text = f"{kind.upper()} {percent(total)}%"
+                axes.text(
+                    1.22 * side - 0.11, top + total / 2, text, va="center", ha="left" if side else "right"
+                )
+            axes.text(
+                1.08 * side - 0.04,
+                -0.08,
+                label(condition_name(row), 20) if side else "zero-shot",
+                ha="center",
+                weight="bold",
+            )
+        x = np.linspace(0, 1, 25)
+        for old, new in np.argwhere(shares):
+            start, end = tops[0][old] + shares[old, :new].sum(), tops[1][new] + shares[:old, new].sum()
+            top = start + (end - start) * x * x * (3 - 2 * x)
+            axes.fill_between(
+                x, top, top + shares[old, new], color=_CATEGORY_COLOURS[kinds[old]], alpha=0.45, lw=0
+            )
+        axes.set(xlim=(-0.1, 1.1), ylim=(1.02 + 2 * gap, -0.04))
+        axes.set_axis_off()
+
+    return chart(f"flow-{row['condition']}", f"From zero-shot to {row['condition']}.", (1.9, 1.9), draw)
+
+
+def shot_chart(runs: Sequence[Run]) -> list[Chart]:
+    """A line joins conditions that differ in shots alone, in one run or in runs on the same examples."""
+    series: dict[tuple, list[tuple[int, Row]]] = {}
+    sets = [run.test_set for run in runs]
+    for run in runs:
+        data = run.data
+        for row in rows_of(data)[1:]:
+            if data["kind"] == "amplify":
+                shots = data["config"]["shots"] * (row["condition"] != "random")
+                name = f"{row['condition']} ({data['method']})"
+            else:
+                shots, name = row["shots"], condition_name(row).replace(f" {row['shots']}-shot", "")
+            if shots and row["interval"]:
+                series.setdefault((name, data["model"], sets.index(run.test_set)), []).append((shots, row))
+    lines = {
+        key: sorted(dict(each).items()) for key, each in series.items() if 1 < len(dict(each)) == len(each)
+    }
+
+    def draw(axes: Axes) -> None:
+        entries = {}
+        for number, ((name, model, first), line) in enumerate(lines.items()):
+            if len({key[1:] for key in lines}) > 1:
+                name += f", {model.rsplit('/', 1)[-1]}, examples of {runs[first].name}"
+            values, errors = _levels([row for _, row in line])
+            marker, colour = "os^Dv"[number // len(PALETTE) % 5], PALETTE[number % len(PALETTE)]
+            shots = [count for count, _ in line]
+            entries[name] = axes.errorbar(
+                shots, values, errors, marker=marker, color=colour, ms=4, capsize=2, elinewidth=0.7
+            )[0]
+        if len(runs) == 1 and (zero_shot := rows_of(runs[0].data)[0]["accuracy"]) is not None:
+            entries["zero-shot"] = axes.axhline(100 * zero_shot, color=INK, ls=":", lw=1.2)
+        axes.set(xlabel="Demonstrations in the prompt", ylabel=f"{_metric(runs)} (%)")
+        axes.set_xticks(sorted({count for line in lines.values() for count, _ in line}))
+        axes.yaxis.set_major_locator(MaxNLocator(5))
+        legend(axes, entries, 2)
+
+    title = f"{_metric(runs)} by the number of demonstrations, with 95% intervals."
+    return [chart("shots", title, (_WIDTH, 2.3), draw)] if lines else []

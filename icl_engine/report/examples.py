@@ -1,0 +1,43 @@
+"""The responses, packed for the page's table of examples."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from icl_engine.analysis.decomposition import factor_of
+from icl_engine.analysis.reading import CATEGORIES
+from icl_engine.report.figures import FACTOR_NAMES, leading_row
+from icl_engine.report.runs import Run
+
+
+def pack_examples(runs: Sequence[Run]) -> dict[str, Any]:
+    """A column holds one condition's responses under one seed. Each text is stored once."""
+    texts: dict[str | None, int] = {}
+    sets: list[Run] = []  # the first run on each test set, whose order the others follow
+    columns = []
+    for run in runs:
+        number = next((i for i, each in enumerate(sets) if each.test_set == run.test_set), len(sets))
+        sets += [run] * (number == len(sets))
+        order = [own for _, own in sorted(zip(sets[number].order, run.order, strict=True))]
+        for condition, seeds in run.responses.items():
+            for seed, responses in seeds.items():
+                ordered = [responses[index] for index in order]
+                columns.append(
+                    {
+                        "name": f"{run.name}: " * (len(runs) > 1)
+                        + condition
+                        + f", seed {seed}" * (len(seeds) > 1),
+                        "leading": condition == leading_row(run.data)["condition"],
+                        "set": number,
+                        "binary": run.data["task"]["metric"] == "accuracy",
+                        "responses": [texts.setdefault(each.response, len(texts)) for each in ordered],
+                        "scores": [each.score and round(each.score, 4) for each in ordered],
+                        "categories": [each.category for each in ordered],
+                    }
+                )
+    factors = {f"{old} {new}": FACTOR_NAMES[factor_of(old, new)] for old in CATEGORIES for new in CATEGORIES}
+    return {
+        "texts": list(texts),
+        "sets": [run.examples for run in sets],
+        "columns": columns,
+        "factors": factors,
+    }

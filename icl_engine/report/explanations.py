@@ -1,0 +1,139 @@
+"""The page's terms, each in a line, for a reader who has not read the papers."""
+
+from collections.abc import Sequence
+
+from icl_engine.report.figures import Data, rows_of
+
+Terms = Sequence[tuple[str, str]]
+
+_METRICS = {
+    "accuracy": ("Accuracy", "The share of test examples answered rightly."),
+    "f1": (
+        "F1",
+        "Balances the share of the true spans that were found with the share of those given that are true.",
+    ),
+    "rouge-l": ("ROUGE-L", "How much of its word order a response shares with the reference text."),
+    "bleu-2": ("BLEU-2", "How many of the responses' words and word pairs are in the reference texts."),
+}
+_CONDITIONS = {
+    "zero-shot": "The model sees the instruction and the input, and no solved examples.",
+    "di": "A detailed instruction, which lists the labels.",
+    "icl": "In-context learning: the prompt holds solved examples, called demonstrations or shots.",
+    "wrong-labels": "Each demonstration is given a wrong label on purpose.",
+    "random": "Demonstrations drawn at random from the training rows.",
+    "retrieval": "The training rows most like the input serve as its demonstrations.",
+    "homo": "Demonstrations only from the input's true class.",
+    "hetero": "Demonstrations only from the other classes.",
+    **{
+        style: f"The demonstrations' answers are rewritten in {style} style."
+        for style in ("active", "passive", "formal")
+    },
+}
+_METHODS = {
+    "tuned": "The mask is trained on labelled rows, while the model's weights stay frozen.",
+    "distilled": "The mask is trained to copy the model's own few-shot responses.",
+    "attribution": "Amplifies the neurons that most raise the likelihood of the right answers.",
+    "final-word": "Amplifies the neurons whose gradients vary most at the end of few-shot prompts.",
+    "cgvst": "Amplifies the neurons whose gradients vary most on the chat template's tokens.",
+    "lape": "Amplifies the neurons that are active on this task's prompts and little on others.",
+    **dict.fromkeys(("random", "random-fixed"), "Amplifies neurons drawn at random."),
+}
+_FACTORS = {
+    "labels": [
+        ("Label space", "Right answers won by giving one of the task's labels, where before there was none."),
+        ("Format", "Right answers won by writing the label in the expected form."),
+        (
+            "Discrimination",
+            "Right answers won by choosing better among the labels. The three add up to the gain.",
+        ),
+    ],
+    "spans": [
+        ("Label space", "Fewer spans with a label that is not the task's."),
+        ("Format", "Fewer responses that cannot be read at all."),
+        ("Discrimination", "Fewer wrong spans and wrong labels. The three do not add up to the gain in F1."),
+        ("Right pairs", "More right span-label pairs, which no one factor can be credited with."),
+    ],
+}
+_CATEGORIES = {
+    "labels": [
+        (
+            "ISIF",
+            "In space, in format: one of the task's labels, in the expected form. Only these can be right.",
+        ),
+        ("ISOOF", "In space, out of format: means a label, but says it another way."),
+        ("OOS", "Out of space: none of the task's labels."),
+        (
+            "R2R, W2W, W2R, R2W",
+            "Right or wrong before, to right or wrong after, among examples that are ISIF both times.",
+        ),
+    ],
+    "spans": [
+        ("ISIF", "In space, in format: readable spans, all with labels of the task."),
+        ("IFOOS", "In format, out of space: readable, but with a label that is not the task's."),
+        ("OOF", "Out of format: no span can be read from the response."),
+    ],
+}
+
+
+def explanations(data: Data) -> dict[str, Terms]:
+    """The terms of each section of this run's page."""
+    kind = data["task"]["kind"]
+    accuracy = [
+        *_conditions(data),
+        _METRICS[data["task"]["metric"]],
+        ("Gain", "The change from zero-shot on the same n examples, in percentage points."),
+        (
+            "95% interval",
+            "The range that the true figure is likely to lie in. A gain whose interval includes 0 may be chance.",
+        ),
+    ]
+    if data["kind"] == "amplify":
+        accuracy += [
+            ("Exact match", "Here a response is right only if the whole of it is the answer."),
+            ("Labels used", "How many training examples' answers the condition was given."),
+            (
+                "Gap closed",
+                "The mask's gain as a share of few-shot's: at 100% the mask matches the demonstrations.",
+            ),
+        ]
+    new = [("New ISIF", "ISIF now, and not under zero-shot.")]
+    contains = [("Contains", "The answer is somewhere in the response, as whole words.")]
+    mask = [(method, text) for method, text in _METHODS.items() if method == data.get("method")]
+    if any(each["grid"] for each in data.get("masks", ())):
+        mask += [
+            (
+                "p, alpha",
+                "The mask multiplies the top share p of neurons by alpha. Each pair is a cell of the grid.",
+            ),
+            (
+                "Dropped",
+                "The search gave up on the cell once it could not win or, in a race, was unlikely to.",
+            ),
+        ]
+    return {
+        "accuracy": accuracy,
+        "factors": _FACTORS.get(kind, []),
+        "flow": _CATEGORIES[kind] + new if kind in _CATEGORIES else contains,
+        "mask": mask,
+    }
+
+
+def _conditions(data: Data) -> Terms:
+    if data["kind"] == "amplify":
+        return [
+            ("zero-shot", _CONDITIONS["zero-shot"]),
+            (
+                "few-shot",
+                f"The prompt also holds solved examples, called demonstrations or shots: here {data['config']['shots']}.",
+            ),
+            (
+                "amplified",
+                "The zero-shot prompt, with a mask: a multiplier on each neuron of the model's feed-forward layers.",
+            ),
+            (
+                "random",
+                "The same multipliers, on neurons drawn at random. A mask that found something must beat this.",
+            ),
+        ]
+    names = " ".join(row["condition"] for row in rows_of(data))
+    return [(term, text) for term, text in _CONDITIONS.items() if term in names]
