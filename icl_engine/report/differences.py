@@ -30,7 +30,7 @@ def paired_differences(runs: Sequence[Run]) -> list[dict[str, Any]]:
     """Each later run against the first that it can be paired with, or else the reason why there is none."""
     found = []
     for index, run in enumerate(runs[1:], 1):
-        first = min(runs[:index], key=lambda earlier: _obstacle(earlier, run) is not None)
+        first = min(runs[:index], key=lambda x: (_obstacle(x, run) is not None, x.test_set != run.test_set))
         obstacle = _obstacle(first, run)
         found.append(
             {

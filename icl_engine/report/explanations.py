@@ -124,7 +124,7 @@ def _conditions(data: Data) -> Terms:
             ("zero-shot", _CONDITIONS["zero-shot"]),
             (
                 "few-shot",
-                f"The prompt also holds solved examples, called demonstrations or shots: here {data['config']['shots']}.",
+                "The prompt also holds solved examples, called demonstrations or shots.",
             ),
             (
                 "amplified",

@@ -67,7 +67,8 @@ def _grid_chart(mask: dict[str, Any]) -> Chart:
         if entries:
             legend(axes, entries)
 
-    title = f"Accuracy of each cell on {mask['train_rows']:,} training rows{mask['category'] and ' of ' + mask['category']}."
+    category = mask["category"] and f" of {mask['category']}"
+    title = f"Accuracy of each cell on {mask['train_rows']:,} training rows{category}."
     return chart(f"grid-{mask['category']}", title, (5.4, float(np.clip(0.26 * len(ps), 1.5, 4))), draw)
 
 

@@ -1,0 +1,117 @@
+"""Run folders from scripted responses, measured and stored by the product's own code."""
+
+import json
+from dataclasses import asdict
+
+import pytest
+
+from icl_engine.analysis.summary import summarise
+from icl_engine.studies.conditions import ZERO_SHOT, Condition
+from icl_engine.studies.results import header, response_records
+from icl_engine.studies.sessions import Answer
+from icl_engine.tasks.task import Example, Task
+
+
+class Script:
+    """Responses are spelt as letters: right, wrong, out of space, out of format, and `-` for none."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def task(self, size, name="reviews", kind="labels", text="review {}", groups=("",)):
+        test = tuple(
+            Example(text.format(i), (("good", "bad")[i % 2],), groups[i % len(groups)]) for i in range(size)
+        )
+        forms = {
+            "formats": {"good": ("good",), "bad": ("bad",)},
+            "synonyms": {"good": ("fine",), "bad": ("poor",)},
+        }
+        return Task(name, kind, ("good", "bad") * (kind == "labels"), (), test, "Judge it.", **forms)
+
+    def spell(self, task, letters):
+        if not isinstance(letters, str):
+            return letters
+        words = {
+            "good": {"r": "good", "w": "bad", "o": "Hard to say.", "f": "It is fine", "-": None},
+            "bad": {"r": "bad", "w": "good", "o": "Hard to say.", "f": "It is poor", "-": None},
+        }
+        return [words[example.answers[0]][letter] for example, letter in zip(task.test, letters, strict=True)]
+
+    def amplify(self, zero, few, amplified, random, task=None, name="amplify", shots=5, **changes):
+        task = task or self.task(len(zero))
+        said = {"zero-shot": zero, "few-shot": few, "amplified": amplified, "random": random}
+        said = {row: [self.spell(task, letters)] for row, letters in said.items()}
+        labels = {"few-shot": shots, "amplified": 48}
+        rows = [
+            {"condition": row, "labels_used": labels.get(row, 0)}
+            | summarise(task, task.test, runs, said["zero-shot"], True)
+            for row, runs in said.items()
+        ]
+        cells = [
+            {"p": p, "alpha": alpha, "accuracy": accuracy}
+            for p, alpha, accuracy in [(0.1, 1.1, 0.13), (0.1, 1.5, None), (0.2, 1.1, 0.87), (0.2, 1.5, 0.0)]
+        ]
+        mask = {"category": "", "p": 0.2, "alpha": 1.1, "train_rows": 48, "neurons": 10, "tuning": None}
+        mask |= {"amplified_by_layer": [1, 0, 5], "change_by_layer": [0.01, 0, 0.05]}
+        mask |= {"grid": {"search": "race", "loss_bound": 0.042, "cells": cells}}
+        data = {
+            "method": "attribution",
+            "config": {"shots": shots},
+            "majority": 0.5,
+            "gap_closed": rows[2]["gain"] / rows[1]["gain"] if rows[1]["gain"] > 0 else None,
+            "versus_random": summarise(task, task.test, said["amplified"], said["random"], True),
+            "prompt_tokens_saved": 0.625,
+            "results": rows,
+            "masks": [mask],
+        }
+        return self._store("amplify", name, task, said, data | changes)
+
+    def decompose(self, zero, conditions, task=None, name="decompose"):
+        """`conditions` maps the fields of a `Condition` to each seed's responses."""
+        task = task or self.task(len(zero))
+        said = {ZERO_SHOT: [zero]} | {Condition(*fields): runs for fields, runs in conditions.items()}
+        said = {
+            condition: [self.spell(task, letters) for letters in runs] for condition, runs in said.items()
+        }
+        rows = [
+            {"condition": each.name, "seeds": list(range(len(runs))), "uses_gold_label": each.uses_gold_label}
+            | asdict(each)
+            | summarise(task, task.test, runs, said[ZERO_SHOT])
+            for each, runs in said.items()
+        ]
+        usage = {"prompt_tokens": 1234567, "completion_tokens": 890}
+        data = {"config": {}, "baseline": rows[0], "results": rows[1:] or rows, "usage": usage}
+        return self._store("decompose", name, task, {each.name: runs for each, runs in said.items()}, data)
+
+    def _store(self, kind, name, task, said, data):
+        about = {key: getattr(task, key) for key in ("name", "kind", "metric", "labels", "instruction")}
+        data = header(kind) | {"model": "a/model", "backend": "cpu-native", "task": about, "notes": []} | data
+        records = [
+            json.dumps(record) + "\n"
+            for condition, runs in said.items()
+            for seed, texts in enumerate(runs)
+            for record in response_records(
+                task,
+                condition,
+                seed,
+                task.test,
+                [Answer(text, "stop", 1, 1) for text in texts],
+                kind == "amplify",
+            )
+        ]
+        folder = self.root / name
+        folder.mkdir(parents=True)
+        (folder / "results.json").write_text(json.dumps(data))
+        (folder / "responses.jsonl").write_text("".join(records))
+        return folder
+
+
+@pytest.fixture
+def script(tmp_path):
+    return Script(tmp_path)
+
+
+@pytest.fixture
+def clear_win(script):
+    """From 20% to 80%: +50 points of label space, +20 of format and -10 of discrimination."""
+    return script.amplify("oooooffrrw" * 10, "rrrrrrwwww" * 10, "rrrrrrrrww" * 10, "oooooffrrw" * 10)
