@@ -32,7 +32,6 @@ def run(args: argparse.Namespace) -> None:
     from icl_engine.studies.amplification import amplify
 
     folder = options.run_folder(args, task.name)
-    results = amplify(
-        options.engine_from(args), task, out=folder, progress=True, **options.given(args, _FLAGS)
-    )
+    engine, ray = options.engine_from(args), options.cluster_from(args)
+    results = amplify(engine, task, out=folder, progress=True, ray=ray, **options.given(args, _FLAGS))
     options.show(args, results.data, folder)

@@ -9,8 +9,8 @@ from icl_engine.errors import ArgumentError
 if TYPE_CHECKING:
     from icl_engine.studies.sessions import Model
 
-_FLAGS = ("settings", "demos", "shots", "seeds", "styles", "test", "seed", "encoder", "placement", "rewrites")
-_DECODING_FLAGS = ("max_new_tokens", "temperature", "top_k", "top_p")
+_FLAGS = ("settings", "demos", "shots", "seeds", "styles", "test", "train", "seed", "encoder", "rewrites")
+_ASKING_FLAGS = ("placement", "max_new_tokens", "temperature", "top_k", "top_p")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="averaged wherever a choice is random (default: five, from --seed)",
     )
     add("--test", type=options.row_count, metavar="N", help="test rows (default: all)")
+    add(
+        "--train", type=options.row_count, metavar="N", help="rows to draw demonstrations from (default: all)"
+    )
     add("--encoder", metavar="MODEL", help="the sentence-transformers model for retrieval")
     add("--placement", help="system (default), system-cues, user, turns or plain")
     add = parser.add_argument_group("decoding").add_argument
@@ -50,11 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rewrites", metavar="FILE", help="the editable rewrites (default: rewrites.yaml in the run folder)")
     add("--rewriter", metavar="MODEL", help="the model that rewrites (default: --model)")
     add("--rewriter-api-base", metavar="URL", help="where the rewriter answers, if it is remote")
-    add = parser.add_argument_group("remote model, named by --model").add_argument
-    add("--api-base", metavar="URL", help="an OpenAI-compatible server")
-    add("--api", choices=("chat", "completions"), help="default: chat")
-    add("--api-key-env", metavar="NAME", help="the variable that holds the key (default: OPENAI_API_KEY)")
-    add("--concurrency", type=int, metavar="N", help="requests at once (default: 8)")
+    options.add_remote_options(parser)
     options.add_run_options(parser)
 
 
@@ -77,6 +76,8 @@ def run(args: argparse.Namespace) -> None:
 
     model = _model(args, args.model, args.api_base, args.api)
     rewriter = _model(args, args.rewriter, args.rewriter_api_base, None) if args.rewriter else None
-    folder, flags = options.run_folder(args, task.name), options.given(args, _FLAGS + _DECODING_FLAGS)
-    results = compare(model, task, out=folder, progress=True, rewriter=rewriter, **flags)
+    folder, flags = options.run_folder(args, task.name), options.given(args, _FLAGS + _ASKING_FLAGS)
+    results = compare(
+        model, task, out=folder, progress=True, rewriter=rewriter, ray=options.cluster_from(args), **flags
+    )
     options.show(args, results.data, folder)

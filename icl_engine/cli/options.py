@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from icl_engine.runtime.engine import Engine
+    from icl_engine.studies.cluster import Cluster
     from icl_engine.tasks.task import Task
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -53,19 +54,27 @@ def add_task_options(parser: argparse.ArgumentParser, default: str | None) -> No
     )
 
 
-def add_model_options(parser: argparse.ArgumentParser, default: str | None = DEFAULT_MODEL) -> None:
+def add_model_options(
+    parser: argparse.ArgumentParser, default: str | None = DEFAULT_MODEL, **model_flag: str
+) -> None:
     group = parser.add_argument_group("model")
-    group.add_argument(
-        "--model",
-        default=default,
-        help="a Hub id or a folder" + (f" (default: {default})" if default else ""),
-    )
+    about = "a Hub id or a folder" + (f" (default: {default})" if default else "")
+    flag: dict[str, Any] = {"help": about} | model_flag
+    group.add_argument("--model", default=default, **flag)
     group.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     group.add_argument(
         "--dtype",
         default="auto",
         help="auto (float32 on a CPU, bfloat16 on CUDA), float32, bfloat16 or float16",
     )
+
+
+def add_remote_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("remote model, named by --model").add_argument
+    add("--api-base", metavar="URL", help="an OpenAI-compatible server")
+    add("--api", choices=("chat", "completions"), help="default: chat")
+    add("--api-key-env", metavar="NAME", help="the variable that holds the key (default: OPENAI_API_KEY)")
+    add("--concurrency", type=int, metavar="N", help="requests at once (default: 8)")
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +88,9 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the run folder (default: under runs/, named after the command)",
     )
-    parser.add_argument("--ray", metavar="ADDRESS", help="spread the work over this Ray cluster")
+    parser.add_argument(
+        "--ray", metavar="ADDRESS", help="spread the work over the Ray cluster at HOST:PORT, or auto"
+    )
     add_json_option(parser)
 
 
@@ -110,7 +121,15 @@ def engine_from(args: argparse.Namespace, name: str | None = None) -> "Engine":
     from icl_engine.model.checkpoint import Checkpoint
     from icl_engine.runtime.engine import Engine
 
-    return Engine(Checkpoint(name or args.model), args.device, args.dtype)
+    # Under Ray this engine only tokenises, and the device and dtype are the workers'.
+    placed = ("cpu",) if getattr(args, "ray", None) else (args.device, args.dtype)
+    return Engine(Checkpoint(name or args.model), *placed)
+
+
+def cluster_from(args: argparse.Namespace) -> "Cluster | None":
+    from icl_engine.studies.cluster import Cluster
+
+    return None if args.ray is None else Cluster(args.ray, args.device, args.dtype)
 
 
 def run_folder(args: argparse.Namespace, subject: str) -> Path:

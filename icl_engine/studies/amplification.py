@@ -15,6 +15,7 @@ from icl_engine.files import PathLike
 from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.template import Chat
+from icl_engine.studies.cluster import Cluster
 from icl_engine.studies.methods import (
     GRIDS,
     AmplifyOptions,
@@ -36,7 +37,9 @@ from icl_engine.studies.sessions import (
     tokenise_ask,
 )
 from icl_engine.studies.store import open_store
+from icl_engine.tasks.demonstrations import choose_demonstrations
 from icl_engine.tasks.loading import load_task
+from icl_engine.tasks.prompts import build_prompt
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Example, Task
 
@@ -49,16 +52,18 @@ def amplify(
     *,
     out: PathLike | None = None,
     progress: bool = False,
+    ray: Cluster | str | None = None,
     **options: Any,
 ) -> Results:
     """What `icl-engine amplify` does. With `out`, write that run folder, or go on with the run in it.
 
     Options: method, search, shots, train, test, seed, statistic, weight, ps, alphas.
+    `ray` is the address of a Ray cluster to compute on.
     """
     refuse_remote(engine)
     task = task if isinstance(task, Task) else load_task(task)
     experiment = Amplification(task, AmplifyOptions(**options))
-    with open_store(out) as store, open_session(engine, store, progress) as session:
+    with open_store(out) as store, open_session(engine, store, progress, ray) as session:
         results = experiment.run(session)
         if store.folder:
             results.save(store.folder)
@@ -98,10 +103,10 @@ class Amplification:
         return chats(self.task, rows, self.options.shots, self.options.seed)
 
     def asks(self, row: str, masks: Mapping[str, Mask | None] | None = None) -> Iterator[Ask]:
-        prompts = chats(
-            self.task, self.test, self.options.shots if row == "few-shot" else 0, self.options.seed
-        )
-        for index, (example, prompt) in enumerate(zip(self.test, prompts, strict=True)):
+        shots = self.options.shots if row == "few-shot" else 0
+        shown = choose_demonstrations(self.task, self.test, "random", shots, self.options.seed)
+        for index, example in enumerate(self.test):
+            prompt = build_prompt(self.task, example, shown[index])
             name = f"test example {index} ({example.text[:40]!r}), {row}"
             yield Ask(
                 name, prompt, Decoding(self.task.max_new_tokens), (masks or {}).get(self._category(example))

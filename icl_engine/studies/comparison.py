@@ -1,7 +1,6 @@
 """The decomposition experiment: each condition against zero-shot, on the same test rows."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
@@ -10,9 +9,11 @@ from typing import Any
 from icl_engine.analysis.summary import summarise
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.files import PathLike
+from icl_engine.studies.cluster import Cluster
 from icl_engine.studies.conditions import ORIGINAL, ZERO_SHOT, CompareOptions, Condition
+from icl_engine.studies.remote import RemoteModel
 from icl_engine.studies.results import Results, describe, response_records, token_use
-from icl_engine.studies.rewrites import Rewrites, rewrite
+from icl_engine.studies.rewrites import Rewrites, read_rewrites, rewrite
 from icl_engine.studies.sessions import Answer, Ask, Model, RemoteSession, Session, open_session
 from icl_engine.studies.store import open_store
 from icl_engine.tasks.demonstrations import choose_demonstrations, with_wrong_labels
@@ -30,21 +31,26 @@ def compare(
     out: PathLike | None = None,
     progress: bool = False,
     rewriter: Model | None = None,
+    ray: Cluster | str | None = None,
     **options: Any,
 ) -> Results:
     """What `icl-engine decompose` does. With `out`, write that run folder, or go on with the run in it.
 
-    Options: settings, demos, shots, seeds, styles, test, seed, encoder, placement, max_new_tokens,
+    Options: settings, demos, shots, seeds, styles, test, train, seed, encoder, placement, max_new_tokens,
     temperature, top_k, top_p, rewrites. `rewriter` restyles the demonstrations; by default `model` does.
+    `ray` is the address of a Ray cluster to compute on.
     """
+    if ray and isinstance(model, RemoteModel):
+        raise ArgumentError(f"Ray spreads the work of a local model, and {model.name} is a remote one")
     task = task if isinstance(task, Task) else load_task(task)
     experiment = Comparison(task, CompareOptions(**options))
-    with (
-        open_store(out) as store,
-        open_session(model, store, progress) as session,
-        open_session(rewriter, store, progress) if rewriter else nullcontext() as rewriting,
-    ):
-        results = experiment.run(session, rewriting)
+    with open_store(out) as store:
+        rewrites = None
+        if rewriter:  # first and alone, as its workers hold the cluster
+            with open_session(rewriter, store, progress, ray) as session:
+                rewrites = experiment.rewrites(session)
+        with open_session(model, store, progress, ray) as session:
+            results = experiment.run(session, rewrites)
         if store.folder:
             results.save(store.folder)
     return results
@@ -53,14 +59,17 @@ def compare(
 class Comparison:
     """Making one checks all that can be checked with no model and no encoder."""
 
-    def __init__(self, task: Task, options: CompareOptions) -> None:
+    def __init__(self, task: Task, options: CompareOptions, retriever: Retriever | None = None) -> None:
         if not task.test:
             raise TaskError(f"the task {task.name} is empty: it has no test examples")
         if set(options.styles) != {ORIGINAL} and task.kind != "generation":
             raise ArgumentError(f"styles apply to generation tasks, and {task.name} is of kind {task.kind}")
-        self.task, self.options = task, options
+        self.task = replace(task, train=take(task.train, options.train, options.seed))
+        self.options = options
+        self.rewrites_file = Path(options.rewrites).expanduser() if options.rewrites else None
+        read_rewrites(self.rewrites_file)
         self.test = take(task.test, options.test, options.seed)
-        self.retriever = Retriever(options.encoder)
+        self.retriever = retriever or Retriever(options.encoder)
         conditions = dict.fromkeys([ZERO_SHOT, *options.conditions])
         self.runs = [(condition, seed) for condition in conditions for seed in options.seeds_of(condition)]
         for condition in conditions:
@@ -94,22 +103,23 @@ class Comparison:
                 prompt = build_prompt(self.task, query, shown, placement, condition.setting.startswith("di"))
                 yield Ask(f"test example {index} ({query.text[:40]!r}), {condition.name}", prompt, decoding)
 
-    def _rewrites(self, session: Session) -> Rewrites:
-        wanted = [
+    def rewrites(self, session: Session) -> Rewrites:
+        """A file that the user names serves whoever wrote it. The run folder's serves its writer alone."""
+        wanted = dict.fromkeys(
             (condition.style, example.answers[0])
             for condition, seed in self.runs
             if condition.style != ORIGINAL
             for shown in self._demonstrations(condition, seed)
             for example in shown
-        ]
-        folder, given = session.store.folder, self.options.rewrites
-        path = Path(given).expanduser() if given else folder and folder / "rewrites.yaml"
-        return rewrite(session, wanted, path, self.task.max_new_tokens) if wanted else {}
+        )
+        folder, given = session.store.folder, self.rewrites_file
+        path = given or (folder and folder / "rewrites.yaml")
+        return rewrite(session, wanted, path, self.task.max_new_tokens, bool(given)) if wanted else {}
 
-    def run(self, session: Session, rewriter: Session | None = None) -> Results:
+    def run(self, session: Session, rewrites: Rewrites | None = None) -> Results:
         task, options = self.task, self.options
         placement = self.placement(isinstance(session, RemoteSession) and session.model.api == "completions")
-        flat = session.answer(self.asks(placement, self._rewrites(rewriter or session)), "Answering")
+        flat = session.answer(self.asks(placement, rewrites or self.rewrites(session)), "Answering")
         if placement == "plain":
             flat = [replace(a, text=a.text and cut_continuation(task, a.text)) for a in flat]
         answers: dict[Condition, list[list[Answer]]] = {}

@@ -52,7 +52,8 @@ class CompareOptions:
     seeds: Sequence[int] = ()  # by default five, from `seed` on
     styles: Sequence[str] = (ORIGINAL,)
     test: int | None = None
-    seed: int = 0  # samples the test rows
+    train: int | None = None  # rows that demonstrations are drawn from
+    seed: int = 0  # samples the rows
     encoder: str = DEFAULT_ENCODER
     placement: str | None = None  # "system", or "plain" for a completions API
     max_new_tokens: int | None = None  # by default the task's
@@ -75,7 +76,7 @@ class CompareOptions:
                 check_choice(name, value, choices[name]) if name in choices else check_count(name, value, 0)
             object.__setattr__(self, name, values)
         check_choice("placement", self.placement or "system", PLACEMENTS)
-        for name in ("test", "max_new_tokens"):
+        for name in ("test", "train", "max_new_tokens"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         self.decoding(1, 0)

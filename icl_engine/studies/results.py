@@ -3,8 +3,10 @@
 import json
 import platform
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,12 +63,30 @@ class Results:
         """results.json comes after the files that it describes, and the page is made from them."""
         from icl_engine.report.page import write_report
 
+        text = json.dumps(self.data, indent=1, allow_nan=False) + "\n"
+        _set_aside(folder, text, [mask_file(category) for category in self.masks])
         for category, mask in self.masks.items():
             mask.save(folder / mask_file(category))
-        with replacing(folder / "responses.jsonl") as file:
-            file.writelines(json.dumps(response).encode() + b"\n" for response in self.responses)
-        write_file(folder / "results.json", json.dumps(self.data, indent=1, allow_nan=False) + "\n")
+        if self.responses:
+            with replacing(folder / "responses.jsonl") as file:
+                file.writelines(json.dumps(response).encode() + b"\n" for response in self.responses)
+        write_file(folder / "results.json", text)
         write_report([folder], folder / "report.html")
+
+
+def _set_aside(folder: Path, results: str, masks: list[str]) -> None:
+    """Move another run's files to earlier/N, so that they are neither lost nor taken for this run's."""
+    names = [*masks, mask_file(""), "report.html", "responses.jsonl"]
+    with suppress(OSError, ValueError, TypeError, KeyError):  # absent, with no masks, or not ours
+        earlier = (folder / "results.json").read_text("utf-8")
+        if earlier == results:
+            return
+        names += [mask_file(mask["category"]) for mask in json.loads(earlier)["masks"]]
+    if found := [name for name in dict.fromkeys([*names, "results.json"]) if (folder / name).is_file()]:
+        aside = next(path for number in count(1) if not (path := folder / "earlier" / str(number)).exists())
+        aside.mkdir(parents=True)
+        for name in found:
+            (folder / name).rename(aside / name)
 
 
 def mask_file(category: str) -> str:

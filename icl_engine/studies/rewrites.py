@@ -24,6 +24,7 @@ class Entry(BaseModel):
     style: str
     original: str
     rewrite: str
+    model: str | None = None  # that wrote it
 
 
 class RewritesFile(BaseModel):
@@ -32,12 +33,21 @@ class RewritesFile(BaseModel):
     rewrites: list[Entry] = []
 
 
+def read_rewrites(path: Path | None) -> list[Entry]:
+    return read_document(path, RewritesFile).rewrites if path and path.exists() else []
+
+
 def rewrite(
-    session: Session, wanted: Iterable[tuple[str, str]], path: Path | None, max_new_tokens: int
+    session: Session,
+    wanted: Iterable[tuple[str, str]],
+    path: Path | None,
+    max_new_tokens: int,
+    by_any_model: bool = False,
 ) -> Rewrites:
     """What the file holds, and from the model whatever of `wanted` it lacks."""
-    entries = read_document(path, RewritesFile).rewrites if path and path.exists() else []
-    known = {(entry.style, entry.original): entry.rewrite for entry in entries}
+    entries = read_rewrites(path)
+    usable = (entry for entry in entries if by_any_model or entry.model in (None, session.name))
+    known = {(entry.style, entry.original): entry.rewrite for entry in usable}
     missing = [key for key in dict.fromkeys(wanted) if key not in known]
     if not missing:
         return known
@@ -56,7 +66,12 @@ def rewrite(
         if answer.text is not None
     }
     if path:
-        listed = [{"style": style, "original": old, "rewrite": new} for (style, old), new in known.items()]
+        entries += [
+            Entry(style=style, original=original, rewrite=known[style, original], model=session.name)
+            for style, original in missing
+            if (style, original) in known
+        ]
+        listed = [entry.model_dump(exclude_none=True) for entry in entries]
         write_file(
             path,
             _HEADING

@@ -1,11 +1,12 @@
 """A model at work for a run. Whatever it finishes is stored, and whatever is stored is not done again."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -17,7 +18,9 @@ from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.tree import Path, in_groups
+from icl_engine.runtime.tree import Path
+from icl_engine.studies.backlog import Backlog
+from icl_engine.studies.cluster import Cluster, Workers
 from icl_engine.studies.progress import Progress
 from icl_engine.studies.remote import RemoteModel
 from icl_engine.studies.store import Store, key_of
@@ -45,16 +48,6 @@ class Answer:
     token_ids: Sequence[int] = ()
 
 
-class Workers(Protocol):
-    """Engines in other processes."""
-
-    backend: str
-    dtype: str
-
-    def execute(self, jobs: Sequence[Job]) -> Iterator[Any]:
-        """The jobs' results, in order, with tensors on the CPU."""
-
-
 def complete(
     engine: Engine, paths: Sequence[Path], gains: Sequence[Tensor | None], decoding: Decoding
 ) -> list[Any]:
@@ -72,7 +65,7 @@ def tokenise_ask(engine: Engine, ask: Ask) -> Indices:
         raise PromptError(f"{ask.name}: {error}") from error
 
 
-def _effective(decoding: Decoding) -> Decoding:
+def effective(decoding: Decoding) -> Decoding:
     """Greedy decoding ignores the rest, so runs that differ only there are one run."""
     return decoding if decoding.temperature else Decoding(decoding.max_new_tokens)
 
@@ -97,8 +90,8 @@ class EngineSession(Runner):
     def stage(self, name: str, work: int) -> None:
         self.progress.stage(name, work)
 
-    def _execute(self, jobs: Sequence[Job]) -> Iterator[Any]:
-        return self.workers.execute(jobs) if self.workers and jobs else super().map(jobs)
+    def _execute(self, jobs: Iterable[Job]) -> Iterator[Any]:
+        return self.workers.execute(jobs) if self.workers else (job(self.engine) for job in jobs)
 
     def map(self, jobs: Sequence[Job]) -> Iterator[Any]:
         keys = [self._key(job.function, job.arguments) for job in jobs]
@@ -135,34 +128,40 @@ class EngineSession(Runner):
         rows: dict[Mask | None, int] = {}
         gains: list[Tensor | None] = []
         mask_keys: list[str] = []
-        missing: dict[Decoding, dict[str, Path]] = {}
-        for ask in asks:
-            if ask.mask not in rows:
-                rows[ask.mask] = len(gains)
-                gains.append(self.engine.gains_of(ask.mask))
-                mask_keys.append(key_of(gains[-1]))
-            row, tokens, decoding = rows[ask.mask], tokenise_ask(self.engine, ask), _effective(ask.decoding)
-            keys.append(self._key(tokens, mask_keys[row], decoding))
-            if keys[-1] not in self.store:
-                missing.setdefault(decoding, {})[keys[-1]] = Path(row, tokens)
-
-        # Batches are cut from sorted prompts and stored in order, so a resumed run forms the same ones.
-        jobs, job_keys = [], []
-        for decoding, wanted in missing.items():
-            names, paths = list(wanted), list(wanted.values())
-            for group in in_groups(paths, 131072 if self.on_gpu else 12288, 256, decoding.max_new_tokens):
-                batch = [paths[i] for i in group]
-                work = sum(
-                    len(b.tokens) + 4 - b.shared(a) for a, b in zip([None, *batch], batch, strict=False)
+        with closing(Backlog()) as backlog:
+            for ask in asks:
+                if ask.mask not in rows:
+                    rows[ask.mask] = len(gains)
+                    gains.append(self.engine.gains_of(ask.mask))
+                    mask_keys.append(key_of(gains[-1]))
+                row, tokens, decoding = (
+                    rows[ask.mask],
+                    tokenise_ask(self.engine, ask),
+                    effective(ask.decoding),
                 )
-                jobs.append(Job(complete, (batch, gains, decoding), work))
-                job_keys.append([names[i] for i in group])
-        self.stage(stage, sum(job.work for job in jobs))
-        for job, names, results in zip(jobs, job_keys, self._execute(jobs), strict=True):
-            self.store.update(dict(zip(names, results, strict=True)))
-            self.progress.advance(job.work)
-        self.progress.finish()
+                keys.append(self._key(tokens, mask_keys[row], decoding))
+                if keys[-1] not in self.store:
+                    backlog.add(keys[-1], decoding, Path(row, tokens))
+            self._complete(backlog, gains, stage)
         return [Answer(*self.store[key]) for key in keys]
+
+    def _complete(self, backlog: Backlog, gains: Sequence[Tensor | None], stage: str) -> None:
+        most_rows, sent = 131072 if self.on_gpu else 12288, deque[tuple[list[str], int]]()
+
+        def work(batch: list[Path]) -> int:
+            return sum(len(b.tokens) + 4 - b.shared(a) for a, b in zip([None, *batch], batch, strict=False))
+
+        def jobs() -> Iterator[Job]:
+            for decoding, keys, batch in backlog.batches(most_rows):
+                sent.append((keys, work(batch)))
+                yield Job(complete, (batch, gains, decoding))
+
+        self.stage(stage, sum(work(batch) for _, _, batch in backlog.batches(most_rows)))
+        for results in self._execute(jobs()):
+            keys, done = sent.popleft()
+            self.store.update(dict(zip(keys, results, strict=True)))
+            self.progress.advance(done)
+        self.progress.finish()
 
 
 class RemoteSession:
@@ -174,18 +173,17 @@ class RemoteSession:
 
     def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
         keys: list[str] = []
-        missing: dict[Decoding, dict[str, Any]] = {}
-        for ask in asks:
-            keys.append(key_of(self.identity, ask.prompt, _effective(ask.decoding)))
-            # A request that gave no text is asked again by the next run.
-            if keys[-1] not in self.store or self.store[keys[-1]][0] is None:
-                missing.setdefault(_effective(ask.decoding), {})[keys[-1]] = ask.prompt
-        self.progress.stage(stage, sum(map(len, missing.values())))
-        for decoding, wanted in missing.items():
-            names = list(wanted)
-            for index, reply in self.model.stream(list(wanted.values()), decoding):
-                self.store.update({names[index]: list(vars(reply).values())})
-                self.progress.advance(1)
+        with closing(Backlog()) as backlog:
+            for ask in asks:
+                keys.append(key_of(self.identity, ask.prompt, effective(ask.decoding)))
+                # A request that gave no text is asked again by the next run.
+                if keys[-1] not in self.store or self.store[keys[-1]][0] is None:
+                    backlog.add(keys[-1], effective(ask.decoding), ask.prompt)
+            self.progress.stage(stage, len(backlog))
+            for decoding, names, prompts in backlog.requests():
+                for index, reply in self.model.stream(prompts, decoding):
+                    self.store.update({names[index]: list(vars(reply).values())})
+                    self.progress.advance(1)
         self.progress.finish()
         return [Answer(*self.store[key]) for key in keys]
 
@@ -195,17 +193,23 @@ Session = EngineSession | RemoteSession
 
 @contextmanager
 def open_session(
-    model: Model, store: Store, progress: bool = False, workers: Workers | None = None
+    model: Model, store: Store, progress: bool = False, ray: Cluster | str | None = None
 ) -> Iterator[Session]:
-    """A model's name or folder stands for an engine with the default device and dtype."""
+    """A model's name or folder stands for an engine with the default device and dtype.
+
+    Given an address as `ray`, the workers take after an engine in device, dtype and backend.
+    """
     bars = Progress(progress)
     try:
         if isinstance(model, RemoteModel):
             yield RemoteSession(model, store, bars)
-        else:
-            yield EngineSession(
-                model if isinstance(model, Engine) else Engine(Checkpoint(model)), store, bars, workers
-            )
+            return
+        if isinstance(ray, str):
+            like = (model.device.type, model.dtype, model.backend) if isinstance(model, Engine) else ()
+            ray = Cluster(ray, *like)
+        engine = model if isinstance(model, Engine) else Engine(Checkpoint(model), "cpu" if ray else "auto")
+        with ray.workers(cast(Checkpoint, engine.checkpoint)) if ray else nullcontext() as workers:
+            yield EngineSession(engine, store, bars, workers)
     finally:
         bars.finish(complete=False)
 

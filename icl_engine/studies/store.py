@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -18,6 +19,7 @@ from icl_engine.errors import StorageError
 from icl_engine.files import PathLike, write_file
 
 FORMAT_VERSION = 1
+_LEFT_BY_A_KILL = re.compile(r"\..+\.(jsonl?|html|yaml|safetensors)\.\d+\.partial")  # see files.replacing
 
 
 def key_of(*parts: Any) -> str:
@@ -78,21 +80,30 @@ class Store:
 
 
 @contextmanager
+def hold_folder(folder: Path) -> Iterator[None]:
+    """For this process alone. The hold ends with the process, however that ends."""
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / ".lock", timeout=0))
+        except Timeout as error:
+            raise StorageError(f"another process is using the run folder {folder}") from error
+        except OSError as error:
+            raise StorageError(f"cannot use {folder} as a run folder: {error.strerror}") from error
+        for path in folder.iterdir():
+            if _LEFT_BY_A_KILL.fullmatch(path.name):
+                path.unlink()
+        yield
+
+
+@contextmanager
 def open_store(out: PathLike | None) -> Iterator[Store]:
-    """Hold the run folder `out` for this process alone. The hold ends with the process, however that ends."""
+    """The store in the run folder `out`, which is held meanwhile."""
     folder = None if out is None else Path(out).expanduser()
     path = folder / "store.sqlite" if folder else ":memory:"
     with ExitStack() as stack:
         if folder:
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(folder / ".lock", timeout=0))
-            except Timeout as error:
-                raise StorageError(f"another process is using the run folder {folder}") from error
-            except OSError as error:
-                raise StorageError(f"cannot use {folder} as a run folder: {error.strerror}") from error
-            for left_by_a_kill in folder.glob(".*.partial"):
-                left_by_a_kill.unlink()
+            stack.enter_context(hold_folder(folder))
         try:
             database = stack.enter_context(closing(sqlite3.connect(path)))
             (version,) = database.execute("PRAGMA user_version").fetchone()

@@ -1,0 +1,260 @@
+"""The study file format: tasks by models by conditions, and the figures that a paper gives for them."""
+
+from collections.abc import Mapping
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    StrictInt,
+    model_validator,
+)
+
+from icl_engine.errors import ArgumentError, TaskError
+from icl_engine.studies.conditions import CompareOptions
+from icl_engine.studies.methods import GRIDS, AmplifyOptions
+from icl_engine.studies.remote import RemoteModel
+from icl_engine.tasks.documents import read_document, suggestion
+from icl_engine.tasks.task_file import Text, Word, Words
+
+BUILTIN_FOLDER = Path(__file__).with_name("builtin")
+
+Item = TypeVar("Item")
+Several = Annotated[
+    tuple[Item, ...],
+    Field(min_length=1),
+    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
+]
+Distinct = AfterValidator(lambda values: tuple(dict.fromkeys(values)))
+Numbers = Annotated[Several[StrictInt], Distinct]
+Rows = Annotated[StrictInt | None, BeforeValidator(lambda value: None if value == "all" else value)]
+Measure = Literal[
+    "accuracy", "gain", "label_space", "format", "discrimination", "isif", "new_isif", "r2r", "w2w", "w2r", "r2w"
+]  # fmt: skip
+
+
+def _short_for(key: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class TaskEntry(_Section):
+    task: Word
+    name: Word | None = None
+    input: Words = ()
+    answer: Word | None = None
+    instruction: Text | None = None
+    encoding: str = "utf-8"
+
+
+class ModelEntry(_Section):
+    model: Word
+    name: Word | None = None
+    placement: Word | None = None
+    without: Words = ()  # tasks
+    api_base: Word | None = None
+    api: Word | None = None
+    api_key_env: Word | None = None
+    concurrency: StrictInt | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name or self.model
+
+    def remote(self) -> RemoteModel | None:
+        keys = ("api_base", "api", "api_key_env", "concurrency")
+        options = {key: value for key in keys if (value := getattr(self, key)) is not None}
+        if options and not self.api_base:
+            raise ArgumentError(f"{next(iter(options))} needs api_base, the address of the server")
+        return RemoteModel(self.model, **options) if options else None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.remote()
+        CompareOptions(placement=self.placement)
+        return self
+
+
+class Amplify(_Section):
+    methods: Annotated[Several[Word], Distinct] = (AmplifyOptions.method,)
+    shots: Numbers = (AmplifyOptions.shots,)
+    seeds: Numbers | None = None
+    train: Rows = AmplifyOptions.train
+    test: Rows = AmplifyOptions.test
+    search: Word | None = None
+    ps: Several[float] | None = None
+    alphas: Several[float] | None = None
+    statistic: Word | None = None
+    weight: Word | None = None
+
+    def options(self, seed: int) -> list[AmplifyOptions]:
+        """One for each run. An option goes to the methods that take it."""
+        takers = dict.fromkeys(("search", "ps", "alphas"), tuple(GRIDS))
+        takers |= dict.fromkeys(("statistic", "weight"), ("final-word", "cgvst"))
+        given = {key: value for key in takers if (value := getattr(self, key)) is not None}
+        runs = [
+            AmplifyOptions(
+                method=method,
+                shots=shots,
+                seed=each_seed,
+                train=self.train,
+                test=self.test,
+                **{key: value for key, value in given.items() if method in takers[key]},
+            )
+            for shots, each_seed, method in product(self.shots, self.seeds or [seed], self.methods)
+        ]
+        for key in given:
+            if not set(takers[key]) & set(self.methods):
+                raise ArgumentError(f"none of the methods takes {key}; it is for {', '.join(takers[key])}")
+        return runs
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.options(0)
+        return self
+
+
+class Decompose(_Section):
+    settings: Several[Word] = tuple(CompareOptions.settings)
+    demos: Several[Word] = tuple(CompareOptions.demos)
+    shots: Numbers = tuple(CompareOptions.shots)
+    seeds: Numbers | None = None
+    styles: Several[Word] = tuple(CompareOptions.styles)
+    test: Rows = None
+    train: Rows = None
+    encoder: Word = CompareOptions.encoder
+    placement: Word | None = None
+    max_new_tokens: StrictInt | None = None
+    temperature: float = CompareOptions.temperature
+    top_k: StrictInt = CompareOptions.top_k
+    top_p: float = CompareOptions.top_p
+    rewrites: Word | None = None
+    rewriter: Annotated[ModelEntry, _short_for("model")] | None = None
+
+    def options(self, seed: int) -> CompareOptions:
+        return CompareOptions(**self.model_dump(exclude={"rewriter"}), seed=seed)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.options(0)
+        return self
+
+
+class PaperTable(_Section):
+    source: Word
+    measure: Measure
+    columns: Words  # tasks, and "mean" or "total" for the figure over them
+    percent: dict[Word, dict[Word, Several[FiniteFloat | None]]]  # by model and condition
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for model, rows in self.percent.items():
+            for condition, values in rows.items():
+                if len(values) != len(self.columns):
+                    raise ValueError(
+                        f"{condition} of {model} has {len(values)} figures for {len(self.columns)} columns"
+                    )
+        return self
+
+
+class Paper(_Section):
+    title: Word
+    note: Text = ""
+    tables: tuple[PaperTable, ...] = ()
+
+
+class StudyFile(_Section):
+    version: int = Field(default=1, ge=1, le=1)
+    name: Word | None = None
+    about: Text = ""
+    seed: StrictInt = Field(default=0, ge=0)
+    tasks: Several[Annotated[TaskEntry, _short_for("task")]]
+    models: Several[Annotated[ModelEntry, _short_for("model")]]
+    amplify: Amplify | None = None
+    decompose: Decompose | None = None
+    paper: Paper | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.amplify or self.decompose):
+            raise ValueError("a study needs `amplify` or `decompose`; `decompose: {}` takes the defaults")
+        return self
+
+    def changed(self, models: list[ModelEntry], seed: int | None, options: Mapping[str, Any]) -> Self:
+        """With the command line's choices. A model that the study has keeps what the study says of it."""
+        changes: dict[str, Any] = {} if seed is None else {"seed": seed}
+        if models:
+            own = {name: entry for entry in self.models for name in (entry.model, entry.label)}
+            changes["models"] = tuple(
+                own.get(entry.model, entry).model_copy(
+                    update=entry.model_dump(exclude={"model"}, exclude_unset=True)
+                )
+                for entry in models
+            )
+        taken: set[str] = set()
+        for name in ("amplify", "decompose"):
+            if section := getattr(self, name):
+                update = {key: value for key, value in options.items() if key in type(section).model_fields}
+                taken |= set(update)
+                if models and name == "decompose":
+                    update["rewriter"] = None
+                changes[name] = section.model_copy(update=update)
+        for key in options.keys() - taken:
+            raise ArgumentError(
+                f"--{key.replace('_', '-')} is for an experiment that this study does not have"
+            )
+        return self.model_copy(update=changes)
+
+
+def builtin_studies() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUILTIN_FOLDER.glob("*.yaml"))}
+
+
+def read_study(name_or_file: str) -> StudyFile:
+    """Paths in the result no longer depend on where the file lies."""
+    builtin = builtin_studies()
+    path = builtin.get(name_or_file) or Path(name_or_file).expanduser()
+    if not path.is_file():
+        if path.suffix or len(path.parts) > 1:
+            raise TaskError(f"there is no file {path}")
+        raise TaskError(
+            f"{name_or_file!r} is neither a file nor a built-in study; {suggestion(name_or_file, builtin)}"
+        )
+    study = read_document(path, StudyFile)
+
+    def beside(name: str) -> str:
+        return str((path.parent / Path(name).expanduser()).resolve())
+
+    def folder(name: str) -> str:
+        return beside(name) if name.startswith(".") or Path(beside(name)).is_dir() else name
+
+    def placed(entry: ModelEntry) -> ModelEntry:
+        model = entry.model if entry.api_base else folder(entry.model)
+        return entry.model_copy(update={"model": model, "name": entry.label})
+
+    changes: dict[str, Any] = {
+        "name": study.name or path.stem,
+        "models": tuple(map(placed, study.models)),
+        "tasks": tuple(  # a built-in task's name has no suffix
+            entry.model_copy(update={"task": beside(entry.task)}) if Path(entry.task).suffix else entry
+            for entry in study.tasks
+        ),
+    }
+    if section := study.decompose:
+        changes["decompose"] = section.model_copy(
+            update={
+                "encoder": folder(section.encoder),
+                "rewrites": section.rewrites and beside(section.rewrites),
+                "rewriter": section.rewriter and placed(section.rewriter),
+            }
+        )
+    return study.model_copy(update=changes)
