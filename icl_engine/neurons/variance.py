@@ -9,7 +9,7 @@ from torch import Tensor
 from icl_engine.model.backends import choose_ops
 from icl_engine.model.config import Config
 from icl_engine.model.reference import Moments, ReferenceOps
-from icl_engine.model.tape import Tape
+from icl_engine.model.tape import Tape, saved_per_row
 from icl_engine.neurons.targets import Target, loss_and_gradient, trees
 from icl_engine.runtime import memory
 from icl_engine.runtime.engine import Engine
@@ -51,7 +51,9 @@ def abs_sum_shard(engine: Engine, targets: Sequence[Target], weight: str) -> Sta
 
 
 def variance_shard(engine: Engine, targets: Sequence[Target], first: int, stop: int, weight: str) -> State:
-    mean = torch.zeros(stop - first, engine.config.neurons, engine.config.hidden, device=engine.device)
+    with engine.computing() as decoder:
+        decoder.release()
+        mean = torch.zeros(stop - first, engine.config.neurons, engine.config.hidden, device=engine.device)
     state = {"mean": mean, "squares": mean.new_zeros(mean.shape[:2]), "count": torch.tensor(0)}
     moments = _unstack(state)
     for layer, grad, x in weight_gradients(engine, targets, range(first, stop), weight):
@@ -79,18 +81,22 @@ def group_size(config: Config, budget: int, copies: int) -> int:
     return max(1, min(config.layers, budget // 2 // (copies * config.neurons * config.hidden * 4)))
 
 
-def plan_groups(engine: Engine, copies: int) -> int:
+def plan_groups(engine: Engine, copies: int, longest: int) -> int:
     with engine.computing() as decoder:
         decoder.release()
-        # Each further group repeats the backward pass, and a CPU has less time to spare than memory.
-        budget = memory.working_bytes(engine.ops) * (1 if engine.device.type == "cuda" else 4)
-        return group_size(engine.config, budget, copies)
+        budget = memory.working_bytes(engine.ops)
+        if engine.device.type == "cpu":
+            # Each further group repeats the backward pass, and a CPU has less time to spare than memory.
+            return group_size(engine.config, 4 * budget, copies)
+        tape = longest * saved_per_row(engine.config) * engine.ops.dtype.itemsize  # may be over its half
+        return group_size(engine.config, min(budget, 2 * (budget - tape)), copies)
 
 
 def variance_scores(runner: Runner, shards: Sequence[Sequence[Target]], weight: str, name: str) -> Tensor:
     """The population variance over prompts, summed over the hidden axis."""
     layers = runner.engine.config.layers
-    size = runner.run(Job(plan_groups, (min(2, len(shards)),), 0))  # a merge holds two states
+    longest = max(len(target.tokens) for shard in shards for target in shard)
+    size = runner.run(Job(plan_groups, (min(2, len(shards)), longest), 0))  # a merge holds two states
     groups = [
         [
             Job(variance_shard, (shard, first, min(layers, first + size), weight), len(shard))

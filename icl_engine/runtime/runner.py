@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 from icl_engine.runtime.engine import Engine
@@ -38,7 +37,11 @@ class Runner:
         self, jobs: Sequence[Job], merge: Callable[[Any, Any], Any], finish: Callable[[Any], Any]
     ) -> Any:
         """For results too large to keep: merge them in order, and give what `finish` makes of the whole."""
-        return finish(reduce(merge, self.map(jobs)))
+        results = self.map(jobs)
+        state = next(results)
+        for _ in jobs[1:]:  # not `reduce`, which holds the last result while the next is made
+            state = merge(state, next(results))
+        return finish(state)
 
     def run(self, job: Job) -> Any:
         (result,) = self.map([job])
