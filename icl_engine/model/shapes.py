@@ -1,6 +1,7 @@
 """Random weights in the shape of a known model, for measuring speed with no download."""
 
 import zlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,10 +40,9 @@ def shape_config(shape: str, layers: int | None = None) -> Any:
 class RandomCheckpoint:
     """Stands in for a Checkpoint. A tensor's values follow from its name, so a peer can load the same."""
 
-    folder = None
-
-    def __init__(self, name: str, config: Config, device: torch.device) -> None:
-        self.name, self.config, self.device = name, config, device
+    def __init__(self, name: str, config: Config, device: torch.device, folder: Path | None = None) -> None:
+        """`folder` holds a tokenizer."""
+        self.name, self.config, self.device, self.folder = name, config, device, folder
         self.fingerprint = self.digest = f"random {name} of {config.layers} layers on {device.type}"
         self.end_tokens: list[int] = []
 

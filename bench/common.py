@@ -1,0 +1,32 @@
+"""The flags and the output that the CPU benchmarks share."""
+
+import argparse
+import json
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from icl_engine.benchmark.models import open_setup
+from icl_engine.benchmark.workloads import Setup
+from icl_engine.cli import options
+from icl_engine.files import write_file
+
+
+def parser_for(description: str | None, prompts: int = 96) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    options.add_task_options(parser, "sample")
+    options.add_model_options(parser)
+    parser.add_argument("--shape", help="random weights in place of --model")
+    parser.add_argument("--prompts", type=int, default=prompts)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write the results as JSON")
+    return parser
+
+
+def setup_from(args: argparse.Namespace) -> AbstractContextManager[Setup]:
+    return open_setup(options.task_from(args), args.model, args.shape, None, args.device, args.dtype)
+
+
+def save(path: Path | None, data: Any) -> None:
+    if path:
+        write_file(path, json.dumps(data, indent=1) + "\n")

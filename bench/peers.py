@@ -1,0 +1,164 @@
+"""The engine beside its strongest peers. Folding a mask into a peer's weights is not timed."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from http.client import HTTPConnection
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from urllib.parse import urlsplit
+
+import torch
+from common import parser_for, save, setup_from
+from torch import Tensor
+
+from icl_engine.benchmark.baseline import before_end
+from icl_engine.benchmark.machine import measure
+from icl_engine.benchmark.suite import describe, time_workload
+from icl_engine.benchmark.workloads import NEAR_TIE, WORKLOADS, Generation, GridCell, Peer
+from icl_engine.cli.options import comma_list
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.step import Indices
+from icl_engine.neurons.export import export
+from icl_engine.report.speed import print_speed
+from icl_engine.studies.progress import Progress
+
+SLOTS = (8, 32)  # llama.cpp's parallel requests: each is tried, and the faster kept
+
+
+class LlamaCpp:
+    name = "llama.cpp"
+
+    def __init__(self, url: str, slots: int, ends: Sequence[int]) -> None:
+        self.address, self.slots, self.ends = urlsplit(url).netloc, slots, ends
+
+    def generate(
+        self, prompts: Sequence[Indices], max_new_tokens: int, gains: Tensor | None
+    ) -> list[list[int]]:
+        settings = {
+            "n_predict": max_new_tokens,
+            "temperature": 0,
+            "top_k": 1,
+            "cache_prompt": True,
+            "return_tokens": True,
+        }
+
+        def ask(prompt: Indices) -> list[int]:
+            connection = HTTPConnection(self.address)
+            connection.request("POST", "/completion", json.dumps(settings | {"prompt": prompt.tolist()}))
+            return before_end(json.load(connection.getresponse())["tokens"], self.ends)
+
+        with ThreadPoolExecutor(self.slots) as pool:
+            return list(pool.map(ask, prompts))
+
+
+@contextmanager
+def llama_cpp(work: Generation) -> Iterator[Peer]:
+    from llama_cpp import serve, write_gguf
+
+    work.near_tie = NEAR_TIE["float16"]  # of its keys and values
+    longest = max(map(len, work.prompts)) + work.max_new_tokens
+
+    @contextmanager
+    def server(model: Path, slots: int) -> Iterator[Peer]:
+        # No cache beyond the slots: it would answer a later round from an earlier one.
+        flags = f"-np {slots} -c {slots * longest} -t {torch.get_num_threads()} -fa on -kvu --cache-ram 0"
+        with serve(model, *flags.split()) as url:
+            yield LlamaCpp(url, slots, work.engine.end_tokens)
+
+    with TemporaryDirectory() as scratch:
+        model = write_gguf(work.engine.name, Path(scratch) / "model.gguf", work.gains)
+
+        def seconds(slots: int) -> float:
+            with server(model, slots) as peer:
+                return measure(lambda: work.theirs(peer), work.engine.device).seconds
+
+        with server(model, min(SLOTS, key=seconds)) as peer:
+            yield peer
+
+
+class Vllm:
+    """Not yet run: it needs a GPU."""
+
+    name = "vLLM"
+
+    def __init__(self, model: str, work: Generation) -> None:
+        from vllm import LLM
+
+        self.ends, longest = work.engine.end_tokens, max(map(len, work.prompts)) + work.max_new_tokens
+        self.server = LLM(
+            model,
+            dtype=work.engine.dtype,
+            enable_prefix_caching=True,
+            max_model_len=longest,
+            gpu_memory_utilization=0.35,
+        )
+
+    def generate(
+        self, prompts: Sequence[Indices], max_new_tokens: int, gains: Tensor | None
+    ) -> list[list[int]]:
+        from vllm import SamplingParams
+
+        self.server.reset_prefix_cache()
+        settings = SamplingParams(
+            temperature=0, max_tokens=max_new_tokens, stop_token_ids=self.ends, detokenize=False
+        )
+        made = self.server.generate(
+            [{"prompt_token_ids": each.tolist()} for each in prompts], settings, use_tqdm=False
+        )
+        return [before_end(list(each.outputs[0].token_ids), self.ends) for each in made]
+
+
+@contextmanager
+def vllm(work: Generation) -> Iterator[Peer]:
+    with TemporaryDirectory() as scratch:
+        if work.mask:
+            export(work.mask, Checkpoint(work.engine.name), scratch, "checkpoint")
+        yield Vllm(scratch if work.mask else work.engine.name, work)
+
+
+PEERS: dict[str, Callable[[Generation], AbstractContextManager[Peer]]] = {
+    "transformers": lambda work: nullcontext(work.baseline),
+    "llama.cpp": llama_cpp,
+    "vllm": vllm,
+}
+
+
+def fewest_tokens(cell: GridCell) -> int:
+    """That give the score of full decoding, which only hindsight can know. 2 is a label and the end of the turn."""
+    responses = Generation.ours(cell)
+    counts = range(2, cell.max_new_tokens + 1)
+    return next(
+        n for n in counts if cell.accuracy([each[:n] for each in responses]) == cell.accuracy(responses)
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument(
+        "--peers", type=comma_list(str), default=["transformers", "llama.cpp"], help=", ".join(PEERS)
+    )
+    parser.add_argument("--workloads", type=comma_list(str), default=["grid", "shared", "generation"])
+    args, results = parser.parse_args(argv), []
+    if "scoring" in args.workloads:
+        parser.error("these peers cannot score neurons")
+    with setup_from(args) as setup:
+        for peer_name in args.peers:
+            for name in args.workloads:
+                work = WORKLOADS[name](setup, args.prompts)
+                if isinstance(work, GridCell):
+                    work.max_new_tokens = fewest_tokens(work)
+                elif peer_name == "transformers":
+                    continue  # the same as in `icl-engine bench`
+                with PEERS[peer_name](work) as peer:
+                    results.append(
+                        {"workload": name} | time_workload(work, peer, args.rounds, Progress(False))
+                    )
+        data = describe(setup, results)
+    print_speed(data)
+    save(args.save, data)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Speed on this machine, beside a peer that does the same work."""

@@ -1,0 +1,89 @@
+"""transformers with hooks: how this work is done without the engine."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.initialization import no_init_weights
+
+from icl_engine.model.step import Indices
+from icl_engine.neurons.targets import Target
+from icl_engine.runtime.engine import Engine
+
+BATCH = 32
+
+
+class Transformers:
+    name = "transformers"
+
+    def __init__(self, engine: Engine, config: Any) -> None:
+        """The engine's weights, dtype and device, in the model that a transformers config describes."""
+        self.device, self.ends = engine.device, engine.end_tokens
+        with no_init_weights(), self.device:
+            self.model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, engine.dtype))
+        self.model.eval().requires_grad_(False).tie_weights()
+        for name, parameter in self.model.named_parameters():
+            parameter.copy_(engine.checkpoint.tensor(name, *parameter.shape))
+        self.weight_bytes = sum(parameter.nbytes for parameter in self.model.parameters())
+
+    @contextmanager
+    def _hooked(self, gains: Tensor | None) -> Iterator[None]:
+        with ExitStack() as hooks:
+            rows = () if gains is None else gains.to(self.device, self.model.dtype)
+            for layer, row in zip(self.model.model.layers, rows, strict=False):
+                hooks.enter_context(
+                    layer.mlp.down_proj.register_forward_pre_hook(lambda _, args, row=row: args[0] * row)
+                )
+            yield
+
+    def generate(
+        self, prompts: Sequence[Indices], max_new_tokens: int, gains: Tensor | None
+    ) -> list[list[int]]:
+        """Greedy, in batches sorted by length. Each response stops before its end-of-turn token."""
+        made: dict[int, list[int]] = {}
+        settings = GenerationConfig(
+            max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=self.ends, pad_token_id=self.ends[0]
+        )
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+        for batch in (order[first : first + BATCH] for first in range(0, len(order), BATCH)):
+            rows = [torch.tensor(prompts[index], dtype=torch.long, device=self.device) for index in batch]
+            ids = torch.nn.utils.rnn.pad_sequence(
+                rows, batch_first=True, padding_value=-1, padding_side="left"
+            )
+            with self._hooked(gains), torch.inference_mode():
+                output = self.model.generate(
+                    ids.clamp_min(0), attention_mask=(ids >= 0).long(), generation_config=settings
+                )
+            made |= zip(batch, output[:, ids.shape[1] :].tolist(), strict=True)
+        return [before_end(made[index], self.ends) for index in range(len(prompts))]
+
+    def next_logits(self, tokens: Sequence[int], gains: Tensor | None) -> Tensor:
+        with self._hooked(gains), torch.inference_mode():
+            return (
+                self.model(torch.tensor([tokens], device=self.device), logits_to_keep=1).logits[0, 0].float()
+            )
+
+    def variance_scores(self, targets: Sequence[Target]) -> Tensor:
+        """One backward pass a prompt, to the gate weights alone, and Welford's update."""
+        gates = [layer.mlp.gate_proj.weight.requires_grad_() for layer in self.model.model.layers]
+        means = [torch.zeros_like(gate, dtype=torch.float32) for gate in gates]
+        squares = torch.zeros(len(gates), len(gates[0]), device=self.device)
+        for count, target in enumerate(targets, 1):
+            tokens, at = (
+                torch.tensor(each, device=self.device).long() for each in (target.tokens, target.predicted)
+            )
+            logits = self.model(tokens[None, : at[-1]], logits_to_keep=at - 1, use_cache=False).logits[0]
+            loss = torch.nn.functional.cross_entropy(logits.float(), tokens[at], reduction="sum")
+            for mean, total, gradient in zip(means, squares, torch.autograd.grad(loss, gates), strict=True):
+                change = gradient.float().sub_(mean)
+                mean.add_(change, alpha=1 / count)
+                total += change.norm(dim=1).square() * (1 - 1 / count)
+        self.model.requires_grad_(False)
+        return squares.cpu() / len(targets)
+
+
+def before_end(tokens: list[int], ends: Sequence[int]) -> list[int]:
+    return tokens[: next((at for at, token in enumerate(tokens) if token in ends), None)]

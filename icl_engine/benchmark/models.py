@@ -1,0 +1,86 @@
+"""The engine and the baseline on the same weights: a real model's, or random ones of a named shape."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from icl_engine.benchmark.baseline import Transformers
+from icl_engine.benchmark.machine import free_bytes
+from icl_engine.benchmark.workloads import RETRIEVAL_POOL, Setup
+from icl_engine.errors import ModelError
+from icl_engine.model.backends import choose_device
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.config import read_config
+from icl_engine.model.shapes import RandomCheckpoint, shape_config
+from icl_engine.runtime.engine import Engine
+from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.sampling import take
+from icl_engine.tasks.task import Task
+
+_TEMPLATE = (
+    "{% for m in messages %}<s> {{ m.role }} {{ m.content }} </s> {% endfor %}"
+    "{% if add_generation_prompt %}<s> assistant{% endif %}"
+)
+
+
+@contextmanager
+def open_setup(
+    task: Task,
+    model: str,
+    shape: str | None = None,
+    layers: int | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+) -> Iterator[Setup]:
+    """With a `shape`, nothing is downloaded."""
+    task = replace(task, train=take(task.train, RETRIEVAL_POOL, 0))
+    with TemporaryDirectory() as scratch:
+        checkpoint: Checkpoint | RandomCheckpoint
+        if shape:
+            config, folder = shape_config(shape, layers), Path(scratch)
+            config.save_pretrained(folder)
+            _word_tokenizer(task, config.vocab_size).save_pretrained(folder)
+            checkpoint = RandomCheckpoint(shape, read_config(folder, shape), choose_device(device), folder)
+        else:
+            checkpoint = Checkpoint(model)
+            config = AutoConfig.from_pretrained(checkpoint.folder)
+        engine = Engine(checkpoint, device, dtype)
+        _check_room(engine)
+        yield Setup(engine, Transformers(engine, config), task, None if shape else Retriever())
+
+
+def _word_tokenizer(task: Task, size: int) -> PreTrainedTokenizerFast:
+    """One token a word, and a word for every token."""
+    split = pre_tokenizers.Whitespace()
+    text = " ".join(["assistant", *task.labels, task.instruction, *(example.text for example in task.test)])
+    words = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(word for word, _ in split.pre_tokenize_str(text)),
+        *map(str, range(size)),
+    ]
+    tokenizer = Tokenizer(
+        models.WordLevel({word: at for at, word in enumerate(list(dict.fromkeys(words))[:size])}, "<unk>")
+    )
+    tokenizer.pre_tokenizer = split
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE
+    )
+
+
+def _check_room(engine: Engine) -> None:
+    config = engine.config
+    weights = config.layers * config.layer_weights + 2 * config.vocab * config.hidden
+    needed, free = weights * (2 + getattr(torch, engine.dtype).itemsize), free_bytes(engine.device)
+    if needed > free:
+        raise ModelError(
+            f"the engine and transformers together need {needed / 2**30:.0f} GiB for the weights of {engine.name}, "
+            f"and {free / 2**30:.0f} GiB are free; try --shape with --layers"
+        )

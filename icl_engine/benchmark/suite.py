@@ -1,0 +1,93 @@
+"""Checking and timing workloads, the two sides in turn."""
+
+from collections.abc import Sequence
+from functools import partial
+from statistics import median
+from typing import Any
+
+from icl_engine.benchmark import machine
+from icl_engine.benchmark.workloads import WORKLOADS, Generation, Peer, Setup
+from icl_engine.runtime.engine import Engine
+from icl_engine.studies.progress import Progress
+from icl_engine.studies.results import header
+
+CHECK_PROMPTS = 3
+
+
+def weight_bytes(engine: Engine) -> int:
+    model = engine.decoder.model
+    weights = [
+        model.embedding,
+        model.head,
+        *(each for layer in model.layers for each in vars(layer).values()),
+    ]
+    return sum({id(weight): getattr(weight, "panels", weight).nbytes for weight in weights}.values())
+
+
+def time_workload(work: Generation, peer: Peer, rounds: int, progress: Progress) -> dict[str, Any]:
+    """Medians over the rounds. Every timed output is checked too."""
+    engine, decoder = work.engine, work.engine.decoder
+    ours, theirs, rates, near_ties = [], [], [], 0
+    for _ in range(rounds):
+        if engine.device.type == "cpu":
+            decoder.release()  # so that its KV memory counts
+        rate, rows, outputs = machine.matrix_rate(engine), decoder.rows_computed, decoder.outputs_computed
+        ours.append(machine.measure(work.ours, engine.device))
+        flops = work.flops(decoder.rows_computed - rows, decoder.outputs_computed - outputs)
+        rates.append((rate + machine.matrix_rate(engine)) / 2)  # before and after: shared machines drift
+        cache = decoder.cache.nbytes if engine.device.type == "cuda" and decoder.cache is not None else 0
+        theirs.append(machine.measure(partial(work.theirs, peer), engine.device))
+        near_ties = max(near_ties, work.check(ours[-1].output, theirs[-1].output))
+        progress.advance(1)
+    seconds = median(run.seconds for run in ours)
+    ratios = [other.seconds / run.seconds for run, other in zip(ours, theirs, strict=True)]
+    return {
+        "peer": peer.name,
+        "examples": len(work.prompts),
+        "max_new_tokens": work.max_new_tokens,
+        "seconds": [run.seconds for run in ours],
+        "peer_seconds": [run.seconds for run in theirs],
+        "examples_per_second": len(work.prompts) / seconds,
+        "tokens_per_second": work.tokens(ours[0].output) / seconds,
+        "peak_bytes": weight_bytes(engine) + cache + max(run.working_bytes for run in ours),
+        "peer_peak_bytes": work.baseline.weight_bytes + max(run.working_bytes for run in theirs)
+        if peer is work.baseline
+        else None,
+        "matrix_rate": median(rates),
+        "matrix_share": median(flops / run.seconds / rate for run, rate in zip(ours, rates, strict=True)),
+        "ratio": median(ratios),
+        "ratio_range": [min(ratios), max(ratios)],
+        "near_ties": near_ties,
+    }
+
+
+def describe(setup: Setup, results: list[dict[str, Any]]) -> dict[str, Any]:
+    engine = setup.engine
+    return header("bench") | {
+        "model": engine.name,
+        "layers": engine.config.layers,
+        "task": setup.task.name,
+        "backend": engine.backend,
+        "dtype": engine.dtype,
+        "machine": machine.describe(engine.device),
+        "results": results,
+    }
+
+
+def run_suite(
+    setup: Setup, names: Sequence[str], prompts: int, rounds: int, shown: bool = False
+) -> dict[str, Any]:
+    progress, results = Progress(shown), []
+    progress.stage("Checking that the outputs agree", len(names))
+    for name in names:  # on a few prompts, which warms both sides up as well
+        trial = WORKLOADS[name](setup, CHECK_PROMPTS)
+        trial.check(trial.ours(), trial.theirs(setup.baseline))
+        progress.advance(1)
+    progress.stage("Timing", len(names) * rounds)
+    for name in names:
+        work = WORKLOADS[name](setup, prompts)
+        if setup.engine.device.type == "cuda":
+            work.ours()  # kernels are compiled, and graphs captured, for each size
+        results.append({"workload": name} | time_workload(work, setup.baseline, rounds, progress))
+    progress.finish()
+    return describe(setup, results)

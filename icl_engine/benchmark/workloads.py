@@ -1,0 +1,191 @@
+"""The work that is timed, on the engine and on a peer, and how their outputs are held together."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from icl_engine.analysis.matching import exact_match
+from icl_engine.benchmark.baseline import Transformers
+from icl_engine.errors import ModelError
+from icl_engine.model.step import Indices
+from icl_engine.neurons.grid import grid_search
+from icl_engine.neurons.mask import Mask
+from icl_engine.neurons.scores import neuron_scores
+from icl_engine.neurons.targets import template_targets
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.tree import Path, PrefixTree
+from icl_engine.studies.methods import chats
+from icl_engine.tasks.demonstrations import choose_demonstrations
+from icl_engine.tasks.prompts import build_prompt
+from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.sampling import take
+from icl_engine.tasks.task import Example, Task
+
+SHOTS, NEW_TOKENS, LONG_TOKENS = 5, 20, 128
+CELL = (0.1, 1.1)
+RETRIEVAL_POOL = 1000  # training rows: embedding them is not what is timed
+# By dtype: how close two logits must be for either to win, and how far scores may differ.
+NEAR_TIE = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5}
+SCORE_ERROR = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.25}
+
+
+class Peer(Protocol):
+    name: str
+
+    def generate(
+        self, prompts: Sequence[Indices], max_new_tokens: int, gains: Tensor | None
+    ) -> list[list[int]]: ...
+
+
+@dataclass(frozen=True)
+class Setup:
+    engine: Engine
+    baseline: Transformers
+    task: Task
+    retriever: Retriever | None  # with none, each query draws its own demonstrations at random
+
+    def queries(self, count: int) -> Sequence[Example]:
+        return take(self.task.test, count, 0)
+
+
+def disagreement(what: str) -> ModelError:
+    return ModelError(f"the engine and its peer disagree on {what}, so their times mean nothing")
+
+
+class Generation:
+    def __init__(
+        self, setup: Setup, prompts: Sequence[Any], max_new_tokens: int = NEW_TOKENS, mask: Mask | None = None
+    ) -> None:
+        self.engine, self.baseline = setup.engine, setup.baseline
+        self.prompts, self.max_new_tokens, self.mask = setup.engine.tokenise(prompts), max_new_tokens, mask
+        self.gains, self.near_tie = None if mask is None else mask.gains, NEAR_TIE[self.engine.dtype]
+
+    def ours(self) -> Any:
+        return [each.token_ids for each in self.engine.generate(self.prompts, self.max_new_tokens, self.mask)]
+
+    def theirs(self, peer: Peer) -> Any:
+        return peer.generate(self.prompts, self.max_new_tokens, self.gains)
+
+    def check(self, ours: Any, theirs: Any) -> int:
+        """How many responses differ. Each must do so at a near tie in transformers' logits."""
+        differing = [index for index, response in enumerate(ours) if response != theirs[index]]
+        for index in differing:
+            pairs = list(zip([*ours[index], None], [*theirs[index], None], strict=False))
+            at = next(at for at, (mine, other) in enumerate(pairs) if mine != other)
+            logits = self.baseline.next_logits([*self.prompts[index].tolist(), *ours[index][:at]], self.gains)
+            mine, other = (
+                logits[self.engine.end_tokens if token is None else [token]].max() for token in pairs[at]
+            )
+            if not abs(mine - other) <= self.near_tie:
+                raise disagreement(f"token {at} of response {index}")
+        return len(differing)
+
+    def tokens(self, ours: Any) -> int:
+        return sum(map(len, [*self.prompts, *ours]))
+
+    def flops(self, rows: int, outputs: int) -> int:
+        """Of the matrix products alone. After the last layer's keys and values, only the outputs go on."""
+        config = self.engine.config
+        skipped = config.layer_weights - config.hidden * config.qkv_width
+        return 2 * (
+            rows * (config.layers * config.layer_weights - skipped)
+            + outputs * (skipped + config.vocab * config.hidden)
+        )
+
+
+class GridCell(Generation):
+    """Attribution scores, so that some answers are right and have to be decoded to their end."""
+
+    def __init__(self, setup: Setup, count: int) -> None:
+        rows, queries = take(setup.task.train, min(count, 16), 0), setup.queries(count)
+        self.scores = neuron_scores(
+            setup.engine, chats(setup.task, rows), "attribution", [row.answers for row in rows]
+        )
+        self.answers = [query.answers for query in queries]
+        super().__init__(setup, chats(setup.task, queries), mask=Mask.top(self.scores, *CELL))
+
+    def ours(self) -> Any:
+        return (
+            grid_search(self.engine, self.prompts, self.answers, self.scores, CELL[:1], CELL[1:], "full")
+            .cells[0]
+            .accuracy
+        )
+
+    def accuracy(self, responses: Sequence[Sequence[int]]) -> float:
+        return sum(map(exact_match, map(self.engine.tokenizer.decode, responses), self.answers)) / len(
+            responses
+        )
+
+    def check(self, ours: Any, theirs: Any) -> int:
+        if ours and ours == self.accuracy(theirs):
+            return 0
+        responses = super().ours()  # two zeros show little, and near ties may explain a difference
+        if ours != self.accuracy(responses):
+            raise disagreement("the cell's accuracy")
+        return super().check(responses, theirs)
+
+    def tokens(self, ours: Any) -> int:
+        return super().tokens([])
+
+
+class Scoring(Generation):
+    def __init__(self, setup: Setup, count: int) -> None:
+        self.chats = chats(setup.task, take(setup.task.train, max(2, count // 4), 0), SHOTS)
+        self.targets = template_targets(setup.engine, self.chats, final_only=True)
+        super().__init__(setup, self.chats)
+
+    def ours(self) -> Any:
+        return neuron_scores(self.engine, self.chats, "final-word")
+
+    def theirs(self, peer: Peer) -> Any:
+        return self.baseline.variance_scores(self.targets)
+
+    def check(self, ours: Any, theirs: Any) -> int:
+        if not ((ours - theirs).norm(dim=1) <= SCORE_ERROR[self.engine.dtype] * theirs.norm(dim=1)).all():
+            raise disagreement("the neurons' scores")
+        return 0
+
+    def tokens(self, ours: Any) -> int:
+        return super().tokens([])
+
+    def flops(self, rows: int, outputs: int) -> int:
+        """At the least: one forward pass over the tree, and for each prompt a backward pass and G^T H."""
+        config, paths = self.engine.config, sorted((target.path for target in self.targets), key=Path.order)
+        gate, weights = config.neurons * config.hidden, config.layers * config.layer_weights
+        backward = weights - config.layer_weights + gate + config.layers * gate
+        return 2 * (PrefixTree(paths).rows * weights + sum(len(path.tokens) for path in paths) * backward)
+
+
+def _shared(setup: Setup, count: int) -> Generation:
+    return Generation(setup, chats(setup.task, setup.queries(count), SHOTS))
+
+
+def _retrieved(setup: Setup, count: int) -> Generation:
+    task, queries = setup.task, setup.queries(count)
+    if setup.retriever:
+        shown = choose_demonstrations(task, queries, "retrieval", SHOTS, 0, setup.retriever)
+    else:
+        shown = [
+            choose_demonstrations(task, [query], "random", SHOTS, seed)[0]
+            for seed, query in enumerate(queries)
+        ]
+    return Generation(setup, [build_prompt(task, *pair) for pair in zip(queries, shown, strict=True)])
+
+
+def _long(setup: Setup, count: int) -> Generation:
+    """A third as many prompts. Responses are shorter below 96, so that the default stays quick."""
+    texts = [f"Write a long story that begins: {query.text}" for query in setup.queries(-(-count // 3))]
+    return Generation(
+        setup, [[{"role": "user", "content": text}] for text in texts], min(LONG_TOKENS, 2 * count)
+    )
+
+
+WORKLOADS: dict[str, Callable[[Setup, int], Generation]] = {
+    "grid": GridCell,
+    "shared": _shared,
+    "retrieved": _retrieved,
+    "scoring": Scoring,
+    "generation": _long,
+}

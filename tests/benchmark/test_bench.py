@@ -1,0 +1,106 @@
+"""The benchmarks run and check their outputs. No test looks at a time."""
+
+import importlib
+import json
+
+import pytest
+import torch
+
+import icl_engine as icl
+from icl_engine.benchmark import machine
+from icl_engine.benchmark.models import open_setup
+from icl_engine.benchmark.workloads import WORKLOADS
+from icl_engine.cli.main import main
+
+TINY = ["--shape", "tiny", "--device", "cpu", "--rounds", "1"]
+
+
+@pytest.fixture(autouse=True)
+def single_calls(monkeypatch):
+    monkeypatch.setattr(machine.sustained, "__defaults__", (0,))
+
+
+@pytest.fixture(scope="module")
+def setup():
+    with open_setup(icl.load_task("sample"), "", "tiny", device="cpu") as made:
+        yield made
+
+
+def test_every_workload_on_a_shape(capsys):
+    assert main(["bench", *TINY, "--prompts", "4", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"]
+    assert [row["workload"] for row in rows] == list(WORKLOADS)
+    assert [row["examples"] for row in rows] == [4, 4, 4, 2, 2]
+    for row in rows:
+        assert row["ratio"] == row["peer_seconds"][0] / row["seconds"][0]
+        assert row["near_ties"] == 0
+
+
+def test_the_table_on_a_checkpoint(tiny, capsys):
+    assert (
+        main(["bench", "--model", str(tiny), "--workloads", "grid", "--prompts", "2", "--rounds", "1"]) == 0
+    )
+    assert "The outputs agree." in capsys.readouterr().out
+
+
+def test_a_peer_without_the_mask_is_caught(setup):
+    cell = WORKLOADS["grid"](setup, 8)
+    assert cell.check(cell.ours(), cell.theirs(setup.baseline)) == 0
+    with pytest.raises(icl.Error, match="disagree on token"):
+        cell.check(cell.ours(), setup.baseline.generate(cell.prompts, 20, None))
+
+
+def test_a_response_cut_short_is_caught(setup):
+    work = WORKLOADS["shared"](setup, 2)
+    with pytest.raises(icl.Error, match="disagree on token 3"):
+        work.check(work.ours(), [response[:3] for response in work.ours()])
+
+
+def test_other_scores_are_caught(setup):
+    work = WORKLOADS["scoring"](setup, 8)
+    with pytest.raises(icl.Error, match="disagree"):
+        work.check(work.ours() * 1.02, work.theirs(setup.baseline))
+
+
+def test_only_products_that_ran_are_counted(setup, monkeypatch):
+    work, decoder, ops, counted = WORKLOADS["shared"](setup, 4), setup.engine.decoder, setup.engine.ops, []
+    linear = ops.linear
+    monkeypatch.setattr(ops, "linear", lambda x, w: counted.append(2 * x.numel() * w.outputs) or linear(x, w))
+    rows, outputs = decoder.rows_computed, decoder.outputs_computed
+    work.ours()
+    assert work.flops(decoder.rows_computed - rows, decoder.outputs_computed - outputs) == sum(counted)
+
+
+def test_memory_that_is_held_shows():
+    assert machine.measure(lambda: torch.ones(2**25), torch.device("cpu")).working_bytes > 0.9 * 2**27
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--shape huge", "llama-2-7b"),
+        ("--workloads x", "grid"),
+        ("--rounds 0", "rounds"),
+        ("--layers 2", "--shape"),
+        ("--shape mistral-7b --layers 9999", "GiB"),
+    ],
+)
+def test_bad_flags(flags, named, capsys):
+    assert main(["bench", *flags.split()]) == 2
+    assert named in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "count"),
+    [
+        ("cpu_kernels", [], 11),
+        ("scaling", [], 3),
+        ("race", ["--loss"], 1),
+        ("peers", ["--peers", "transformers"], 1),
+    ],
+)
+def test_the_scripts_run(script, flags, count, tmp_path):
+    importlib.import_module(script).main(
+        [*TINY, "--prompts", "2", "--save", str(tmp_path / "r.json"), *flags]
+    )
+    assert len(json.loads((tmp_path / "r.json").read_text())["results"]) == count
