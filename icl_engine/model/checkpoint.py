@@ -3,9 +3,11 @@
 import hashlib
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from tqdm import tqdm
 
 from icl_engine.errors import ModelError
 from icl_engine.files import PathLike
@@ -20,6 +22,13 @@ def down_proj(layer: int) -> str:
     return f"model.layers.{layer}.mlp.down_proj.weight"
 
 
+class _NoBar(tqdm):
+    """For the small files, which are looked up on every load and are nearly always cached."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
 class Checkpoint:
     """A folder or Hub id. The config is checked before any weight is downloaded."""
 
@@ -29,15 +38,17 @@ class Checkpoint:
         self._on_hub = not local.is_dir()
         if self._on_hub and (local.exists() or local.is_absolute() or self.name.startswith(".")):
             raise ModelError(f"{self.name} is not a folder; a model is a folder or a Hub id")
-        self.folder = self._download([*SIDE_FILES, INDEX]) if self._on_hub else local.resolve()
+        self.folder = (
+            self._download([*SIDE_FILES, INDEX], tqdm_class=_NoBar) if self._on_hub else local.resolve()
+        )
         self.config = read_config(self.folder, self.name)
 
-    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+    def _download(self, patterns: list[str], **options: Any) -> Path:
         from huggingface_hub import snapshot_download
         from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
         try:
-            return Path(snapshot_download(self.name, allow_patterns=patterns, revision=revision))
+            return Path(snapshot_download(self.name, allow_patterns=patterns, **options))
         except GatedRepoError as error:
             raise ModelError(
                 f"{self.name} is gated: accept its terms on huggingface.co, then run `hf auth login`"
@@ -53,7 +64,10 @@ class Checkpoint:
     def shards(self) -> list[Path]:
         index, names = self.folder / INDEX, [SINGLE]
         if index.is_file() and not (self.folder / SINGLE).is_file():
-            names = sorted(set(read_json(index).get("weight_map", {}).values()))
+            placed = read_json(index).get("weight_map")
+            if not (isinstance(placed, dict) and placed and all(isinstance(n, str) for n in placed.values())):
+                raise ModelError(f"{index} has no weight_map from tensors to file names")
+            names = sorted(set(placed.values()))
         if any(Path(name).name != name for name in names):
             raise ModelError(f"{index} names a file outside its folder")
         if self._on_hub and not all((self.folder / name).is_file() for name in names):
@@ -74,6 +88,8 @@ class Checkpoint:
                 raise ModelError(f"{shard} is damaged: {error}") from error
         if biases := [name for name in files if name.endswith(".bias")]:
             raise ModelError(f"{self.name} has a bias ({biases[0]}), which the engine does not support")
+        if (beyond := down_proj(self.config.layers)) in files:
+            raise ModelError(f"{self.name} holds {beyond}, but its config has {self.config.layers} layers")
         return files
 
     def __contains__(self, name: str) -> bool:
@@ -98,7 +114,9 @@ class Checkpoint:
         tokens: list[int] = []
         for path in (self.folder / "generation_config.json", self.folder / "config.json"):
             found = read_json(path).get("eos_token_id") if path.is_file() else None
-            tokens += [found] if isinstance(found, int) else found or []
+            tokens += found if isinstance(found, list) else [] if found is None else [found]
+            if not all(isinstance(token, int) for token in tokens):
+                raise ModelError(f"{path}: eos_token_id must be a token id or a list of them, not {found!r}")
         return tokens
 
     @cached_property

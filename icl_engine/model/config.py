@@ -29,6 +29,11 @@ class Config:
     tied: bool
     frequencies: tuple[float, ...]  # RoPE's radians per position, one per pair of dimensions
 
+    def __post_init__(self) -> None:
+        for name, size in vars(self).items():
+            if type(size) is int and size < 1:
+                raise ValueError(f"{name} must be 1 or more, not {size}")
+
     @property
     def qkv_width(self) -> int:
         return (self.heads + 2 * self.kv_heads) * self.head_dim
@@ -51,22 +56,27 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_config(folder: Path, name: str) -> Config:
     stored = read_json(folder / "config.json")
     kind, classes = stored.get("model_type"), stored.get("architectures") or []
-    if kind not in ARCHITECTURES or any(c != ARCHITECTURES[kind] for c in classes):
+    if str(kind) not in ARCHITECTURES or any(c != ARCHITECTURES[str(kind)] for c in classes):
         raise ModelError(
             f"{name} is a {kind} model ({', '.join(classes) or 'no architecture named'}); "
             f"the engine runs {' and '.join(ARCHITECTURES.values())}"
         )
     if quantisation := stored.get("quantization_config"):
-        method = quantisation.get("quant_method", "unknown method")
+        method = (
+            quantisation.get("quant_method", "unknown method")
+            if isinstance(quantisation, dict)
+            else quantisation
+        )
         raise ModelError(f"{name} is quantised ({method}); use its unquantised checkpoint")
 
     from transformers import AutoConfig
 
     try:
-        source = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return from_transformers(AutoConfig.from_pretrained(folder, trust_remote_code=False), name)
+    except ModelError:
+        raise
     except Exception as error:  # transformers' validators raise many types
         raise ModelError(f"{folder / 'config.json'} is not valid: {error}") from error
-    return from_transformers(source, name)
 
 
 def from_transformers(source: Any, name: str) -> Config:
@@ -76,6 +86,9 @@ def from_transformers(source: Any, name: str) -> Config:
         "attention_bias": getattr(source, "attention_bias", False),
         "mlp_bias": getattr(source, "mlp_bias", False),
         f"hidden_act {source.hidden_act}": source.hidden_act not in ("silu", "swish"),
+        # transformers reads a Mistral with these as another architecture, whose window differs by layer.
+        "layer_types": source.model_type not in ARCHITECTURES,
+        "is_causal false": not getattr(source, "is_causal", True),
         "partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
         f"RoPE type {rope['rope_type']}": rope["rope_type"] not in ("default", "linear", "llama3"),
         f"head_dim {head_dim}": head_dim % 2 or head_dim > MAX_HEAD_DIM,

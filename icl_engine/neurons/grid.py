@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +51,10 @@ def grid_search(
 
 
 def grid_cells(ps: Sequence[float], alphas: Sequence[float]) -> list[tuple[float, float]]:
-    cells = [(float(p), float(alpha)) for p in ps for alpha in alphas]
+    try:
+        cells = [(float(p), float(alpha)) for p, alpha in product(ps, alphas)]
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"ps and alphas must be lists of numbers: {error}") from error
     if not cells:
         raise ArgumentError("the grid is empty: it needs at least one p and one alpha")
     for cell in cells:

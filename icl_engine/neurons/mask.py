@@ -1,8 +1,7 @@
 """A gain for each FFN neuron, and its file."""
 
-import json
-import math
 from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 
 import safetensors.torch
 import torch
@@ -65,7 +64,7 @@ class Mask:
                     raise MaskError(
                         f"it has format version {stored.get('format_version')}; upgrade icl-engine"
                     )
-                p, alpha = (json.loads(stored.get(name, "null")) for name in ("p", "alpha"))
+                p, alpha = (float(stored[name]) if name in stored else None for name in ("p", "alpha"))
                 names = {name: stored.get(name) for name in ("model", "method", "fingerprint")}
                 return cls(file.get_tensor("gains"), p=p, alpha=alpha, **names)
         except (OSError, ValueError, safetensors.SafetensorError) as error:
@@ -87,10 +86,10 @@ def per_neuron(values: object, name: str) -> Tensor:
 
 
 def check_cell(p: float, alpha: float) -> None:
-    if not 0 <= p <= 1:
-        raise MaskError(f"p is a fraction from 0 to 1, not {p}")
-    if not math.isfinite(alpha):
-        raise MaskError(f"alpha must be finite, not {alpha}")
+    if not (isinstance(p, Real) and 0 <= p <= 1):
+        raise MaskError(f"p is a fraction from 0 to 1, not {p!r}")
+    if not (isinstance(alpha, Real) and abs(alpha) <= torch.finfo(torch.float32).max):
+        raise MaskError(f"alpha must be a finite number, not {alpha!r}")
 
 
 def ranks(scores: Tensor) -> Tensor:

@@ -65,7 +65,8 @@ def check_options(method: str, statistic: str, weight: str) -> None:
 def score(runner: Runner, method: str, scoring: Scoring) -> Tensor:
     check_choice("method", method, SCORERS)
     check_options(method, scoring.statistic, scoring.weight)
-    if method != "random" and not (len(scoring.chats) and all(map(is_chat, scoring.chats))):
+    chats = scoring.chats
+    if method != "random" and not (isinstance(chats, Sequence) and chats and all(map(is_chat, chats))):
         raise PromptError(
             f"{method} scores need one or more chats, each a list of messages with a role and content"
         )

@@ -1,6 +1,6 @@
 """Token sequences with the tokens to be predicted in them, and the gradient of their log-likelihood."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from icl_engine.model.step import Indices, indices
 from icl_engine.model.tape import Tape, saved_per_row
 from icl_engine.runtime import memory
 from icl_engine.runtime.decoder import not_finite
-from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.engine import Engine, naming_prompt
 from icl_engine.runtime.template import Chat
 from icl_engine.runtime.tree import Path, PrefixTree, in_groups
 
@@ -32,7 +32,7 @@ class Target:
 
 def accepted(answers: Answers | None, prompts: int) -> list[tuple[str, ...]]:
     """Each prompt's accepted answers, checked."""
-    if answers is None or isinstance(answers, str) or len(answers) != prompts:
+    if not isinstance(answers, Sized) or isinstance(answers, str) or len(answers) != prompts:
         raise ArgumentError(f"answers must be a list with one entry for each of the {prompts} prompts")
     lists = [(each,) if isinstance(each, str) else each for each in answers]
     for index, each in enumerate(lists):
@@ -63,7 +63,8 @@ def answer_targets(engine: Engine, chats: Sequence[Chat], answers: Answers | Non
     for index, (prompt, given) in enumerate(
         zip(engine.tokenise(chats), accepted(answers, len(chats)), strict=True)
     ):
-        tokens = engine.tokenizer.encode_answer(chats[index], given[0]) + engine.end_tokens[:1]
+        with naming_prompt(index):
+            tokens = engine.tokenizer.encode_answer(chats[index], given[0]) + engine.end_tokens[:1]
         end = next((i + 1 for i, token in enumerate(tokens) if token in engine.end_tokens), None)
         targets.append(continuation_target(engine, prompt, tokens[:end], index))
     return targets
@@ -73,9 +74,10 @@ def template_targets(engine: Engine, chats: Sequence[Chat], final_only: bool) ->
     """Each chat with its final special word to predict, or every token that the template adds."""
     targets = []
     for index, tokens in enumerate(engine.tokenise(chats)):
-        predicted = [at for at in engine.tokenizer.template_tokens(chats[index], final_only) if at]
-        if not predicted:
-            raise PromptError(f"prompt {index}: the chat template adds no token after the last user message")
+        with naming_prompt(index):
+            predicted = [at for at in engine.tokenizer.template_tokens(chats[index], final_only) if at]
+            if not predicted:
+                raise PromptError("the chat template adds no token after the last user message")
         targets.append(Target(tokens, indices(predicted)))
     return targets
 

@@ -113,22 +113,20 @@ class Engine:
             raise PromptError("prompts must be a list; put a single prompt in one")
         tokenised = []
         for index, prompt in enumerate(prompts):
-            try:
+            with naming_prompt(index):
                 tokenised.append(self.tokens_of(prompt))
-            except PromptError as error:
-                raise PromptError(f"prompt {index}: {error}") from error
         return tokenised
 
     def tokens_of(self, prompt: Any) -> Indices:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if isinstance(prompt, str):
-            tokens = self.tokenizer.encode_text(_unicode(prompt))
+            tokens = self.tokenizer.encode_text(prompt)
         elif isinstance(prompt, list | tuple) and all(
             type(t) is int or isinstance(t, Integral) for t in prompt
         ):
             tokens = list(prompt)
         elif is_chat(prompt):
-            tokens = self.tokenizer.encode_chat([{**m, "content": _unicode(m["content"])} for m in prompt])
+            tokens = self.tokenizer.encode_chat(prompt)
         else:
             raise PromptError(
                 "a prompt is a string, a list of token ids, or a list of messages with a role and content"
@@ -154,7 +152,7 @@ class Engine:
 
     def _paths(self, prompts: Sequence[Prompt], mask: Masks) -> tuple[list[Path], list[Tensor | None]]:
         tokenised = self.tokenise(prompts)
-        masks = list(mask) if isinstance(mask, Sequence) else [mask] * len(tokenised)
+        masks: Sequence[Any] = mask if isinstance(mask, list | tuple) else [mask] * len(tokenised)
         if len(masks) != len(tokenised):
             raise MaskError(f"there are {len(masks)} masks for {len(tokenised)} prompts")
         distinct = {id(each): each for each in masks}
@@ -220,9 +218,9 @@ def is_chat(prompt: Any) -> bool:
     )
 
 
-def _unicode(text: str) -> str:
+@contextmanager
+def naming_prompt(index: int) -> Iterator[None]:
     try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise PromptError(f"it is not valid Unicode: {error}") from error
-    return text
+        yield
+    except PromptError as error:
+        raise PromptError(f"prompt {index}: {error}") from error

@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -24,10 +25,12 @@ class Decoding:
         check_count("max_new_tokens", self.max_new_tokens, 0)
         check_count("top_k", self.top_k, 0)
         check_count("seed", self.seed, 0)
-        if not 0 <= self.temperature < math.inf:
-            raise ArgumentError(f"temperature must be 0 or more, not {self.temperature}")
-        if not 0 < self.top_p <= 1:
-            raise ArgumentError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+        if not (isinstance(self.temperature, Real) and 0 <= self.temperature < math.inf):
+            raise ArgumentError(f"temperature must be 0 or more, not {self.temperature!r}")
+        if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
+            raise ArgumentError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
+        for field in fields(self):  # NumPy's numbers become Python's
+            object.__setattr__(self, field.name, type(field.default)(getattr(self, field.name)))
 
     def stream(self, tokens: Indices) -> int:
         """The start of this prompt's own random numbers."""
@@ -44,8 +47,8 @@ def _mix(counters: Tensor) -> Tensor:
 
 def sample(logits: Tensor, decoding: Decoding, streams: Tensor, step: int) -> Tensor:
     """Temperature, top-k and top-p in transformers' order, then the Gumbel-max draw."""
-    vocab = logits.shape[1]
-    scores = (logits - logits.amax(-1, keepdim=True)) / max(decoding.temperature, 1e-30)
+    vocab, (highest, likeliest) = logits.shape[1], logits.max(-1)
+    scores = (logits - highest[:, None]) / max(decoding.temperature, 1e-30)
     tokens = torch.arange(vocab, device=logits.device).expand_as(scores)
     if decoding.top_k or decoding.top_p < 1:
         scores, tokens = scores.topk(min(decoding.top_k or vocab, vocab))
@@ -54,4 +57,5 @@ def sample(logits: Tensor, decoding: Decoding, streams: Tensor, step: int) -> Te
         scores = scores.masked_fill(shares.cumsum(-1) - shares >= decoding.top_p, -math.inf)
     bits = (_mix(streams[:, None] + step * vocab + tokens) >> 41) & (2**23 - 1)
     gumbel = -(-((bits + 0.5) / 2**23).log()).log()
-    return tokens.gather(1, (scores + gumbel).argmax(-1, keepdim=True))[:, 0]
+    drawn = tokens.gather(1, (scores + gumbel).argmax(-1, keepdim=True))[:, 0]
+    return drawn.where(highest.isfinite(), likeliest)  # as in greedy decoding, a NaN wins, and so is seen

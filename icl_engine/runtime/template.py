@@ -6,8 +6,6 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from jinja2 import TemplateError
-
 from icl_engine.errors import PromptError
 
 Chat = Sequence[Mapping[str, str]]
@@ -23,7 +21,10 @@ class ChatTemplate:
         self.tokenizer = tokenizer
 
     def _apply(self, chat: Chat, reply: bool) -> str:
-        return self.tokenizer.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=reply)
+        try:
+            return self.tokenizer.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=reply)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise PromptError(f"the model's chat template refuses these messages: {error}") from error
 
     @cached_property
     def _takes_system(self) -> bool:
@@ -31,7 +32,7 @@ class ChatTemplate:
         chat = [{"role": "system", "content": "\ufdd1"}, {"role": "user", "content": "text"}]
         try:
             return "\ufdd1" in self._apply(chat, True)
-        except TemplateError:
+        except PromptError:
             return False
 
     def render(self, chat: Chat, reply: bool = True) -> str:
@@ -40,12 +41,8 @@ class ChatTemplate:
             chat = _alternating(chat, ())
         try:
             return self._apply(chat, reply)
-        except TemplateError:
-            pass
-        try:
+        except PromptError:
             return self._apply(_alternating(chat, ("system",) if self._takes_system else ()), reply)
-        except TemplateError as error:
-            raise PromptError(f"the model's chat template refuses these messages: {error}") from error
 
     def locate(self, chat: Chat, text: str) -> Iterator[tuple[int, int, int]]:
         """Each message's index, start and end in its rendered `text`, from the end backwards.

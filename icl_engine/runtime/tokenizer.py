@@ -27,6 +27,8 @@ class Tokenizer:
             added = self.source.backend_tokenizer.get_added_tokens_decoder()
         except Exception as error:  # transformers raises many types
             raise ModelError(f"cannot read the tokenizer of {model}: {error}") from error
+        if self.source.backend_tokenizer.get_vocab_size() <= len(added):  # transformers makes up an empty one
+            raise ModelError(f"the tokenizer of {model} has no vocabulary: its tokenizer.json is missing")
         template = str(self.source.chat_template)
         self.controls = {
             token.content: index
@@ -46,10 +48,12 @@ class Tokenizer:
 
     def encode_text(self, text: str) -> list[int]:
         """As it stands: control tokens are read, and the tokenizer adds its own."""
+        _check_unicode(text)
         return self.source(text, verbose=False)["input_ids"]
 
     def encode_data(self, text: str) -> list[int]:
         """The same, but all of it is text."""
+        _check_unicode(text)
         if self._escape(text) == text:
             return self.encode_text(text)
         tokenizer, original = self._aliased
@@ -103,6 +107,7 @@ class Tokenizer:
 
     def _encode_rendered(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """Ids and character offsets. The whole prompt is tokenised at once, so tokens merge as they would."""
+        _check_unicode(text)
         if _BREAK not in text:
             plain = self.source(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
             return plain["input_ids"], plain["offset_mapping"]
@@ -126,3 +131,10 @@ class Tokenizer:
             real[token["content"]] = token["id"]
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
         return tokenizer, {tokenizer.token_to_id(content): index for content, index in real.items()}
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PromptError(f"it is not valid Unicode: {error}") from error

@@ -180,3 +180,8 @@ def test_the_digest_changes_with_weights_and_template_and_not_with_the_place(tin
     digests.append(Checkpoint(folder).digest)
     (folder / "chat_template.jinja").write_text("{{ messages }}")
     assert len({*digests, Checkpoint(folder).digest}) == 3
+
+
+def test_a_cached_model_shows_no_progress_bar(smol_engine, capsys):
+    assert Checkpoint(smol_engine.name).shards == smol_engine.checkpoint.shards
+    assert capsys.readouterr() == ("", "")
