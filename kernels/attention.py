@@ -66,9 +66,8 @@ def attention_kernel(
         span = spans + index * 5
         first_slot, length = tl.load(span).to(tl.int64), tl.load(span + 1)
         reads = live & (tl.load(span + 3) <= row) & (row < tl.load(span + 4))
-        newest = tl.where(
-            reads, position - tl.load(span + 2), -1
-        )  # the last key of the span that a lane sees
+        # The last key of the span that a lane sees.
+        newest = tl.where(reads, position - tl.load(span + 2), -1)
         # Keys beyond every reader may not be written yet, and even a weight of 0 would spread their NaN.
         stop = tl.minimum(tl.max(newest, 0) + 1, length)
         start = tl.maximum(tl.min(tl.where(reads, newest - window + 1, stop), 0), 0)

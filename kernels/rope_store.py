@@ -16,6 +16,7 @@ def _rotate(
 ) -> None:
     first = tl.load(source, mask=inside, other=0.0).to(tl.float32)
     second = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
+    tl.debug_barrier()  # in place, and two warps may hold the same element
     tl.store(target, first * cos - second * sin, mask=inside)
     tl.store(target + HALF, second * cos + first * sin, mask=inside)
 

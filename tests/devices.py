@@ -3,17 +3,20 @@
 import os
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 
 from icl_engine.model.config import Config
 from icl_engine.model.reference import Gains, ReferenceOps
+from icl_engine.runtime.engine import Engine
 
 # Triton reads this once, when it is first imported.
 INTERPRETED = os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1") == "1"
 REQUIRED = os.environ.get("ICL_ENGINE_REQUIRE_GPU") == "1"
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+MODEL_TOLERANCES = {torch.float32: 2e-4, torch.float16: 1.5e-2, torch.bfloat16: 0.1}
 
 
 def sized(hidden=72, neurons=106, heads=6, kv_heads=2, head_dim=12, window=4096):
@@ -38,6 +41,22 @@ class Target:
         """For one operation, by `error`."""
         return TOLERANCES[self.dtype]
 
+    @property
+    def model_tolerance(self):
+        """For a whole model."""
+        return MODEL_TOLERANCES[self.dtype]
+
+    @property
+    def on_gpu(self):
+        return self.device.type == "cuda"
+
+    def engine(self, checkpoint):
+        if self.on_gpu:
+            return Engine(checkpoint, self.device, self.dtype)
+        engine = Engine(checkpoint, "cpu", backend="reference")
+        engine.ops, engine.backend = self.ops(engine.config), "cuda"
+        return engine
+
     def ops(self, config):
         from icl_engine.model.cuda import CudaOps
 
@@ -56,18 +75,24 @@ class Target:
         return Gains(table.to(self.device), lines.to(self.device))
 
 
-def targets(*dtypes):
+def targets(*dtypes, interpreted=("float32", "float16")):
     """The interpreter's bfloat16 products are wrong, so that type is for a GPU alone."""
     return [
         pytest.param((device, dtype), id=f"{device}-{dtype}", marks=[pytest.mark.gpu] * (device == "cuda"))
         for device in ("cpu", "cuda")
         for dtype in dtypes
-        if (device, dtype) != ("cpu", "bfloat16")
+        if device == "cuda" or dtype in interpreted
     ]
 
 
 def only(*dtypes):
     return pytest.mark.parametrize("target", targets(*dtypes), indirect=True)
+
+
+def interpreted_in(*dtypes):
+    """Every type on a GPU, and these alone in the interpreter, which is slow."""
+    every = targets("float32", "float16", "bfloat16", interpreted=dtypes)
+    return pytest.mark.parametrize("target", every, indirect=True)
 
 
 @pytest.fixture(params=targets("float32", "float16", "bfloat16"))
@@ -90,9 +115,12 @@ def target(request, monkeypatch):
     return Target(torch.device("cuda:0" if kind == "cuda" else "cpu"), getattr(torch, dtype))
 
 
-def pytest_ignore_collect(collection_path):
-    needs_triton = collection_path.name in ("kernels", "gpu")
-    return True if needs_triton and not REQUIRED and find_spec("triton") is None else None
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.parent != Path(__file__).parent:
+        return None
+    if collection_path.name in ("kernels", "gpu"):
+        return (not REQUIRED and find_spec("triton") is None) or None
+    return config.getoption("markexpr") == "gpu" or None  # the rest import what a bare GPU runner lacks
 
 
 def pytest_runtest_setup(item):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
 from icl_engine.errors import ModelError
@@ -84,6 +85,11 @@ class CudaOps(ReferenceOps):
     def attention(self, qkv: Tensor, cache: Tensor, plan: Plan) -> tuple[Tensor, None]:
         self._check(qkv, len(plan.positions), self.config.qkv_width)
         return attention(qkv, self._cache(cache), plan, self.config.window), None
+
+    def _attend(self, queries: Tensor, keys_values: Tensor, visible: Tensor) -> Tensor:
+        """For the backward pass. Not cuDNN's, which makes a new plan for each length of prompt."""
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return super()._attend(queries, keys_values, visible)
 
     def gated(self, x: Tensor, gate_up: Tensor, gains: Gains | None) -> Tensor:
         separate = partial(super().gated, x, gate_up, gains)

@@ -46,10 +46,19 @@ class Inputs:
 
 
 class Recorder:
-    """Captures graphs that share their memory: a replay may overwrite what an earlier one returned."""
+    """Captures graphs that share their memory: a replay may overwrite what an earlier one returned.
+
+    They also share the stream's cuBLAS workspace, which torch frees with any one of them, so all go together.
+    """
 
     def __init__(self, device: torch.device) -> None:
-        self.stream, self.pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        # torch deals out a few streams in turn. Those of high priority seldom hold another's graphs.
+        self.stream = torch.cuda.Stream(device, priority=-1)
+        self.restart()
+
+    def restart(self) -> None:
+        """torch cannot reuse a pool whose graphs are all gone."""
+        self.pool = torch.cuda.graph_pool_handle()
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         # What a capture forbids happens in a first plain run: compiling, timing and cuBLAS's set-up.
@@ -88,16 +97,21 @@ class GraphDecoder(Decoder):
         assert isinstance(model.ops, CudaOps)
         self.ops = model.ops
         self.graphs: dict[tuple[int, bool], Graph] = {}  # by bucket, and whether there is a mask
-        self.recorder: Recorder | None = None
+        self.recorder = Recorder(self.ops.device) if self.ops.on_gpu else None
         self.table: Tensor | None = None
         self.table_source: Callable[[], Tensor | None] = lambda: None
 
     def release(self) -> None:
+        held = self.cache is not None
         self.graphs.clear()
         self.table = None
         super().release()
+        if held:
+            torch.cuda.empty_cache()  # or a small tensor could settle in the old cache's block, and pin it all
 
     def reserve(self, slots: int) -> None:
+        if self.cache is None:
+            torch.cuda.empty_cache()  # the same for what scoring left
         super().reserve(slots + 1)  # the last slot is the spare
 
     def decode_step(self, step: Step, table: Tensor | None) -> Tensor:
@@ -117,7 +131,7 @@ class GraphDecoder(Decoder):
         """The buffer that the graphs read, holding `table`. A wave's table is copied once."""
         layers, masks, neurons = table.shape
         if self.table is None or self.table.shape[1] < masks:
-            self.graphs = {key: graph for key, graph in self.graphs.items() if not key[1]}
+            self.graphs.clear()
             self.table = table.new_ones(layers, bucket(masks), neurons)
         elif self.table_source() is table:
             return self.table
@@ -131,8 +145,8 @@ class GraphDecoder(Decoder):
         def run() -> Tensor:
             return model.logits(model.forward(batch, cache, table))
 
-        if not self.ops.on_gpu:
+        if self.recorder is None:
             return run
-        if self.recorder is None or not self.graphs:  # torch cannot reuse a pool whose graphs are all gone
-            self.recorder = Recorder(self.ops.device)
+        if not self.graphs:
+            self.recorder.restart()
         return self.recorder.capture(run)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -13,16 +14,26 @@ ROOT = Path(__file__).parents[2]
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
 
 
-@pytest.fixture(scope="module", params=SHARED_BYTES)
-def compiled(request):
+def compile_for(capability):
     # In its own process, since this one may have imported Triton as an interpreter.
     env = os.environ | {
         "TRITON_INTERPRET": "0",
         "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "tests"))),
     }
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(request.param)]
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
     output = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
-    return request.param, [json.loads(line) for line in output.splitlines()]
+    return [json.loads(line) for line in output.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def by_capability():
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
+
+
+@pytest.fixture(params=SHARED_BYTES)
+def compiled(request, by_capability):
+    return request.param, by_capability[request.param]
 
 
 def test_every_kernel_compiles_within_shared_memory(compiled):

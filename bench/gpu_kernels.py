@@ -1,0 +1,72 @@
+"""The masked FFN and the variance update, each checked and then timed beside eager PyTorch."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from gpu_timing import Machine, Row, require, require_close
+from torch import Tensor
+from torch.nn.functional import linear, silu
+
+from icl_engine.model.cuda import bucket
+from icl_engine.model.reference import Gains, Moments
+
+MASKS = 128
+
+
+def eager_ffn(x: Tensor, gate_up: Tensor, down: Tensor, gains: Tensor | None = None) -> Tensor:
+    gate, up = gate_up.chunk(2)
+    active = silu(linear(x, gate)) * linear(x, up)
+    return linear(active if gains is None else active * gains, down)
+
+
+def ffn(machine: Machine, shape: str) -> Iterator[Row]:
+    config, target = machine.config(shape), machine.target
+    ops = target.ops(config)
+    gate_up = machine.random(2 * config.neurons, config.hidden) * config.hidden**-0.5
+    down = machine.random(config.hidden, config.neurons) * config.neurons**-0.5
+
+    def ours(x: Tensor, gains: Gains | None) -> Tensor:
+        return ops.linear(ops.gated(x, gate_up, gains), down)
+
+    for rows in [4] if machine.rehearse else [16, 128, 1024, 4096]:
+        x, masks = machine.random(rows, config.hidden), min(rows, MASKS)
+        lines = (torch.arange(rows, device=target.device) * masks // rows).int()  # side by side, as in a tree
+        many = Gains(target.gains(masks, rows, config.neurons).table, lines)
+        cases = {"no mask": None, "one mask": target.gains(1, rows, config.neurons), "many masks": many}
+        runs = {name: partial(ours, x, gains) for name, gains in cases.items()}
+        runs["eager"], errors = partial(eager_ffn, x, gate_up, down), {}
+        for name, run in runs.items():
+            gains = cases.get(name)
+            exact = eager_ffn(x.float(), gate_up.float(), down.float(), gains and gains.table[gains.rows])
+            errors[name] = require_close(name, run(), exact, 2 * target.tolerance)
+
+        seconds, details = machine.time(runs, kernels=True)
+        details |= {"errors": errors, "fused": ops.fused_wins.get((bucket(rows), True))}
+        speed_up = seconds["eager"] / seconds["one mask"]
+        yield machine.row(f"masked FFN, {rows} rows: speed over eager unmasked", speed_up, ">=", 1, details)
+        if masks == MASKS or machine.rehearse:
+            cost = seconds["many masks"] / seconds["no mask"] - 1
+            yield machine.row(f"masked FFN, {rows} rows: cost of {masks} masks", cost, "<", 0.03, details)
+
+
+def variance(machine: Machine, shape: str) -> Iterator[Row]:
+    """The update alone: it reads a sample and the mean, and writes the mean."""
+    config, target = machine.config(shape), machine.target
+    ops = target.ops(config)
+    require(machine.rehearse or ops.variance_kernel is not None, "the CUDA kernel is missing")
+    mean, sample = (machine.random(config.neurons, config.hidden).float() for _ in range(2))
+    zeros = mean.new_zeros(config.neurons)
+    states = {name: Moments(3, mean.clone(), zeros.clone()) for name in ("kernel", "eager")}
+    runs = {
+        name: partial(each.merge_variance, states[name], Moments(1, sample, zeros))
+        for name, each in {"kernel": ops, "eager": target.reference(config)}.items()
+    }
+    for run in runs.values():
+        run()
+    require_close("the mean", states["kernel"].mean, states["eager"].mean, 1e-5)
+    require_close("the sum of squares", states["kernel"].squares, states["eager"].squares, 1e-5)
+
+    seconds, details = machine.time(runs, kernels=True)
+    share = 3 * mean.nbytes / seconds["kernel"] / machine.bandwidth
+    yield machine.row("variance update: share of bandwidth", share, ">=", 0.8, details)
