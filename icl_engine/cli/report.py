@@ -7,7 +7,7 @@ from pathlib import Path
 from icl_engine.cli.options import add_json_option, print_json
 from icl_engine.errors import ArgumentError
 
-SEVERAL_RUNS = Path("comparison.html")
+ONE_RUN, SEVERAL_RUNS = "report.html", "comparison.html"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out",
         type=Path,
         metavar="FILE",
-        help=f"the page (default: DIR/report.html for one folder, ./{SEVERAL_RUNS} for several)",
+        help=f"the page (default: DIR/{ONE_RUN} for one folder, ./{SEVERAL_RUNS} for several)",
     )
     parser.add_argument("--svg", type=Path, metavar="DIR", help="also save each chart here, as SVG")
     add_json_option(parser)
@@ -40,10 +40,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _page(folders: list[Path], out: Path | None) -> Path:
+    """Several runs have a name of their own, so as never to take the place of one run's page."""
+    name, home = (ONE_RUN, folders[0]) if len(folders) == 1 else (SEVERAL_RUNS, Path())
     if out is None:
-        return folders[0] / "report.html" if len(folders) == 1 else SEVERAL_RUNS
+        return home / name
     if out.suffix.lower() in (".html", ".htm"):
         return out
     if out.is_file():  # such as a run's results, named by a slip
         raise ArgumentError(f"--out would replace {out}, which is not a page: give a name that ends in .html")
-    return out / "report.html"  # a folder, as --out is for the other commands
+    return out / name  # a folder, as --out is for the other commands

@@ -4,7 +4,7 @@ import io
 import re
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,10 +55,10 @@ def chart(name: str, title: str, size: tuple[float, float], draw: Callable[[Axes
 
 
 def label(text: str, width: int = 40) -> str:
-    return "\n".join(textwrap.wrap(printable(text), width, max_lines=2, placeholder="…"))
+    return textwrap.fill(printable(text), width)
 
 
-def legend(axes: Axes, entries: dict[str, Any], columns: int = 4) -> None:
+def legend(axes: Axes, entries: Mapping[str, Any], columns: int = 4) -> None:
     """Above the axes, from their left edge."""
     names = [label(name) for name in entries]
     axes.legend(

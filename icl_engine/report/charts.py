@@ -53,11 +53,17 @@ def accuracy_chart(runs: Sequence[Run]) -> list[Chart]:
         drawn = axes.barh(
             places, values, 0.72, color=colours, xerr=errors, ecolor=INK, capsize=2.5, error_kw={"lw": 1}
         )
+        for bar, (_, number) in zip(drawn, bars, strict=True):
+            bar.set_hatch(("", "///", "...", "xx")[number // len(PALETTE) % 4])
+        highest = max((values + errors[1]).max(), 100 * (data.get("majority") or 0), 1)
+        limit = 100 if highest > 50 else 1.1 * highest
+        axes.grid(axis="x", color="#e4e7eb")
+        axes.set_axisbelow(True)
         for place, row in zip(places, rows, strict=True):
-            axes.text(101.5, place, percent(row["accuracy"]), va="center")
+            axes.text(1.015 * limit, place, percent(row["accuracy"]), va="center")
         middles = [places[[condition_name(row) == name for row in rows]].mean() for name in conditions]
         axes.set_yticks(middles, map(label, conditions))
-        axes.set(xlim=(0, 100), ylim=(places[-1] + 0.6, -0.6), xlabel=f"{metric} (%)")
+        axes.set(xlim=(0, limit), ylim=(places[-1] + 0.6, -0.6), xlabel=f"{metric} (%)")
         axes.tick_params(axis="y", length=0)
         if len(runs) > 1:
             handles = {number: bar for (_, number), bar in zip(bars, drawn, strict=True)}
@@ -88,7 +94,8 @@ def factor_chart(data: Data) -> list[Chart]:
     spans, places = data["task"]["kind"] == "spans", range(len(rows))
 
     def draw(axes: Axes) -> None:
-        right, left, entries = np.zeros(len(rows)), np.zeros(len(rows)), {}
+        right, left = np.zeros((2, len(rows)))
+        entries: dict[str, object] = {}
         for (key, name), colour in zip(FACTOR_NAMES.items(), (BLUE, ORANGE, PINK), strict=True):
             values = 100 * np.array([row[key] for row in rows])
             entries[name] = axes.barh(places, values, 0.66, np.where(values < 0, left, right), color=colour)
@@ -152,29 +159,32 @@ def _flow_chart(row: Row) -> Chart:
     return chart(f"flow-{row['condition']}", f"From zero-shot to {row['condition']}.", (1.9, 1.9), draw)
 
 
+def _design(run: Run) -> tuple[object, ...]:
+    """All that a run's figures depend on, besides what its conditions are named after."""
+    named = ("settings", "demos", "shots", "styles")
+    config = {key: value for key, value in run.data["config"].items() if key not in named}
+    return run.data["model"], run.data["task"], config, run.test_set
+
+
 def shot_chart(runs: Sequence[Run]) -> list[Chart]:
-    """A line joins conditions that differ in shots alone, in one run or in runs on the same examples."""
-    series: dict[tuple, list[tuple[int, Row]]] = {}
-    sets = [run.test_set for run in runs]
-    for run in runs:
-        data = run.data
-        for row in rows_of(data)[1:]:
-            if data["kind"] == "amplify":
-                shots = data["config"]["shots"] * (row["condition"] != "random")
-                name = f"{row['condition']} ({data['method']})"
+    """A line joins conditions that differ in shots alone, in one run or across several."""
+    series: dict[tuple[str, int], list[tuple[int, Row]]] = {}  # by name, and the first run that is alike
+    designs = [_design(run) for run in runs]
+    for run, design in zip(runs, designs, strict=True):
+        for row in rows_of(run.data)[1:]:
+            if run.data["kind"] == "amplify":
+                shots, name = run.data["config"]["shots"] * (row["condition"] != "random"), row["condition"]
             else:
                 shots, name = row["shots"], condition_name(row).replace(f" {row['shots']}-shot", "")
             if shots and row["interval"]:
-                series.setdefault((name, data["model"], sets.index(run.test_set)), []).append((shots, row))
-    lines = {
-        key: sorted(dict(each).items()) for key, each in series.items() if 1 < len(dict(each)) == len(each)
-    }
+                series.setdefault((name, designs.index(design)), []).append((shots, row))
+    lines = {key: sorted(dict(each).items()) for key, each in series.items() if len(dict(each)) > 1}
 
     def draw(axes: Axes) -> None:
         entries = {}
-        for number, ((name, model, first), line) in enumerate(lines.items()):
-            if len({key[1:] for key in lines}) > 1:
-                name += f", {model.rsplit('/', 1)[-1]}, examples of {runs[first].name}"
+        for number, ((name, first), line) in enumerate(lines.items()):
+            if len({key[1] for key in lines}) > 1:
+                name += f", as in {runs[first].name}"
             values, errors = _levels([row for _, row in line])
             marker, colour = "os^Dv"[number // len(PALETTE) % 5], PALETTE[number % len(PALETTE)]
             shots = [count for count, _ in line]

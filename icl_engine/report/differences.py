@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from icl_engine.analysis.intervals import difference_interval
-from icl_engine.report.figures import leading_row, metric_name, percent, rows_of
+from icl_engine.report.figures import condition_name, leading_row, metric_name, percent, rows_of
 from icl_engine.report.runs import Run
 from icl_engine.report.tables import Table
 
 
 def side_by_side(runs: Sequence[Run]) -> Table:
     cells = [
-        {row["condition"]: percent(row["accuracy"], row["interval"]) for row in rows_of(run.data)}
+        {condition_name(row): percent(row["accuracy"], row["interval"]) for row in rows_of(run.data)}
         for run in runs
     ]
     conditions = dict.fromkeys(condition for each in cells for condition in each)

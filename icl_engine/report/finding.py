@@ -37,22 +37,23 @@ def finding(data: Data) -> list[str]:
             *_amplify_context(data),
         ]
     subject = f"the {data['method']} mask" if data["kind"] == "amplify" else row["condition"]
-    before, after = percent(baseline["accuracy"]), percent(row["accuracy"])
-    low, high = row["gain_interval"]
-    if low <= 0 <= high:
-        change = f"made no clear difference to {metric} ({after}% against {before}% zero-shot)"
-    else:
-        change = f"{'raised' if low > 0 else 'lowered'} {metric} from {before}% to {after}%"
-    if row["missing"] or baseline["missing"]:  # the two levels are then of different examples
-        verb = "raised" if low > 0 else "lowered"
-        change = f"{verb} {metric} by {percent(abs(row['gain']))} points"
-        change = f"made no clear difference to {metric}" if low <= 0 <= high else change
+    joint = ", but is" if row["gain_interval"][0] > 0 else ", and is"
     return [
-        f"{opening} {subject} {change}{_doubts(data, row, ', but is' if low > 0 else ', and is')}.",
+        f"{opening} {subject} {_change(baseline, row, metric)}{_doubts(data, row, joint)}.",
         f"The change from zero-shot is {_difference(row)} on {row['n_paired']:,} test examples.",
         *_main_factor(data, row),
         *(_amplify_context(data) if data["kind"] == "amplify" else _decompose_context(data, row)),
     ]
+
+
+def _change(baseline: Row, row: Row, metric: str) -> str:
+    """With responses missing the two levels are of different examples, so only the gain is quoted."""
+    before, after = percent(baseline["accuracy"]), percent(row["accuracy"])
+    (low, high), complete = row["gain_interval"], not (row["missing"] or baseline["missing"])
+    if low <= 0 <= high:
+        return f"made no clear difference to {metric}" + f" ({after}% against {before}% zero-shot)" * complete
+    amount = f"from {before}% to {after}%" if complete else f"by {percent(abs(row['gain']))} points"
+    return f"{'raised' if low > 0 else 'lowered'} {metric} {amount}"
 
 
 def _difference(change: Row) -> str:
@@ -89,8 +90,6 @@ def _amplify_context(data: Data) -> list[str]:
 
 def _decompose_context(data: Data, row: Row) -> list[str]:
     rivals = [each for each in rows_of(data)[1:] if each["uses_gold_label"] == row["uses_gold_label"]]
-    context = [
-        f"It is the highest of {len(rivals)} conditions, a choice that the interval does not allow for."
-    ]
+    context = [f"It is the highest of {len(rivals)} conditions, which tends to flatter its gain."]
     probe = ["It reads each query's gold label, so it is a probe and not a method."]
     return context * (len(rivals) > 1) + probe * row["uses_gold_label"]

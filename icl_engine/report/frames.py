@@ -3,7 +3,7 @@
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from icl_engine.report.figures import Data, Row, rows_of
+from icl_engine.report.figures import FACTOR_NAMES, Data, Row, rows_of
 from icl_engine.report.finding import finding
 from icl_engine.report.tables import facts, notes, summary_tables
 from icl_engine.report.templates import render
@@ -29,9 +29,7 @@ def flat_row(row: Row) -> dict[str, Any]:
     nested = ("interval", "gain_interval", "factor_intervals", "transitions", "flow", "groups")
     flat = {key: value for key, value in row.items() if key not in (*nested, "seeds", "seed_accuracies")}
     intervals = {"accuracy": row["interval"], "gain": row["gain_interval"]}
-    intervals |= {
-        key: (row["factor_intervals"] or {}).get(key) for key in ("label_space", "format", "discrimination")
-    }
+    intervals |= {key: (row["factor_intervals"] or {}).get(key) for key in FACTOR_NAMES}
     for key, limits in intervals.items():
         flat[f"{key}_low"], flat[f"{key}_high"] = limits or (None, None)
     flat |= {key: (row["transitions"] or {}).get(key) for key in ("r2r", "w2w", "w2r", "r2w")}

@@ -47,7 +47,7 @@ def _grid_chart(mask: dict[str, Any]) -> Chart:
                     color=colour,
                     in_layout=False,
                 )
-        entries = {}
+        entries: dict[str, Any] = {}
         if mask["p"] is not None:
             corner = alphas.index(mask["alpha"]) - 0.5, ps.index(mask["p"]) - 0.5
             entries["Winner"] = axes.add_patch(

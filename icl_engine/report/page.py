@@ -63,9 +63,16 @@ def write_report(
 
 
 def _overview(runs: Sequence[Run], paired: Sequence[dict[str, Any]]) -> list[Section]:
-    meaning = "Each example is compared with itself, which is far more exact than comparing two intervals."
+    meaning = (
+        "The two runs are compared example by example. A difference whose interval includes 0 may be chance."
+    )
     return _filled(
-        Section("Side by side", charts.accuracy_chart(runs), [side_by_side(runs)]),
+        Section(
+            "Side by side",
+            charts.accuracy_chart(runs),
+            [side_by_side(runs)],
+            notes=tables.marks(*(run.data for run in runs)),
+        ),
         Section(
             "Paired differences",
             tables=tables.difference_tables(paired),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
@@ -95,8 +95,8 @@ def run_names(folders: Sequence[PathLike]) -> list[str]:
     return names if len(set(names)) == len(names) else [f"{name} ({i})" for i, name in enumerate(names, 1)]
 
 
-def _cause(error: Any) -> str:
+def _cause(error: Exception) -> str:
     if isinstance(error, ValidationError):
         first = error.errors(include_input=False)[0]
         return f"it is damaged at {'.'.join(map(str, first['loc'])) or 'the top'} ({first['msg']})"
-    return error.strerror if isinstance(error, OSError) else f"it is damaged ({error})"
+    return str(error.strerror) if isinstance(error, OSError) else f"it is damaged ({error})"

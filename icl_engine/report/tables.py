@@ -158,9 +158,13 @@ def _amplify_facts(data: Data) -> Iterator[tuple[str, str]]:
             yield "Race's loss bound", f"{bound} points of training accuracy against the full search (95%)"
 
 
+def marks(*results: Data) -> list[str]:
+    marked = any(row.get("uses_gold_label") for data in results for row in data["results"])
+    return ["* marks a condition that reads the test example's true answer (gold label)."] * marked
+
+
 def notes(data: Data) -> list[str]:
-    marked = any(row.get("uses_gold_label") for row in data["results"])
-    return ["* marks a condition that reads the query's gold label."] * marked + data["notes"]
+    return marks(data) + data["notes"]
 
 
 def difference_tables(paired: Sequence[Row]) -> list[Table]:

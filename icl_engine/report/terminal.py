@@ -19,6 +19,7 @@ from icl_engine.report.tables import (
     accuracy_table,
     difference_tables,
     facts,
+    marks,
     notes,
     summary_tables,
     unpaired_notes,
@@ -59,7 +60,11 @@ def print_comparison(names: Sequence[str], results: Sequence[Data], paired: Sequ
         blocks.append(_render(_literal(f"{name}: {finding(data)[0]}"), width))
         blocks += [table_text(table, width) for table in accuracy_table(data)]
     blocks += [table_text(table, width) for table in difference_tables(paired)]
-    print_text("\n\n".join(blocks + [_render(_literal(note), width) for note in unpaired_notes(paired)]))
+    print_text(
+        "\n\n".join(
+            blocks + [_render(_literal(note), width) for note in marks(*results) + unpaired_notes(paired)]
+        )
+    )
 
 
 def _terminal_width() -> int:

@@ -66,6 +66,7 @@ def test_several_runs_get_a_page_of_their_own(script, tmp_path, monkeypatch, cap
     assert "icl random 5-shot +50.0 [+31.1, +64.1] higher 40" in text
     for shown in (text, (tmp_path / "comparison.html").read_text("utf-8")):
         assert "other (3) is not paired with run (1): they were not tested on the same examples" in shown
+    assert report(*folders, "--out", folders[0]) == 0 and (folders[0] / "comparison.html").exists()
     assert not list(tmp_path.rglob("report.html"))
 
 
@@ -148,6 +149,14 @@ def test_a_run_with_no_response_at_all_has_a_page(script):
     )
 
 
+def test_each_category_has_its_own_grid_and_bars(clear_win, drawn):
+    data = read_results(clear_win)
+    data["masks"] = [data["masks"][0] | {"category": name} for name in ("STEM", "social sciences")]
+    assert [chart.name for chart in mask_charts.grid_charts(data)] == ["grid-stem", "grid-social-sciences"]
+    mask_charts.layer_chart(data)
+    assert [bars.datavalues.tolist() for bars in drawn[-1].containers] == [[10, 0, 50]] * 2
+
+
 def test_losses_stack_left_of_zero(clear_win, drawn):
     charts.factor_chart(read_results(clear_win))
     amplified = [bars[1] for bars in drawn[0].containers]
@@ -176,7 +185,8 @@ def test_shots_are_swept_within_a_run_and_across_runs(script, drawn):
     folders = [script.amplify("oooo", few[k], "rrrr", "oooo", name=str(k), shots=k) for k in few]
     charts.shot_chart(runs(*folders))
     assert [axes.lines[0].get_xydata().tolist() for axes in drawn] == [[[1, 25], [7, 75]]] * 2
-    assert charts.shot_chart(runs(folders[0])) == []
+    unlike = script.amplify(*["rrrr"] * 4, name="unlike", config={"shots": 3, "train": 9})
+    assert charts.shot_chart(runs(folders[0], unlike)) == []
 
 
 def test_names_in_a_chart_stay_text(script):
