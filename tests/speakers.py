@@ -1,11 +1,14 @@
-"""Checkpoints for tests of text: one that gives readable answers, and ones with [INST] templates."""
+"""A checkpoint that gives readable answers, a task for it, what is expected of them, and [INST] tokenizers."""
 
 import json
+import re
 
 import torch
 from checkpoints import CORPUS, hooked, load_reference, make_checkpoint, make_tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
+
+from icl_engine.files import write_file
 
 END = "<|im_end|>"
 # Which tokens may follow which, in byte-level spelling: Ċ is a line break, Ġ a space, Ã© is é and ãĢĤ is 。
@@ -62,10 +65,12 @@ def chat_tokens(tokenizer, messages):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
 
-def reference_responses(model, tokenizer, chats, gains=None, count=20):
+def reference_responses(model, tokenizer, prompts, gains=None, count=20):
     """Greedy, in one padded batch."""
-    ids = {"input_ids": [chat_tokens(tokenizer, each) for each in chats]}
-    batch = tokenizer.pad(ids, padding_side="left", return_tensors="pt")
+    ids = [
+        tokenizer.encode(each) if isinstance(each, str) else chat_tokens(tokenizer, each) for each in prompts
+    ]
+    batch = tokenizer.pad({"input_ids": ids}, padding_side="left", return_tensors="pt")
     with hooked(model, gains):
         made = model.generate(
             **batch, max_new_tokens=count, do_sample=False, pad_token_id=tokenizer.pad_token_id
@@ -77,6 +82,47 @@ def matches(response, answers):
     """Exact match, for the punctuation that the tests use."""
     response, *answers = (text.strip().casefold().rstrip(" \n.!。") for text in (response, *answers))
     return response in answers
+
+
+def write_task(folder, train=14, test=16):
+    """A task that the speaker can answer. `é` is another word for no."""
+    for name, count in (("train", train), ("test", test)):
+        texts = sentences(count, seed=len(name))
+        rows = [f"{text},{('yes', 'no')[i % 3 == 1]}\n" for i, text in enumerate(texts)]
+        (folder / f"{name}.csv").write_text("text,label\n" + "".join(rows))
+    described = {
+        "instruction": "it is a film",
+        "files": {"train": "train.csv", "test": "test.csv"},
+        "input": "text",
+        "answer": "label",
+        "labels": {"yes": {}, "no": {"synonyms": ["é"]}},
+    }
+    (folder / "films.yaml").write_text(json.dumps(described))
+    return folder / "films.yaml"
+
+
+def skip_charts(monkeypatch):
+    """Drawing the page takes longer than a whole run on the speaker."""
+    monkeypatch.setattr("icl_engine.report.page.write_report", lambda _, path: write_file(path, "films"))
+
+
+def factors(gold, before, after, strict):
+    """The accuracy after, and the three factors, for responses to `write_task`."""
+
+    def read(response, label):
+        word = re.search(r"\b(yes|no|é)\b", response.casefold())
+        if not word:
+            return "label_space", False
+        if word[0] == "é" or (strict and not matches(response, [word[0]])):
+            return "format", False
+        return "discrimination", word[0] == label
+
+    found = dict.fromkeys(["accuracy", "label_space", "format", "discrimination"], 0)
+    for label, old, new in zip(gold, before, after, strict=True):
+        (old_kind, was_right), (new_kind, is_right) = read(old, label), read(new, label)
+        found["accuracy"] += is_right
+        found[new_kind if was_right else old_kind] += is_right - was_right
+    return {name: count / len(gold) for name, count in found.items()}
 
 
 def top_gains(scores, p, alpha):

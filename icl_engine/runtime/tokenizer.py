@@ -129,7 +129,7 @@ class Tokenizer:
             if token["content"] in self.controls:
                 token["content"] = self._alias(token["content"])
             real[token["content"]] = token["id"]
-        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
         return tokenizer, {tokenizer.token_to_id(content): index for content, index in real.items()}
 
 

@@ -11,9 +11,13 @@ import llama_cpp
 import pytest
 import torch
 from checkpoints import SMOL
+from speakers import skip_charts, write_task
 
 import icl_engine as icl
+from icl_engine.cli.main import main
 from icl_engine.errors import ArgumentError, MaskError, ModelError, PromptError, RemoteError
+from icl_engine.report import page
+from icl_engine.report.page import write_report
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.studies import remote
 from icl_engine.studies.remote import RemoteModel, Reply
@@ -299,3 +303,98 @@ def test_openai_with_no_key_is_refused_before_a_client_is_made(monkeypatch):
     monkeypatch.setattr("openai.OpenAI", None)
     with pytest.raises(RemoteError, match="set OPENAI_API_KEY"):
         RemoteModel("m").generate(["a"])
+
+
+@pytest.fixture
+def decompose(tmp_path, capsys, monkeypatch):
+    """The command, on 2 conditions of 4 rows. Gives its results or None, and stderr."""
+    task = write_task(tmp_path, test=4)
+    skip_charts(monkeypatch)
+
+    def run(url, *flags):
+        given = [
+            task,
+            "--model",
+            "m",
+            "--api-base",
+            url,
+            "--shots",
+            1,
+            "--seeds",
+            0,
+            "--out",
+            tmp_path / "run",
+        ]
+        status = main(["decompose", *map(str, [*given, "--json", *flags])])
+        out, err = capsys.readouterr()
+        assert status == (0 if out else 2)
+        return json.loads(out or "null"), err
+
+    return run
+
+
+def responses_in(folder):
+    return [json.loads(line) for line in (folder / "run" / "responses.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("api", "placement"), [("chat", "system"), ("completions", "plain")])
+def test_the_experiment_on_a_real_server(
+    llama, smol_engine, gains, decompose, tmp_path, monkeypatch, api, placement
+):
+    data, _ = decompose(llama, "--api", api, "--max-new-tokens", 3, "--test", 2)
+    monkeypatch.setattr(smol_engine, "gains_of", lambda _: gains)  # the server's weights have them folded in
+    local = icl.compare(
+        smol_engine, tmp_path / "films.yaml", shots=1, seeds=0, test=2, max_new_tokens=3, placement=placement
+    )
+    assert responses_in(tmp_path) == local.responses and data["backend"] == "remote"
+    assert data["usage"]["prompt_tokens"] == local.usage["prompt_tokens"]
+    monkeypatch.setattr(RemoteModel, "stream", None)
+    assert decompose(llama, "--api", api, "--max-new-tokens", 3, "--test", 2)[0] == data
+
+
+def test_a_failed_run_keeps_its_responses_and_a_repeat_asks_for_the_rest(mock, decompose):
+    mock.respond = lambda _: answer("yes") if len(mock.requests) <= 5 else failure(402, "no credit")
+    data, err = decompose(mock.url, "--concurrency", 1)
+    assert data is None and "no credit" in err
+    paid, mock.requests, mock.respond = mock.requests[:5], [], lambda _: answer("yes")
+    data, _ = decompose(mock.url)
+    assert len(mock.requests) == 3 and not any(request in paid for request in mock.requests)
+    assert data["usage"] == {"prompt_tokens": 8 * 7, "completion_tokens": 8 * 2}
+    assert decompose(mock.url)[0] == data and len(mock.requests) == 3
+    for asked, flags in enumerate([("--model", "other"), ("--temperature", 1), ("--max-new-tokens", 3)], 1):
+        decompose(mock.url, *flags)
+        assert len(mock.requests) == 3 + 8 * asked
+
+
+def test_null_content_is_left_out_and_asked_again(mock, decompose, tmp_path):
+    last = icl.load_task(tmp_path / "films.yaml").test[-1].text
+    mock.respond = lambda r: answer(None if last in query(r) and "Label: " in str(r) else "yes")
+    data, _ = decompose(mock.url)
+    rows = [(row["n"], row["missing"], row["accuracy"], row["gain"]) for row in data["results"]]
+    assert rows == [(4, 0, 3 / 4, 0), (3, 1, 2 / 3, 0)] and "not counted as wrong" in data["notes"][0]
+    record = responses_in(tmp_path)[-1]
+    assert (record["response"], record["score"], record["finish_reason"]) == (None, None, "null_content")
+    mock.respond = lambda _: answer("yes")
+    assert decompose(mock.url)[0]["results"][1]["n"] == 4 and len(mock.requests) == 9
+
+
+def test_a_run_with_no_text_at_all_has_no_accuracy(mock, decompose):
+    mock.respond = lambda _: answer(None)
+    assert [row["accuracy"] for row in decompose(mock.url)[0]["results"]] == [None, None]
+
+
+def test_no_secret_is_saved_or_shown(mock, decompose, tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_KEY", KEY)
+    monkeypatch.setattr(page, "write_report", write_report)  # the real one
+    shown = str(decompose(mock.url + "?token=hush-hush", "--api-key-env", "MY_KEY"))
+    assert mock.requests[0]["auth"] == f"Bearer {KEY}"
+    saved = [path.read_bytes() for path in (tmp_path / "run").iterdir()]
+    assert len(saved) >= 4
+    assert not [text for text in (*saved, shown.encode()) if KEY.encode() in text or b"hush" in text]
+
+
+def test_what_a_remote_model_cannot_do(mock, decompose, tmp_path):
+    with pytest.raises(ArgumentError, match=r"mask needs.*remote"):
+        icl.amplify(RemoteModel("m", mock.url), out=tmp_path / "run")
+    assert "placement plain" in decompose(mock.url, "--api", "completions", "--placement", "system")[1]
+    assert not mock.requests

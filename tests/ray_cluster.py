@@ -1,0 +1,92 @@
+"""A Ray cluster of two nodes on 127.0.0.1 that contacts nothing else, and faults to bring about in it."""
+
+import os
+import signal
+
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.llama import Llama
+from icl_engine.studies.cluster import Workers
+
+
+def keep_local(folder):
+    """Before Ray is imported. Without the first setting it finds its own address by way of 8.8.8.8."""
+    os.environ.update(
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_AUTH_MODE="disabled",
+        RAY_TMPDIR=folder,
+        RAY_enable_metrics_collection="0",
+        RAY_enable_worker_prestart="0",
+        HF_HUB_OFFLINE="1",
+    )
+
+
+def serve(folder, connection):
+    keep_local(folder)
+    from ray._private.node import Node
+    from ray.cluster_utils import Cluster
+
+    # With the dashboard and usage stats off, this server still asks the clouds' metadata addresses
+    # where it runs, and reports that usage stats are off.
+    Node.start_api_server = lambda *_, **__: None
+    cluster = Cluster(enable_token_auth=False)
+    try:
+        node = {"node_ip_address": "127.0.0.1", "include_dashboard": False, "include_log_monitor": False}
+        cluster.add_node(no_monitor=True, **node)
+        cluster.add_node(**node)
+        connection.send(cluster.address)
+        connection.recv()
+    finally:
+        cluster.shutdown()
+
+
+def drive(folder, fault=None):
+    """Prepare a command's process, which must never load weights."""
+    keep_local(folder)
+    Llama.__init__ = None
+    if fault:
+        fault()
+
+
+def kill_one_mid_run():
+    import ray
+
+    start, wait, processes, rounds = Workers._start, Workers._wait, {}, []
+
+    def start_both(workers):
+        start(workers)
+        processes.update({w: ray.get(w.__ray_call__.remote(lambda _: os.getpid())) for w in workers.hosts})
+        assert len(set(processes.values())) == 2
+
+    def kill_a_busy_one(workers):
+        assert len(workers.busy) <= 2
+        if len(workers.busy) == 2:
+            rounds.append(None)
+            if len(rounds) == 12:
+                os.kill(processes[next(reversed(workers.busy.values()))], signal.SIGKILL)
+        wait(workers)
+
+    Workers._start, Workers._wait = start_both, kill_a_busy_one
+
+
+def kill_all():
+    import ray
+
+    start = Workers._start
+
+    def start_and_kill(workers):
+        start(workers)
+        for worker in workers.hosts:
+            ray.kill(worker)
+
+    Workers._start = start_and_kill
+
+
+def have_other_weights():
+    Checkpoint.digest = "0" * 64
+
+
+def lack_ray():
+    import sys
+
+    sys.modules["ray"] = None

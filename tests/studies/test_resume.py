@@ -1,0 +1,77 @@
+"""Real processes, killed and started again."""
+
+from signal import SIGINT, SIGKILL
+
+import pytest
+from processes import FORKS, command, outputs, pause_in_a_job, run_command, started, stop_at, write_table
+from speakers import make_speaker
+
+STUDY = """
+tasks: [{task: reviews.csv, input: text, answer: label}, {task: notes.csv, input: text, answer: label}]
+models: model
+amplify: {methods: [lape, cgvst], train: 4, test: 8, shots: 2, ps: 0.3, alphas: [1.2, 2]}
+decompose: {seeds: [0, 1], test: 8}
+"""
+TABLE = "{0}/reviews.csv --input text --answer label --model {0}/model --shots 2"
+# Each command, and the jobs that it is stopped in, one after another. A count is of that process's jobs.
+COMMANDS = {
+    "scoring and search": (
+        f"amplify {TABLE} --method final-word --train 50 --test 70 --ps 0.1,0.4 --alphas 1.2,2",
+        [("variance_shard", 2), ("run_trials", 2), ("complete", 2), ("fsync", 2)],
+    ),
+    "tuning": (f"amplify {TABLE} --train 10 --test 8", [("tune_steps", 3)]),
+    "sampling": (f"decompose {TABLE} --temperature 1 --seeds 0,1,2 --test 10", [("complete", 2)]),
+    "study": ("run {0}/study.yaml", [("activity_shard", 2), ("complete", 4), ("fsync", 5)]),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("resume")
+    make_speaker(folder / "model")
+    write_table(folder / "reviews.csv", 140)
+    write_table(folder / "notes.csv", 20, seed=1)
+    (folder / "study.yaml").write_text(STUDY)
+    return folder
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_stopped_command_goes_on_to_the_same_results(folder, tmp_path, name):
+    line, stops = COMMANDS[name]
+    arguments = [*(word.format(folder) for word in line.split()), "--device", "cpu", "--out"]
+    unbroken = command([*arguments, tmp_path / "unbroken"])
+    assert unbroken.status == 0, unbroken.errors
+    for number, status in ((SIGKILL, -SIGKILL), (SIGINT, 130)):
+        out, computed = tmp_path / number.name, []
+        for function, count in stops:
+            stopped = command([*arguments, out], stop_at, function, count, number)
+            assert stopped.status == status and "Traceback" not in stopped.errors, (function, stopped.errors)
+            assert not (out / "results.json").exists()
+            computed += stopped.jobs if function == "fsync" else stopped.jobs[:-1]  # the last was not stored
+        finished = command([*arguments, out])
+        assert finished.status == 0, finished.errors
+        assert computed + finished.jobs == unbroken.jobs
+        assert outputs(out) == outputs(tmp_path / "unbroken")
+
+
+def test_a_second_process_is_refused_until_the_first_ends(folder, tmp_path):
+    out = tmp_path / "out"
+    decompose = [
+        "decompose",
+        "--model",
+        str(folder / "model"),
+        "--test",
+        "1",
+        "--seeds",
+        "0",
+        "--out",
+        str(out),
+    ]
+    ours, theirs = FORKS.Pipe()
+    with started(run_command, decompose, tmp_path, pause_in_a_job, [theirs]):
+        theirs.close()
+        assert ours.recv() == "computing"
+        for arguments in (decompose, ["run", folder / "study.yaml", "--out", out]):
+            second = command(arguments)
+            assert second.status == 2 and f"another process is using the run folder {out}" in second.errors
+    assert command(decompose).status == 0
