@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 
 def normalise(text: str) -> str:
@@ -28,3 +29,9 @@ def contains_answer(response: str, answers: Iterable[str]) -> bool:
     """Whether an answer occurs in the response as whole words."""
     text = response.casefold()
     return any(re.search(rf"(?<!\w){re.escape(normalise(a))}(?!\w)", text) for a in answers)
+
+
+def majority_rate(answers: Sequence[Sequence[str]]) -> float:
+    """The accuracy of always giving the commonest answer. Each example has a list of accepted ones."""
+    ((commonest, _),) = Counter(accepted[0] for accepted in answers).most_common(1)
+    return sum(exact_match(commonest, accepted) for accepted in answers) / len(answers)

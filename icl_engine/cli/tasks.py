@@ -100,8 +100,10 @@ def _print_table(headings: list[str], rows: list[list[Any]]) -> None:
     from rich.table import Column, Table
     from rich.text import Text
 
+    from icl_engine.report.figures import printable
+
     table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
     for row in rows:
-        # Text is never read as markup, and without the escape character data cannot steer the terminal.
-        table.add_row(*(Text(str(cell).replace("\x1b", "\\x1b")) for cell in row))
+        # Text is never read as markup.
+        table.add_row(*(Text("\n".join(map(printable, str(cell).split("\n")))) for cell in row))
     Console().print(table)

@@ -1,17 +1,19 @@
 """The operations of the `cpu-native` backend, from csrc/cpu."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from icl_engine import _native  # type: ignore[attr-defined]
 from icl_engine.model.config import Config
 from icl_engine.model.pointers import address
 from icl_engine.model.reference import Gains, Moments, ReferenceOps
 from icl_engine.model.step import Indices, by_block
+
+_native = import_module("icl_engine._native")
 
 BLOCK_ROWS = 16
 PACK_ROWS = 64 * _native.PANEL  # packed at a time, so that no whole second copy is made

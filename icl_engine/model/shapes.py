@@ -34,7 +34,8 @@ def shape_config(shape: str, layers: int | None = None) -> Any:
 
     if shape not in SHAPES:
         raise ArgumentError(f"shape must be one of {', '.join(SHAPES)}, not {shape!r}")
-    return AutoConfig.for_model(**SHAPES[shape] | ({"num_hidden_layers": layers} if layers else {}))
+    changed: dict[str, Any] = {"num_hidden_layers": layers} if layers else {}
+    return AutoConfig.for_model(**SHAPES[shape] | changed)
 
 
 class RandomCheckpoint:

@@ -39,8 +39,8 @@ def export(mask: Mask, source: Checkpoint, out: PathLike, format: str, dtype: st
 
 def _free_folder(out: PathLike, source: Checkpoint) -> Path:
     target = Path(out).expanduser().resolve()
-    for name, kept in {"the source model": source.folder, "the Hub cache": constants.HF_HUB_CACHE}.items():
-        if target.is_relative_to(Path(kept).resolve()):
+    for name, kept in (("the source model", source.folder), ("the Hub cache", Path(constants.HF_HUB_CACHE))):
+        if target.is_relative_to(kept.resolve()):
             raise StorageError(f"{out} would write into {name} ({kept}); choose another folder")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise StorageError(f"{out} exists and is not an empty folder; an export overwrites nothing")

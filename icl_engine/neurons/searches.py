@@ -55,7 +55,8 @@ def _spare_misses(trials: Trials) -> np.ndarray:
 def race(trials: Trials, columns: int) -> None:
     """Successive halving: each round doubles the prompts, and keeps the better half of the cells."""
     cells, prompts = trials.outcomes.shape
-    rounds, seen, kept = [], min(prompts, RACE_FIRST_PROMPTS, max(6, prompts // 8)), cells
+    rounds: list[tuple[int, int, int]] = []  # cells kept, prompts seen after it and before it
+    seen, kept = min(prompts, RACE_FIRST_PROMPTS, max(6, prompts // 8)), cells
     while not rounds or rounds[-1][1] < prompts:
         rounds.append((kept, seen, rounds[-1][1] if rounds else 0))
         seen, kept = min(prompts, seen * RACE_GROWTH), max(RACE_FINALISTS, math.ceil(kept / RACE_GROWTH))
@@ -65,6 +66,9 @@ def race(trials: Trials, columns: int) -> None:
             alive = np.sort(alive[np.argsort(-_promise(trials, columns)[alive], kind="stable")[:kept]])
         left = sum(count * (stop - start) for count, stop, start in rounds[number:])
         trials.run(dict.fromkeys(alive.tolist(), order[before:seen]), left)
+    if trials.right.any() and not trials.right[alive].any():  # a dropped cell is known to beat the finalists
+        cell = int(trials.right.argmax())
+        trials.run({cell: np.flatnonzero(trials.outcomes[cell] == UNTRIED)}, int(trials.untried[cell]))
 
 
 def _promise(trials: Trials, columns: int) -> np.ndarray:

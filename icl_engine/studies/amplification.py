@@ -1,14 +1,13 @@
 """The amplification experiment: find a mask on training rows, then test it beside its baselines."""
 
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
-from icl_engine.analysis.matching import exact_match
+from icl_engine.analysis.matching import majority_rate
 from icl_engine.analysis.summary import summarise
 from icl_engine.errors import TaskError
 from icl_engine.files import PathLike
@@ -122,7 +121,7 @@ class Amplification:
         found = {
             category: find_mask(session, task, rows, options, others) for category, rows in self.train.items()
         }
-        masks = {
+        masks: dict[str, dict[str, Mask | None]] = {
             "amplified": {category: each.mask for category, each in found.items()},
             "random": {
                 category: shuffled_control(each.mask, options.seed)
@@ -160,7 +159,7 @@ class Amplification:
             "p": saved[""].p if "" in saved else None,
             "alpha": saved[""].alpha if "" in saved else None,
             "accuracy": accuracy,
-            "majority": self._majority(),
+            "majority": majority_rate([example.answers for example in self.test]),
             "gap_closed": (accuracy["amplified"] - accuracy["zero-shot"]) / gap if gap > 0 else None,
             "versus_random": {key: versus_random[key] for key in ("gain", "gain_interval")},
             "prompt_tokens_saved": 1 - rows[0]["prompt_tokens"] / rows[1]["prompt_tokens"],
@@ -175,11 +174,6 @@ class Amplification:
             r for row in ROWS for r in response_records(task, row, None, self.test, answers[row], True)
         ]
         return Results(data, responses, saved)
-
-    def _majority(self) -> float:
-        """The accuracy of always giving the test rows' commonest answer."""
-        ((commonest, _),) = Counter(example.answers[0] for example in self.test).most_common(1)
-        return sum(exact_match(commonest, example.answers) for example in self.test) / len(self.test)
 
     def _labelled_mask(self, session: EngineSession, found: Found) -> Mask:
         engine = session.engine
@@ -205,6 +199,7 @@ class Amplification:
 
 def _no_winner(category: str) -> str:
     return (
-        f"No cell scored above 0 on the training rows{category and ' of ' + category}, so there is no winner: "
-        "the amplified row is the unmasked model's, and the random row has p = 0.25 and alpha = 1.7."
+        f"No cell scored above 0 on the training rows{category and ' of ' + category} that it was tried on, "
+        "so there is no winner: the amplified row is the unmasked model's, "
+        "and the random row has p = 0.25 and alpha = 1.7."
     )

@@ -22,14 +22,14 @@ def amplify_rows(finished: Iterable[tuple[Amplification, Results]]) -> list[Row]
     for run, results in finished:
         method, shots = run.options.method, run.options.shots
         names = ("zero-shot", f"few-shot k={shots}", f"{method} k={shots}", f"{method} k={shots} control")
-        for row, name in zip(ROWS, names, strict=True):
+        for role, name in zip(ROWS, names, strict=True):
             responses[name][run.options.seed] = [
-                r["response"] for r in results.responses if r["condition"] == row
+                r["response"] for r in results.responses if r["condition"] == role
             ]
             about[name] = {
-                "row": row,
-                "method": method if row in ("amplified", "random") else None,
-                "shots": 0 if row == "zero-shot" else shots,
+                "row": role,
+                "method": method if role in ("amplified", "random") else None,
+                "shots": 0 if role == "zero-shot" else shots,
             }
 
     def summary(name: str, baseline: str) -> Row:
@@ -37,8 +37,8 @@ def amplify_rows(finished: Iterable[tuple[Amplification, Results]]) -> list[Row]
         return summarise(run.task, run.test, after, before, strict=True)
 
     rows = []
-    for name, row in about.items():
-        row = {"experiment": "amplify", "kind": run.task.kind, "condition": name, **row}
+    for name, described in about.items():
+        row = {"experiment": "amplify", "kind": run.task.kind, "condition": name, **described}
         row |= {"seeds": list(responses[name]), **summary(name, "zero-shot"), "versus_random": None}
         if row["row"] == "amplified":
             versus = summary(name, f"{name} control")

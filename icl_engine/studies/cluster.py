@@ -1,5 +1,6 @@
 """Engines on a Ray cluster. Ray is imported only once a cluster is used."""
 
+import logging
 import socket
 import warnings
 from collections import deque
@@ -50,7 +51,7 @@ class Cluster:
         try:
             if self.address != "auto":  # Ray itself retries a dead address for minutes
                 socket.create_connection(self._host_and_port(), CONNECT_SECONDS).close()
-            ray.init(self.address, log_to_driver=False, logging_level="error")
+            ray.init(self.address, log_to_driver=False, logging_level=logging.ERROR)
         except Error:
             raise
         except Exception as error:  # Ray raises many types

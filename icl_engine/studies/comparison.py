@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from icl_engine.analysis.matching import majority_rate
 from icl_engine.analysis.summary import summarise
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.files import PathLike
@@ -152,6 +153,7 @@ class Comparison:
         data = describe("decompose", session, task, asdict(options) | {"placement": placement}) | {
             "baseline": row(ZERO_SHOT),
             "results": [row(condition) for condition in options.conditions],
+            "majority": majority_rate([x.answers for x in self.test]) if task.kind == "labels" else None,
             "usage": token_use(flat),
             "notes": notes,
         }

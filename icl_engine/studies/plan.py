@@ -139,7 +139,7 @@ class Plan:
 
     def count(self, retrieve: bool = False) -> dict[str, Any]:
         """The dry run. A prompt that several runs share counts once, and one that is too long is refused."""
-        counts = []
+        counts: list[dict[str, Any]] = []
         for lineup in self.lineups:
             remote = lineup.source if isinstance(lineup.source, RemoteModel) else None
             engine = Engine(lineup.source, "cpu") if isinstance(lineup.source, Checkpoint) else None
@@ -148,7 +148,7 @@ class Plan:
                     counted = _count(engine, runs, bool(remote and remote.api == "completions"), retrieve)
                 except Error as error:
                     raise type(error)(f"{name} on {lineup.name}: {error}") from error
-                where = {"model": lineup.name, "api_base": remote and remote.api_base, "task": name}
+                where = {"model": lineup.name, "api_base": getattr(remote, "api_base", None), "task": name}
                 counts.append(where | {"runs": len(runs)} | counted)
         total = {key: sum(row[key] for row in counts) for key in ("runs", *COUNTS)}
         return self.describe() | {"dry_run": True, "counts": counts, "total": total}

@@ -28,7 +28,7 @@ def key_of(*parts: Any) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, torch.Tensor | np.ndarray):
             array = np.ascontiguousarray(value.cpu().numpy() if isinstance(value, torch.Tensor) else value)
-            return [str(array.dtype), array.shape, hashlib.sha256(array).hexdigest()]
+            return [str(array.dtype), array.shape, hashlib.sha256(array.data).hexdigest()]
         if dataclasses.is_dataclass(value):
             return vars(value)
         return value.item() if isinstance(value, np.generic) else value.__qualname__

@@ -158,6 +158,12 @@ def test_race_gives_a_fully_scored_winner_and_a_bound_that_holds(search_table):
     assert beyond <= 10  # it is a 95% bound
 
 
+def test_race_has_a_winner_once_any_cell_was_right(search_table):
+    table = np.zeros((5, 5, 48), bool)
+    table[2, 2, np.random.default_rng(0).permutation(48)[0]] = True  # on the first prompt that is tried
+    assert search_table(table, "race").best == search_table(table, "full").best
+
+
 def test_the_quick_searches_run_fewer_trials(search_table):
     rows, columns = np.ogrid[:10, :15]
     rates = 0.9 * np.exp(-((rows - 6) ** 2 + (columns - 4) ** 2) / 12)
