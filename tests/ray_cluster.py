@@ -62,7 +62,7 @@ def kill_one_mid_run():
         assert len(workers.busy) <= 2
         if len(workers.busy) == 2:
             rounds.append(None)
-            if len(rounds) == 12:
+            if len(rounds) == 3:
                 os.kill(processes[next(reversed(workers.busy.values()))], signal.SIGKILL)
         wait(workers)
 

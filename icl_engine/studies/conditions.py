@@ -1,6 +1,6 @@
 """The options of the decomposition experiment, and the conditions that they expand to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -69,12 +69,12 @@ class CompareOptions:
         choices = {"settings": SETTINGS, "demos": CHOICES, "styles": (ORIGINAL, *STYLES)}
         for name in (*choices, "shots", "seeds"):
             given = getattr(self, name)
-            values = tuple(dict.fromkeys([given] if isinstance(given, str | int) else given))
+            values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
             if not values:
                 raise ArgumentError(f"{name} is empty")
             for value in values:
                 check_choice(name, value, choices[name]) if name in choices else check_count(name, value, 0)
-            object.__setattr__(self, name, values)
+            object.__setattr__(self, name, tuple(dict.fromkeys(values)))
         check_choice("placement", self.placement or "system", PLACEMENTS)
         for name in ("test", "train", "max_new_tokens"):
             if getattr(self, name) is not None:

@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from icl_engine.analysis.summary import judge
 from icl_engine.files import replacing, write_file
 from icl_engine.neurons.mask import Mask
 from icl_engine.studies.sessions import Answer, Session
+from icl_engine.studies.store import key_of
 from icl_engine.tasks.task import Example, Task
 
 if TYPE_CHECKING:
@@ -90,7 +92,9 @@ def _set_aside(folder: Path, results: str, masks: list[str]) -> None:
 
 
 def mask_file(category: str) -> str:
-    name = "".join(c if c.isalnum() else "-" for c in category)
+    """A digest keeps apart categories that differ only in what a file's name cannot hold."""
+    name = re.sub(r"[^a-z0-9]+", "-", category.lower())[:40]
+    name += "" if name == category else f"-{key_of(category)[:6]}"
     return f"mask-{name}.safetensors" if category else "mask.safetensors"
 
 

@@ -145,13 +145,16 @@ class TestBadInput:
     @pytest.mark.parametrize("room", [0, 13_000])
     def test_no_room_for_the_store(self, command, name, room):
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        flags = (
+            ("--json", "--seeds", "0,1,2,3,4,5,6,7") if name == "decompose" else ("--json",)
+        )  # to outgrow a page
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         try:
-            outcome = command(name, "--out", "run", "--json")
+            outcome = command(name, "--out", "run", *flags)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert_refused(outcome, "run")
-        assert command(name, "--out", "run", "--json")[:2] == command(name, "--out", "anew", "--json")[:2]
+        assert command(name, "--out", "run", *flags)[:2] == command(name, "--out", "anew", *flags)[:2]
 
     def test_a_disk_that_fills_at_each_file(self, command, name, monkeypatch):
         assert command(name, "--out", "whole")[0] == 0
