@@ -15,6 +15,7 @@ from icl_engine.cli.options import comma_list
 from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.engine import Engine
 from icl_engine.studies.methods import chats
+from icl_engine.tasks.sampling import take
 
 MASKS = 128
 
@@ -54,7 +55,7 @@ def masks(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
 
 def ten_times(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
     engine = setup.engine
-    many = engine.tokenise(chats(setup.task, setup.queries(10 * prompts)))
+    many = engine.tokenise(chats(setup.task, take([*setup.task.test, *setup.task.train], 10 * prompts, 0)))
     few = many[: len(many) // 10]
     rows = {"prompts": [len(few), len(many)], "tokens": [sum(map(len, few)), sum(map(len, many))]}
     return rows | alternate(engine, rounds, lambda: engine.generate(few, 2), lambda: engine.generate(many, 2))

@@ -8,7 +8,7 @@ import numpy as np
 from icl_engine.analysis.intervals import paired_interval
 from icl_engine.neurons.trials import UNTRIED, Trials
 
-RACE_FIRST_PROMPTS, RACE_GROWTH, RACE_FINALISTS = 16, 2, 2
+RACE_FIRST_PROMPTS, RACE_GROWTH, RACE_FINALISTS = 8, 2, 2
 
 
 def full(trials: Trials, columns: int) -> None:
@@ -53,7 +53,7 @@ def _spare_misses(trials: Trials) -> np.ndarray:
 
 
 def race(trials: Trials, columns: int) -> None:
-    """Successive halving: each round doubles the prompts, and keeps the better half of the cells."""
+    """Successive halving: each round doubles the prompts, and keeps the better half of the cells, or fewer."""
     cells, prompts = trials.outcomes.shape
     rounds: list[tuple[int, int, int]] = []  # cells kept, prompts seen after it and before it
     seen, kept = min(prompts, RACE_FIRST_PROMPTS, max(6, prompts // 8)), cells
@@ -63,12 +63,19 @@ def race(trials: Trials, columns: int) -> None:
     order, alive = _shuffled(prompts), np.arange(cells)
     for number, (kept, seen, before) in enumerate(rounds):
         if number:
-            alive = np.sort(alive[np.argsort(-_promise(trials, columns)[alive], kind="stable")[:kept]])
+            ranked = alive[np.argsort(-_promise(trials, columns)[alive], kind="stable")[:kept]]
+            alive = np.sort(_not_clearly_beaten(trials, ranked, order[:before]))
         left = sum(count * (stop - start) for count, stop, start in rounds[number:])
         trials.run(dict.fromkeys(alive.tolist(), order[before:seen]), left)
     if trials.right.any() and not trials.right[alive].any():  # a dropped cell is known to beat the finalists
         cell = int(trials.right.argmax())
         trials.run({cell: np.flatnonzero(trials.outcomes[cell] == UNTRIED)}, int(trials.untried[cell]))
+
+
+def _not_clearly_beaten(trials: Trials, ranked: np.ndarray, seen: np.ndarray) -> list[int]:
+    """The cells whose paired 95% interval against the first of them reaches 0."""
+    leader = trials.outcomes[ranked[0], seen]
+    return [cell for cell in ranked if paired_interval(leader, trials.outcomes[cell, seen])[1] >= 0]
 
 
 def _promise(trials: Trials, columns: int) -> np.ndarray:

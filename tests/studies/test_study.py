@@ -55,7 +55,9 @@ def forbid(monkeypatch, owner, name):
 def test_a_study_gives_what_its_runs_give_alone(run, speaker, monkeypatch):
     status, data = run(amplify=AMPLIFY, decompose=DECOMPOSE)
     assert status == 0 and data == json.loads(Path("out/results.json").read_text())
-    assert len(data["runs"]) == 5 and all(Path("out", r["folder"], "results.json").is_file() for r in data["runs"])
+    assert len(data["runs"]) == 5 and all(
+        Path("out", r["folder"], "results.json").is_file() for r in data["runs"]
+    )
 
     engine, rows = icl.Engine.load(speaker, "cpu"), by_condition(data["results"], "amplify")
     alone = [icl.amplify(engine, "films.yaml", shots=2, seed=seed).accuracy for seed in (0, 1)]
@@ -150,14 +152,14 @@ def test_ten_times_the_examples_hold_no_more_prompts(speaker, tmp_path):
     def peak(count):
         task = icl.load_task(write_task(tmp_path, test=count), instruction=instruction)
         tracemalloc.start()
-        icl.compare(engine, task, seeds=[0], shots=1, max_new_tokens=1)
+        icl.compare(engine, task, settings="zero-shot", max_new_tokens=1)
         held = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return held
 
     peak(2)
     prompt_bytes = 4 * len(chat_tokens(engine.tokenizer.source, [{"role": "user", "content": instruction}]))
-    assert peak(1500) - peak(150) < 2 * 1350 * prompt_bytes / 2
+    assert peak(1500) - peak(150) < 1350 * prompt_bytes / 2
 
 
 @pytest.mark.parametrize("name", builtin_studies())
@@ -168,7 +170,10 @@ def test_a_papers_figures_are_for_tasks_and_conditions_of_its_study(name):
         conditions |= {condition.name for condition in study.decompose.options(0).conditions}
     for run in study.amplify.options(0) if study.amplify else ():
         conditions |= {f"few-shot k={run.shots}", f"{run.method} k={run.shots}"}
-    assert tasks <= set(builtin_names()) and name in Path(__file__).parents[2].joinpath("docs/studies.md").read_text()
+    assert (
+        tasks <= set(builtin_names())
+        and name in Path(__file__).parents[2].joinpath("docs/studies.md").read_text()
+    )
     for table in study.paper.tables:
         assert set(table.columns) <= tasks | {"mean", "total"}
         assert all(set(rows) <= conditions for rows in table.percent.values())
