@@ -1,5 +1,6 @@
 import argparse
 import json
+import os
 import subprocess
 import sys
 
@@ -75,3 +76,21 @@ print("torch" in sys.modules, file=sys.stderr)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert result.stderr.split() == ["False", "False"]
+
+
+def test_a_terminal_that_lacks_a_character_shows_its_code(tmp_path):
+    (tmp_path / "drinks.csv").write_text("text,label\n" + "a,café\nb,tea\nc,café\nd,tea\n", "utf-8")
+    command = [
+        sys.executable,
+        "-m",
+        "icl_engine",
+        "tasks",
+        "drinks.csv",
+        "--input",
+        "text",
+        "--answer",
+        "label",
+    ]
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    ended = subprocess.run(command, cwd=tmp_path, env=ascii_only, capture_output=True, check=True)
+    assert rb"caf\xe9" in ended.stdout
