@@ -56,9 +56,8 @@ def measure(work: Callable[[], Any], device: torch.device) -> Measured:
         output = work()
         return Measured(output, clock(device) - started, torch.cuda.max_memory_allocated(device) - held)
 
-    if (
-        platform.libc_ver()[0] == "glibc"
-    ):  # it keeps what the other side freed, which would hide this side's use
+    # glibc keeps what the other side freed, which would hide this side's use.
+    if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
     process, done = psutil.Process(), threading.Event()
     samples = [process.memory_info().rss]

@@ -76,14 +76,14 @@ def run(args: argparse.Namespace) -> None:
     if args.study is None:
         _list_studies(args.json)
         return
-    from icl_engine.report.study import print_study
+    from icl_engine.report.terminal import print_results
     from icl_engine.studies.plan import Plan
     from icl_engine.studies.study import run_study
 
     study, ray = _study_from(args), options.cluster_from(args)
     plan = Plan(study, args.data_dir, args.tasks or (), "auto" if ray else args.device)
     if args.dry_run:
-        (options.print_json if args.json else print_study)(plan.count())
+        (options.print_json if args.json else print_results)(plan.count())
         return
     folder = options.run_folder(args, str(study.name))
     options.show(args, run_study(plan, folder, args.device, args.dtype, ray, progress=True).data, folder)

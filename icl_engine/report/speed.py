@@ -2,7 +2,7 @@
 
 from icl_engine.report.figures import ABSENT, Data, Row, printable
 from icl_engine.report.tables import Table
-from icl_engine.report.terminal import print_text, table_text
+from icl_engine.report.terminal import table_text
 
 _HEADINGS = (
     "Workload",
@@ -31,7 +31,7 @@ def print_speed(data: Data) -> None:
         if ties
         else "The outputs agree."
     )
-    print_text("\n".join(blocks))
+    print("\n".join(blocks))
 
 
 def _cells(row: Row) -> list[str]:

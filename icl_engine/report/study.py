@@ -12,7 +12,7 @@ from icl_engine.report.figures import Data, printable
 from icl_engine.report.frames import flat_row
 from icl_engine.report.runs import read_results
 from icl_engine.report.templates import render
-from icl_engine.report.terminal import print_text, table_text
+from icl_engine.report.terminal import table_text
 
 if TYPE_CHECKING:
     import pandas
@@ -31,10 +31,6 @@ def study_text(data: Data) -> str:
     return "\n\n".join(
         [opening, *map(table_text, shown), "\n".join(map(printable, tables.notes(data)))]
     ).rstrip()
-
-
-def print_study(data: Data) -> None:
-    print_text(study_text(data))
 
 
 def study_frame(data: Data) -> "pandas.DataFrame":

@@ -2,7 +2,6 @@
 
 import io
 import shutil
-import sys
 from collections.abc import Sequence
 
 from rich import box
@@ -47,11 +46,7 @@ def results_text(data: Data, width: int = WIDTH) -> str:
 
 
 def print_results(data: Data) -> None:
-    if data["kind"] == "study":
-        from icl_engine.report.study import print_study
-
-        return print_study(data)
-    print_text(results_text(data, _terminal_width()))
+    print(results_text(data, _terminal_width()))
 
 
 def print_comparison(names: Sequence[str], results: Sequence[Data], paired: Sequence[Row]) -> None:
@@ -60,7 +55,7 @@ def print_comparison(names: Sequence[str], results: Sequence[Data], paired: Sequ
         blocks.append(_render(_literal(f"{name}: {finding(data)[0]}"), width))
         blocks += [table_text(table, width) for table in accuracy_table(data)]
     blocks += [table_text(table, width) for table in difference_tables(paired)]
-    print_text(
+    print(
         "\n\n".join(
             blocks + [_render(_literal(note), width) for note in marks(*results) + unpaired_notes(paired)]
         )
@@ -69,12 +64,6 @@ def print_comparison(names: Sequence[str], results: Sequence[Data], paired: Sequ
 
 def _terminal_width() -> int:
     return max(WIDTH, min(shutil.get_terminal_size().columns, WIDEST))
-
-
-def print_text(text: str) -> None:
-    """A name that the output's encoding lacks must not cost the user the table."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def table_text(table: Table, width: int = WIDTH) -> str:

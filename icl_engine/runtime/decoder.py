@@ -89,9 +89,8 @@ class Decoder:
     ) -> list[list[int]]:
         """Each path's new tokens, until `go_on` says no, `max_new_tokens` are made or the context is full."""
         made: list[list[int]] = [[] for _ in paths]
-        room = min(
-            decoding.max_new_tokens - 1, self.model.config.context
-        )  # the last token's keys are never needed
+        # The last token's keys are never needed.
+        room = min(decoding.max_new_tokens - 1, self.model.config.context)
         for wave in self._waves(paths, gains, room) if decoding.max_new_tokens else ():
             limits = np.minimum(room, self.model.config.context - wave.tree.lengths).tolist()
             streams = np.array([decoding.stream(paths[i].tokens) for i in wave.members])

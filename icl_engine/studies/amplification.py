@@ -40,7 +40,7 @@ from icl_engine.tasks.demonstrations import choose_demonstrations
 from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.prompts import build_prompt
 from icl_engine.tasks.sampling import take
-from icl_engine.tasks.task import Example, Task
+from icl_engine.tasks.task import Task, category_of
 
 ROWS = ("zero-shot", "few-shot", "amplified", "random")
 
@@ -86,15 +86,12 @@ class Amplification:
         self.test = take(task.test, options.test, options.seed)
         self.train = {
             category: take(
-                [x for x in task.train if self._category(x) == category], options.train, options.seed
+                [x for x in task.train if category_of(task, x) == category], options.train, options.seed
             )
-            for category in sorted({self._category(example) for example in self.test})
+            for category in sorted({category_of(task, example) for example in self.test})
         }
         for queries in (self.test, *self.train.values()):
             demonstrated(task, queries, options)
-
-    def _category(self, example: Example) -> str:
-        return self.task.categories.get(example.group, example.group)
 
     def training_chats(self) -> list[Chat]:
         """The few-shot prompts, which are this task's group when lape contrasts the tasks of a study."""
@@ -107,9 +104,8 @@ class Amplification:
         for index, example in enumerate(self.test):
             prompt = build_prompt(self.task, example, shown[index])
             name = f"test example {index} ({example.text[:40]!r}), {row}"
-            yield Ask(
-                name, prompt, Decoding(self.task.max_new_tokens), (masks or {}).get(self._category(example))
-            )
+            mask = (masks or {}).get(category_of(self.task, example))
+            yield Ask(name, prompt, Decoding(self.task.max_new_tokens), mask)
 
     def run(self, session: Session, others: Sequence[Sequence[Chat]] | None = None) -> Results:
         """`others` are the groups of prompts that lape contrasts this task with."""

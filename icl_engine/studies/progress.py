@@ -27,8 +27,7 @@ class Progress:
 
     def finish(self, complete: bool = True) -> None:
         if self.bar is not None:
-            self.bar.total = (
-                self.bar.n if complete else self.bar.total
-            )  # a stage may end sooner than estimated
+            if complete:  # a stage may end sooner than estimated
+                self.bar.total = self.bar.n
             self.bar.close()
             self.bar = None

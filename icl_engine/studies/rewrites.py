@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import yaml
-from pydantic import BaseModel, ConfigDict
 
 from icl_engine.errors import RemoteError
 from icl_engine.files import write_file
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.studies.sessions import Ask, RemoteSession, Session
-from icl_engine.tasks.documents import read_document
+from icl_engine.tasks.documents import Section, read_document
 
 STYLES = {"active": "in the active voice", "passive": "in the passive voice", "formal": "in formal language"}
 Rewrites = dict[tuple[str, str], str]  # by style and original
@@ -19,22 +18,20 @@ _HEADING = (
 )
 
 
-class Entry(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class Entry(Section):
     style: str
     original: str
     rewrite: str
     model: str | None = None  # that wrote it
 
 
-class RewritesFile(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class RewritesFile(Section):
     version: int = 1
-    rewrites: list[Entry] = []
+    rewrites: tuple[Entry, ...] = ()
 
 
 def read_rewrites(path: Path | None) -> list[Entry]:
-    return read_document(path, RewritesFile).rewrites if path and path.exists() else []
+    return list(read_document(path, RewritesFile).rewrites) if path and path.exists() else []
 
 
 def rewrite(

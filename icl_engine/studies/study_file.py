@@ -7,9 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     FiniteFloat,
     StrictInt,
@@ -20,7 +18,7 @@ from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.studies.conditions import CompareOptions
 from icl_engine.studies.methods import GRIDS, AmplifyOptions
 from icl_engine.studies.remote import RemoteModel
-from icl_engine.tasks.documents import read_document, suggestion
+from icl_engine.tasks.documents import Section, read_document, suggestion
 from icl_engine.tasks.task_file import Text, Word, Words
 
 BUILTIN_FOLDER = Path(__file__).with_name("builtin")
@@ -43,11 +41,7 @@ def _short_for(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class TaskEntry(_Section):
+class TaskEntry(Section):
     task: Word
     name: Word | None = None
     input: Words = ()
@@ -56,7 +50,7 @@ class TaskEntry(_Section):
     encoding: str = "utf-8"
 
 
-class ModelEntry(_Section):
+class ModelEntry(Section):
     model: Word
     name: Word | None = None
     placement: Word | None = None
@@ -84,7 +78,7 @@ class ModelEntry(_Section):
         return self
 
 
-class Amplify(_Section):
+class Amplify(Section):
     methods: Annotated[Several[Word], Distinct] = (AmplifyOptions.method,)
     shots: Numbers = (AmplifyOptions.shots,)
     seeds: Numbers | None = None
@@ -123,7 +117,7 @@ class Amplify(_Section):
         return self
 
 
-class Decompose(_Section):
+class Decompose(Section):
     settings: Several[Word] = tuple(CompareOptions.settings)
     demos: Several[Word] = tuple(CompareOptions.demos)
     shots: Numbers = tuple(CompareOptions.shots)
@@ -149,7 +143,7 @@ class Decompose(_Section):
         return self
 
 
-class PaperTable(_Section):
+class PaperTable(Section):
     source: Word
     measure: Measure
     columns: Words  # tasks, and "mean" or "total" for the figure over them
@@ -166,13 +160,13 @@ class PaperTable(_Section):
         return self
 
 
-class Paper(_Section):
+class Paper(Section):
     title: Word
     note: Text = ""
     tables: tuple[PaperTable, ...] = ()
 
 
-class StudyFile(_Section):
+class StudyFile(Section):
     version: int = Field(default=1, ge=1, le=1)
     name: Word | None = None
     about: Text = ""

@@ -9,7 +9,7 @@ from itertools import islice
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import shuffled
-from icl_engine.tasks.task import Example, Task
+from icl_engine.tasks.task import Example, Task, category_of
 
 CHOICES = ("random", "retrieval", "homo-random", "homo-retrieval", "hetero-random", "hetero-retrieval")
 
@@ -81,17 +81,14 @@ def _duplicate_key(example: Example) -> str:
 
 
 def _pools(task: Task, queries: Sequence[Example], classes: str, shots: int) -> Iterator[_Pool]:
-    def category_of(example: Example) -> str:
-        return task.categories.get(example.group, example.group)
-
     sharing = defaultdict(list)
     for index, query in enumerate(queries):
-        sharing[category_of(query), query.answers if classes else ()].append(index)
+        sharing[category_of(task, query), query.answers if classes else ()].append(index)
     for (category, answers), members in sharing.items():
         rows = [
             row
             for row, example in enumerate(task.train)
-            if category_of(example) == category
+            if category_of(task, example) == category
             and (not classes or (example.answers[0] in answers) == (classes == "homo"))
         ]
         name = f" {'of' if classes == 'homo' else 'outside'} the class {answers[0]!r}" if classes else ""

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar, get_args
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from icl_engine.errors import TaskError
 from icl_engine.files import PathLike
@@ -18,6 +18,12 @@ MAX_DEPTH = 20
 MAX_VALUES = 100_000  # with every alias written out
 
 Schema = TypeVar("Schema", bound=BaseModel)
+
+
+class Section(BaseModel):
+    """A part of a document's schema."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class _Loader(yaml.CSafeLoader):

@@ -48,3 +48,8 @@ class Task:
     @cached_property
     def _reader(self) -> Reader:
         return Reader(self.labels, self.formats, self.synonyms, self.replies)
+
+
+def category_of(task: Task, example: Example) -> str:
+    """Examples of one category share their demonstrations and their mask."""
+    return task.categories.get(example.group, example.group)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from icl_engine.analysis.matching import normalise
 from icl_engine.analysis.reading import fold
+from icl_engine.tasks.documents import Section
 
 METRICS = {  # by kind; the first is the default
     "labels": ("accuracy",),
@@ -53,18 +54,14 @@ Format = Literal[
 ]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-
-class Label(_Section):
+class Label(Section):
     values: Words = ()  # what the data has for it, besides the label word
     formats: Words = ()
     synonyms: Words = ()
     replies: Words = ()
 
 
-class Files(_Section):
+class Files(Section):
     train: Word
     test: Word | None = None
     encoding: str = "utf-8"
@@ -73,7 +70,7 @@ class Files(_Section):
     quoting: bool | None = None
 
 
-class Hub(_Section):
+class Hub(Section):
     # An owner is required, because a bare name may select a loader of `datasets` that unpickles.
     path: str = Field(pattern=r"^[\w-][\w.-]*/[\w.-]+$")
     name: Word | None = None
@@ -81,11 +78,11 @@ class Hub(_Section):
     data_files: Word | dict[str, str] | None = None
     train: Word = "train"
     test: Word | None = None
-    input: Fields = {}
-    answer: Fields = {}
+    input: Fields = Field(default_factory=dict)
+    answer: Fields = Field(default_factory=dict)
 
 
-class TaskFile(_Section):
+class TaskFile(Section):
     version: int = Field(default=1, ge=1, le=1)
     name: Word | None = None
     about: Text = ""
@@ -97,8 +94,8 @@ class TaskFile(_Section):
     input: Fields = Field(min_length=1)
     answer: Fields = Field(min_length=1, max_length=1)
     group: Word | None = None
-    categories: dict[Word, Words] = {}
-    labels: Annotated[dict[Word, Label], BeforeValidator(_described_labels)] = {}
+    categories: dict[Word, Words] = Field(default_factory=dict)
+    labels: Annotated[dict[Word, Label], BeforeValidator(_described_labels)] = Field(default_factory=dict)
     skip: Annotated[tuple[Text, ...], BeforeValidator(_as_list)] = ()
     layout: Literal["by-label", "by-span"] = "by-label"
     split: Literal["stratified", "halves"] = "stratified"

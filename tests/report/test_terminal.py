@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from icl_engine.cli.main import main
 from icl_engine.report.frames import notebook_html, results_frame
 from icl_engine.report.runs import read_results
 from icl_engine.report.tables import Table, summary_tables
@@ -68,9 +69,9 @@ def test_a_table_too_wide_grows():
 @pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
 def test_names_stay_text(script, monkeypatch, encoding):
     name = "[/b][red]:smile:\x1b[2J\x9b\r\ud800é"
-    data = read_results(script.amplify(*["rw"] * 4, script.task(2, name, groups=(name,)), notes=[name]))
+    folder = script.amplify(*["rw"] * 4, script.task(2, name, groups=(name,)), notes=[name])
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output := io.BytesIO(), encoding, write_through=True))
-    print_results(data)
+    assert main(["report", str(folder)]) == 0
     text = output.getvalue().decode(encoding)
     assert text.count(r"[/b][red]:smile:\x1b[2J\x9b\r\ud800") >= 2 and text.replace("\n", "").isprintable()
 
