@@ -41,6 +41,7 @@ class Reader:
     """Reads responses by a task's label words, their formats (ISIF) and their synonyms (ISOOF).
 
     A label's replies, such as "yes", are ISOOF only where they open a response that has no other form.
+    A line that opens with one of `input_names` repeats or invents an input, and gives no answer.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Reader:
         formats: Mapping[str, Sequence[str]],
         synonyms: Mapping[str, Sequence[str]],
         replies: Mapping[str, Sequence[str]],
+        input_names: Sequence[str] = (),
     ) -> None:
         self._labels = tuple(labels)
         self._exact = {normalise(label): label for label in labels}
@@ -59,6 +61,7 @@ class Reader:
             for label, forms in listed.items()
             for form in forms
         }
+        self._input_names = {fold(name) for name in input_names} - self._forms.keys()
         longest_first = "|".join(map(re.escape, sorted(self._forms, key=len, reverse=True))) or "(?!)"
         self._pattern = re.compile(rf"(?<!\w)(?<!\w')(?:{longest_first})(?!\w)")
 
@@ -66,13 +69,17 @@ class Reader:
         """With `strict`, only an exact match of a label word is ISIF."""
         if (label := self._exact.get(normalise(response))) is not None:
             return Reading(ISIF, label)
-        reading = self._search(response)
+        reading = self._search("\n".join(line for line in response.split("\n") if not self._is_input(line)))
         return Reading(ISOOF, reading.label) if strict and reading.label is not None else reading
 
     def label_named(self, name: str) -> str | None:
         """The label of which `name`, as a whole, is the word, a format or a synonym."""
         reading = self._forms.get(fold(name))
         return reading.label if reading else None
+
+    def _is_input(self, line: str) -> bool:
+        name, _, rest = line.partition(":")
+        return fold(name) in self._input_names and self.label_named(normalise(rest)) is None
 
     def _search(self, response: str) -> Reading:
         mentions = list(self._mentions(response))

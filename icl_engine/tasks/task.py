@@ -47,7 +47,7 @@ class Task:
 
     @cached_property
     def _reader(self) -> Reader:
-        return Reader(self.labels, self.formats, self.synonyms, self.replies)
+        return Reader(self.labels, self.formats, self.synonyms, self.replies, self.input_names)
 
 
 def category_of(task: Task, example: Example) -> str:

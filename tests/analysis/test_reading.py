@@ -1,13 +1,14 @@
 import pytest
 
 from icl_engine.analysis.reading import Reader
-from icl_engine.tasks.loading import describe_builtin
+from icl_engine.tasks.loading import describe_builtin, load_task
 
 
 def reader_of(name):
     labels = describe_builtin(name).labels
     keys = ("formats", "synonyms", "replies")
-    return Reader(list(labels), *({word: getattr(x, key) for word, x in labels.items()} for key in keys))
+    forms = ({word: getattr(x, key) for word, x in labels.items()} for key in keys)
+    return Reader(list(labels), *forms, input_names=["Sentence", "Premise", "Hypothesis"])
 
 
 @pytest.mark.parametrize(
@@ -66,6 +67,11 @@ def reader_of(name):
         ("trec", "It is a factual question that asks for a distance.", "oos", None),
         ("trec", "Type: description and abstract concept", "isif", "description and abstract concept"),
         ("trec", "It asks for a  number.", "isoof", "numerical value"),
+        ("ag-news", "Sentence: Rovers one win from the World Series", "oos", None),
+        ("tweet-hate", "Sentence: I hate Mondays\nLabel: non-hate", "isif", "non-hate"),
+        ("trec", "animal\n\nSentence: Which person first climbed it ?", "oos", None),
+        ("rte", "Premise: The job entails travel.\nHypothesis: It is dull.\nNo.", "isoof", "non-entailment"),
+        ("sst2", "Sentence: Positive.", "isif", "positive"),
         ("mmlu", "a", "isif", "A"),
         ("mmlu", "A. The liver", "isif", "A"),
         ("mmlu", "A is right.", "isif", "A"),
@@ -97,3 +103,13 @@ def test_a_label_that_holds_another_is_told_apart_with_no_listed_forms():
     assert reader.read("Written in C++ mostly") == ("isif", "c++")
     assert reader.read("put it in (other) please") == ("isif", "(other)")
     assert Reader(["yes", "no"], {}, {}, {}).read("No yes about it") == ("isif", "no")
+
+
+def test_a_task_gives_its_input_names_to_the_reader():
+    task = load_task("sample")
+    assert task.read(f"{task.input_names[0]}: The test came back positive.") == ("oos", None)
+
+
+def test_an_input_that_is_named_as_a_label_is_still_read():
+    reader = Reader(["question", "remark"], {}, {}, {}, input_names=["Question"])
+    assert reader.read("Question: it asks for the time") == ("isif", "question")
