@@ -19,10 +19,10 @@ from icl_engine.studies.methods import (
     GRIDS,
     AmplifyOptions,
     Found,
-    chats,
     demonstrated,
     find_mask,
     fixed_random_mask,
+    scoring_chats,
     shuffled_control,
 )
 from icl_engine.studies.results import Results, describe, mask_file, response_records, token_use
@@ -95,8 +95,7 @@ class Amplification:
 
     def training_chats(self) -> list[Chat]:
         """The few-shot prompts, which are this task's group when lape contrasts the tasks of a study."""
-        rows = [row for rows in self.train.values() for row in rows]
-        return chats(self.task, rows, self.options.shots, self.options.seed)
+        return [chat for rows in self.train.values() for chat in scoring_chats(self.task, rows, self.options)]
 
     def asks(self, row: str, masks: Mapping[str, Mask | None] | None = None) -> Iterator[Ask]:
         shots = self.options.shots if row == "few-shot" else 0

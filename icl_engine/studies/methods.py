@@ -17,7 +17,7 @@ from icl_engine.neurons.tuning import tune
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.template import Chat
 from icl_engine.studies.sessions import Ask, EngineSession, tokenise_ask
-from icl_engine.tasks.demonstrations import choose_demonstrations
+from icl_engine.tasks.demonstrations import choose_demonstrations, redrawn
 from icl_engine.tasks.prompts import build_prompt
 from icl_engine.tasks.task import Example, Task
 
@@ -75,6 +75,14 @@ def chats(task: Task, queries: Sequence[Example], shots: int = 0, seed: int = 0)
     return [build_prompt(task, query, each) for query, each in zip(queries, shown, strict=True)]
 
 
+def scoring_chats(task: Task, rows: Sequence[Example], options: AmplifyOptions) -> list[Any]:
+    """The few-shot prompts of training rows."""
+    shown = choose_demonstrations(task, rows, "random", options.shots, options.seed)
+    if options.method == "cgvst":  # shared demonstrations would leave it exactly final-word's variance
+        shown = redrawn(rows, shown, options.seed)
+    return [build_prompt(task, row, each) for row, each in zip(rows, shown, strict=True)]
+
+
 def demonstrated(task: Task, queries: Sequence[Example], options: AmplifyOptions) -> frozenset[Example]:
     shown = choose_demonstrations(task, queries, "random", options.shots, options.seed)
     return frozenset(example for each in shown for example in each)
@@ -88,7 +96,7 @@ def find_mask(
     others: Sequence[Sequence[Chat]] | None = None,
 ) -> Found:
     """`others` are the groups that lape contrasts with."""
-    zero_shot, few_shot = chats(task, rows), chats(task, rows, options.shots, options.seed)
+    zero_shot, few_shot = chats(task, rows), scoring_chats(task, rows, options)
     for number, prompt in enumerate(few_shot):  # so that a row too long is named before any work
         tokenise_ask(
             session.engine, Ask(f"training example {number} ({rows[number].text[:40]!r})", prompt, Decoding())

@@ -4,7 +4,7 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.tasks.retrieval import Retriever
@@ -53,6 +53,19 @@ def choose_demonstrations(
     else:
         chosen = dict(_retrieved(task, queries, pools, shots, retriever or Retriever()))
     return [chosen[index] for index in range(len(queries))]
+
+
+def redrawn(
+    queries: Sequence[Example], demonstrations: Sequence[Sequence[Example]], seed: int
+) -> list[tuple[Example, ...]]:
+    """As many for each query, drawn for it alone from all these queries and demonstrations."""
+    pool = list(dict.fromkeys(chain(queries, *demonstrations)))
+    generator, chosen = random.Random(f"redrawn {seed}"), []
+    for query, shown in zip(queries, demonstrations, strict=True):
+        drawn = dict.fromkeys([*generator.sample(pool, min(len(pool), len(shown) + 1)), *shown])
+        others = (example for example in drawn if _duplicate_key(example) != _duplicate_key(query))
+        chosen.append(tuple(islice(chain(others, shown), len(shown))))
+    return chosen
 
 
 def with_wrong_labels(

@@ -21,7 +21,8 @@ from transformers import AutoTokenizer
 
 import icl_engine as icl
 from icl_engine.errors import ArgumentError, TaskError
-from icl_engine.tasks.demonstrations import choose_demonstrations
+from icl_engine.studies.methods import AmplifyOptions, scoring_chats
+from icl_engine.tasks.demonstrations import choose_demonstrations, redrawn
 
 ROWS = ["zero-shot", "few-shot", "amplified", "random"]
 GRID = {"ps": [0.1, 0.4], "alphas": [1.2, 2.0]}
@@ -59,8 +60,9 @@ def run(request, engine, task):
     return amplify(engine, task, request.param)
 
 
-def chats(task, queries, shots=0):
+def chats(task, queries, shots=0, own=False):
     shown = choose_demonstrations(task, queries, "random", shots, 0)
+    shown = redrawn(queries, shown, 0) if own else shown
     return [
         chat(query.text, *(text for x in each for text in (x.text, x.answers[0])))
         for query, each in zip(queries, shown, strict=True)
@@ -105,7 +107,9 @@ def test_the_mask_is_the_methods_own(run, engine, task, respond):
     if run.method == "random-fixed":
         assert run.mask.gains.equal(top_gains(icl.neuron_scores(engine, [], "random"), 0.25, 1.7))
     elif run.method in SCORED:
-        prompts = zero_shot if run.method == "attribution" else chats(task, task.train, 2)
+        prompts = (
+            zero_shot if run.method == "attribution" else chats(task, task.train, 2, run.method == "cgvst")
+        )
         scores = icl.neuron_scores(engine, prompts, run.method, answers)
         best = max(
             product(*GRID.values()),
@@ -115,6 +119,16 @@ def test_the_mask_is_the_methods_own(run, engine, task, respond):
     else:
         losses = run.data["masks"][0]["tuning"]["held_out_losses"]
         assert run.p is run.alpha is None and min(losses) < losses[0]
+
+
+def test_cgvst_is_no_copy_of_final_word(engine, task):
+    (shown,) = choose_demonstrations(task, task.test[:1], "random", 2, 0)
+    rows = [x for x in task.train if x not in shown]
+    shared = [icl.neuron_scores(engine, chats(task, rows, 2), method) for method in ("final-word", "cgvst")]
+    assert shared[0].allclose(shared[1], rtol=0.01, atol=1e-3 * shared[0].mean())
+    options = AmplifyOptions(method="cgvst", shots=2)
+    own = icl.neuron_scores(engine, scoring_chats(task, rows, options), "cgvst")
+    assert not top_gains(own, 0.1, 2).equal(top_gains(shared[0], 0.1, 2))
 
 
 def test_no_method_reads_the_test_rows(run, engine, task):

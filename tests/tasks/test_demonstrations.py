@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from icl_engine import Error, Example
-from icl_engine.tasks.demonstrations import CHOICES, choose_demonstrations, with_wrong_labels
+from icl_engine.tasks.demonstrations import CHOICES, choose_demonstrations, redrawn, with_wrong_labels
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Task
@@ -116,3 +116,16 @@ def test_a_smaller_sample_is_part_of_a_larger():
     assert take(TRAIN, 5, 0) == take(TRAIN, 20, 0)[:5] != take(TRAIN, 5, 1)
     with pytest.raises(Error, match="at least 1"):
         take(TRAIN, 0, 0)
+
+
+@pytest.mark.parametrize("rows", [2, 12])
+def test_redrawn_demonstrations_differ_between_queries_and_need_no_new_label(rows):
+    queries = (*TRAIN[:rows], Example("ANGLE  0", ("blue",)))
+    shared = choose("random", 5, queries=queries)
+    own = redrawn(queries, shared, 0)
+    assert own == redrawn(queries, shared, 0) != redrawn(queries, shared, 1)
+    assert len(set(own)) == len(queries)
+    for query, shown in zip(queries, own, strict=True):
+        assert len(set(shown)) == 5
+        assert set(shown) <= set(queries).union(*shared)
+        assert query.text.split()[1] not in [x.text.split()[1] for x in shown]
