@@ -70,17 +70,19 @@ class Found:
     details: dict[str, Any] = field(default_factory=dict)
 
 
-def chats(task: Task, queries: Sequence[Example], shots: int = 0, seed: int = 0) -> list[Any]:
+def chats(
+    task: Task, queries: Sequence[Example], shots: int = 0, seed: int = 0, redraw: bool = False
+) -> list[Any]:
     shown = choose_demonstrations(task, queries, "random", shots, seed)
+    if redraw:
+        shown = redrawn(queries, shown, seed)
     return [build_prompt(task, query, each) for query, each in zip(queries, shown, strict=True)]
 
 
 def scoring_chats(task: Task, rows: Sequence[Example], options: AmplifyOptions) -> list[Any]:
     """The few-shot prompts of training rows."""
-    shown = choose_demonstrations(task, rows, "random", options.shots, options.seed)
-    if options.method == "cgvst":  # shared demonstrations would leave it exactly final-word's variance
-        shown = redrawn(rows, shown, options.seed)
-    return [build_prompt(task, row, each) for row, each in zip(rows, shown, strict=True)]
+    # Shared demonstrations would leave cgvst exactly final-word's variance.
+    return chats(task, rows, options.shots, options.seed, redraw=options.method == "cgvst")
 
 
 def demonstrated(task: Task, queries: Sequence[Example], options: AmplifyOptions) -> frozenset[Example]:
