@@ -86,6 +86,10 @@ def have_other_weights():
     Checkpoint.digest = "0" * 64
 
 
+def have_unlike_cpus():
+    Workers._ask_nodes = lambda *_: [True, False]
+
+
 def lack_ray():
     import sys
 

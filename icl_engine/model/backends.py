@@ -1,5 +1,7 @@
 """Which operations serve a device."""
 
+from importlib import import_module
+
 import torch
 
 from icl_engine.errors import ArgumentError
@@ -48,3 +50,8 @@ def choose_ops(config: Config, device: torch.device, dtype: str, backend: str) -
     from icl_engine.model.cuda import CudaOps
 
     return CudaOps(config, device, DTYPES[dtype])
+
+
+def rounds_inputs() -> bool:
+    """Whether `cpu-native` in bfloat16 rounds a product's inputs on this CPU, as well as the weights."""
+    return bool(import_module("icl_engine._native").supported_kernels()[0].name == "avx512_bf16")

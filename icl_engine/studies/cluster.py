@@ -4,7 +4,7 @@ import logging
 import socket
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ import torch
 from icl_engine import __version__
 from icl_engine.arguments import check_choice
 from icl_engine.errors import ArgumentError, Error, RemoteError
-from icl_engine.model.backends import choose_dtype
+from icl_engine.model.backends import choose_dtype, rounds_inputs
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job
@@ -98,6 +98,12 @@ class _Share:
     result: Any = None  # Ray's reference to it; None until the job is sent
 
 
+def _on(node: dict[str, Any]) -> Any:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    return NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+
+
 class Workers:
     """One actor for each GPU, or with none for each node that has CPUs. They start with the first job."""
 
@@ -122,17 +128,38 @@ class Workers:
         self.busy: dict[Any, Any] = {}  # the same
         self.idle: list[Any] = []
 
+    def round_inputs(self) -> bool:
+        """As `rounds_inputs`. The nodes must agree, or a result would depend on which of them took the job."""
+        rounding = self._ask_nodes(rounds_inputs)
+        if len(set(rounding)) > 1:
+            having, lacking = (self.places[rounding.index(x)]["NodeManagerHostname"] for x in (True, False))
+            raise RemoteError(
+                f"the Ray node {having} has bfloat16 instructions and {lacking} has none, "
+                "so their results would differ: use --dtype float32"
+            )
+        return rounding[0]
+
+    def _ask_nodes(self, question: Callable[[], bool]) -> list[bool]:
+        import ray
+
+        task = ray.remote(question)
+        asked = [task.options(num_cpus=0, scheduling_strategy=_on(node)).remote() for node in self.places]
+        try:
+            return ray.get(asked, timeout=PATIENCE_SECONDS)
+        except ray.exceptions.RayError as error:
+            raise RemoteError(f"a Ray node did not say what CPU it has: {error}") from error
+
     def _start(self) -> None:
         import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         checkpoint, on_gpu = self.checkpoint, self.device == "cuda"
         source = str(checkpoint.folder) if Path(checkpoint.name).expanduser().is_dir() else checkpoint.name
         actor: Any = ray.remote(_Worker)
         for node in self.places:
             cpus = 0 if on_gpu else int(node["Resources"]["CPU"])
-            placed = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-            worker = actor.options(num_cpus=cpus, num_gpus=int(on_gpu), scheduling_strategy=placed).remote()
+            worker = actor.options(
+                num_cpus=cpus, num_gpus=int(on_gpu), scheduling_strategy=_on(node)
+            ).remote()
             self.hosts[worker] = node["NodeManagerHostname"]
             opened = worker.open.remote(source, self.device, self.dtype, self.backend, max(1, cpus))
             self.opening[opened] = worker

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from icl_engine.errors import ArgumentError, PromptError
 from icl_engine.files import PathLike
+from icl_engine.model.backends import rounds_inputs
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.step import Indices
 from icl_engine.neurons.mask import Mask
@@ -82,7 +83,10 @@ class EngineSession(Runner):
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        return {"digest": self.engine.checkpoint.digest, "backend": self.backend, "dtype": self.dtype}
+        identity = {"digest": self.engine.checkpoint.digest, "backend": self.backend, "dtype": self.dtype}
+        if (self.backend, self.dtype) != ("cpu-native", "bfloat16"):
+            return identity
+        return identity | {"rounds_inputs": self.workers.round_inputs() if self.workers else rounds_inputs()}
 
     def _key(self, *parts: Any) -> str:
         return key_of(ARITHMETIC_VERSION, self.identity, *parts)

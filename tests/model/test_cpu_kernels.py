@@ -9,6 +9,7 @@ from oracle import branching_prompts
 from torch.testing import assert_close
 
 from icl_engine import _native
+from icl_engine.model.backends import rounds_inputs
 from icl_engine.model.config import Config
 from icl_engine.model.cpu import NativeOps
 from icl_engine.model.reference import Gains, Moments, ReferenceOps
@@ -77,6 +78,14 @@ def test_bfloat16_rounds_the_operands_and_nothing_else(make_ops, rows, inputs, o
     native, _ = make_ops(torch.bfloat16)
     weight, x = random_weight(outputs, inputs), torch.randn(rows, inputs).bfloat16().float()
     check(native.linear(x, native.pack(weight)), x @ weight.bfloat16().float().T)
+
+
+def test_the_kernels_round_inputs_where_they_are_said_to(make_ops, monkeypatch):
+    native, _ = make_ops(torch.bfloat16)
+    monkeypatch.setattr(_native, "supported_kernels", lambda: [native.kernels])
+    weight, x = random_weight(50, 75, torch.bfloat16), torch.randn(9, 75)
+    multiplied = x.bfloat16().float() if rounds_inputs() else x
+    check(native.linear(x, native.pack(weight)), multiplied @ weight.float().T)
 
 
 def test_a_weight_larger_than_one_packing_step(make_ops):

@@ -5,6 +5,7 @@ import re
 import shutil
 import zlib
 from dataclasses import replace
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -206,6 +207,19 @@ def test_stored_responses_serve_no_other_model_template_or_sampling(engine, tiny
         seen.add(tuple(r["response"] for r in run.responses))
     assert len(seen) == len(cases)
     assert json.loads((tmp_path / "run" / "results.json").read_text()) == run.data
+
+
+@pytest.mark.parametrize(("dtype", "computed"), [("bfloat16", [1, 1, 0]), ("float32", [1, 0, 0])])
+def test_stored_responses_serve_no_cpu_that_rounds_otherwise(
+    engine, task, tmp_path, monkeypatch, dtype, computed
+):
+    engine, calls = icl.Engine.load(engine.name, "cpu", dtype), []
+    for rounding in (True, False, True):
+        monkeypatch.setattr("icl_engine.studies.sessions.rounds_inputs", Mock(return_value=rounding))
+        with patch.object(engine, "complete", wraps=engine.complete) as complete:
+            icl.compare(engine, task, settings="zero-shot", seeds=0, out=tmp_path)
+        calls.append(complete.call_count)
+    assert calls == computed
 
 
 def task_from(folder, rows, **described):

@@ -55,11 +55,22 @@ def test_a_lost_workers_share_is_redone_and_the_results_are_one_processs(on_ray,
     assert outputs(folder / "spread") == outputs(folder / "alone")
 
 
+def test_nodes_that_round_as_this_cpu_does_reuse_its_bfloat16_results(on_ray, folder, tmp_path):
+    arguments = ["decompose", "--model", folder / "model", "--test", 2, "--out", tmp_path]
+    arguments += ["--device", "cpu", "--dtype", "bfloat16"]
+    assert command(arguments).jobs
+    alone = outputs(tmp_path)
+    spread = on_ray(arguments, ray_cluster.kill_all)  # any job would fail
+    assert spread.status == 0, spread.errors
+    assert outputs(tmp_path) == alone
+
+
 @pytest.mark.parametrize(
     ("arguments", "fault", "cause"),
     [
         (["amplify"], ray_cluster.have_other_weights, "has other weights"),
         (["decompose"], ray_cluster.kill_all, "every Ray worker was lost"),
+        (["decompose", "--dtype", "bfloat16"], ray_cluster.have_unlike_cpus, "use --dtype float32"),
         (["decompose", "--device", "cuda"], None, "has no GPU"),
     ],
 )
