@@ -1,0 +1,148 @@
+"""What a release stored still opens, and what was written against it still runs. `record.py` made the folders."""
+
+import json
+import re
+import shutil
+from html import unescape
+from pathlib import Path
+
+import pytest
+from release.record import interface
+from safetensors import safe_open
+from speakers import make_speaker, skip_charts
+
+import icl_engine as icl
+from icl_engine.cli.main import main
+
+RELEASE = Path(__file__).with_name("0.1.0")  # commit 15d8359
+RELEASED = json.loads((RELEASE / "interface.json").read_text())
+FOLDERS = sorted(str(path.parent.relative_to(RELEASE)) for path in RELEASE.rglob("results.json"))
+MASKS = sorted(str(path.relative_to(RELEASE)) for path in RELEASE.rglob("*.safetensors"))
+
+
+@pytest.fixture(scope="module")
+def speaker(tmp_path_factory):
+    return make_speaker(tmp_path_factory.mktemp("speaker"))
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(speaker, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
+    shutil.copytree(speaker, "speaker")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(name):
+        skip_charts(monkeypatch)
+        assert main([*RELEASED["commands"][name].split(), "--json"]) == 0
+        out, err = capsys.readouterr()
+        return json.loads(out), Path(re.search("Report: (.*)", err)[1]).parent
+
+    return run
+
+
+def results_in(folder):
+    return json.loads(Path(folder, "results.json").read_text())
+
+
+def responses_in(folder):
+    return [json.loads(line) for line in Path(folder, "responses.jsonl").read_text().splitlines()]
+
+
+def keys_of(value, within=""):
+    if isinstance(value, dict):
+        return {
+            found for key in value for found in (f"{within}.{key}", *keys_of(value[key], f"{within}.{key}"))
+        }
+    return {found for each in value for found in keys_of(each, within)} if isinstance(value, list) else set()
+
+
+def test_calls_and_flags_are_still_there():
+    now = interface()
+    for name, parameters in RELEASED["calls"].items():
+        positional = [each for each in parameters if each[1] != "KEYWORD_ONLY"]
+        assert now["calls"][name][: len(positional)] == positional
+        assert all(each in now["calls"][name] for each in parameters)
+        assert not [
+            each for each in now["calls"][name] if each[2] and each not in parameters
+        ]  # newly required
+    for name, flags in RELEASED["flags"].items():
+        assert set(flags) <= set(now["flags"][name])
+
+
+def test_the_task_file():
+    task = icl.load_task("films.yaml")
+    assert (task.name, task.kind, task.labels, task.max_new_tokens) == ("films", "labels", ("yes", "no"), 20)
+    asked = [icl.Example(each["text"], tuple(each["answers"])) for each in responses_in("amplify")[:4]]
+    assert list(task.test) == asked and len(task.train) == 8
+    assert task.read("é") == icl.Reading("isoof", "no")
+
+
+@pytest.mark.parametrize("path", MASKS)
+def test_a_mask_opens_whole_and_fits_its_model(path):
+    mask = icl.Mask.load(path)
+    with safe_open(path, "pt") as file:
+        assert mask.gains.equal(file.get_tensor("gains"))
+        stored = {key: value for key, value in file.metadata().items() if not key.startswith("format")}
+    assert {key: str(getattr(mask, key)) for key in stored} == stored
+    run = [each for each in responses_in(Path(path).parent) if each["condition"] == "amplified"]
+    system = {"role": "system", "content": "it is a film"}
+    chats = [[system, {"role": "user", "content": each["text"]}] for each in run]
+    made = icl.Engine.load("speaker", "cpu").generate(chats, mask=mask)
+    assert [each.text for each in made] == [each["response"] for each in run]
+    assert main(["export", path, "--model", "speaker", "--format", "ia3", "--out", "adapter"]) == 0
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_a_folder_opens_whole(folder, capsys):
+    stored = results_in(folder)
+    assert main(["report", folder, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["runs"] == [stored] == [results_in(folder)]
+    assert main(["report", folder]) == 0
+    for shown in (capsys.readouterr().out, unescape(Path(folder, "report.html").read_text("utf-8"))):
+        assert all(f"{100 * row['accuracy']:.1f}" in shown for row in stored["results"])
+
+
+@pytest.mark.parametrize("name", ["chat", "completions", "long-labels"])
+def test_paid_responses_are_not_asked_for_again(command, monkeypatch, name):
+    monkeypatch.setattr("openai.OpenAI", lambda **_: pytest.fail("a request was made"))
+    data, folder = command(name)
+    assert responses_in(folder) == responses_in(RELEASE / folder)
+    assert data["usage"] == results_in(RELEASE / folder)["usage"]
+
+
+@pytest.mark.parametrize("name", ["amplify", "decompose", "study"])
+def test_a_command_goes_on_in_its_folder_to_the_same_figures(command, name):
+    data, stored = command(name)[0], results_in(RELEASE / name)
+    assert keys_of(stored) <= keys_of(data)
+    for new, old in zip(data["results"], stored["results"], strict=True):
+        # A control has more draws than it had.
+        if old["condition"] != "random" and old.get("row") != "random":
+            old.pop("versus_random", None)
+            assert old.items() <= new.items()
+
+
+def test_a_program():
+    engine, task = icl.Engine.load("speaker", device="cpu", dtype="auto"), icl.load_task("films.yaml")
+    options = {"method": "attribution", "search": None, "shots": 2, "train": 48, "test": 200, "seed": 0}
+    options |= {"statistic": "variance", "weight": "gate", "ps": [0.1, 0.4], "alphas": (1.2, 2)}
+    found, stored = (
+        icl.amplify(engine=engine, task=task, out=None, ray=None, **options),
+        results_in("amplify"),
+    )
+    assert found.mask.gains.equal(icl.Mask.load("amplify/mask.safetensors").gains)
+    assert found.masks == {"": found.mask} and found.data["masks"] == stored["masks"]
+    assert found.accuracy["amplified"] == found["results"][2]["accuracy"] == stored["accuracy"]["amplified"]
+    assert found.responses[:12] == responses_in("amplify")[:12]
+    assert stored["config"].items() <= found.config.items()
+
+    options = {"settings": ["icl", "wrong-labels"], "demos": "random", "shots": 2, "seeds": range(2)}
+    options |= {"styles": ["original"], "test": None, "train": None, "seed": 0, "placement": "system"}
+    options |= {"max_new_tokens": None, "temperature": 0, "top_k": 0, "top_p": 1, "rewrites": None}
+    bought = icl.compare(model="speaker", task="films.yaml", progress=False, rewriter=None, **options)
+    stored = results_in("decompose")
+    assert bought.responses == responses_in("decompose") and stored["config"].items() <= bought.config.items()
+    assert bought.to_pandas().gain.tolist() == [0, *(row["gain"] for row in stored["results"])]
+    with pytest.raises(TypeError):
+        icl.compare(engine, task, shot=2)
