@@ -15,7 +15,7 @@ from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import disagreement
 from icl_engine.model.reference import Gains, Moments, ReferenceOps
 from icl_engine.model.step import indices
-from icl_engine.runtime.tree import Path, PrefixTree
+from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
 
 Call = Callable[[], Tensor]
 ROWS = 512
@@ -25,7 +25,9 @@ def kernel_calls(ops: ReferenceOps) -> dict[str, Call]:
     """The same inputs for any backend: 16 prompts that share their first 64 tokens."""
     torch.manual_seed(0)
     config, random = ops.config, torch.randn
-    step = PrefixTree([Path(0, indices(np.r_[np.zeros(64), np.full(28, i + 1)])) for i in range(16)]).step
+    step = PrefixTree(
+        [MaskedPrompt(0, indices(np.r_[np.zeros(64), np.full(28, i + 1)])) for i in range(16)]
+    ).step
     x, update, scale = random(ROWS, config.hidden), random(ROWS, config.hidden), random(config.hidden)
     gate_up, grad = random(ROWS, 2 * config.neurons), random(ROWS, config.neurons)
     gains = Gains(torch.rand(16, config.neurons), torch.arange(ROWS, dtype=torch.int32) % 16)

@@ -63,7 +63,7 @@ def test(rehearse: bool) -> Iterator[Row]:
         "gpu",
         "-q",
         "--tb=short",
-        *["--collect-only"] * rehearse,
+        *(["--collect-only"] if rehearse else []),
     ]
     env = os.environ | {"ICL_ENGINE_REQUIRE_GPU": "1", "OMP_NUM_THREADS": "1"}
     deadline = time.monotonic() + TEST_SECONDS

@@ -15,7 +15,7 @@ from icl_engine.neurons.mask import Mask
 from icl_engine.neurons.scores import neuron_scores
 from icl_engine.neurons.targets import template_targets
 from icl_engine.runtime.engine import Engine
-from icl_engine.runtime.tree import Path, PrefixTree
+from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
 from icl_engine.studies.methods import chats
 from icl_engine.tasks.demonstrations import choose_demonstrations
 from icl_engine.tasks.prompts import build_prompt
@@ -152,10 +152,13 @@ class Scoring(Generation):
 
     def flops(self, rows: int, outputs: int) -> int:
         """At the least: one forward pass over the tree, and for each prompt a backward pass and G^T H."""
-        config, paths = self.engine.config, sorted((target.path for target in self.targets), key=Path.order)
+        config, masked = (
+            self.engine.config,
+            sorted((target.prompt for target in self.targets), key=MaskedPrompt.order),
+        )
         gate, weights = config.neurons * config.hidden, config.layers * config.layer_weights
         backward = weights - config.layer_weights + gate + config.layers * gate
-        return 2 * (PrefixTree(paths).rows * weights + sum(len(path.tokens) for path in paths) * backward)
+        return 2 * (PrefixTree(masked).rows * weights + sum(len(each.tokens) for each in masked) * backward)
 
 
 def _shared(setup: Setup, count: int) -> Generation:

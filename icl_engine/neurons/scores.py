@@ -19,7 +19,7 @@ from icl_engine.runtime.decoder import not_finite
 from icl_engine.runtime.engine import Engine, is_chat
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.template import Chat
-from icl_engine.runtime.tree import Path
+from icl_engine.runtime.tree import MaskedPrompt
 
 STATISTICS, WEIGHTS = ("variance", "abs-sum"), ("gate", "up")
 SHARD_PROMPTS = 24
@@ -77,7 +77,7 @@ def score(runner: Runner, method: str, scoring: Scoring) -> Tensor:
 
 
 def _shards(targets: Sequence[Target]) -> list[list[Target]]:
-    ordered = sorted(targets, key=lambda target: target.path.order())
+    ordered = sorted(targets, key=lambda target: target.prompt.order())
     return [ordered[first : first + SHARD_PROMPTS] for first in range(0, len(ordered), SHARD_PROMPTS)]
 
 
@@ -110,7 +110,7 @@ def activity_shard(engine: Engine, prompts: Sequence[Indices]) -> dict[str, Tens
     counts = torch.zeros(config.layers, config.neurons, device=engine.device)
     with engine.computing() as decoder:
         decoder.release()
-        for members, tree in trees(engine, [Path(0, tokens) for tokens in prompts]):
+        for members, tree in trees(engine, [MaskedPrompt(0, tokens) for tokens in prompts]):
             uses = np.bincount(np.concatenate([tree.rows_of(i) for i in range(len(members))]))
             weights = torch.from_numpy(uses).to(counts)
             for layer, saved in enumerate(Tape(decoder.model, tree.step).saved):

@@ -56,10 +56,11 @@ def race(trials: Trials, columns: int) -> None:
     """Successive halving: each round doubles the prompts, and keeps the better half of the cells, or fewer."""
     cells, prompts = trials.outcomes.shape
     rounds: list[tuple[int, int, int]] = []  # cells kept, prompts seen after it and before it
-    seen, kept = min(prompts, RACE_FIRST_PROMPTS, max(6, prompts // 8)), cells
-    while not rounds or rounds[-1][1] < prompts:
-        rounds.append((kept, seen, rounds[-1][1] if rounds else 0))
-        seen, kept = min(prompts, seen * RACE_GROWTH), max(RACE_FINALISTS, math.ceil(kept / RACE_GROWTH))
+    kept, seen, before = cells, min(prompts, RACE_FIRST_PROMPTS, max(6, prompts // 8)), 0
+    while before < prompts:
+        rounds.append((kept, seen, before))
+        kept = max(RACE_FINALISTS, math.ceil(kept / RACE_GROWTH))
+        seen, before = min(prompts, seen * RACE_GROWTH), seen
     order, alive = _shuffled(prompts), np.arange(cells)
     for number, (kept, seen, before) in enumerate(rounds):
         if number:

@@ -14,7 +14,7 @@ from icl_engine.runtime import memory
 from icl_engine.runtime.decoder import not_finite
 from icl_engine.runtime.engine import Engine, naming_prompt
 from icl_engine.runtime.template import Chat
-from icl_engine.runtime.tree import Path, PrefixTree, in_groups
+from icl_engine.runtime.tree import MaskedPrompt, PrefixTree, in_groups
 
 Answers = Sequence[str | Sequence[str]]
 
@@ -25,9 +25,9 @@ class Target:
     predicted: Indices  # positions in `tokens`, none of them 0
 
     @property
-    def path(self) -> Path:
+    def prompt(self) -> MaskedPrompt:
         """What the model reads: nothing from the last predicted token on."""
-        return Path(0, self.tokens[: self.predicted[-1]])
+        return MaskedPrompt(0, self.tokens[: self.predicted[-1]])
 
 
 def accepted(answers: Answers | None, prompts: int) -> list[tuple[str, ...]]:
@@ -88,11 +88,11 @@ def tape_rows(engine: Engine, longest: int) -> int:
     return max(min(memory.working_bytes(engine.ops) // 2 // row_bytes, 4096), longest * 5 // 4)
 
 
-def trees(engine: Engine, paths: Sequence[Path]) -> Iterator[tuple[list[int], PrefixTree]]:
-    """The paths as prefix trees that each fit a tape."""
-    rows = tape_rows(engine, max(len(path.tokens) for path in paths))
-    for members in in_groups(paths, rows, len(paths)):
-        yield members, PrefixTree([paths[i] for i in members])
+def trees(engine: Engine, prompts: Sequence[MaskedPrompt]) -> Iterator[tuple[list[int], PrefixTree]]:
+    """The prompts as prefix trees that each fit a tape."""
+    rows = tape_rows(engine, max(len(prompt.tokens) for prompt in prompts))
+    for members in in_groups(prompts, rows, len(prompts)):
+        yield members, PrefixTree([prompts[i] for i in members])
 
 
 def loss_and_gradient(logits: Tensor, tokens: Indices) -> tuple[float, Tensor]:
@@ -114,7 +114,7 @@ def gain_gradient(
     total, gradient = 0.0, torch.zeros(engine.config.layers, engine.config.neurons, device=engine.device)
     with engine.computing() as decoder:
         decoder.release()
-        for members, tree in trees(engine, [target.path for target in targets]):
+        for members, tree in trees(engine, [target.prompt for target in targets]):
             tape = Tape(decoder.model, tree.step, None if gains is None else gains.to(engine.device))
             group = [targets[i] for i in members]
             rows = np.concatenate([tree.rows_of(i)[target.predicted - 1] for i, target in enumerate(group)])

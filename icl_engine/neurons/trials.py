@@ -11,7 +11,7 @@ from icl_engine.neurons.mask import top_gains
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.tree import Path
+from icl_engine.runtime.tree import MaskedPrompt
 
 UNTRIED = -1
 Trial = tuple[float, float, Indices, tuple[str, ...]]  # p, alpha, the prompt, its accepted answers
@@ -26,9 +26,9 @@ def run_trials(engine: Engine, ranked: Tensor, trials: Sequence[Trial], max_new_
         return tokens[-1] not in ends and can_still_match(decode(tokens), trials[index][3])
 
     with engine.computing() as decoder:
-        paths = [Path(rows[p, alpha], tokens) for p, alpha, tokens, _ in trials]
+        masked = [MaskedPrompt(rows[p, alpha], tokens) for p, alpha, tokens, _ in trials]
         gains = [top_gains(ranked, *cell) for cell in rows]
-        made = decoder.generate(paths, gains, Decoding(max_new_tokens), go_on)
+        made = decoder.generate(masked, gains, Decoding(max_new_tokens), go_on)
     responses = (decode([token for token in tokens if token not in ends]) for tokens in made)
     return [exact_match(response, trial[3]) for response, trial in zip(responses, trials, strict=True)]
 
@@ -48,7 +48,7 @@ class Trials:
         self.runner, self.prompts, self.answers = runner, prompts, answers
         self.ranked, self.cells, self.max_new_tokens = ranked, cells, max_new_tokens
         self.outcomes = np.full((len(cells), len(prompts)), UNTRIED, np.int8)
-        shared = min(Path(0, tokens).shared(Path(0, prompts[0])) for tokens in prompts)
+        shared = min(MaskedPrompt(0, tokens).shared(MaskedPrompt(0, prompts[0])) for tokens in prompts)
         self.prefix_rows = shared  # computed again each time that a cell is visited
         self.own_rows = np.array([len(tokens) - shared + 1 for tokens in prompts])
 
@@ -77,12 +77,13 @@ class Trials:
         """A few seconds' work each, cut between cells where that is near."""
         most_rows = 65536 if self.runner.on_gpu else 4096
         batches: list[list[tuple[int, int]]] = []
-        rows = 0
+        rows, previous_cell = 0, None
         for cell, prompt in pairs:
-            new_cell = not batches or batches[-1][-1][0] != cell
+            new_cell = cell != previous_cell
             if not batches or rows > (most_rows if new_cell else 2 * most_rows):
                 batches.append([])
                 rows = 0
             batches[-1].append((cell, prompt))
-            rows += self.own_rows[prompt] + new_cell * self.prefix_rows
+            rows += self.own_rows[prompt] + (self.prefix_rows if new_cell else 0)
+            previous_cell = cell
         return batches

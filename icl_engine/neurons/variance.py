@@ -28,7 +28,7 @@ def weight_gradients(
     with engine.computing() as decoder:
         decoder.release()
         model = decoder.model
-        for members, tree in trees(engine, [target.path for target in targets]):
+        for members, tree in trees(engine, [target.prompt for target in targets]):
             tape = Tape(model, tree.step)
             for place, index in enumerate(members):
                 target, path = targets[index], tree.rows_of(place)
@@ -37,7 +37,8 @@ def weight_gradients(
                 for ffn in tape.backward(rows, grad_logits, path):
                     if ffn.layer in layers:
                         x = model.ops.add_norm(ffn.middle, None, model.layers[ffn.layer].ffn_norm)
-                        yield ffn.layer, ffn.gate_up.chunk(2, 1)[weight == "up"], x
+                        gate, up = ffn.gate_up.chunk(2, 1)
+                        yield ffn.layer, up if weight == "up" else gate, x
                     if ffn.layer == layers.start:
                         break
             del tape  # before the next is made

@@ -13,24 +13,24 @@ from icl_engine.model.step import Indices, Step, indices, keep_rows
 from icl_engine.runtime import memory
 from icl_engine.runtime.gains import gain_table
 from icl_engine.runtime.sampling import Decoding, sample
-from icl_engine.runtime.tree import Path, PrefixTree, in_groups
+from icl_engine.runtime.tree import MaskedPrompt, PrefixTree, in_groups
 
 MOST_SEQUENCES = 256  # in a wave: bounds the logits and the table of gains
 
-# Given a path's index and its tokens so far, whether to go on.
+# Given a prompt's index and its tokens so far, whether to go on.
 Watcher = Callable[[int, list[int]], bool]
 
 
 @dataclass(frozen=True)
 class Wave:
-    members: list[int]  # indices of the paths, in the tree's order
+    members: list[int]  # indices of the prompts, in the tree's order
     tree: PrefixTree
     gain_rows: Indices  # of each member, into `table`
     table: Tensor | None
 
 
 class Decoder:
-    """A path's `gain_row` indexes the `gains` given with it."""
+    """A prompt's `gain_row` indexes the `gains` given with it."""
 
     def __init__(self, model: Llama) -> None:
         self.model = model
@@ -46,12 +46,16 @@ class Decoder:
             self.release()
             self.cache = self.model.new_cache(slots)
 
-    def _waves(self, paths: Sequence[Path], gains: Sequence[Tensor | None], extra: int) -> Iterator[Wave]:
+    def _waves(
+        self, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], extra: int
+    ) -> Iterator[Wave]:
         if self.cache is None:
             self.budget = memory.cache_slots(self.model.ops)
-        for members in in_groups(paths, self.budget, MOST_SEQUENCES, extra):
-            used, gain_rows = np.unique([paths[i].gain_row for i in members], return_inverse=True)
-            tree = PrefixTree([Path(row, paths[i].tokens) for row, i in zip(gain_rows, members, strict=True)])
+        for members in in_groups(prompts, self.budget, MOST_SEQUENCES, extra):
+            used, gain_rows = np.unique([prompts[i].gain_row for i in members], return_inverse=True)
+            tree = PrefixTree(
+                [MaskedPrompt(row, prompts[i].tokens) for row, i in zip(gain_rows, members, strict=True)]
+            )
             slots = tree.rows + extra * len(members)
             self.reserve(max(slots, min(self.budget, 1 << slots.bit_length())))  # room to spare: it is kept
             yield Wave(
@@ -76,24 +80,28 @@ class Decoder:
             hidden[ops.upload(indices(np.searchsorted(tree.step.outputs, tree.last_rows)))]
         )
 
-    def next_logits(self, paths: Sequence[Path], gains: Sequence[Tensor | None]) -> Tensor:
-        logits = torch.empty(len(paths), self.model.config.vocab, dtype=torch.float32)
-        for wave in self._waves(paths, gains, 0):
+    def next_logits(self, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None]) -> Tensor:
+        logits = torch.empty(len(prompts), self.model.config.vocab, dtype=torch.float32)
+        for wave in self._waves(prompts, gains, 0):
             logits[wave.members] = found = self._prefill(wave).cpu()
             if not found.amax(-1).isfinite().all():
                 raise not_finite()
         return logits
 
     def generate(
-        self, paths: Sequence[Path], gains: Sequence[Tensor | None], decoding: Decoding, go_on: Watcher
+        self,
+        prompts: Sequence[MaskedPrompt],
+        gains: Sequence[Tensor | None],
+        decoding: Decoding,
+        go_on: Watcher,
     ) -> list[list[int]]:
-        """Each path's new tokens, until `go_on` says no, `max_new_tokens` are made or the context is full."""
-        made: list[list[int]] = [[] for _ in paths]
+        """Each prompt's new tokens, until `go_on` says no, `max_new_tokens` are made or the context is full."""
+        made: list[list[int]] = [[] for _ in prompts]
         # The last token's keys are never needed.
         room = min(decoding.max_new_tokens - 1, self.model.config.context)
-        for wave in self._waves(paths, gains, room) if decoding.max_new_tokens else ():
+        for wave in self._waves(prompts, gains, room) if decoding.max_new_tokens else ():
             limits = np.minimum(room, self.model.config.context - wave.tree.lengths).tolist()
-            streams = np.array([decoding.stream(paths[i].tokens) for i in wave.members])
+            streams = np.array([decoding.stream(prompts[i].tokens) for i in wave.members])
             alive, logits, count = list(range(len(wave.members))), self._prefill(wave), 0
             while True:
                 going = []
@@ -139,5 +147,5 @@ def _next_step(wave: Wave, alive: Indices, tokens: Indices, count: int, room: in
         wave.tree.lengths[alive],
     )
     own = np.stack([first_slots, np.full_like(rows, count + 1), lengths, rows, rows + 1], 1)
-    spans = np.concatenate([keep_rows(wave.tree.path_spans, alive), own])
+    spans = np.concatenate([keep_rows(wave.tree.prompt_spans, alive), own])
     return Step(tokens, lengths + count, first_slots + count, wave.gain_rows[alive], spans, rows)

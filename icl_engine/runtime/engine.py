@@ -23,7 +23,7 @@ from icl_engine.runtime.gains import HasGains
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.template import Chat
 from icl_engine.runtime.tokenizer import Tokenizer
-from icl_engine.runtime.tree import Path
+from icl_engine.runtime.tree import MaskedPrompt
 
 Prompt = str | Chat | Sequence[int] | Indices
 Masks = HasGains | Sequence[HasGains | None] | None
@@ -150,21 +150,23 @@ class Engine:
         check_mask(mask, self.checkpoint)
         return mask.gains
 
-    def _paths(self, prompts: Sequence[Prompt], mask: Masks) -> tuple[list[Path], list[Tensor | None]]:
+    def _masked_prompts(
+        self, prompts: Sequence[Prompt], mask: Masks
+    ) -> tuple[list[MaskedPrompt], list[Tensor | None]]:
         tokenised = self.tokenise(prompts)
         masks: Sequence[Any] = mask if isinstance(mask, list | tuple) else [mask] * len(tokenised)
         if len(masks) != len(tokenised):
             raise MaskError(f"there are {len(masks)} masks for {len(tokenised)} prompts")
         distinct = {id(each): each for each in masks}
         rows = {key: row for row, key in enumerate(distinct)}
-        paths = [Path(rows[id(each)], tokens) for each, tokens in zip(masks, tokenised, strict=True)]
-        return paths, [self.gains_of(each) for each in distinct.values()]
+        masked = [MaskedPrompt(rows[id(each)], tokens) for each, tokens in zip(masks, tokenised, strict=True)]
+        return masked, [self.gains_of(each) for each in distinct.values()]
 
     def next_token_logits(self, prompts: Sequence[Prompt], mask: Masks = None) -> Tensor:
         """float32 [prompts, vocab] on the CPU. `mask` is one for all, or a Mask or None for each prompt."""
-        paths, gains = self._paths(prompts, mask)
+        masked, gains = self._masked_prompts(prompts, mask)
         with self.computing() as decoder:
-            return decoder.next_logits(paths, gains)
+            return decoder.next_logits(masked, gains)
 
     def generate(
         self,
@@ -178,15 +180,15 @@ class Engine:
     ) -> list[Completion]:
         """Greedy at temperature 0. The end-of-turn token is in neither the text nor the ids."""
         decoding = Decoding(max_new_tokens, temperature, top_k, top_p, seed)
-        return self.complete(*self._paths(prompts, mask), decoding)
+        return self.complete(*self._masked_prompts(prompts, mask), decoding)
 
     def complete(
-        self, paths: Sequence[Path], gains: Sequence[Tensor | None], decoding: Decoding
+        self, masked: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], decoding: Decoding
     ) -> list[Completion]:
         """`generate`, for prompts and masks that are already checked."""
         ends, completions = set(self.end_tokens), []
         with self.computing() as decoder:
-            made = decoder.generate(paths, gains, decoding, lambda _, tokens: tokens[-1] not in ends)
+            made = decoder.generate(masked, gains, decoding, lambda _, tokens: tokens[-1] not in ends)
         for tokens in made:
             stopped = bool(tokens) and tokens[-1] in ends
             tokens = tokens[:-1] if stopped else tokens

@@ -9,17 +9,17 @@ from icl_engine.model.step import LENGTH, ROW_BEGIN, SLOT, Indices, Step, indice
 
 
 @dataclass(frozen=True)
-class Path:
+class MaskedPrompt:
     """A whole tokenised prompt under one mask."""
 
     gain_row: int
     tokens: Indices
 
     def order(self) -> tuple[int, bytes]:
-        """Sorting by this puts paths with a common prefix side by side, a prefix before its extensions."""
+        """Sorting by this puts prompts with a common prefix side by side, a prefix before its extensions."""
         return self.gain_row, self.tokens.tobytes()
 
-    def shared(self, other: "Path | None") -> int:
+    def shared(self, other: "MaskedPrompt | None") -> int:
         # A mask changes keys and values, so nothing is shared across masks.
         if other is None or other.gain_row != self.gain_row:
             return 0
@@ -28,13 +28,13 @@ class Path:
         return int(differing[0]) if len(differing) else length
 
 
-def in_groups(paths: Sequence[Path], rows: int, count: int, extra: int = 0) -> Iterator[list[int]]:
-    """Sorted runs of at most `count` paths whose tree, with `extra` rows a path, fits in `rows` (one always does)."""
+def in_groups(prompts: Sequence[MaskedPrompt], rows: int, count: int, extra: int = 0) -> Iterator[list[int]]:
+    """Sorted runs of at most `count` prompts whose tree, with `extra` rows a prompt, fits in `rows` (one always does)."""
     group: list[int] = []
     used = 0
-    for index in sorted(range(len(paths)), key=lambda i: paths[i].order()):
-        alone = len(paths[index].tokens) + extra
-        added = alone - paths[index].shared(paths[group[-1]] if group else None)
+    for index in sorted(range(len(prompts)), key=lambda i: prompts[i].order()):
+        alone = len(prompts[index].tokens) + extra
+        added = alone - prompts[index].shared(prompts[group[-1]] if group else None)
         if group and (used + added > rows or len(group) == count):
             yield group
             group, used, added = [], 0, alone
@@ -44,51 +44,69 @@ def in_groups(paths: Sequence[Path], rows: int, count: int, extra: int = 0) -> I
         yield group
 
 
-class PrefixTree:
-    """Built from sorted paths. Rows are in depth-first order, and row i has slot i.
+@dataclass(slots=True)
+class _Run:
+    """Consecutive tokens, and the prompts that read them all."""
 
-    The readers of any run of keys are therefore consecutive, whether counted in rows or in paths.
+    slot: int
+    length: int
+    position: int
+    readers_begin: int
+    readers_end: int
+
+    @property
+    def span(self) -> list[int]:
+        return [self.slot, self.length, self.position, self.readers_begin, self.readers_end]
+
+
+class PrefixTree:
+    """Built from sorted prompts. Rows are in depth-first order, and row i has slot i.
+
+    The readers of any run of keys are therefore consecutive, whether counted in rows or in prompts.
     """
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        shared = indices([path.shared(paths[i - 1] if i else None) for i, path in enumerate(paths)])
-        lengths = indices([len(path.tokens) for path in paths])
+    def __init__(self, prompts: Sequence[MaskedPrompt]) -> None:
+        shared = indices([prompt.shared(prompts[i - 1] if i else None) for i, prompt in enumerate(prompts)])
+        lengths = indices([len(prompt.tokens) for prompt in prompts])
         own = lengths - shared
         starts = indices([0, *np.cumsum(own)])
         self.rows = int(starts[-1])
         self.last_rows = starts[1:] - 1  # a repeated prompt adds no row, and ends where its twin does
         self.lengths = lengths
 
-        runs: list[list[int]] = []  # slot, length, position, first path, last path + 1
-        stack: list[list[int]] = []  # the runs of the current path
+        runs: list[_Run] = []
+        stack: list[_Run] = []  # the runs of the current prompt
         for index, (depth, count, start) in enumerate(
             zip(shared.tolist(), own.tolist(), starts.tolist(), strict=False)
         ):
-            while stack and stack[-1][2] >= depth:
-                stack.pop()[4] = index
-            if stack and (tail := stack[-1][2] + stack[-1][1] - depth):
+            while stack and stack[-1].position >= depth:
+                stack.pop().readers_end = index
+            if stack and stack[-1].position + stack[-1].length > depth:  # this prompt leaves it midway
                 run = stack[-1]
-                run[1] -= tail
-                runs.append([run[0] + run[1], tail, depth, run[3], index])
+                kept = depth - run.position
+                runs.append(_Run(run.slot + kept, run.length - kept, depth, run.readers_begin, index))
+                run.length = kept
             if count:
-                runs.append([start, count, depth, index, len(paths)])
+                runs.append(_Run(start, count, depth, index, len(prompts)))
                 stack.append(runs[-1])
-        self.path_spans = indices(sorted(runs))  # spans whose "rows" are paths
+        self.prompt_spans = indices(sorted(run.span for run in runs))  # spans whose "rows" are prompts
 
-        spans = self.path_spans.copy()
+        spans = self.prompt_spans.copy()
         spans[:, ROW_BEGIN:] = np.stack([spans[:, SLOT], starts[spans[:, -1]]], 1)
         self.step = Step(
-            tokens=np.concatenate([path.tokens[depth:] for path, depth in zip(paths, shared, strict=True)]),
+            tokens=np.concatenate(
+                [prompt.tokens[depth:] for prompt, depth in zip(prompts, shared, strict=True)]
+            ),
             positions=ranges(shared, own),
             slots=indices(np.arange(self.rows)),
-            gain_rows=indices(np.repeat([path.gain_row for path in paths], own)),
+            gain_rows=indices(np.repeat([prompt.gain_row for prompt in prompts], own)),
             spans=spans,
             outputs=np.unique(self.last_rows),
         )
 
-    def rows_of(self, path: int) -> Indices:
-        """The row of each token of a path."""
-        spans = keep_rows(self.path_spans, indices([path]))
+    def rows_of(self, prompt: int) -> Indices:
+        """The row of each token of a prompt."""
+        spans = keep_rows(self.prompt_spans, indices([prompt]))
         return ranges(spans[:, SLOT], spans[:, LENGTH])
 
     def steps(self, most_rows: int) -> Iterator[Step]:

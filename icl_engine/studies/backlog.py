@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.tree import Path, in_groups
+from icl_engine.runtime.tree import MaskedPrompt, in_groups
 
 BATCH_PROMPTS, REQUEST_PROMPTS = 256, 2048
 
 
 class Backlog:
-    """Holds paths for an engine, or prompts for a remote model: one for each key."""
+    """Holds prompts for an engine, or prompts for a remote model: one for each key."""
 
     def __init__(self) -> None:
         self.database = sqlite3.connect("")  # a temporary file, which goes however the process ends
@@ -30,7 +30,7 @@ class Backlog:
 
     def add(self, key: str, decoding: Decoding, prompt: Any) -> None:
         number = self.decodings.setdefault(decoding, len(self.decodings))
-        row, content = prompt.order() if isinstance(prompt, Path) else (0, json.dumps(prompt))
+        row, content = prompt.order() if isinstance(prompt, MaskedPrompt) else (0, json.dumps(prompt))
         self.database.execute(
             "INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?)", (key, number, row, content)
         )
@@ -40,20 +40,20 @@ class Backlog:
         for number, members in groupby(rows, lambda row: row[1]):
             yield list(self.decodings)[number], members
 
-    def batches(self, most_rows: int) -> Iterator[tuple[Decoding, list[str], list[Path]]]:
-        """Cut from sorted paths. If they are stored in order, a resumed run forms the same ones."""
+    def batches(self, most_rows: int) -> Iterator[tuple[Decoding, list[str], list[MaskedPrompt]]]:
+        """Cut from sorted prompts. If they are stored in order, a resumed run forms the same ones."""
         for decoding, rows in self._by_decoding("gain_row, prompt"):
             keys: list[str] = []
-            paths: list[Path] = []
+            prompts: list[MaskedPrompt] = []
             while True:
                 for key, _, gain_row, tokens in islice(rows, BATCH_PROMPTS - len(keys)):
                     keys.append(key)
-                    paths.append(Path(gain_row, np.frombuffer(tokens, np.int32).copy()))
+                    prompts.append(MaskedPrompt(gain_row, np.frombuffer(tokens, np.int32).copy()))
                 if not keys:
                     break
-                size = len(next(in_groups(paths, most_rows, BATCH_PROMPTS, decoding.max_new_tokens)))
-                yield decoding, keys[:size], paths[:size]
-                del keys[:size], paths[:size]
+                size = len(next(in_groups(prompts, most_rows, BATCH_PROMPTS, decoding.max_new_tokens)))
+                yield decoding, keys[:size], prompts[:size]
+                del keys[:size], prompts[:size]
 
     def requests(self) -> Iterator[tuple[Decoding, list[str], list[Any]]]:
         for decoding, rows in self._by_decoding("rowid"):

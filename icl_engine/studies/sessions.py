@@ -19,7 +19,7 @@ from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.tree import Path
+from icl_engine.runtime.tree import MaskedPrompt
 from icl_engine.studies.backlog import Backlog
 from icl_engine.studies.cluster import Cluster, Workers
 from icl_engine.studies.progress import Progress
@@ -50,7 +50,7 @@ class Answer:
 
 
 def complete(
-    engine: Engine, paths: Sequence[Path], gains: Sequence[Tensor | None], decoding: Decoding
+    engine: Engine, paths: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], decoding: Decoding
 ) -> list[Any]:
     completions = zip(paths, engine.complete(paths, gains, decoding), strict=True)
     return [
@@ -145,14 +145,14 @@ class EngineSession(Runner):
                 )
                 keys.append(self._key(tokens, mask_keys[row], decoding))
                 if keys[-1] not in self.store:
-                    backlog.add(keys[-1], decoding, Path(row, tokens))
+                    backlog.add(keys[-1], decoding, MaskedPrompt(row, tokens))
             self._complete(backlog, gains, stage)
         return [Answer(*self.store[key]) for key in keys]
 
     def _complete(self, backlog: Backlog, gains: Sequence[Tensor | None], stage: str) -> None:
         most_rows, sent = 131072 if self.on_gpu else 12288, deque[tuple[list[str], int]]()
 
-        def work(batch: list[Path]) -> int:
+        def work(batch: list[MaskedPrompt]) -> int:
             return sum(len(b.tokens) + 4 - b.shared(a) for a, b in zip([None, *batch], batch, strict=False))
 
         def jobs() -> Iterator[Job]:

@@ -30,7 +30,8 @@ def tagged_cells(tokens: Sequence[str], tags: Sequence[str]) -> dict[str, Any]:
         if kind and (prefix == "B" or kind != previous):
             entities.append(([token], kind))
         elif kind:
-            entities[-1][0].append(token)
+            words, _ = entities[-1]
+            words.append(token)
         previous = kind
     return {"text": " ".join(tokens), "pairs": [(" ".join(words), kind) for words, kind in entities]}
 

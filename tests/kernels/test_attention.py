@@ -4,13 +4,13 @@ import torch
 from devices import error, sized
 
 from icl_engine.model.step import indices, keep_rows
-from icl_engine.runtime.tree import Path, PrefixTree
+from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
 
 
 def branching(prefix, tails):
     """A shared prefix, a tail of each length, and one prompt under another mask."""
-    paths = [Path(0, indices([0] * prefix + [1 + i % 2] + [3 + i] * n)) for i, n in enumerate(tails)]
-    return PrefixTree(sorted([*paths, Path(1, indices([0] * 3))], key=Path.order))
+    paths = [MaskedPrompt(0, indices([0] * prefix + [1 + i % 2] + [3 + i] * n)) for i, n in enumerate(tails)]
+    return PrefixTree(sorted([*paths, MaskedPrompt(1, indices([0] * 3))], key=MaskedPrompt.order))
 
 
 def attend(ops, qkv, cache, spans, positions):

@@ -14,7 +14,7 @@ from icl_engine.model.config import Config
 from icl_engine.model.cpu import NativeOps
 from icl_engine.model.reference import Gains, Moments, ReferenceOps
 from icl_engine.model.step import indices
-from icl_engine.runtime.tree import Path, PrefixTree
+from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
 
 CPU = torch.device("cpu")
 CONFIG = Config(1, 72, 106, 6, 2, 12, 330, context=4096, window=4096, eps=1e-2, tied=False, frequencies=())
@@ -149,8 +149,8 @@ def test_swiglu_far_from_zero_and_with_nan(make_ops):
 
 
 def tree_step():
-    paths = [Path(row, indices(tokens)) for tokens in branching_prompts() for row in (0, 1)]
-    return PrefixTree(sorted(paths, key=Path.order)).step
+    paths = [MaskedPrompt(row, indices(tokens)) for tokens in branching_prompts() for row in (0, 1)]
+    return PrefixTree(sorted(paths, key=MaskedPrompt.order)).step
 
 
 def attend(ops, step, qkv, grad, angles):

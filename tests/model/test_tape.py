@@ -8,9 +8,9 @@ from oracle import branching_prompts, distance, random_gains
 import icl_engine as icl
 from icl_engine.model.step import indices
 from icl_engine.model.tape import Tape
-from icl_engine.runtime.tree import Path, PrefixTree
+from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
 
-PATHS = sorted((Path(0, indices(tokens)) for tokens in branching_prompts()), key=Path.order)
+PATHS = sorted((MaskedPrompt(0, indices(tokens)) for tokens in branching_prompts()), key=MaskedPrompt.order)
 VARIANTS = {
     "llama": {},
     "mistral": {"model_type": "mistral", "sliding_window": 9, "head_dim": 22},

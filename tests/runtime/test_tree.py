@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from icl_engine.model.step import indices
-from icl_engine.runtime.tree import Path, PrefixTree, in_groups
+from icl_engine.runtime.tree import MaskedPrompt, PrefixTree, in_groups
 
 
 def cases():
@@ -14,7 +14,7 @@ def cases():
         draw = random.Random(seed)
         # 1 and 257 have the same first byte.
         prompts = [draw.choices([1, 1, 256, 257], k=draw.randint(1, 7)) for _ in range(draw.randint(1, 14))]
-        yield draw, [Path(draw.randrange(1 + seed % 3), indices(tokens)) for tokens in prompts]
+        yield draw, [MaskedPrompt(draw.randrange(1 + seed % 3), indices(tokens)) for tokens in prompts]
 
 
 def prefixes(paths):
@@ -23,7 +23,7 @@ def prefixes(paths):
 
 def test_each_prefix_is_one_row_that_reads_its_own_tokens_alone():
     for draw, paths in cases():
-        paths.sort(key=Path.order)
+        paths.sort(key=MaskedPrompt.order)
         tree, slots, read, outputs = PrefixTree(paths), {}, {}, set()
         for step in tree.steps(draw.randint(1, 12)):
             slots |= {
