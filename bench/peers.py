@@ -17,12 +17,12 @@ from icl_engine.benchmark.baseline import before_end
 from icl_engine.benchmark.machine import measure
 from icl_engine.benchmark.suite import describe, time_workload
 from icl_engine.benchmark.workloads import NEAR_TIE, WORKLOADS, Generation, GridCell, Peer
-from icl_engine.cli.options import comma_list
+from icl_engine.cli.flags import comma_list
+from icl_engine.execution.progress import Progress
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.step import Indices
 from icl_engine.neurons.export import export
 from icl_engine.report.speed import print_speed
-from icl_engine.studies.progress import Progress
 
 SLOTS = (8, 32)  # llama.cpp's parallel requests: each is tried, and the faster kept
 

@@ -10,11 +10,10 @@ from common import parser_for, save, setup_from
 
 from icl_engine.benchmark.machine import Measured, measure
 from icl_engine.benchmark.suite import describe
-from icl_engine.benchmark.workloads import Setup
-from icl_engine.cli.options import comma_list
+from icl_engine.benchmark.workloads import Setup, chats
+from icl_engine.cli.flags import comma_list
 from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.engine import Engine
-from icl_engine.studies.methods import chats
 from icl_engine.tasks.sampling import take
 
 MASKS = 128

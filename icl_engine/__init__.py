@@ -8,15 +8,16 @@ from icl_engine.errors import Error
 if TYPE_CHECKING:
     from icl_engine.analysis.decomposition import decompose
     from icl_engine.analysis.reading import Reading
+    from icl_engine.execution.remote import RemoteModel
+    from icl_engine.experiments.amplification import amplify
+    from icl_engine.experiments.comparison import compare
+    from icl_engine.experiments.results import Results, load_run
     from icl_engine.neurons.grid import Cell, grid_search
     from icl_engine.neurons.mask import Mask
     from icl_engine.neurons.scores import neuron_scores
     from icl_engine.runtime.engine import Completion, Engine
-    from icl_engine.studies.amplification import amplify
-    from icl_engine.studies.comparison import compare
-    from icl_engine.studies.remote import RemoteModel
     from icl_engine.tasks.loading import load_task
-    from icl_engine.tasks.task import Example
+    from icl_engine.tasks.task import Example, Task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,10 +29,13 @@ __all__ = [
     "Mask",
     "Reading",
     "RemoteModel",
+    "Results",
+    "Task",
     "amplify",
     "compare",
     "decompose",
     "grid_search",
+    "load_run",
     "load_task",
     "neuron_scores",
 ]
@@ -44,11 +48,14 @@ _MODULES = {
     "Example": "tasks.task",
     "Mask": "neurons.mask",
     "Reading": "analysis.reading",
-    "RemoteModel": "studies.remote",
-    "amplify": "studies.amplification",
-    "compare": "studies.comparison",
+    "RemoteModel": "execution.remote",
+    "Results": "experiments.results",
+    "Task": "tasks.task",
+    "amplify": "experiments.amplification",
+    "compare": "experiments.comparison",
     "decompose": "analysis.decomposition",
     "grid_search": "neurons.grid",
+    "load_run": "experiments.results",
     "load_task": "tasks.loading",
     "neuron_scores": "neurons.scores",
 }

@@ -9,6 +9,10 @@ class ArgumentError(Error, ValueError):
     """An argument is out of range, or at odds with another."""
 
 
+class KeywordError(ArgumentError, TypeError):
+    """A call has a keyword that it does not take."""
+
+
 class ModelError(Error):
     """A model cannot be found, read or run."""
 

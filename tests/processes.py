@@ -12,15 +12,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from icl_engine.cli.main import main
+from icl_engine.execution import local
+from icl_engine.execution.store import key_of
 from icl_engine.report import page
 from icl_engine.runtime.runner import Job
-from icl_engine.studies import sessions
-from icl_engine.studies.store import key_of
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
-        *("pytest", "icl_engine.studies.study", "icl_engine.report.page", "icl_engine.model.cpu"),
+        *("pytest", "icl_engine.experiments.study", "icl_engine.report.page", "icl_engine.model.cpu"),
         *("transformers.models.auto.tokenization_auto", "transformers.models.llama.configuration_llama"),
     ]
 )
@@ -38,7 +38,7 @@ def run_command(arguments, records, prepare, given):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     page.write_report = lambda *_: None  # the slowest part, and tested elsewhere
-    sessions.SAVE_SECONDS = 0
+    local.SAVE_SECONDS = 0
     compute = Job.__call__
 
     def recorded(job, engine):

@@ -3,9 +3,9 @@
 import os
 import signal
 
+from icl_engine.execution.cluster import Workers
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.llama import Llama
-from icl_engine.studies.cluster import Workers
 
 
 def keep_local(folder):

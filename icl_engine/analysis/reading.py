@@ -2,11 +2,15 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Final, Literal, NamedTuple
 
 from icl_engine.analysis.matching import normalise
 
-ISIF, ISOOF, OOS = CATEGORIES = ("isif", "isoof", "oos")
+Category = Literal["isif", "isoof", "oos", "ifoos", "oof"]  # the last two are of span tasks
+ISIF: Final = "isif"
+ISOOF: Final = "isoof"
+OOS: Final = "oos"
+CATEGORIES = (ISIF, ISOOF, OOS)
 
 # A negation reaches over a few words, but not over punctuation or into the next clause.
 _NEXT_CLAUSE = (

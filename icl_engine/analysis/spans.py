@@ -1,15 +1,16 @@
 """Counting a response's span-label pairs against the gold ones."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 
 from icl_engine.analysis.protocols import ExampleLike, TaskLike
-from icl_engine.analysis.reading import ISIF
+from icl_engine.analysis.reading import ISIF, Category
 from icl_engine.analysis.span_reading import read_pairs, span_key
 
-IFOOS, OOF = "ifoos", "oof"
+IFOOS: Final = "ifoos"
+OOF: Final = "oof"
 SPAN_CATEGORIES = (ISIF, IFOOS, OOF)
 
 
@@ -21,7 +22,7 @@ class SpanCounts(NamedTuple):
     out_of_format: int  # 1 if nothing could be read
 
     @property
-    def category(self) -> str:
+    def category(self) -> Category:
         return OOF if self.out_of_format else IFOOS if self.out_of_space else ISIF
 
 

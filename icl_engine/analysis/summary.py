@@ -3,26 +3,88 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from pydantic import model_validator
 
 from icl_engine.analysis.decomposition import FACTORS, factor_of
-from icl_engine.analysis.intervals import bootstrap_interval, difference_interval, interval, paired_interval
+from icl_engine.analysis.intervals import (
+    Interval,
+    bootstrap_interval,
+    difference_interval,
+    interval,
+    paired_interval,
+)
 from icl_engine.analysis.matching import contains_answer
 from icl_engine.analysis.protocols import ExampleLike, TaskLike
-from icl_engine.analysis.reading import CATEGORIES, ISIF
+from icl_engine.analysis.reading import CATEGORIES, ISIF, Category
 from icl_engine.analysis.spans import SPAN_CATEGORIES, span_changes
 from icl_engine.analysis.verdicts import METRICS, Verdict, verdict
 from icl_engine.errors import ArgumentError
+from icl_engine.records import Record
 
 Runs = Sequence[Sequence[str | None]]  # [seeds][examples]; None is a response that never came
-KEYS = (
-    *("n", "missing", "metric", "accuracy", "interval", "seed_accuracies", "isif", "contains"),
-    *("n_paired", "gain", "gain_interval", *FACTORS, "indistinguishable", "factor_intervals"),
-    *("new_isif", "transitions", "flow", "groups"),
-)
 _TRANSITIONS = {"r2r": (1, 1), "w2w": (0, 0), "w2r": (0, 1), "r2w": (1, 0)}
+
+
+class Gain(Record):
+    gain: float
+    gain_interval: Interval
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether it is above 0 by more than chance."""
+        return self.gain_interval[0] > 0
+
+
+class Group(Record):
+    n: int
+    accuracy: float | None
+    gain: float | None
+
+
+class Summary(Record):
+    """A figure is None where it does not apply. `accuracy` holds the task's metric."""
+
+    n: int
+    missing: int
+    metric: str
+    accuracy: float | None
+    interval: Interval | None
+    seed_accuracies: list[float] | None
+    isif: float | None
+    contains: float | None
+    n_paired: int | None
+    gain: float | None
+    gain_interval: Interval | None
+    label_space: float | None
+    format: float | None
+    discrimination: float | None
+    indistinguishable: float | None
+    factor_intervals: dict[str, Interval] | None
+    new_isif: float | None
+    transitions: dict[str, float] | None
+    flow: dict[Category, dict[Category, float]] | None
+    groups: dict[str, Group] | None
+
+    @model_validator(mode="after")
+    def _figures_come_together(self) -> Self:
+        factors = [self.label_space, self.format, self.discrimination, self.factor_intervals, self.flow]
+        for together in ([self.accuracy, self.interval], [self.gain, self.gain_interval], factors):
+            if 0 < together.count(None) < len(together):
+                raise ValueError("a figure lacks its interval or its fellow factors")
+        return self
+
+    def as_gain(self) -> Gain:
+        assert self.gain is not None and self.gain_interval
+        return Gain(gain=self.gain, gain_interval=self.gain_interval)
+
+
+class Judgement(NamedTuple):
+    score: float | None  # from 0 to 1
+    category: Category | None
+    label: str | None
 
 
 @dataclass(frozen=True)
@@ -35,12 +97,11 @@ class _Judged:
         return self.counts.mean(axis=1)
 
 
-def judge(task: TaskLike, example: ExampleLike, response: str | None, strict: bool = False) -> dict[str, Any]:
-    """One response's `score` from 0 to 1, `category` and `label`."""
+def judge(task: TaskLike, example: ExampleLike, response: str | None, strict: bool = False) -> Judgement:
     if response is None:
-        return {"score": None, "category": None, "label": None}
+        return Judgement(None, None, None)
     counts, category, label = verdict(task, example, response, strict)
-    return {"score": METRICS[task.metric](np.array(counts, float)), "category": category, "label": label}
+    return Judgement(METRICS[task.metric](np.array(counts, float)), category, label)
 
 
 def summarise(
@@ -49,10 +110,9 @@ def summarise(
     runs: Runs,
     baseline: Runs | None = None,
     strict: bool = False,
-) -> dict[str, Any]:
-    """The figures named in `KEYS`, ready for JSON; None where one does not apply.
+) -> Summary:
+    """`runs` holds one list of responses for each seed, and `baseline` one list or as many.
 
-    `runs` holds one list of responses for each seed, and `baseline` one list or as many.
     An example that lacks a response under any seed is left out.
     """
     _check_shapes(len(examples), runs, baseline)
@@ -67,7 +127,7 @@ def summarise(
             np.array([[each.category for each in row] for row in rows], object),
         )
 
-    summary: dict[str, Any] = dict.fromkeys(KEYS)
+    summary: dict[str, Any] = dict.fromkeys(Summary.model_fields)
     summary.update(n=len(after), missing=len(examples) - len(after), metric=task.metric)
     if baseline is not None:
         summary["n_paired"] = len(paired)
@@ -79,20 +139,18 @@ def summarise(
     if paired:
         summary.update(_change(task, gather(before, paired), gather(after, paired)))
 
-    def of_group(group: str) -> dict[str, Any]:
+    def of_group(group: str) -> Group:
         members = [index for index in after if examples[index].group == group]
         both = [index for index in members if index in before]
-        return {
-            "n": len(members),
-            "accuracy": _metric(task, gather(after, members)) if members else None,
-            "gain": _metric(task, gather(after, both)) - _metric(task, gather(before, both))
-            if both
-            else None,
-        }
+        return Group(
+            n=len(members),
+            accuracy=_metric(task, gather(after, members)) if members else None,
+            gain=_metric(task, gather(after, both)) - _metric(task, gather(before, both)) if both else None,
+        )
 
     groups = sorted({example.group for example in examples} - {""})
     summary["groups"] = {group: of_group(group) for group in groups} or None
-    return summary
+    return Summary(**summary)
 
 
 def _check_shapes(size: int, runs: Runs, baseline: Runs | None) -> None:

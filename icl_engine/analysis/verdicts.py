@@ -1,27 +1,27 @@
 """One response's verdict, and the metric over many, for every kind of task."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from icl_engine.analysis.generation import bleu_2, bleu_counts, rouge_l
 from icl_engine.analysis.matching import exact_match
 from icl_engine.analysis.protocols import ExampleLike, TaskLike
-from icl_engine.analysis.reading import ISIF
+from icl_engine.analysis.reading import ISIF, Category
 from icl_engine.analysis.spans import count_pairs, f1
 
 
 class Verdict(NamedTuple):
     counts: tuple[float, ...]  # what the metric needs: F1 and BLEU are no means of examples' scores
-    category: str | None = None
+    category: Category | None = None
     label: str | None = None
 
 
 def verdict(task: TaskLike, example: ExampleLike, response: str, strict: bool) -> Verdict:
     if task.kind == "labels":
         category, label = task.read(response, strict)
-        return Verdict((category == ISIF and label in example.answers,), category, label)
+        return Verdict((category == ISIF and label in example.answers,), cast(Category, category), label)
     if task.kind == "spans":
         counts = count_pairs(task, example, response)
         return Verdict(counts, counts.category)

@@ -7,9 +7,9 @@ from typing import Any
 
 from icl_engine.benchmark import machine
 from icl_engine.benchmark.workloads import WORKLOADS, Generation, Peer, Setup
+from icl_engine.execution.progress import Progress
+from icl_engine.results.run import stamp
 from icl_engine.runtime.engine import Engine
-from icl_engine.studies.progress import Progress
-from icl_engine.studies.results import header
 
 CHECK_PROMPTS = 3
 
@@ -63,7 +63,9 @@ def time_workload(work: Generation, peer: Peer, rounds: int, progress: Progress)
 
 def describe(setup: Setup, results: list[dict[str, Any]]) -> dict[str, Any]:
     engine = setup.engine
-    return header("bench") | {
+    return {
+        **stamp(),
+        "kind": "bench",
         "model": engine.name,
         "layers": engine.config.layers,
         "task": setup.task.name,

@@ -16,9 +16,9 @@ from icl_engine.neurons.scores import neuron_scores
 from icl_engine.neurons.targets import template_targets
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
-from icl_engine.studies.methods import chats
+from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 from icl_engine.tasks.demonstrations import choose_demonstrations
-from icl_engine.tasks.prompts import build_prompt
+from icl_engine.tasks.prompts import Messages, build_prompt
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Example, Task
@@ -29,6 +29,10 @@ RETRIEVAL_POOL = 1000  # training rows: embedding them is not what is timed
 # By dtype: how close two logits must be for either to win, and how far scores may differ.
 NEAR_TIE = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5}
 SCORE_ERROR = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.25}
+
+
+def chats(task: Task, queries: Sequence[Example], shots: int = 0) -> list[Messages]:
+    return DemonstrationPlan.choose(task, queries, shots).chats()
 
 
 class Peer(Protocol):

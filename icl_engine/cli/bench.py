@@ -4,6 +4,7 @@ import argparse
 
 from icl_engine.arguments import check_choice, check_count
 from icl_engine.cli import options
+from icl_engine.cli.flags import comma_list
 from icl_engine.errors import ArgumentError
 
 _WORKLOADS = ["grid", "shared", "retrieved", "scoring", "generation"]
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layers", type=int, metavar="N", help="keep this many of the shape's layers")
     add(
         "--workloads",
-        type=options.comma_list(str),
+        type=comma_list(str),
         default=_WORKLOADS,
         metavar="LIST",
         help=f"default: {','.join(_WORKLOADS)}",

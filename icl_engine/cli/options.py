@@ -5,29 +5,18 @@ import hashlib
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from icl_engine.execution.cluster import Cluster
+    from icl_engine.results.folder import AnyResults
+    from icl_engine.results.study import DryRun
     from icl_engine.runtime.engine import Engine
-    from icl_engine.studies.cluster import Cluster
     from icl_engine.tasks.task import Task
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NOT_OF_THE_RUN = ("handler", "json", "out", "ray", "concurrency", "api_key_env", "dry_run")
-
-
-def comma_list(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def parse(text: str) -> list[Any]:
-        return [kind(part.strip()) for part in text.split(",")]
-
-    parse.__name__ = f"comma list of {kind.__name__}"  # argparse's error names the type
-    return parse
-
-
-def row_count(text: str) -> int:
-    return sys.maxsize if text == "all" else int(text)
 
 
 def add_task_options(parser: argparse.ArgumentParser, default: str | None) -> None:
@@ -69,14 +58,6 @@ def add_model_options(
     )
 
 
-def add_remote_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("remote model, named by --model").add_argument
-    add("--api-base", metavar="URL", help="an OpenAI-compatible server")
-    add("--api", choices=("chat", "completions"), help="default: chat")
-    add("--api-key-env", metavar="NAME", help="the variable that holds the key (default: OPENAI_API_KEY)")
-    add("--concurrency", type=int, metavar="N", help="requests at once (default: 8)")
-
-
 def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object in place of the table")
 
@@ -92,14 +73,6 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
         "--ray", metavar="ADDRESS", help="spread the work over the Ray cluster at HOST:PORT, or auto"
     )
     add_json_option(parser)
-
-
-def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
-    """The flags that were given, so that the rest keep the Python interface's defaults."""
-    values = {name: getattr(args, name) for name in names}
-    return {
-        name: None if value == sys.maxsize else value for name, value in values.items() if value is not None
-    }
 
 
 def task_from(args: argparse.Namespace) -> "Task":
@@ -127,7 +100,7 @@ def engine_from(args: argparse.Namespace, name: str | None = None) -> "Engine":
 
 
 def cluster_from(args: argparse.Namespace) -> "Cluster | None":
-    from icl_engine.studies.cluster import Cluster
+    from icl_engine.execution.cluster import Cluster
 
     return None if args.ray is None else Cluster(args.ray, args.device, args.dtype)
 
@@ -147,8 +120,12 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, allow_nan=False))
 
 
-def show(args: argparse.Namespace, data: dict[str, Any], folder: Path) -> None:
+def show(args: argparse.Namespace, data: "AnyResults | DryRun", folder: Path | None = None) -> None:
     from icl_engine.report.terminal import print_results
 
-    (print_json if args.json else print_results)(data)
-    print(f"Report: {folder / 'report.html'}", file=sys.stderr)
+    if args.json:
+        print_json(data.as_json())
+    else:
+        print_results(data)
+    if folder:
+        print(f"Report: {folder / 'report.html'}", file=sys.stderr)

@@ -1,17 +1,35 @@
 """Run a study of tasks by models by conditions, or list the built-in studies."""
 
 import argparse
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from icl_engine.arguments import check_count
-from icl_engine.cli import options
+from icl_engine.cli import flags, options
 from icl_engine.errors import ArgumentError
+from icl_engine.execution.remote import RemoteModel
+from icl_engine.experiments.options import AmplifyOptions, CompareOptions
+from icl_engine.options import Option, options_of
 
 if TYPE_CHECKING:
-    from icl_engine.studies.study_file import StudyFile
+    from icl_engine.experiments.study_file import StudyFile
 
-_FLAGS = ("test", "train", "seeds", "shots", "methods", "ps", "alphas", "encoder")
-_REMOTE_FLAGS = ("api_base", "api", "api_key_env", "concurrency")
+_FLAGS = ("test", "train", "seed", "seeds", "shots", "methods", "ps", "alphas", "encoder")
+
+
+def _overrides() -> dict[str, Option]:
+    """The study keys that have a flag."""
+    keys = {option.swept_as or name: option for name, option in options_of(AmplifyOptions).items()}
+    keys |= options_of(CompareOptions)
+    return {
+        name: replace(
+            keys[name],
+            several=keys[name].several or name == keys[name].swept_as,
+            unset="the study's",
+            group="in place of the study's own",
+        )
+        for name in _FLAGS
+    }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,45 +43,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model_options(
         parser, None, action="append", help="a Hub id or a folder in place of the study's; repeat for several"
     )
-    options.add_remote_options(parser)
-    words, numbers, fractions = (options.comma_list(kind) for kind in (str, int, float))
-    add = parser.add_argument_group(
-        "in place of the study's own (a LIST is separated by commas)"
-    ).add_argument
-    add("--tasks", type=words, metavar="LIST", help="those of its tasks to run")
-    add("--test", type=options.row_count, metavar="N", help="test rows of each task, or all")
-    add(
-        "--train",
-        type=options.row_count,
-        metavar="N",
-        help="rows to find a mask on, or to draw demonstrations from",
+    parser.add_argument(
+        "--tasks", type=flags.comma_list(str), metavar="A,B,...", help="those of its tasks to run"
     )
-    add("--seed", type=int, help="for splits and samples, and the first of the default seeds")
-    add("--seeds", type=numbers, metavar="LIST", help="averaged wherever a choice is random")
-    add("--shots", type=numbers, metavar="LIST", help="demonstrations in a prompt")
-    add("--methods", type=words, metavar="LIST", help="of finding a mask")
-    add("--ps", type=fractions, metavar="LIST", help="for the methods with a grid")
-    add("--alphas", type=fractions, metavar="LIST", help="for the methods with a grid")
-    add("--encoder", metavar="MODEL", help="the sentence-transformers model for retrieval")
+    flags.add_flags(parser, options_of(RemoteModel) | _overrides())
     options.add_run_options(parser)
 
 
 def _study_from(args: argparse.Namespace) -> "StudyFile":
-    from icl_engine.studies.study_file import ModelEntry, read_study
+    from icl_engine.experiments.study_file import ModelEntry, read_study
 
-    remote = options.given(args, _REMOTE_FLAGS)
+    remote = flags.given(args, options_of(RemoteModel))
     if remote and not args.model:
         raise ArgumentError(f"--{next(iter(remote)).replace('_', '-')} needs --model, the name of the model")
     if args.seed is not None:
         check_count("seed", args.seed, 0)
-    flags = options.given(args, _FLAGS)
-    flags |= {name: tuple(dict.fromkeys(value)) for name, value in flags.items() if isinstance(value, list)}
+    given = flags.given(args, _FLAGS)
+    given |= {name: tuple(dict.fromkeys(value)) for name, value in given.items() if isinstance(value, list)}
+    seed = given.pop("seed", None)
     models = [ModelEntry.model_construct(model=name, **remote) for name in args.model or ()]
-    return read_study(args.study).changed(models, args.seed, flags)
+    return read_study(args.study).changed(models, seed, given)
 
 
 def _list_studies(as_json: bool) -> None:
-    from icl_engine.studies.study_file import builtin_studies, read_study
+    from icl_engine.experiments.study_file import builtin_studies, read_study
 
     studies = [{"name": name, "about": read_study(name).about} for name in builtin_studies()]
     if as_json:
@@ -76,14 +79,14 @@ def run(args: argparse.Namespace) -> None:
     if args.study is None:
         _list_studies(args.json)
         return
-    from icl_engine.report.terminal import print_results
-    from icl_engine.studies.plan import Plan
-    from icl_engine.studies.study import run_study
+    from icl_engine.experiments.study import run_study
+    from icl_engine.experiments.study_counts import dry_run
+    from icl_engine.experiments.study_plan import Plan
 
     study, ray = _study_from(args), options.cluster_from(args)
     plan = Plan(study, args.data_dir, args.tasks or (), "auto" if ray else args.device)
     if args.dry_run:
-        (options.print_json if args.json else print_results)(plan.count())
+        options.show(args, dry_run(plan))
         return
     folder = options.run_folder(args, str(study.name))
-    options.show(args, run_study(plan, folder, args.device, args.dtype, ray, progress=True).data, folder)
+    options.show(args, run_study(plan, folder, args.device, args.dtype, ray, progress=True).record, folder)

@@ -10,15 +10,13 @@ from torch import Tensor
 
 from icl_engine.arguments import check_choice, check_count
 from icl_engine.errors import ArgumentError, MaskError
+from icl_engine.methods import PAPER_GRID
 from icl_engine.neurons.mask import check_cell, per_neuron, ranks
 from icl_engine.neurons.searches import SEARCHES, loss_bound
 from icl_engine.neurons.targets import Answers, accepted
 from icl_engine.neurons.trials import Trials
 from icl_engine.runtime.engine import Engine, Prompt
 from icl_engine.runtime.runner import Runner
-
-PAPER_PS = tuple(step / 20 for step in range(1, 11))
-PAPER_ALPHAS = tuple(step / 10 for step in range(11, 26))
 
 
 class Cell(NamedTuple):
@@ -40,8 +38,8 @@ def grid_search(
     prompts: Sequence[Prompt],
     answers: Answers,
     scores: Tensor,
-    ps: Sequence[float] = PAPER_PS,
-    alphas: Sequence[float] = PAPER_ALPHAS,
+    ps: Sequence[float] = PAPER_GRID.ps,
+    alphas: Sequence[float] = PAPER_GRID.alphas,
     search: str = "exact",
     *,
     max_new_tokens: int = 20,

@@ -47,11 +47,14 @@ class Mask:
         return cls(gains, model=model, method=method, p=float(p), alpha=float(alpha))
 
     def save(self, path: PathLike) -> None:
+        write_file(path, self.to_bytes())
+
+    def to_bytes(self) -> bytes:
         metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
         metadata |= {
             name: str(value) for name, value in vars(self).items() if name != "gains" and value is not None
         }
-        write_file(path, safetensors.torch.save({"gains": per_neuron(self.gains, "gains")}, metadata))
+        return safetensors.torch.save({"gains": per_neuron(self.gains, "gains")}, metadata)
 
     @classmethod
     def load(cls, path: PathLike) -> "Mask":

@@ -1,16 +1,17 @@
-"""The scoring methods. Each is one function, named in `SCORERS`."""
+"""The scoring methods. Each is one function, which its record in `icl_engine.methods` names."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from icl_engine.arguments import check_choice, check_count
+from icl_engine.choices import STATISTICS, WEIGHTS
 from icl_engine.errors import ArgumentError, PromptError
+from icl_engine.methods import METHODS, Method, Prompts
 from icl_engine.model.step import Indices
 from icl_engine.model.tape import Tape
 from icl_engine.neurons.targets import Answers, Target, answer_targets, gain_gradient, template_targets, trees
@@ -21,7 +22,6 @@ from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.template import Chat
 from icl_engine.runtime.tree import MaskedPrompt
 
-STATISTICS, WEIGHTS = ("variance", "abs-sum"), ("gate", "up")
 SHARD_PROMPTS = 24
 STAGE = "Scoring neurons"
 
@@ -52,25 +52,23 @@ def neuron_scores(
     `answers` serves "attribution"; `statistic` and `weight` serve "final-word" and "cgvst"; `others` (the
     groups to contrast with, by default these chats without their demonstrations) serves "lape".
     """
-    return score(Runner(engine), method, Scoring(chats, answers, statistic, weight, others, seed))
-
-
-def check_options(method: str, statistic: str, weight: str) -> None:
+    check_choice("method", method, [name for name, each in METHODS.items() if each.grid])
     check_choice("statistic", statistic, STATISTICS)
     check_choice("weight", weight, WEIGHTS)
-    if (statistic, weight) != ("variance", "gate") and method not in ("final-word", "cgvst"):
-        raise ArgumentError(f"statistic and weight are options of final-word and cgvst, not of {method}")
+    for name, value in (("statistic", statistic), ("weight", weight)):
+        if value != getattr(Scoring, name):
+            METHODS[method].check_takes(name)
+    return score(Runner(engine), METHODS[method], Scoring(chats, answers, statistic, weight, others, seed))
 
 
-def score(runner: Runner, method: str, scoring: Scoring) -> Tensor:
-    check_choice("method", method, SCORERS)
-    check_options(method, scoring.statistic, scoring.weight)
+def score(runner: Runner, method: Method, scoring: Scoring) -> Tensor:
     chats = scoring.chats
-    if method != "random" and not (isinstance(chats, Sequence) and chats and all(map(is_chat, chats))):
+    has_chats = isinstance(chats, Sequence) and chats and all(map(is_chat, chats))
+    if method.prompts is not Prompts.NONE and not has_chats:
         raise PromptError(
-            f"{method} scores need one or more chats, each a list of messages with a role and content"
+            f"{method.name} scores need one or more chats, each a list of messages with a role and content"
         )
-    scores = SCORERS[method](runner, scoring)
+    scores = method.load()(runner, scoring)
     if not scores.isfinite().all():
         raise not_finite()
     return scores
@@ -95,11 +93,19 @@ def _template_gradients(runner: Runner, scoring: Scoring, final_only: bool) -> T
     return variance_scores(runner, shards, scoring.weight, STAGE)
 
 
+def final_word(runner: Runner, scoring: Scoring) -> Tensor:
+    return _template_gradients(runner, scoring, final_only=True)
+
+
+def cgvst(runner: Runner, scoring: Scoring) -> Tensor:
+    return _template_gradients(runner, scoring, final_only=False)
+
+
 def attribution_shard(engine: Engine, targets: Sequence[Target]) -> dict[str, Tensor]:
     return {"scores": -gain_gradient(engine, targets)[1]}
 
 
-def _attribution(runner: Runner, scoring: Scoring) -> Tensor:
+def attribution(runner: Runner, scoring: Scoring) -> Tensor:
     shards = _shards(answer_targets(runner.engine, scoring.chats, scoring.answers))
     return _summed(runner, [Job(attribution_shard, (shard,), len(shard)) for shard in shards])
 
@@ -118,7 +124,7 @@ def activity_shard(engine: Engine, prompts: Sequence[Indices]) -> dict[str, Tens
     return {"scores": counts.cpu()}
 
 
-def _lape(runner: Runner, scoring: Scoring) -> Tensor:
+def lape(runner: Runner, scoring: Scoring) -> Tensor:
     bare = [[m for m in chat[:-1] if m["role"] == "system"] + list(chat[-1:]) for chat in scoring.chats]
     if not scoring.others and bare == [list(chat) for chat in scoring.chats]:
         raise ArgumentError("lape contrasts groups of prompts: give chats with demonstrations, or `others`")
@@ -136,18 +142,9 @@ def _lape(runner: Runner, scoring: Scoring) -> Tensor:
     return torch.where(active[0] > active[1:].amax(0), selectivity, -selectivity).float()
 
 
-def _random(runner: Runner, scoring: Scoring) -> Tensor:
+def random(runner: Runner, scoring: Scoring) -> Tensor:
     check_count("seed", scoring.seed, 0)
     config = runner.engine.config
     return torch.from_numpy(
         np.random.default_rng(scoring.seed).random((config.layers, config.neurons), np.float32)
     )
-
-
-SCORERS: dict[str, Callable[[Runner, Scoring], Tensor]] = {
-    "final-word": partial(_template_gradients, final_only=True),
-    "cgvst": partial(_template_gradients, final_only=False),
-    "lape": _lape,
-    "attribution": _attribution,
-    "random": _random,
-}

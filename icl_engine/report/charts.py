@@ -21,15 +21,16 @@ from icl_engine.report.canvas import (
 )
 from icl_engine.report.figures import (
     FACTOR_NAMES,
-    Data,
-    Row,
-    condition_name,
     leading_row,
     metric_name,
     percent,
-    rows_of,
 )
 from icl_engine.report.runs import Run
+from icl_engine.results.run import (
+    AmplifyResults,
+    Row,
+    RunResults,
+)
 
 _MOST_FLOWS = 2  # the table beneath them has every condition's
 _CATEGORY_COLOURS = {"isif": GREEN, "isoof": ORANGE, "ifoos": ORANGE, "oos": GREY, "oof": GREY}
@@ -38,11 +39,11 @@ _WIDTH, _BAR = 5.6, 0.32  # inches
 
 def accuracy_chart(runs: Sequence[Run]) -> list[Chart]:
     """The runs' bars stand together under each condition."""
-    bars = [(row, number) for number, run in enumerate(runs) for row in rows_of(run.data) if row["interval"]]
-    conditions = list(dict.fromkeys(condition_name(row) for row, _ in bars))
-    bars.sort(key=lambda bar: conditions.index(condition_name(bar[0])))
-    gap, data = 0.5 * (len(runs) > 1), runs[0].data
-    places = np.array([i + gap * conditions.index(condition_name(row)) for i, (row, _) in enumerate(bars)])
+    bars = [(row, number) for number, run in enumerate(runs) for row in run.data.rows if row.interval]
+    conditions = list(dict.fromkeys(row.marked_name for row, _ in bars))
+    bars.sort(key=lambda bar: conditions.index(bar[0].marked_name))
+    gap, data = 0.5 if len(runs) > 1 else 0, runs[0].data
+    places = np.array([i + gap * conditions.index(row.marked_name) for i, (row, _) in enumerate(bars)])
     rows, metric = [row for row, _ in bars], _metric(runs)
 
     def draw(axes: Axes) -> None:
@@ -55,21 +56,21 @@ def accuracy_chart(runs: Sequence[Run]) -> list[Chart]:
         )
         for bar, (_, number) in zip(drawn, bars, strict=True):
             bar.set_hatch(("", "///", "...", "xx")[number // len(PALETTE) % 4])
-        highest = max((values + errors[1]).max(), 100 * (data.get("majority") or 0), 1)
+        highest = max((values + errors[1]).max(), 100 * (data.majority or 0), 1)
         limit = 100 if highest > 50 else 1.1 * highest
         axes.grid(axis="x", color="#e4e7eb")
         axes.set_axisbelow(True)
         for place, row in zip(places, rows, strict=True):
-            axes.text(1.015 * limit, place, percent(row["accuracy"]), va="center")
-        middles = [places[[condition_name(row) == name for row in rows]].mean() for name in conditions]
+            axes.text(1.015 * limit, place, percent(row.accuracy), va="center")
+        middles = [places[[row.marked_name == name for row in rows]].mean() for name in conditions]
         axes.set_yticks(middles, map(label, conditions))
         axes.set(xlim=(0, limit), ylim=(places[-1] + 0.6, -0.6), xlabel=f"{metric} (%)")
         axes.tick_params(axis="y", length=0)
         if len(runs) > 1:
             handles = {number: bar for (_, number), bar in zip(bars, drawn, strict=True)}
             legend(axes, {runs[number].name: handles[number] for number in sorted(handles)}, 2)
-        elif data.get("majority") is not None:
-            line = axes.axvline(100 * data["majority"], color=INK, ls=":", lw=1.2)
+        elif data.majority is not None:
+            line = axes.axvline(100 * data.majority, color=INK, ls=":", lw=1.2)
             legend(axes, {"Always the commonest answer": line})
 
     title = f"{metric} of each condition, with its 95% interval."
@@ -83,50 +84,51 @@ def _metric(runs: Sequence[Run]) -> str:
 def _levels(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
     """Percentages, and how far each interval reaches below and above."""
     values, (low, high) = (
-        np.array([row["accuracy"] for row in rows]),
-        np.array([row["interval"] for row in rows]).T,
+        np.array([row.accuracy for row in rows]),
+        np.array([row.interval for row in rows]).T,
     )
     return 100 * values, 100 * np.clip([values - low, high - values], 0, None)
 
 
-def factor_chart(data: Data) -> list[Chart]:
-    rows = [row for row in rows_of(data)[1:] if row["label_space"] is not None]
-    spans, places = data["task"]["kind"] == "spans", range(len(rows))
+def factor_chart(data: RunResults) -> list[Chart]:
+    rows = [row for row in data.rows[1:] if row.label_space is not None]
+    spans, places = data.task.kind == "spans", range(len(rows))
 
     def draw(axes: Axes) -> None:
         right, left = np.zeros((2, len(rows)))
         entries: dict[str, object] = {}
         for (key, name), colour in zip(FACTOR_NAMES.items(), (BLUE, ORANGE, PINK), strict=True):
-            values = 100 * np.array([row[key] for row in rows])
+            values = 100 * np.array([getattr(row, key) for row in rows])
             entries[name] = axes.barh(places, values, 0.66, np.where(values < 0, left, right), color=colour)
             right, left = right + values.clip(min=0), left + values.clip(max=0)
         if not spans:
-            gains = [100 * row["gain"] for row in rows]
+            gains = [100 * row.as_gain().gain for row in rows]
             (entries["Net gain"],) = axes.plot(gains, places, "D", color=INK, mec="white", ms=6.5)
         axes.axvline(0, color=INK, lw=0.8)
-        axes.set_yticks(places, [label(condition_name(row)) for row in rows])
+        axes.set_yticks(places, [label(row.marked_name) for row in rows])
         margin = max(1, 0.05 * (right.max() - left.min()))
         axes.set(xlim=(left.min() - margin, right.max() + margin), ylim=(len(rows) - 0.4, -0.6))
         axes.set_xlabel(
             "Faults removed per 100 sentences" if spans else "Change in accuracy from zero-shot (points)"
         )
         axes.tick_params(axis="y", length=0)
-        axes.spines["left"].set_visible(False)
+        axes.spines.left.set_visible(False)
         legend(axes, entries)
 
     title = "The three factors. Gains stack to the right of 0, and losses to the left."
     return [chart("factors", title, (_WIDTH, _BAR * (len(rows) + 0.2)), draw)] if rows else []
 
 
-def flow_charts(data: Data) -> list[Chart]:
-    rows = [row for row in rows_of(data)[1:] if row["flow"]]
+def flow_charts(data: RunResults) -> list[Chart]:
+    rows = [row for row in data.rows[1:] if row.flow]
     rows.sort(key=lambda row: row is not leading_row(data))
     return [_flow_chart(row) for row in rows[:_MOST_FLOWS]]
 
 
 def _flow_chart(row: Row) -> Chart:
-    kinds, gap = list(row["flow"]), 0.12
-    shares = np.array([[row["flow"][old][new] for new in kinds] for old in kinds])  # [before, after]
+    assert row.flow
+    kinds, gap = list(row.flow), 0.12
+    shares = np.array([[row.flow[old][new] for new in kinds] for old in kinds])  # [before, after]
 
     def draw(axes: Axes) -> None:
         tops = []
@@ -142,7 +144,7 @@ def _flow_chart(row: Row) -> Chart:
             axes.text(
                 1.08 * side - 0.04,
                 -0.08,
-                label(condition_name(row), 20) if side else "zero-shot",
+                label(row.marked_name, 20) if side else "zero-shot",
                 ha="center",
                 weight="bold",
             )
@@ -156,14 +158,21 @@ def _flow_chart(row: Row) -> Chart:
         axes.set(xlim=(-0.1, 1.1), ylim=(1.02 + 2 * gap, -0.04))
         axes.set_axis_off()
 
-    return chart(f"flow-{row['condition']}", f"From zero-shot to {row['condition']}.", (1.9, 1.9), draw)
+    return chart(f"flow-{row.condition}", f"From zero-shot to {row.condition}.", (1.9, 1.9), draw)
 
 
 def _design(run: Run) -> tuple[object, ...]:
     """All that a run's figures depend on, besides what its conditions are named after."""
     named = ("settings", "demos", "shots", "styles")
-    config = {key: value for key, value in run.data["config"].items() if key not in named}
-    return run.data["model"], run.data["task"], config, run.test_set
+    config = {key: value for key, value in run.data.config.items() if key not in named}
+    return run.data.model, run.data.task, config, run.test_set
+
+
+def _swept(data: RunResults) -> list[tuple[str, int, Row]]:
+    """Each row that a number of shots bears on: its name without that number, and the number."""
+    if isinstance(data, AmplifyResults):
+        return [(name, data.shots, data.row(name)) for name in ("few-shot", "amplified")]
+    return [(row.marked_name.replace(f" {row.shots}-shot", ""), row.shots, row) for row in data.rows[1:]]
 
 
 def shot_chart(runs: Sequence[Run]) -> list[Chart]:
@@ -171,12 +180,8 @@ def shot_chart(runs: Sequence[Run]) -> list[Chart]:
     series: dict[tuple[str, int], list[tuple[int, Row]]] = {}  # by name, and the first run that is alike
     designs = [_design(run) for run in runs]
     for run, design in zip(runs, designs, strict=True):
-        for row in rows_of(run.data)[1:]:
-            if run.data["kind"] == "amplify":
-                shots, name = run.data["config"]["shots"] * (row["condition"] != "random"), row["condition"]
-            else:
-                shots, name = row["shots"], condition_name(row).replace(f" {row['shots']}-shot", "")
-            if shots and row["interval"]:
+        for name, shots, row in _swept(run.data):
+            if shots and row.interval:
                 series.setdefault((name, designs.index(design)), []).append((shots, row))
     lines = {key: sorted(dict(each).items()) for key, each in series.items() if len(dict(each)) > 1}
 
@@ -191,7 +196,7 @@ def shot_chart(runs: Sequence[Run]) -> list[Chart]:
             entries[name] = axes.errorbar(
                 shots, values, errors, marker=marker, color=colour, ms=4, capsize=2, elinewidth=0.7
             )[0]
-        if len(runs) == 1 and (zero_shot := rows_of(runs[0].data)[0]["accuracy"]) is not None:
+        if len(runs) == 1 and (zero_shot := runs[0].data.rows[0].accuracy) is not None:
             entries["zero-shot"] = axes.axhline(100 * zero_shot, color=INK, ls=":", lw=1.2)
         axes.set(xlabel="Demonstrations in the prompt", ylabel=f"{_metric(runs)} (%)")
         axes.set_xticks(sorted({count for line in lines.values() for count, _ in line}))

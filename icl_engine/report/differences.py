@@ -1,45 +1,63 @@
 """Several runs side by side, paired wherever they answered the same examples."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from icl_engine.analysis.intervals import difference_interval
-from icl_engine.report.figures import condition_name, leading_row, metric_name, percent, rows_of
+from icl_engine.analysis.intervals import Interval, difference_interval
+from icl_engine.records import Record
+from icl_engine.report.figures import (
+    leading_row,
+    metric_name,
+    percent,
+    points,
+)
 from icl_engine.report.runs import Run
 from icl_engine.report.tables import Table
 
 
+class Difference(Record):
+    condition: str
+    against: str
+    n: int
+    difference: float | None
+    interval: Interval | None
+
+
+class Pairing(Record):
+    run: str
+    against: str
+    measure: str
+    not_paired: str | None  # the reason
+    differences: list[Difference]
+
+
 def side_by_side(runs: Sequence[Run]) -> Table:
-    cells = [
-        {condition_name(row): percent(row["accuracy"], row["interval"]) for row in rows_of(run.data)}
-        for run in runs
-    ]
+    cells = [{row.marked_name: percent(row.accuracy, row.interval) for row in run.data.rows} for run in runs]
     conditions = dict.fromkeys(condition for each in cells for condition in each)
     rows = [
-        ["Task", *(run.data["task"]["name"] for run in runs)],
-        ["Model", *(run.data["model"] for run in runs)],
+        ["Task", *(run.data.task.name for run in runs)],
+        ["Model", *(run.data.model for run in runs)],
         ["Metric", *(metric_name(run.data) for run in runs)],
         *([condition, *(each.get(condition, percent(None)) for each in cells)] for condition in conditions),
     ]
     return Table("Each run's scores (%), with 95% intervals", ["", *(run.name for run in runs)], rows)
 
 
-def paired_differences(runs: Sequence[Run]) -> list[dict[str, Any]]:
+def paired_differences(runs: Sequence[Run]) -> list[Pairing]:
     """Each later run against the first that it can be paired with, or else the reason why there is none."""
     found = []
     for index, run in enumerate(runs[1:], 1):
         first = min(runs[:index], key=lambda x: (_obstacle(x, run) is not None, x.test_set != run.test_set))
         obstacle = _obstacle(first, run)
         found.append(
-            {
-                "run": run.name,
-                "against": first.name,
-                "measure": _measure(run),
-                "not_paired": obstacle,
-                "differences": [] if obstacle else [_difference(first, run, *x) for x in _pairs(first, run)],
-            }
+            Pairing(
+                run=run.name,
+                against=first.name,
+                measure=_measure(run),
+                not_paired=obstacle,
+                differences=[] if obstacle else [_difference(first, run, *x) for x in _pairs(first, run)],
+            )
         )
     return found
 
@@ -47,9 +65,9 @@ def paired_differences(runs: Sequence[Run]) -> list[dict[str, Any]]:
 def _obstacle(first: Run, second: Run) -> str | None:
     if first.test_set != second.test_set:
         return "they were not tested on the same examples"
-    if any(first.data["task"][key] != second.data["task"][key] for key in ("kind", "metric")):
+    if (first.data.task.kind, first.data.task.metric) != (second.data.task.kind, second.data.task.metric):
         return "their tasks are scored differently"
-    if first.data["kind"] != second.data["kind"] and first.data["task"]["kind"] == "labels":
+    if first.data.kind != second.data.kind and first.data.task.kind == "labels":
         return "amplify counts only exact matches, and decompose finds the label anywhere in a response"
     return None
 
@@ -57,31 +75,51 @@ def _obstacle(first: Run, second: Run) -> str | None:
 def _measure(run: Run) -> str:
     """F1 and BLEU of a whole test set are no means of the examples' scores, which are all that is stored."""
     name = metric_name(run.data)
-    return (
-        f"the mean of each example's own {name}" if run.data["task"]["metric"] in ("f1", "bleu-2") else name
-    )
+    return f"the mean of each example's own {name}" if run.data.task.metric in ("f1", "bleu-2") else name
 
 
 def _pairs(first: Run, second: Run) -> list[tuple[str, str]]:
     """The conditions that both have, and the two that their findings are about."""
     shared = [(name, name) for name in second.responses if name in first.responses]
-    leading = leading_row(first.data)["condition"], leading_row(second.data)["condition"]
+    leading = leading_row(first.data).condition, leading_row(second.data).condition
     return shared if leading[0] in second.responses and leading[1] in first.responses else [*shared, leading]
 
 
-def _difference(first: Run, second: Run, against: str, condition: str) -> dict[str, Any]:
+def _difference(first: Run, second: Run, against: str, condition: str) -> Difference:
     changes = _scores(second, condition) - _scores(first, against)
     changes = changes[~np.isnan(changes)]
-    return {
-        "condition": condition,
-        "against": against,
-        "n": len(changes),
-        "difference": float(changes.mean()) if len(changes) else None,
-        "interval": list(difference_interval(changes)) if len(changes) else None,
-    }
+    return Difference(
+        condition=condition,
+        against=against,
+        n=len(changes),
+        difference=float(changes.mean()) if len(changes) else None,
+        interval=difference_interval(changes) if len(changes) else None,
+    )
 
 
 def _scores(run: Run, condition: str) -> np.ndarray:
     """Each example's mean over seeds; NaN where a response is missing."""
     scores = [[response.score for response in each] for each in run.responses[condition].values()]
     return np.array(scores, float).mean(axis=0)[run.order]
+
+
+def difference_tables(paired: Sequence[Pairing]) -> list[Table]:
+    def line(each: Difference) -> list[str]:
+        low, high = each.interval or (0, 0)
+        verdict = "higher" if low > 0 else "lower" if high < 0 else "not clear"
+        names = " minus ".join(dict.fromkeys([each.condition, each.against]))
+        return [names, points(each.difference, each.interval), verdict, f"{each.n:,}"]
+
+    return [
+        Table(
+            f"{pair.run} minus {pair.against}: {pair.measure} (points), with paired 95% intervals",
+            ["Condition", "Difference", "Verdict", "n"],
+            [line(each) for each in pair.differences],
+        )
+        for pair in paired
+        if pair.differences
+    ]
+
+
+def unpaired_notes(paired: Sequence[Pairing]) -> list[str]:
+    return [f"{x.run} is not paired with {x.against}: {x.not_paired}." for x in paired if x.not_paired]

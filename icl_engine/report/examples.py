@@ -5,7 +5,10 @@ from typing import Any
 
 from icl_engine.analysis.decomposition import factor_of
 from icl_engine.analysis.reading import CATEGORIES
-from icl_engine.report.figures import FACTOR_NAMES, leading_row
+from icl_engine.report.figures import (
+    FACTOR_NAMES,
+    leading_row,
+)
 from icl_engine.report.runs import Run
 
 
@@ -16,21 +19,21 @@ def pack_examples(runs: Sequence[Run]) -> dict[str, Any]:
     columns = []
     for run in runs:
         number = next((i for i, each in enumerate(sets) if each.test_set == run.test_set), len(sets))
-        sets += [run] * (number == len(sets))
+        if number == len(sets):
+            sets.append(run)
         order = [own for _, own in sorted(zip(sets[number].order, run.order, strict=True))]
         for condition, seeds in run.responses.items():
             for seed, responses in seeds.items():
                 ordered = [responses[index] for index in order]
+                name = f"{condition}, seed {seed}" if len(seeds) > 1 else condition
                 columns.append(
                     {
-                        "name": f"{run.name}: " * (len(runs) > 1)
-                        + condition
-                        + f", seed {seed}" * (len(seeds) > 1),
-                        "leading": condition == leading_row(run.data)["condition"],
+                        "name": f"{run.name}: {name}" if len(runs) > 1 else name,
+                        "leading": condition == leading_row(run.data).condition,
                         "set": number,
-                        "binary": run.data["task"]["metric"] == "accuracy",
+                        "binary": run.data.task.metric == "accuracy",
                         "responses": [texts.setdefault(each.response, len(texts)) for each in ordered],
-                        "scores": [each.score and round(each.score, 4) for each in ordered],
+                        "scores": [None if each.score is None else round(each.score, 4) for each in ordered],
                         "categories": [each.category for each in ordered],
                     }
                 )

@@ -2,7 +2,11 @@
 
 from collections.abc import Sequence
 
-from icl_engine.report.figures import Data, rows_of
+from icl_engine.methods import METHODS
+from icl_engine.results.run import (
+    AmplifyResults,
+    RunResults,
+)
 
 Terms = Sequence[tuple[str, str]]
 
@@ -28,15 +32,6 @@ _CONDITIONS = {
         style: f"The demonstrations' answers are rewritten in {style} style."
         for style in ("active", "passive", "formal")
     },
-}
-_METHODS = {
-    "tuned": "The mask is trained on labelled rows, while the model's weights stay frozen.",
-    "distilled": "The mask is trained to copy the model's own few-shot responses.",
-    "attribution": "Amplifies the neurons that most raise the likelihood of the right answers.",
-    "final-word": "Amplifies the neurons whose gradients vary most at the end of few-shot prompts.",
-    "cgvst": "Amplifies the neurons whose gradients vary most on the chat template's tokens.",
-    "lape": "Amplifies the neurons that are active on this task's prompts and little on others.",
-    **dict.fromkeys(("random", "random-fixed"), "Amplifies neurons drawn at random."),
 }
 _FACTORS = {
     "labels": [
@@ -75,19 +70,19 @@ _CATEGORIES = {
 }
 
 
-def explanations(data: Data) -> dict[str, Terms]:
+def explanations(data: RunResults) -> dict[str, Terms]:
     """The terms of each section of this run's page."""
-    kind = data["task"]["kind"]
+    kind = data.task.kind
     accuracy = [
         *_conditions(data),
-        _METRICS[data["task"]["metric"]],
+        _METRICS[data.task.metric],
         ("Gain", "The change from zero-shot on the same n examples, in percentage points."),
         (
             "95% interval",
             "The range that the true figure is likely to lie in. A gain whose interval includes 0 may be chance.",
         ),
     ]
-    if data["kind"] == "amplify":
+    if isinstance(data, AmplifyResults):
         accuracy += [
             ("Exact match", "Here a response is right only if the whole of it is the answer."),
             ("Labels used", "How many training examples' answers the condition was given."),
@@ -98,8 +93,10 @@ def explanations(data: Data) -> dict[str, Terms]:
         ]
     new = [("New ISIF", "ISIF now, and not under zero-shot.")]
     contains = [("Contains", "The answer is somewhere in the response, as whole words.")]
-    mask = [(method, text) for method, text in _METHODS.items() if method == data.get("method")]
-    if any(each["grid"] for each in data.get("masks", ())):
+    mask = []
+    if isinstance(data, AmplifyResults) and data.method in METHODS:
+        mask.append((data.method, METHODS[data.method].about))
+    if isinstance(data, AmplifyResults) and any(each.grid for each in data.masks):
         mask += [
             (
                 "p, alpha",
@@ -118,8 +115,8 @@ def explanations(data: Data) -> dict[str, Terms]:
     }
 
 
-def _conditions(data: Data) -> Terms:
-    if data["kind"] == "amplify":
+def _conditions(data: RunResults) -> Terms:
+    if isinstance(data, AmplifyResults):
         return [
             ("zero-shot", _CONDITIONS["zero-shot"]),
             (
@@ -135,5 +132,5 @@ def _conditions(data: Data) -> Terms:
                 "The same multipliers, on neurons drawn at random. A mask that found something must beat this.",
             ),
         ]
-    names = " ".join(row["condition"] for row in rows_of(data))
+    names = " ".join(row.condition for row in data.rows)
     return [(term, text) for term, text in _CONDITIONS.items() if term in names]

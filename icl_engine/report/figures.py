@@ -1,43 +1,39 @@
 """The rows of a run's results, and how their figures and names are written."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
-Data = dict[str, Any]  # what results.json holds
-Row = dict[str, Any]  # one condition's figures
+from icl_engine.results.run import AmplifyResults, Row, RunResults
 
+Item = TypeVar("Item")
+Key = TypeVar("Key")
+
+TRANSITIONS = ("r2r", "w2w", "w2r", "r2w")
 ABSENT = "-"
 FACTOR_NAMES = {"label_space": "Label space", "format": "Format", "discrimination": "Discrimination"}
 METRIC_NAMES = {"accuracy": "accuracy", "f1": "F1", "rouge-l": "ROUGE-L", "bleu-2": "BLEU-2"}
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
-def rows_of(data: Data) -> list[Row]:
-    """Zero-shot comes first, asked for or not, since every gain is measured from it."""
-    baseline = data.get("baseline") or data["results"][0]
-    return [baseline, *(row for row in data["results"] if row["condition"] != baseline["condition"])]
-
-
-def row_named(data: Data, condition: str) -> Row:
-    return next(row for row in rows_of(data) if row["condition"] == condition)
-
-
-def leading_row(data: Data) -> Row:
+def leading_row(data: RunResults) -> Row:
     """What the run is about: the mask, or the highest gain, where possible without the gold label."""
-    baseline, *rows = rows_of(data)
-    if data["kind"] == "amplify":
-        return row_named(data, "amplified")
-    measured = [row for row in rows if row["gain"] is not None]
-    return max(measured, key=lambda row: (not row["uses_gold_label"], row["gain"]), default=baseline)
+    if isinstance(data, AmplifyResults):
+        return data.row("amplified")
+    measured = [row for row in data.rows[1:] if row.gain is not None]
+    return max(measured, key=lambda row: (not row.is_probe, row.gain), default=data.baseline)
 
 
-def condition_name(row: Row) -> str:
-    return row["condition"] + ("*" if row.get("uses_gold_label") else "")
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
-def metric_name(data: Data, capital: bool = False) -> str:
-    name = METRIC_NAMES[data["task"]["metric"]]
+def metric_name(data: RunResults, capital: bool = False) -> str:
+    name = METRIC_NAMES[data.task.metric]
     return name[0].upper() + name[1:] if capital else name
 
 

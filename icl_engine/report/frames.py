@@ -3,44 +3,49 @@
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from icl_engine.report.figures import FACTOR_NAMES, Data, Row, rows_of
+from icl_engine.report.figures import FACTOR_NAMES, TRANSITIONS
 from icl_engine.report.finding import finding
 from icl_engine.report.tables import facts, notes, summary_tables
 from icl_engine.report.templates import render
+from icl_engine.report.terminal import results_text
+from icl_engine.results.folder import AnyResults
+from icl_engine.results.run import Row
+from icl_engine.results.study import StudyResults
 
 if TYPE_CHECKING:
     import pandas
 
+_NOT_ONE_VALUE = {
+    *("interval", "gain_interval", "factor_intervals", "transitions", "flow", "groups"),
+    *("seeds", "seed_accuracies", "versus_random"),
+}
 
-def results_frame(data: Data) -> "pandas.DataFrame":
+
+def results_frame(data: AnyResults) -> "pandas.DataFrame":
     """One row for each condition, zero-shot first. Figures are fractions, and NaN where they do not apply."""
-    if data["kind"] == "study":
-        from icl_engine.report.study import study_frame
-
-        return study_frame(data)
     import pandas
 
-    run = {"model": data["model"], "task": data["task"]["name"]}
-    return pandas.DataFrame([run | flat_row(row) for row in rows_of(data)])
+    if isinstance(data, StudyResults):
+        return pandas.DataFrame(map(_flat_row, data.results))
+    return pandas.DataFrame(
+        {"model": data.model, "task": data.task.name} | _flat_row(row) for row in data.rows
+    )
 
 
-def flat_row(row: Row) -> dict[str, Any]:
+def _flat_row(row: Row) -> dict[str, Any]:
     """One value in each column, and the same columns for every kind of task."""
-    nested = ("interval", "gain_interval", "factor_intervals", "transitions", "flow", "groups")
-    flat = {key: value for key, value in row.items() if key not in (*nested, "seeds", "seed_accuracies")}
-    intervals = {"accuracy": row["interval"], "gain": row["gain_interval"]}
-    intervals |= {key: (row["factor_intervals"] or {}).get(key) for key in FACTOR_NAMES}
+    flat = row.model_dump(exclude=_NOT_ONE_VALUE)
+    intervals = {"accuracy": row.interval, "gain": row.gain_interval}
+    intervals |= {key: (row.factor_intervals or {}).get(key) for key in FACTOR_NAMES}
     for key, limits in intervals.items():
         flat[f"{key}_low"], flat[f"{key}_high"] = limits or (None, None)
-    flat |= {key: (row["transitions"] or {}).get(key) for key in ("r2r", "w2w", "w2r", "r2w")}
+    flat |= {key: (row.transitions or {}).get(key) for key in TRANSITIONS}
     return {key: float("nan") if value is None else value for key, value in flat.items()}
 
 
-def notebook_html(data: Data) -> str:
-    if data["kind"] == "study":
-        from icl_engine.report.study import study_text
-
-        return f"<pre>{escape(study_text(data))}</pre>"
+def notebook_html(data: AnyResults) -> str:
+    if isinstance(data, StudyResults):
+        return f"<pre>{escape(results_text(data))}</pre>"
     return render(
         "notebook.html",
         finding=finding(data),

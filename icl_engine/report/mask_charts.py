@@ -1,5 +1,6 @@
 """Charts of a mask: the grid that chose it, and where its neurons are."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,23 +9,25 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
 from icl_engine.report.canvas import PALETTE, RED, Chart, chart, legend
-from icl_engine.report.figures import Data
+from icl_engine.results.run import (
+    CellRecord,
+    MaskRecord,
+)
 
 _DROPPED = "#e4e7eb"
 _MOST_NUMBERED = 20  # cells along a side of a grid whose cells still have room for their figures
 
 
-def grid_charts(data: Data) -> list[Chart]:
-    return [_grid_chart(mask) for mask in data.get("masks", ()) if mask["grid"]]
+def grid_charts(masks: Sequence[MaskRecord]) -> list[Chart]:
+    return [_grid_chart(mask, mask.grid.cells) for mask in masks if mask.grid]
 
 
-def _grid_chart(mask: dict[str, Any]) -> Chart:
-    cells = mask["grid"]["cells"]
-    ps, alphas = (sorted({cell[key] for cell in cells}) for key in ("p", "alpha"))
+def _grid_chart(mask: MaskRecord, cells: Sequence[CellRecord]) -> Chart:
+    ps, alphas = sorted({cell.p for cell in cells}), sorted({cell.alpha for cell in cells})
     values = np.full((len(ps), len(alphas)), np.nan)
     for cell in cells:
-        if cell["accuracy"] is not None:
-            values[ps.index(cell["p"]), alphas.index(cell["alpha"])] = 100 * cell["accuracy"]
+        if cell.accuracy is not None:
+            values[ps.index(cell.p), alphas.index(cell.alpha)] = 100 * cell.accuracy
     dropped, top = np.isnan(values), max(1, np.nan_to_num(values).max())
 
     def draw(axes: Axes) -> None:
@@ -48,8 +51,8 @@ def _grid_chart(mask: dict[str, Any]) -> Chart:
                     in_layout=False,
                 )
         entries: dict[str, Any] = {}
-        if mask["p"] is not None:
-            corner = alphas.index(mask["alpha"]) - 0.5, ps.index(mask["p"]) - 0.5
+        if mask.p is not None and mask.alpha is not None:
+            corner = alphas.index(mask.alpha) - 0.5, ps.index(mask.p) - 0.5
             entries["Winner"] = axes.add_patch(
                 Rectangle(corner, 1, 1, fill=False, ec=RED, lw=2, clip_on=False, zorder=3)
             )
@@ -67,26 +70,24 @@ def _grid_chart(mask: dict[str, Any]) -> Chart:
         if entries:
             legend(axes, entries)
 
-    category = mask["category"] and f" of {mask['category']}"
-    title = f"Accuracy of each cell on {mask['train_rows']:,} training rows{category}."
-    return chart(f"grid-{mask['category']}", title, (5.4, float(np.clip(0.26 * len(ps), 1.5, 4))), draw)
+    category = f" of {mask.category}" if mask.category else ""
+    title = f"Accuracy of each cell on {mask.train_rows:,} training rows{category}."
+    return chart(f"grid-{mask.category}", title, (5.4, float(np.clip(0.26 * len(ps), 1.5, 4))), draw)
 
 
-def layer_chart(data: Data) -> list[Chart]:
+def layer_chart(masks: Sequence[MaskRecord]) -> list[Chart]:
     """Tuning moves nearly every gain, up or down, so there the size of the change says more than a count."""
-    masks = [mask for mask in data.get("masks", ()) if any(mask["change_by_layer"])]
-    tuned = any(mask["tuning"] for mask in masks)
+    masks = [mask for mask in masks if any(mask.change_by_layer)]
+    tuned = any(mask.tuning for mask in masks)
 
     def draw(axes: Axes) -> None:
         entries, width = {}, 0.8 / len(masks)
         for number, mask in enumerate(masks):
             shares = (
-                np.array(mask["change_by_layer"])
-                if tuned
-                else np.array(mask["amplified_by_layer"]) / mask["neurons"]
+                np.array(mask.change_by_layer) if tuned else np.array(mask.amplified_by_layer) / mask.neurons
             )
             places = np.arange(len(shares)) - 0.4 + width * (number + 0.5)
-            entries[mask["category"]] = axes.bar(
+            entries[mask.category] = axes.bar(
                 places, 100 * shares, width, color=PALETTE[number % len(PALETTE)]
             )
         axes.set(xlabel="Layer", ylabel="Mean change (%)" if tuned else "Neurons amplified (%)", xmargin=0.01)

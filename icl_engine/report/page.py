@@ -3,20 +3,33 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from icl_engine.errors import ArgumentError
 from icl_engine.files import PathLike, write_file
 from icl_engine.report import charts, mask_charts, tables
 from icl_engine.report.canvas import Chart
-from icl_engine.report.differences import paired_differences, side_by_side
+from icl_engine.report.differences import (
+    Pairing,
+    difference_tables,
+    paired_differences,
+    side_by_side,
+    unpaired_notes,
+)
 from icl_engine.report.examples import pack_examples
 from icl_engine.report.explanations import Terms, explanations
-from icl_engine.report.figures import metric_name
+from icl_engine.report.figures import (
+    metric_name,
+)
 from icl_engine.report.finding import finding
-from icl_engine.report.runs import Run, read_results, read_run, run_names
+from icl_engine.report.runs import Run, read_run, run_names
+from icl_engine.report.study_page import study_page
 from icl_engine.report.tables import Table
 from icl_engine.report.templates import render
+from icl_engine.results.folder import read_results
+from icl_engine.results.run import (
+    AmplifyResults,
+)
+from icl_engine.results.study import StudyResults
 
 
 @dataclass(frozen=True)
@@ -30,25 +43,23 @@ class Section:
     folded: Sequence[Table] = ()  # shown on request
 
 
-def write_report(
-    folders: Sequence[PathLike], path: PathLike, svg: PathLike | None = None
-) -> list[dict[str, Any]]:
+def write_report(folders: Sequence[PathLike], path: PathLike, svg: PathLike | None = None) -> list[Pairing]:
     """Write the page, and each chart into the folder `svg`. Returns the paired differences between the runs."""
-    results = [read_results(folder) for folder in folders]
-    studies = [folder for folder, data in zip(folders, results, strict=True) if data["kind"] == "study"]
-    if studies and (len(folders) > 1 or svg):
-        raise ArgumentError(
-            f"{studies[0]} is a study: to compare runs or save charts, name the run folders inside it"
-        )
-    if studies:
-        from icl_engine.report.study import write_study_report
-
-        write_study_report(Path(studies[0]), Path(path))
-        return []
-    runs = list(map(read_run, folders, results, run_names(folders)))
+    runs = []
+    for folder, name in zip(folders, run_names(folders), strict=True):
+        data = read_results(folder)
+        if not isinstance(data, StudyResults):
+            runs.append(read_run(folder, data, name))
+        elif len(folders) > 1 or svg:
+            raise ArgumentError(
+                f"{folder} is a study: to compare runs or save charts, name the run folders inside it"
+            )
+        else:
+            write_file(path, study_page(data, Path(folder), Path(path).parent))
+            return []
     paired = paired_differences(runs)
     overview = _overview(runs, paired) if len(runs) > 1 else []
-    bodies = [_sections(run, f"run{number}-" * (len(runs) > 1)) for number, run in enumerate(runs, 1)]
+    bodies = [_sections(run, f"run{number}-" if len(runs) > 1 else "") for number, run in enumerate(runs, 1)]
     shown = [
         {"name": run.name, "data": run.data, "finding": finding(run.data), "sections": sections}
         for run, sections in zip(runs, bodies, strict=True)
@@ -62,7 +73,7 @@ def write_report(
     return paired
 
 
-def _overview(runs: Sequence[Run], paired: Sequence[dict[str, Any]]) -> list[Section]:
+def _overview(runs: Sequence[Run], paired: Sequence[Pairing]) -> list[Section]:
     meaning = (
         "The two runs are compared example by example. A difference whose interval includes 0 may be chance."
     )
@@ -75,9 +86,9 @@ def _overview(runs: Sequence[Run], paired: Sequence[dict[str, Any]]) -> list[Sec
         ),
         Section(
             "Paired differences",
-            tables=tables.difference_tables(paired),
+            tables=difference_tables(paired),
             terms=[("Paired", meaning)],
-            notes=tables.unpaired_notes(paired),
+            notes=unpaired_notes(paired),
         ),
         Section("Number of demonstrations", charts.shot_chart(runs)),
     )
@@ -85,6 +96,7 @@ def _overview(runs: Sequence[Run], paired: Sequence[dict[str, Any]]) -> list[Sec
 
 def _sections(run: Run, prefix: str) -> list[Section]:
     data, terms = run.data, explanations(run.data)
+    masks = data.masks if isinstance(data, AmplifyResults) else []
 
     def named(some: Iterable[Chart]) -> list[Chart]:
         return [replace(chart, name=prefix + chart.name) for chart in some]
@@ -113,7 +125,7 @@ def _sections(run: Run, prefix: str) -> list[Section]:
         ),
         Section(
             "The mask",
-            named(mask_charts.grid_charts(data) + mask_charts.layer_chart(data)),
+            named(mask_charts.grid_charts(masks) + mask_charts.layer_chart(masks)),
             terms=terms["mask"],
         ),
         Section("Number of demonstrations", named(charts.shot_chart([run]))),

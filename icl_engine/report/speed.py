@@ -1,6 +1,8 @@
 """A benchmark's results for a terminal."""
 
-from icl_engine.report.figures import ABSENT, Data, Row, printable
+from typing import Any
+
+from icl_engine.report.figures import ABSENT, printable
 from icl_engine.report.tables import Table
 from icl_engine.report.terminal import table_text
 
@@ -15,7 +17,7 @@ _HEADINGS = (
 )
 
 
-def print_speed(data: Data) -> None:
+def print_speed(data: dict[str, Any]) -> None:
     blocks = [
         printable(f"{data['model']} on {data['task']}, {data['backend']}, {data['dtype']}"),
         data["machine"],
@@ -34,7 +36,7 @@ def print_speed(data: Data) -> None:
     print("\n".join(blocks))
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(row: dict[str, Any]) -> list[str]:
     ours, theirs = (
         f"{row[key] / 1e9:.2f}" if row[key] else ABSENT for key in ("peak_bytes", "peer_peak_bytes")
     )

@@ -11,28 +11,34 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from icl_engine.report.figures import Data, Row, printable
+from icl_engine.report import study_tables
+from icl_engine.report.differences import Pairing, difference_tables, unpaired_notes
+from icl_engine.report.figures import (
+    printable,
+)
 from icl_engine.report.finding import finding
 from icl_engine.report.tables import (
     Table,
     accuracy_table,
-    difference_tables,
     facts,
     marks,
     notes,
     summary_tables,
-    unpaired_notes,
 )
+from icl_engine.results.folder import AnyResults
+from icl_engine.results.run import (
+    RunResults,
+)
+from icl_engine.results.study import DryRun, StudyResults
 
 WIDTH, WIDEST = 80, 110
 _LEAST_FOR_NAMES, _SHORT_HEADING, _GAP = 9, 11, 2
+_TASKS_ACROSS = 4  # as many as fit 80 columns
 
 
-def results_text(data: Data, width: int = WIDTH) -> str:
-    if data["kind"] == "study":
-        from icl_engine.report.study import study_text
-
-        return study_text(data)
+def results_text(data: AnyResults | DryRun, width: int = WIDTH) -> str:
+    if isinstance(data, StudyResults | DryRun):
+        return _study_text(data)
     listed = RichTable.grid(Column(overflow="fold"), Column(overflow="fold"), padding=(0, _GAP))
     for fact in facts(data):
         listed.add_row(*map(_literal, fact))
@@ -45,11 +51,23 @@ def results_text(data: Data, width: int = WIDTH) -> str:
     return "\n\n".join(blocks)
 
 
-def print_results(data: Data) -> None:
+def _study_text(data: StudyResults | DryRun) -> str:
+    """The page has every measure by task. This has the first."""
+    if isinstance(data, DryRun):
+        shown = list(study_tables.count_tables(data))
+    else:
+        shown = [*study_tables.summary_tables(data), *study_tables.paper_tables(data, _TASKS_ACROSS)]
+        shown += study_tables.task_tables(data, study_tables.measures(data)[0], _TASKS_ACROSS)
+    opening = printable(": ".join(filter(None, (data.name, data.about))))
+    closing = "\n".join(map(printable, study_tables.notes(data)))
+    return "\n\n".join([opening, *map(table_text, shown), closing]).rstrip()
+
+
+def print_results(data: AnyResults | DryRun) -> None:
     print(results_text(data, _terminal_width()))
 
 
-def print_comparison(names: Sequence[str], results: Sequence[Data], paired: Sequence[Row]) -> None:
+def print_comparison(names: Sequence[str], results: Sequence[RunResults], paired: Sequence[Pairing]) -> None:
     width, blocks = _terminal_width(), []
     for name, data in zip(names, results, strict=True):
         blocks.append(_render(_literal(f"{name}: {finding(data)[0]}"), width))

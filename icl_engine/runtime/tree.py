@@ -29,7 +29,7 @@ class MaskedPrompt:
 
 
 def in_groups(prompts: Sequence[MaskedPrompt], rows: int, count: int, extra: int = 0) -> Iterator[list[int]]:
-    """Sorted runs of at most `count` prompts whose tree, with `extra` rows a prompt, fits in `rows` (one always does)."""
+    """Sorted runs of at most `count` prompts whose tree, with `extra` rows each, fits `rows` (one always does)."""
     group: list[int] = []
     used = 0
     for index in sorted(range(len(prompts)), key=lambda i: prompts[i].order()):

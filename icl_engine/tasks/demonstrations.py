@@ -6,12 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
+from icl_engine.choices import DEMOS as CHOICES
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import shuffled
 from icl_engine.tasks.task import Example, Task, category_of
-
-CHOICES = ("random", "retrieval", "homo-random", "homo-retrieval", "hetero-random", "hetero-retrieval")
 
 _Chosen = Iterator[tuple[int, tuple[Example, ...]]]  # by the query's index
 

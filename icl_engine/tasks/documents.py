@@ -1,14 +1,14 @@
 """The one YAML reader: safe, bounded, and checked against a schema."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from difflib import get_close_matches
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from icl_engine.arguments import suggestion
 from icl_engine.errors import TaskError
 from icl_engine.files import PathLike
 from icl_engine.tasks.text import read_text
@@ -73,13 +73,6 @@ def read_document(path: PathLike, schema: type[Schema]) -> Schema:
         fault = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         line_number, keys = _locate(yaml.compose(text, _Loader), fault["loc"])
         raise TaskError(f"{path}, line {line_number}: {_explain(fault, keys, schema)}") from error
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a word that is not among the known ones."""
-    known = list(known)
-    close = get_close_matches(word.casefold(), known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from: {', '.join(known)}"
 
 
 def _check_limits(text: str) -> None:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from icl_engine.arguments import suggestion
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.files import PathLike
-from icl_engine.tasks.documents import read_document, suggestion
+from icl_engine.tasks.documents import read_document
 from icl_engine.tasks.examples import has_closed_answers, labels_in
 from icl_engine.tasks.sampling import Split, sample_in_order, split_halves, split_stratified
 from icl_engine.tasks.sources import Part, read_parts

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from icl_engine.choices import PLACEMENTS
 from icl_engine.errors import ArgumentError
 from icl_engine.tasks.task import Example, Task
 
-PLACEMENTS = ("turns", "system", "system-cues", "user", "plain")
+Messages = list[dict[str, str]]
 _OPENING_CUE = "Here are some solved examples."
 _CLOSING_CUE = "That was the last example. Now answer the one that follows."
 
@@ -16,14 +17,13 @@ def build_prompt(
     demonstrations: Sequence[Example] = (),
     placement: str = "turns",
     detailed: bool = False,
-) -> list[dict[str, str]] | str:
+) -> Messages | str:
     """Chat messages, or a string for "plain". With `detailed`, the instruction lists the labels."""
     if placement not in PLACEMENTS:
         raise ArgumentError(f"there is no placement {placement!r}; choose from: {', '.join(PLACEMENTS)}")
     instruction = _detailed_instruction(task) if detailed else task.instruction
     if placement == "turns":
-        turns = [turn for x in demonstrations for turn in (("user", x.text), ("assistant", x.answers[0]))]
-        return _chat(instruction, [*turns, ("user", query.text)])
+        return as_turns(instruction, query, demonstrations)
     solved = [_solved(task, example) for example in demonstrations]
     if solved and placement == "system-cues":
         solved = [_OPENING_CUE, *solved, _CLOSING_CUE]
@@ -31,6 +31,11 @@ def build_prompt(
         return _chat(_paragraphs(instruction, *solved), [("user", _question(task, query))])
     text = _paragraphs(instruction, *solved, _question(task, query))
     return text if placement == "plain" else _chat("", [("user", text)])
+
+
+def as_turns(instruction: str, query: Example, demonstrations: Sequence[Example]) -> Messages:
+    turns = [turn for x in demonstrations for turn in (("user", x.text), ("assistant", x.answers[0]))]
+    return _chat(instruction, [*turns, ("user", query.text)])
 
 
 def cut_continuation(task: Task, response: str) -> str:
@@ -58,6 +63,6 @@ def _paragraphs(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
 
-def _chat(system: str, turns: list[tuple[str, str]]) -> list[dict[str, str]]:
+def _chat(system: str, turns: list[tuple[str, str]]) -> Messages:
     opening = [("system", system)] if system else []
     return [{"role": role, "content": content} for role, content in opening + turns]

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from icl_engine.choices import DEFAULT_ENCODER
 from icl_engine.errors import ArgumentError, ModelError
 from icl_engine.files import replacing
 
-DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _MAX_GPU_NEIGHBOURS = 2048  # FAISS's limit
 _PROGRESS_FROM = 2000  # texts
 

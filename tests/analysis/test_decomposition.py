@@ -37,7 +37,7 @@ def test_the_factors_always_add_up_to_the_gain(moods, strict):
             assert result.gain == pytest.approx(gain)
         summary = summarise(moods, [icl.Example("", (label,)) for label in gold], runs, [before], strict)
         for name in ("label_space", "format", "discrimination", "gain"):
-            assert summary[name] == pytest.approx(sum(getattr(x, name) for x in results) / len(runs))
+            assert getattr(summary, name) == pytest.approx(sum(getattr(x, name) for x in results) / len(runs))
 
 
 @pytest.mark.parametrize(

@@ -59,16 +59,18 @@ def test_f1_is_over_all_pairs_and_the_factors_count_what_went_away(entities):
     ]
     after = ["Person: Lena\nLocation: Peru", "Person: Ivo", "None", "Person: Ana, Rome"]
     summary = summarise(entities, examples, [after], [before])
-    assert summary["accuracy"] == pytest.approx(2 * 4 / (5 + 5))
-    assert summary["gain"] == pytest.approx(0.8 - 2 * 2 / (6 + 5))
-    factors = [summary[name] for name in ("format", "label_space", "discrimination", "indistinguishable")]
+    assert summary.accuracy == pytest.approx(2 * 4 / (5 + 5))
+    assert summary.gain == pytest.approx(0.8 - 2 * 2 / (6 + 5))
+    factors = [
+        getattr(summary, name) for name in ("format", "label_space", "discrimination", "indistinguishable")
+    ]
     assert factors == [1 / 4, 2 / 4, 1 / 4, 2 / 4]
-    assert summary["flow"]["oof"]["isif"] == summary["flow"]["ifoos"]["isif"] == 1 / 4
-    assert summary["interval"][0] < 0.8 < summary["interval"][1]
+    assert summary.flow["oof"]["isif"] == summary.flow["ifoos"]["isif"] == 1 / 4
+    assert summary.interval[0] < 0.8 < summary.interval[1]
 
 
 def test_with_nothing_to_find_only_saying_so_is_right(entities):
     empty = Example("It rained .", ("None",))
-    assert judge(entities, empty, "None", False) == {"score": 1.0, "category": "isif", "label": None}
-    assert judge(entities, empty, "Wet weather!", False) == {"score": 0.0, "category": "oof", "label": None}
-    assert judge(entities, empty, "Person: It", False)["score"] == 0
+    assert judge(entities, empty, "None", False) == (1.0, "isif", None)
+    assert judge(entities, empty, "Wet weather!", False) == (0.0, "oof", None)
+    assert judge(entities, empty, "Person: It", False).score == 0

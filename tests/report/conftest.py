@@ -6,10 +6,13 @@ from dataclasses import asdict
 import pytest
 
 from icl_engine.analysis.summary import summarise
-from icl_engine.studies.conditions import ZERO_SHOT, Condition
-from icl_engine.studies.results import header, response_records
-from icl_engine.studies.sessions import Answer
+from icl_engine.execution.session import Answer
+from icl_engine.experiments.conditions import ZERO_SHOT, Condition
+from icl_engine.experiments.recording import response_records
+from icl_engine.results.run import stamp
 from icl_engine.tasks.task import Example, Task
+
+USAGE = {"prompt_tokens": 1234567, "completion_tokens": 890}
 
 
 class Script:
@@ -44,7 +47,8 @@ class Script:
         labels = {"few-shot": shots, "amplified": 48}
         rows = [
             {"condition": row, "labels_used": labels.get(row, 0)}
-            | summarise(task, task.test, runs, said["zero-shot"], True)
+            | USAGE
+            | summarise(task, task.test, runs, said["zero-shot"], True).as_json()
             for row, runs in said.items()
         ]
         cells = [
@@ -52,14 +56,23 @@ class Script:
             for p, alpha, accuracy in [(0.1, 1.1, 0.13), (0.1, 1.5, None), (0.2, 1.1, 0.87), (0.2, 1.5, 0.0)]
         ]
         mask = {"category": "", "p": 0.2, "alpha": 1.1, "train_rows": 48, "neurons": 10, "tuning": None}
-        mask |= {"amplified_by_layer": [1, 0, 5], "change_by_layer": [0.01, 0, 0.05]}
-        mask |= {"grid": {"search": "race", "loss_bound": 0.042, "cells": cells}}
+        mask |= {
+            "amplified_by_layer": [1, 0, 5],
+            "change_by_layer": [0.01, 0, 0.05],
+            "file": "mask.safetensors",
+        }
+        mask |= {"grid": {"search": "race", "loss_bound": 0.042, "trials": 99, "cells": cells}}
         data = {
             "method": "attribution",
             "config": {"shots": shots},
             "majority": 0.5,
+            "p": 0.2,
+            "alpha": 1.1,
+            "accuracy": {row["condition"]: row["accuracy"] for row in rows},
             "gap_closed": rows[2]["gain"] / rows[1]["gain"] if rows[1]["gain"] > 0 else None,
-            "versus_random": summarise(task, task.test, said["amplified"], said["random"], True),
+            "versus_random": summarise(task, task.test, said["amplified"], said["random"], True)
+            .as_gain()
+            .as_json(),
             "prompt_tokens_saved": 0.625,
             "results": rows,
             "masks": [mask],
@@ -76,18 +89,28 @@ class Script:
         rows = [
             {"condition": each.name, "seeds": list(range(len(runs))), "uses_gold_label": each.uses_gold_label}
             | asdict(each)
-            | summarise(task, task.test, runs, said[ZERO_SHOT])
+            | summarise(task, task.test, runs, said[ZERO_SHOT]).as_json()
+            | USAGE
             for each, runs in said.items()
         ]
-        usage = {"prompt_tokens": 1234567, "completion_tokens": 890}
-        data = {"config": {}, "baseline": rows[0], "results": rows[1:] or rows, "usage": usage}
+        data = {
+            "config": {},
+            "baseline": rows[0],
+            "results": rows[1:] or rows,
+            "usage": USAGE,
+            "majority": None,
+        }
         return self._store("decompose", name, task, {each.name: runs for each, runs in said.items()}, data)
 
     def _store(self, kind, name, task, said, data):
         about = {key: getattr(task, key) for key in ("name", "kind", "metric", "labels", "instruction")}
-        data = header(kind) | {"model": "a/model", "backend": "cpu-native", "task": about, "notes": []} | data
+        data = (
+            stamp()
+            | {"kind": kind, "model": "a/model", "backend": "cpu-native", "task": about, "notes": []}
+            | data
+        )
         records = [
-            json.dumps(record) + "\n"
+            json.dumps(asdict(record)) + "\n"
             for condition, runs in said.items()
             for seed, texts in enumerate(runs)
             for record in response_records(

@@ -11,8 +11,8 @@ from icl_engine.analysis.intervals import paired_interval
 from icl_engine.cli.main import main
 from icl_engine.report import charts, mask_charts
 from icl_engine.report.differences import paired_differences
-from icl_engine.report.runs import NEWEST_FORMAT, read_results, read_run
-from icl_engine.studies.results import FORMAT_VERSION
+from icl_engine.report.runs import read_run
+from icl_engine.results.folder import read_results
 from icl_engine.tasks.task import Example, Task
 
 ICL = ("icl", "random", 5)
@@ -55,7 +55,6 @@ def test_a_real_run_is_rebuilt_to_the_same_page_with_its_charts(tiny_engine, tmp
     assert json.loads(capsys.readouterr().out)["runs"] == [results.data]
     assert "Training accuracy (%)" in texts((tmp_path / "svg/grid.svg").read_text("utf-8"))
     assert {"accuracy", "factors", "flow-amplified"} <= {file.stem for file in (tmp_path / "svg").iterdir()}
-    assert NEWEST_FORMAT == FORMAT_VERSION
 
 
 def test_several_runs_get_a_page_of_their_own(script, tmp_path, monkeypatch, capsys, drawn):
@@ -75,9 +74,9 @@ def test_pairing_follows_the_examples_and_leaves_out_missing_responses(script):
     first = script.decompose("oooo", {ICL: ["rww-", "rrww"]}, task, "first")
     second = script.decompose("oooo", {ICL: ["wrrr"]}, replace(task, test=task.test[::-1]), "second")
     (paired,) = paired_differences(runs(first, second))
-    difference = paired["differences"][1]
-    assert (difference["n"], difference["difference"]) == (3, 0.5)
-    assert difference["interval"] == pytest.approx(paired_interval([1, 0.5, 0], [1, 1, 1]))
+    difference = paired.differences[1]
+    assert (difference.n, difference.difference) == (3, 0.5)
+    assert difference.interval == pytest.approx(paired_interval([1, 0.5, 0], [1, 1, 1]))
 
 
 def test_what_is_paired_and_what_is_not(script):
@@ -85,14 +84,14 @@ def test_what_is_paired_and_what_is_not(script):
     retrieval = script.decompose("oo", {("icl", "retrieval", 5): ["rr"]}, name="retrieval")
     other = script.decompose("oo", {ICL: ["rw"]}, script.task(2, text="another {}"), "other")
     paired = paired_differences(runs(other, first, retrieval, script.amplify(*["rw"] * 4)))
-    assert [bool(each["not_paired"]) for each in paired] == [True, False, True]
-    last = paired[1]["differences"][-1]
-    assert (last["condition"], last["against"], last["difference"]) == (
+    assert [bool(each.not_paired) for each in paired] == [True, False, True]
+    last = paired[1].differences[-1]
+    assert (last.condition, last.against, last.difference) == (
         "icl retrieval 5-shot",
         "icl random 5-shot",
         0.5,
     )
-    assert "exact matches" in paired[2]["not_paired"]
+    assert "exact matches" in paired[2].not_paired
 
 
 @pytest.mark.parametrize(
@@ -126,7 +125,7 @@ def test_a_bad_folder_is_refused_and_keeps_its_page(script, capsys, file, damage
 
 def test_out_never_replaces_a_file_that_is_no_page(clear_win):
     assert report(clear_win, "--out", clear_win / "results.json") == 2
-    assert read_results(clear_win)["kind"] == "amplify"
+    assert read_results(clear_win).kind == "amplify"
 
 
 @pytest.mark.parametrize(
@@ -150,10 +149,10 @@ def test_a_run_with_no_response_at_all_has_a_page(script):
 
 
 def test_each_category_has_its_own_grid_and_bars(clear_win, drawn):
-    data = read_results(clear_win)
-    data["masks"] = [data["masks"][0] | {"category": name} for name in ("STEM", "social sciences")]
-    assert [chart.name for chart in mask_charts.grid_charts(data)] == ["grid-stem", "grid-social-sciences"]
-    mask_charts.layer_chart(data)
+    (mask,) = read_results(clear_win).masks
+    masks = [mask.model_copy(update={"category": name}) for name in ("STEM", "social sciences")]
+    assert [chart.name for chart in mask_charts.grid_charts(masks)] == ["grid-stem", "grid-social-sciences"]
+    mask_charts.layer_chart(masks)
     assert [bars.datavalues.tolist() for bars in drawn[-1].containers] == [[10, 0, 50]] * 2
 
 
@@ -168,7 +167,7 @@ def test_losses_stack_left_of_zero(clear_win, drawn):
 
 
 def test_the_heat_map_tells_a_dropped_cell_from_a_zero(clear_win, drawn):
-    mask_charts.grid_charts(read_results(clear_win))
+    mask_charts.grid_charts(read_results(clear_win).masks)
     assert {text.get_position(): text.get_text() for text in drawn[0].texts} == {
         (0, 0): "13",
         (0, 1): "87",
@@ -201,5 +200,5 @@ def test_names_in_a_chart_stay_text(script):
 
 
 def test_a_report_needs_neither_torch_nor_the_experiments():
-    code = "import sys, icl_engine.report.page; print({'torch', 'icl_engine.studies'} & set(sys.modules))"
+    code = "import sys, icl_engine.report.page; print({'torch', 'icl_engine.experiments'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

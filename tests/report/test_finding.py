@@ -1,7 +1,7 @@
 import pytest
 
 from icl_engine.report.finding import finding
-from icl_engine.report.runs import read_results
+from icl_engine.results.folder import read_results
 
 ICL, RETRIEVAL, HOMO = ("icl", "random", 5), ("icl", "retrieval", 5), ("icl", "homo-random", 5)
 
@@ -34,7 +34,7 @@ def test_the_headline_follows_the_intervals(script, zero, amplified, random, sai
 
 def test_a_search_with_no_winner_says_so(script):
     data = read_results(script.amplify(*map(right, (0, 60, 0, 0))))
-    data["masks"][0] |= {"p": None, "alpha": None}
+    data.masks[0] = data.masks[0].model_copy(update={"p": None, "alpha": None})
     assert "found no mask" in finding(data)[0] and "no better than random" in finding(data)[0]
 
 

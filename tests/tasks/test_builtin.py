@@ -54,7 +54,7 @@ def test_the_publishers_files_give_every_row_and_gold_answers_are_right(name, pu
     task = load_task(name, publishers_files)
     assert (len(task.train), len(task.test)) == SIZES[name]
     examples = task.train + task.test if task.kind == "spans" else task.test[:10]
-    assert [x for x in examples if judge(task, x, x.answers[0], False)["score"] < 0.999] == []
+    assert [x for x in examples if judge(task, x, x.answers[0], False).score < 0.999] == []
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,9 @@ from speakers import chat_tokens, make_speaker, skip_charts, write_task
 
 import icl_engine as icl
 from icl_engine.cli.main import main
+from icl_engine.experiments.conditions import conditions_of
+from icl_engine.experiments.study_file import builtin_studies, read_study
 from icl_engine.runtime.runner import Job
-from icl_engine.studies.study_file import builtin_studies, read_study
 from icl_engine.tasks.loading import builtin_names
 
 DATA = os.environ.get("ICL_ENGINE_DATA")
@@ -167,7 +168,7 @@ def test_a_papers_figures_are_for_tasks_and_conditions_of_its_study(name):
     study = read_study(name)
     tasks, conditions = {entry.task for entry in study.tasks}, {"zero-shot"}
     if study.decompose:
-        conditions |= {condition.name for condition in study.decompose.options(0).conditions}
+        conditions |= {condition.name for condition in conditions_of(study.decompose.options(0))}
     for run in study.amplify.options(0) if study.amplify else ():
         conditions |= {f"few-shot k={run.shots}", f"{run.method} k={run.shots}"}
     assert (

@@ -3,38 +3,23 @@
 from collections.abc import Mapping
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    FiniteFloat,
-    StrictInt,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, FiniteFloat, StrictInt, model_validator
 
+from icl_engine.arguments import suggestion
 from icl_engine.errors import ArgumentError, TaskError
-from icl_engine.studies.conditions import CompareOptions
-from icl_engine.studies.methods import GRIDS, AmplifyOptions
-from icl_engine.studies.remote import RemoteModel
-from icl_engine.tasks.documents import Section, read_document, suggestion
+from icl_engine.execution.remote import RemoteModel
+from icl_engine.experiments.options import AmplifyOptions, CompareOptions
+from icl_engine.experiments.study_keys import Several, with_keys_of
+from icl_engine.methods import METHOD_OPTIONS, methods_taking
+from icl_engine.options import options_of
+from icl_engine.results.study import Measure
+from icl_engine.tasks.documents import Section, read_document
 from icl_engine.tasks.task_file import Text, Word, Words
 
 BUILTIN_FOLDER = Path(__file__).with_name("builtin")
-
-Item = TypeVar("Item")
-Several = Annotated[
-    tuple[Item, ...],
-    Field(min_length=1),
-    BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
-]
-Distinct = AfterValidator(lambda values: tuple(dict.fromkeys(values)))
-Numbers = Annotated[Several[StrictInt], Distinct]
-Rows = Annotated[StrictInt | None, BeforeValidator(lambda value: None if value == "all" else value)]
-Measure = Literal[
-    "accuracy", "gain", "label_space", "format", "discrimination", "isif", "new_isif", "r2r", "w2w", "w2r", "r2w"
-]  # fmt: skip
+_REMOTE_KEYS = set(options_of(RemoteModel))
 
 
 def _short_for(key: str) -> BeforeValidator:
@@ -50,24 +35,20 @@ class TaskEntry(Section):
     encoding: str = "utf-8"
 
 
+@with_keys_of(RemoteModel, optional=_REMOTE_KEYS)
 class ModelEntry(Section):
     model: Word
     name: Word | None = None
     placement: Word | None = None
     without: Words = ()  # tasks
-    api_base: Word | None = None
-    api: Word | None = None
-    api_key_env: Word | None = None
-    concurrency: StrictInt | None = None
 
     @property
     def label(self) -> str:
         return self.name or self.model
 
     def remote(self) -> RemoteModel | None:
-        keys = ("api_base", "api", "api_key_env", "concurrency")
-        options = {key: value for key in keys if (value := getattr(self, key)) is not None}
-        if options and not self.api_base:
+        options = {key: value for key, value in self if key in _REMOTE_KEYS and value is not None}
+        if options and "api_base" not in options:
             raise ArgumentError(f"{next(iter(options))} needs api_base, the address of the server")
         return RemoteModel(self.model, **options) if options else None
 
@@ -78,37 +59,26 @@ class ModelEntry(Section):
         return self
 
 
+@with_keys_of(AmplifyOptions, optional=("seed", *METHOD_OPTIONS))
 class Amplify(Section):
-    methods: Annotated[Several[Word], Distinct] = (AmplifyOptions.method,)
-    shots: Numbers = (AmplifyOptions.shots,)
-    seeds: Numbers | None = None
-    train: Rows = AmplifyOptions.train
-    test: Rows = AmplifyOptions.test
-    search: Word | None = None
-    ps: Several[float] | None = None
-    alphas: Several[float] | None = None
-    statistic: Word | None = None
-    weight: Word | None = None
-
     def options(self, seed: int) -> list[AmplifyOptions]:
-        """One for each run. An option goes to the methods that take it."""
-        takers = dict.fromkeys(("search", "ps", "alphas"), tuple(GRIDS))
-        takers |= dict.fromkeys(("statistic", "weight"), ("final-word", "cgvst"))
-        given = {key: value for key in takers if (value := getattr(self, key)) is not None}
+        """One for each run. An option that not every method takes goes to those that do."""
+        common = dict(self)
+        shots, seeds, methods = common.pop("shots"), common.pop("seeds") or [seed], common.pop("methods")
+        given = {key: value for key in METHOD_OPTIONS if (value := common.pop(key)) is not None}
         runs = [
             AmplifyOptions(
                 method=method,
-                shots=shots,
+                shots=each_shots,
                 seed=each_seed,
-                train=self.train,
-                test=self.test,
-                **{key: value for key, value in given.items() if method in takers[key]},
+                **common,
+                **{key: value for key, value in given.items() if method in methods_taking(key)},
             )
-            for shots, each_seed, method in product(self.shots, self.seeds or [seed], self.methods)
+            for each_shots, each_seed, method in product(shots, seeds, methods)
         ]
         for key in given:
-            if not set(takers[key]) & set(self.methods):
-                raise ArgumentError(f"none of the methods takes {key}; it is for {', '.join(takers[key])}")
+            if not set(takers := methods_taking(key)) & set(methods):
+                raise ArgumentError(f"none of the methods takes {key}; it is for {', '.join(takers)}")
         return runs
 
     @model_validator(mode="after")
@@ -117,25 +87,12 @@ class Amplify(Section):
         return self
 
 
+@with_keys_of(CompareOptions, without=["seed"])
 class Decompose(Section):
-    settings: Several[Word] = tuple(CompareOptions.settings)
-    demos: Several[Word] = tuple(CompareOptions.demos)
-    shots: Numbers = tuple(CompareOptions.shots)
-    seeds: Numbers | None = None
-    styles: Several[Word] = tuple(CompareOptions.styles)
-    test: Rows = None
-    train: Rows = None
-    encoder: Word = CompareOptions.encoder
-    placement: Word | None = None
-    max_new_tokens: StrictInt | None = None
-    temperature: float = CompareOptions.temperature
-    top_k: StrictInt = CompareOptions.top_k
-    top_p: float = CompareOptions.top_p
-    rewrites: Word | None = None
     rewriter: Annotated[ModelEntry, _short_for("model")] | None = None
 
     def options(self, seed: int) -> CompareOptions:
-        return CompareOptions(**self.model_dump(exclude={"rewriter"}), seed=seed)
+        return CompareOptions(**{key: value for key, value in self if key != "rewriter"}, seed=seed)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -232,7 +189,7 @@ def read_study(name_or_file: str) -> StudyFile:
         return beside(name) if name.startswith(".") or Path(beside(name)).is_dir() else name
 
     def placed(entry: ModelEntry) -> ModelEntry:
-        model = entry.model if entry.api_base else folder(entry.model)
+        model = entry.model if entry.remote() else folder(entry.model)
         return entry.model_copy(update={"model": model, "name": entry.label})
 
     changes: dict[str, Any] = {
@@ -244,11 +201,12 @@ def read_study(name_or_file: str) -> StudyFile:
         ),
     }
     if section := study.decompose:
+        options = section.options(study.seed)
         changes["decompose"] = section.model_copy(
             update={
-                "encoder": folder(section.encoder),
-                "rewrites": section.rewrites and beside(section.rewrites),
-                "rewriter": section.rewriter and placed(section.rewriter),
+                "encoder": folder(options.encoder),
+                "rewrites": beside(str(options.rewrites)) if options.rewrites else None,
+                "rewriter": placed(section.rewriter) if section.rewriter else None,
             }
         )
     return study.model_copy(update=changes)

@@ -6,12 +6,13 @@ import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from icl_engine.arguments import check_choice, check_count
+from icl_engine.arguments import check_count
 from icl_engine.errors import ArgumentError, MaskError, PromptError, RemoteError
+from icl_engine.options import Option, check_options
 
 if TYPE_CHECKING:
     from icl_engine.runtime.sampling import Decoding
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 APIS = ("chat", "completions")
 OPENAI_URL = "https://api.openai.com/v1"
 NEWER_LIMIT = "max_completion_tokens"
+_FLAGS = "remote model, named by --model"
 
 
 @dataclass(frozen=True)
@@ -35,31 +37,31 @@ class Reply:
     completion_tokens: int
 
 
+@dataclass(eq=False, repr=False)
 class RemoteModel:
     """`api_base` defaults to $OPENAI_BASE_URL, then to OpenAI. `timeout` is in seconds, for each attempt."""
 
     backend = "remote"
 
-    def __init__(
-        self,
-        name: str,
-        api_base: str | None = None,
-        api: str = "chat",
-        *,
-        concurrency: int = 8,
-        retries: int = 5,
-        timeout: float = 120.0,
-        api_key_env: str = "OPENAI_API_KEY",
-    ) -> None:
+    name: str
+    api_base: str | None = Option(None, "an OpenAI-compatible server", metavar="URL", group=_FLAGS).field()
+    api: str = Option("chat", "the server's interface", choices=APIS, group=_FLAGS).field()
+    _: KW_ONLY
+    concurrency: int = Option(8, "requests at once", int, group=_FLAGS).field()
+    retries: int = 5
+    timeout: float = 120.0
+    api_key_env: str = Option(
+        "OPENAI_API_KEY", "the variable that holds the key", metavar="NAME", group=_FLAGS
+    ).field()
+
+    def __post_init__(self) -> None:
+        name, api_base, timeout = self.name, self.api_base, self.timeout
         if not isinstance(name, str) or not name:
             raise ArgumentError(f"a remote model needs the name that its server knows it by, not {name!r}")
-        check_choice("api", api, APIS)
-        check_count("concurrency", concurrency)
-        check_count("retries", retries, 0)
+        check_options(self)
+        check_count("retries", self.retries, 0)
         if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise ArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r}")
-        self.name, self.api, self.api_key_env = name, api, api_key_env
-        self.concurrency, self.retries, self.timeout = concurrency, retries, timeout
         try:
             self._url = url = urlsplit(
                 (os.environ.get("OPENAI_BASE_URL") or OPENAI_URL) if api_base is None else api_base
@@ -76,7 +78,7 @@ class RemoteModel:
         return f"RemoteModel({self.name!r}, {self.api_base!r}, {self.api!r})"
 
     @property
-    def identity(self) -> dict[str, str]:
+    def identity(self) -> dict[str, Any]:
         """What decides the responses. The URL is without its user, password and query."""
         return {"backend": self.backend, "model": self.name, "api": self.api, "api_base": self.api_base}
 
@@ -139,10 +141,18 @@ class RemoteModel:
     def _key(self) -> str:
         return os.environ.get(self.api_key_env, "").strip()
 
+    @property
+    def is_openai(self) -> bool:
+        return self.api_base == OPENAI_URL
+
+    @property
+    def lacks_key(self) -> bool:
+        return self.is_openai and not self._key
+
     def _client(self) -> Any:
         from openai import OpenAI
 
-        if not self._key and self.api_base == OPENAI_URL:
+        if self.lacks_key:
             raise RemoteError(f"{OPENAI_URL} needs a key: set {self.api_key_env}")
         if not (self._key.isascii() and self._key.isprintable()):
             raise RemoteError(f"{self.api_key_env} holds a character that no HTTP header can carry")

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import yaml
 
+from icl_engine.choices import STYLES
 from icl_engine.errors import RemoteError
+from icl_engine.execution.session import Ask, Session
 from icl_engine.files import write_file
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.studies.sessions import Ask, RemoteSession, Session
 from icl_engine.tasks.documents import Section, read_document
 
-STYLES = {"active": "in the active voice", "passive": "in the passive voice", "formal": "in formal language"}
 Rewrites = dict[tuple[str, str], str]  # by style and original
 _HEADING = (
     "# Edit any `rewrite` and run again. Delete an entry to have it written anew. Comments are not kept.\n"
@@ -48,13 +48,12 @@ def rewrite(
     missing = [key for key in dict.fromkeys(wanted) if key not in known]
     if not missing:
         return known
-    plain = isinstance(session, RemoteSession) and session.model.api == "completions"
     asks = []
     for style, original in missing:
         text = (
             f"Rewrite this text {STYLES[style]}, keeping its meaning. Give only the new text.\n\n{original}"
         )
-        prompt = f"{text}\n\nNew text:" if plain else [{"role": "user", "content": text}]
+        prompt = [{"role": "user", "content": text}] if session.takes_chats else f"{text}\n\nNew text:"
         asks.append(Ask(f"the {style} rewrite of {original[:40]!r}", prompt, Decoding(max_new_tokens)))
     answers = session.answer(asks, "Rewriting demonstrations")
     known |= {

@@ -1,52 +1,31 @@
-"""A model at work for a run. Whatever it finishes is stored, and whatever is stored is not done again."""
+"""The session of an engine, which computes here or on Ray."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import closing
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
-from icl_engine.errors import ArgumentError, PromptError
-from icl_engine.files import PathLike
+from icl_engine.errors import PromptError
+from icl_engine.execution.backlog import Backlog
+from icl_engine.execution.cluster import Workers
+from icl_engine.execution.progress import Progress
+from icl_engine.execution.session import Answer, Ask, effective
+from icl_engine.execution.store import Store, key_of
 from icl_engine.model.backends import rounds_inputs
-from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.step import Indices
 from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.tree import MaskedPrompt
-from icl_engine.studies.backlog import Backlog
-from icl_engine.studies.cluster import Cluster, Workers
-from icl_engine.studies.progress import Progress
-from icl_engine.studies.remote import RemoteModel
-from icl_engine.studies.store import Store, key_of
 
-Model = Engine | RemoteModel | PathLike
 # Raised when a correction changes what a job gives, so that no result from before it is reused.
 ARITHMETIC_VERSION = 1
 SAVE_SECONDS = 5  # between saves of a running sum, and at least ten times what a save takes
-
-
-@dataclass(frozen=True)
-class Ask:
-    name: str  # for an error
-    prompt: str | list[dict[str, str]]  # a string is all data: no control token is read in it
-    decoding: Decoding
-    mask: Mask | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Answer:
-    text: str | None  # None where a remote model gave none
-    finish_reason: str
-    prompt_tokens: int
-    completion_tokens: int
-    token_ids: Sequence[int] = ()
 
 
 def complete(
@@ -58,25 +37,13 @@ def complete(
     ]
 
 
-def tokenise_ask(engine: Engine, ask: Ask) -> Indices:
-    try:
-        prompt = engine.tokenizer.encode_data(ask.prompt) if isinstance(ask.prompt, str) else ask.prompt
-        return engine.tokens_of(prompt)
-    except PromptError as error:
-        raise PromptError(f"{ask.name}: {error}") from error
-
-
-def effective(decoding: Decoding) -> Decoding:
-    """Greedy decoding ignores the rest, so runs that differ only there are one run."""
-    return decoding if decoding.temperature else Decoding(decoding.max_new_tokens)
-
-
 class EngineSession(Runner):
     def __init__(
         self, engine: Engine, store: Store, progress: Progress, workers: Workers | None = None
     ) -> None:
         super().__init__(engine)
         self.store, self.progress, self.workers, self.name = store, progress, workers, engine.name
+        self.folder, self.takes_chats = store.folder, True
         computing = workers or engine
         self.backend, self.dtype = computing.backend, computing.dtype
         self.on_gpu = self.on_gpu or self.backend == "cuda"
@@ -126,6 +93,17 @@ class EngineSession(Runner):
         self.store.drop_partial(key)
         return self.store[key]
 
+    def _tokens(self, ask: Ask) -> Indices:
+        engine = self.engine
+        try:
+            prompt = engine.tokenizer.encode_data(ask.prompt) if isinstance(ask.prompt, str) else ask.prompt
+            return engine.tokens_of(prompt)
+        except PromptError as error:
+            raise PromptError(f"{ask.name}: {error}") from error
+
+    def prompt_length(self, ask: Ask) -> int:
+        return len(self._tokens(ask))
+
     def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
         """All asks go to the engine together: prefixes are shared, and a repeated ask runs once."""
         keys: list[str] = []
@@ -140,7 +118,7 @@ class EngineSession(Runner):
                     mask_keys.append(key_of(gains[-1]))
                 row, tokens, decoding = (
                     rows[ask.mask],
-                    tokenise_ask(self.engine, ask),
+                    self._tokens(ask),
                     effective(ask.decoding),
                 )
                 keys.append(self._key(tokens, mask_keys[row], decoding))
@@ -166,58 +144,3 @@ class EngineSession(Runner):
             self.store.update(dict(zip(keys, results, strict=True)))
             self.progress.advance(done)
         self.progress.finish()
-
-
-class RemoteSession:
-    backend = "remote"
-
-    def __init__(self, model: RemoteModel, store: Store, progress: Progress) -> None:
-        self.model, self.store, self.progress = model, store, progress
-        self.name, self.identity = model.name, model.identity
-
-    def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
-        keys: list[str] = []
-        with closing(Backlog()) as backlog:
-            for ask in asks:
-                keys.append(key_of(self.identity, ask.prompt, effective(ask.decoding)))
-                # A request that gave no text is asked again by the next run.
-                if keys[-1] not in self.store or self.store[keys[-1]][0] is None:
-                    backlog.add(keys[-1], effective(ask.decoding), ask.prompt)
-            self.progress.stage(stage, len(backlog))
-            for decoding, names, prompts in backlog.requests():
-                for index, reply in self.model.stream(prompts, decoding):
-                    self.store.update({names[index]: list(vars(reply).values())})
-                    self.progress.advance(1)
-        self.progress.finish()
-        return [Answer(*self.store[key]) for key in keys]
-
-
-Session = EngineSession | RemoteSession
-
-
-@contextmanager
-def open_session(
-    model: Model, store: Store, progress: bool = False, ray: Cluster | str | None = None
-) -> Iterator[Session]:
-    """A model's name or folder stands for an engine with the default device and dtype.
-
-    Given an address as `ray`, the workers take after an engine in device, dtype and backend.
-    """
-    bars = Progress(progress)
-    try:
-        if isinstance(model, RemoteModel):
-            yield RemoteSession(model, store, bars)
-            return
-        if isinstance(ray, str):
-            like = (model.device.type, model.dtype, model.backend) if isinstance(model, Engine) else ()
-            ray = Cluster(ray, *like)
-        engine = model if isinstance(model, Engine) else Engine(Checkpoint(model), "cpu" if ray else "auto")
-        with ray.workers(cast(Checkpoint, engine.checkpoint)) if ray else nullcontext() as workers:
-            yield EngineSession(engine, store, bars, workers)
-    finally:
-        bars.finish(complete=False)
-
-
-def refuse_remote(model: object) -> None:
-    if isinstance(model, RemoteModel | RemoteSession):
-        raise ArgumentError(f"a mask needs the model's weights, and {model.name} is a remote model")

@@ -21,7 +21,8 @@ from transformers import AutoTokenizer
 
 import icl_engine as icl
 from icl_engine.errors import ArgumentError, TaskError
-from icl_engine.studies.methods import AmplifyOptions, scoring_chats
+from icl_engine.experiments.options import AmplifyOptions
+from icl_engine.experiments.training import Training
 from icl_engine.tasks.demonstrations import choose_demonstrations, redrawn
 
 ROWS = ["zero-shot", "few-shot", "amplified", "random"]
@@ -127,7 +128,7 @@ def test_cgvst_is_no_copy_of_final_word(engine, task):
     shared = [icl.neuron_scores(engine, chats(task, rows, 2), method) for method in ("final-word", "cgvst")]
     assert shared[0].allclose(shared[1], rtol=0.01, atol=1e-3 * shared[0].mean())
     options = AmplifyOptions(method="cgvst", shots=2)
-    own = icl.neuron_scores(engine, scoring_chats(task, rows, options), "cgvst")
+    own = icl.neuron_scores(engine, Training(task, rows, options).few_shot.chats(), "cgvst")
     assert not top_gains(own, 0.1, 2).equal(top_gains(shared[0], 0.1, 2))
 
 

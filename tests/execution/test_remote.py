@@ -16,11 +16,11 @@ from speakers import skip_charts, write_task
 import icl_engine as icl
 from icl_engine.cli.main import main
 from icl_engine.errors import ArgumentError, MaskError, ModelError, PromptError, RemoteError
+from icl_engine.execution import remote
+from icl_engine.execution.remote import RemoteModel, Reply
 from icl_engine.report import page
 from icl_engine.report.page import write_report
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.studies import remote
-from icl_engine.studies.remote import RemoteModel, Reply
 
 KEY = "sk-test-0123456789"
 PATIENCE = 60  # seconds; reached only if a test is failing anyway
@@ -127,7 +127,7 @@ def test_the_gguf_writer_refuses_another_tokenizer(tiny, tmp_path):
 
 
 def test_importing_needs_neither_torch_nor_the_client():
-    code = "import sys, icl_engine.studies.remote; print({'torch', 'openai'} & set(sys.modules))"
+    code = "import sys, icl_engine.execution.remote; print({'torch', 'openai'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -1,0 +1,49 @@
+"""The flags of declared options."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from icl_engine.options import Option
+
+ALL_ROWS = sys.maxsize  # None would read as a flag that was not given
+
+
+def comma_list(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def parse(text: str) -> list[Any]:
+        return [kind(part.strip()) for part in text.split(",")]
+
+    parse.__name__ = f"comma list of {kind.__name__}"  # argparse's error names the type
+    return parse
+
+
+def row_count(text: str) -> int:
+    return ALL_ROWS if text == "all" else int(text)
+
+
+def json_object(text: str) -> Any:
+    return json.loads(text)
+
+
+def add_flags(parser: argparse.ArgumentParser, options: Mapping[str, Option]) -> None:
+    """None has a default of its own, so that a run folder's name depends only on those that are given."""
+    groups = {
+        title: parser.add_argument_group(title) for title in dict.fromkeys(x.group for x in options.values())
+    }
+    for name, option in options.items():
+        parse: Callable[[str], Any] = json_object if option.item is dict else option.item
+        metavar = option.metavar or ("N" if option.item is int else None)
+        if option.rows:
+            parse, metavar = row_count, "N|all"
+        elif option.several:
+            parse, metavar = comma_list(option.item), "A,B,..."
+        flag = f"--{name.replace('_', '-')}"
+        groups[option.group].add_argument(flag, type=parse, metavar=metavar, help=option.help)
+
+
+def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """The flags that were given, so that the rest keep the Python interface's defaults."""
+    values = {name: getattr(args, name) for name in names}
+    return {name: None if value == ALL_ROWS else value for name, value in values.items() if value is not None}

@@ -1,0 +1,66 @@
+"""Opening the session that suits a model."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import cast
+
+from icl_engine.errors import ArgumentError
+from icl_engine.execution.cluster import Cluster
+from icl_engine.execution.local import EngineSession
+from icl_engine.execution.progress import Progress
+from icl_engine.execution.remote import RemoteModel
+from icl_engine.execution.remote_session import RemoteSession
+from icl_engine.execution.session import Session
+from icl_engine.execution.store import Store
+from icl_engine.files import PathLike
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.runtime.engine import Engine
+
+LocalModel = Engine | PathLike
+Model = LocalModel | RemoteModel
+
+
+def with_weights(model: Model) -> LocalModel:
+    if isinstance(model, RemoteModel):
+        raise ArgumentError(f"a mask needs the model's weights, and {model.name} is a remote model")
+    return model
+
+
+def open_session(
+    model: Model, store: Store, progress: bool = False, ray: Cluster | str | None = None
+) -> AbstractContextManager[Session]:
+    if isinstance(model, RemoteModel):
+        return _open_remote_session(model, store, progress)
+    return open_engine_session(model, store, progress, ray)
+
+
+@contextmanager
+def open_engine_session(
+    model: LocalModel, store: Store, progress: bool = False, ray: Cluster | str | None = None
+) -> Iterator[EngineSession]:
+    """A model's name or folder stands for an engine with the default device and dtype.
+
+    Given an address as `ray`, the workers take after an engine in device, dtype and backend.
+    """
+    if isinstance(ray, str):
+        like = (model.device.type, model.dtype, model.backend) if isinstance(model, Engine) else ()
+        ray = Cluster(ray, *like)
+    engine = model if isinstance(model, Engine) else Engine(Checkpoint(model), "cpu" if ray else "auto")
+    spread = ray.workers(cast(Checkpoint, engine.checkpoint)) if ray else nullcontext()
+    with _bars(progress) as bars, spread as workers:
+        yield EngineSession(engine, store, bars, workers)
+
+
+@contextmanager
+def _open_remote_session(model: RemoteModel, store: Store, progress: bool) -> Iterator[Session]:
+    with _bars(progress) as bars:
+        yield RemoteSession(model, store, bars)
+
+
+@contextmanager
+def _bars(shown: bool) -> Iterator[Progress]:
+    bars = Progress(shown)
+    try:
+        yield bars
+    finally:
+        bars.finish(complete=False)

@@ -1,0 +1,50 @@
+"""A model at work for a run. Whatever it finishes is stored, and whatever is stored is not done again."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from icl_engine.neurons.mask import Mask
+from icl_engine.runtime.sampling import Decoding
+
+
+@dataclass(frozen=True)
+class Ask:
+    name: str  # for an error
+    prompt: str | list[dict[str, str]]  # a string is all data: no control token is read in it
+    decoding: Decoding
+    mask: Mask | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    text: str | None  # None where a remote model gave none
+    finish_reason: str
+    prompt_tokens: int
+    completion_tokens: int
+    token_ids: Sequence[int] = ()
+
+
+class Session(Protocol):
+    """All that an experiment knows of a model, unless it needs the weights."""
+
+    name: str
+    backend: str
+    folder: Path | None  # of the run
+    takes_chats: bool
+
+    @property
+    def identity(self) -> Mapping[str, Any]:
+        """What decides the model's responses, besides an ask."""
+
+    def prompt_length(self, ask: Ask) -> int:
+        """In tokens; an estimate where the tokenizer is out of reach. A prompt known to be too long is refused."""
+
+    def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
+        """In order. A repeated ask runs once."""
+
+
+def effective(decoding: Decoding) -> Decoding:
+    """Greedy decoding ignores the rest, so runs that differ only there are one run."""
+    return decoding if decoding.temperature else Decoding(decoding.max_new_tokens)

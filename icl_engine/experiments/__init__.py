@@ -1,0 +1,1 @@
+"""Amplify, decompose and studies. They reach models and storage through sessions alone."""

@@ -1,0 +1,52 @@
+"""The conditions that the options of the decomposition experiment expand to."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from icl_engine.choices import ORIGINAL
+from icl_engine.experiments.options import CompareOptions
+from icl_engine.options import listed
+
+
+@dataclass(frozen=True)
+class Condition:
+    setting: str
+    demos: str | None = None
+    shots: int = 0
+    style: str = ORIGINAL
+
+    @property
+    def name(self) -> str:
+        shown = f" {self.demos} {self.shots}-shot" if self.demos else ""
+        return self.setting + shown + ("" if self.style == ORIGINAL else f" {self.style}")
+
+    @property
+    def lists_labels(self) -> bool:
+        return self.setting in ("di", "di+icl")
+
+    @property
+    def is_random(self) -> bool:
+        return self.setting == "wrong-labels" or str(self.demos).endswith("random")
+
+    @property
+    def uses_gold_label(self) -> bool:
+        return str(self.demos).startswith(("homo", "hetero"))
+
+
+ZERO_SHOT = Condition("zero-shot")
+
+
+def conditions_of(options: CompareOptions) -> list[Condition]:
+    conditions = []
+    for setting in listed(options.settings):
+        if setting in ("zero-shot", "di"):
+            conditions.append(Condition(setting))
+        else:
+            shown = product(listed(options.demos), listed(options.shots), listed(options.styles))
+            conditions += [Condition(setting, demos, shots, style) for demos, shots, style in shown]
+    return conditions
+
+
+def seeds_of(condition: Condition, options: CompareOptions) -> tuple[int, ...]:
+    """One run serves where nothing is random."""
+    return options.each_seed if condition.is_random or options.temperature else options.each_seed[:1]

@@ -1,0 +1,92 @@
+"""From training rows to a mask: by scores and a search, or by a method's own function."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from icl_engine.execution.local import EngineSession
+from icl_engine.execution.session import Ask
+from icl_engine.experiments.recording import asked_as
+from icl_engine.experiments.training import Training
+from icl_engine.methods import METHODS, Axes
+from icl_engine.neurons.grid import search_grid
+from icl_engine.neurons.mask import Mask
+from icl_engine.neurons.scores import Scoring, score
+from icl_engine.neurons.targets import Target, answer_targets, continuation_target
+from icl_engine.neurons.tuning import tune
+from icl_engine.results.run import CellRecord, GridRecord, TuningRecord
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.runtime.template import Chat
+from icl_engine.tasks.demonstration_plan import DemonstrationPlan
+
+FIXED_CELL = (0.25, 1.7)  # the paper's random baseline
+Groups = Sequence[Sequence[Chat]]  # other tasks' prompts, for a method that contrasts tasks
+
+
+@dataclass(frozen=True)
+class Found:
+    mask: Mask | None  # None where no cell scored above 0
+    grid: GridRecord | None = None
+    tuning: TuningRecord | None = None
+
+
+def find_mask(session: EngineSession, training: Training, others: Groups | None = None) -> Found:
+    for ask in training.few_shot_asks():  # so that a row too long is named before any work
+        session.prompt_length(ask)
+    if axes := training.options.grid:
+        return _searched(session, training, axes, others)
+    return training.method.load()(session, training)
+
+
+def _searched(session: EngineSession, training: Training, axes: Axes, others: Groups | None) -> Found:
+    options, zero_shot = training.options, training.zero_shot.chats()
+    chats = training.few_shot.chats() if training.reads_few_shot else zero_shot
+    scoring = Scoring(chats, training.answers, options.statistic, options.weight, others, options.seed)
+    scores, search = score(session, training.method, scoring), options.search or "exact"
+    grid = search_grid(
+        session, zero_shot, training.answers, scores, *axes, search, training.task.max_new_tokens
+    )
+    cells = [CellRecord(p=cell.p, alpha=cell.alpha, accuracy=cell.accuracy) for cell in grid.cells]
+    return Found(
+        Mask.top(scores, grid.best.p, grid.best.alpha) if grid.best else None,
+        grid=GridRecord(search=search, loss_bound=grid.loss_bound, trials=grid.trials, cells=cells),
+    )
+
+
+def tuned(session: EngineSession, training: Training) -> Found:
+    targets = answer_targets(session.engine, training.zero_shot.chats(), training.answers)
+    return _tuned_on(session, targets, training.options.seed)
+
+
+def distilled(session: EngineSession, training: Training) -> Found:
+    """The targets are the model's own few-shot responses. No answer is read but the demonstrations'."""
+    engine, task, shown = session.engine, training.task, training.demonstrations
+    unlabelled = [row for row in training.rows if row.text not in {example.text for example in shown}]
+    few_shot = DemonstrationPlan(task, unlabelled, [shown] * len(unlabelled))
+    asks = [
+        Ask(asked_as("training", index, row), chat, Decoding(task.max_new_tokens))
+        for index, (row, chat) in enumerate(zip(unlabelled, few_shot.chats(), strict=True))
+    ]
+    taught = session.answer(asks, "Predicting with demonstrations")
+    targets = answer_targets(
+        engine, DemonstrationPlan.choose(task, shown).chats(), [x.answers for x in shown]
+    )
+    prompts = engine.tokenise(DemonstrationPlan.choose(task, unlabelled).chats())
+    for index, (prompt, answer) in enumerate(zip(prompts, taught, strict=True)):
+        ending = engine.end_tokens[:1] if answer.finish_reason == "stop" else []
+        targets.append(continuation_target(engine, prompt, [*answer.token_ids, *ending], index))
+    return _tuned_on(session, targets, training.options.seed)
+
+
+def _tuned_on(session: EngineSession, targets: list[Target], seed: int) -> Found:
+    tuning = tune(session, targets, seed)
+    return Found(
+        Mask(tuning.gains), tuning=TuningRecord(steps=tuning.steps, held_out_losses=tuning.held_out_losses)
+    )
+
+
+def random_fixed(session: EngineSession, training: Training) -> Found:
+    return Found(fixed_random_mask(session, training.options.seed))
+
+
+def fixed_random_mask(session: EngineSession, seed: int) -> Mask:
+    return Mask.top(score(session, METHODS["random"], Scoring([], seed=seed)), *FIXED_CELL)

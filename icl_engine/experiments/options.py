@@ -1,0 +1,137 @@
+"""The options of both experiments. Nothing heavy is imported, since `--help` reads them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from icl_engine import choices
+from icl_engine.arguments import check_count
+from icl_engine.files import PathLike
+from icl_engine.methods import METHOD_OPTIONS, METHODS, Axes, Method, methods_taking
+from icl_engine.options import Option, check_options, listed, options_of
+
+SEED_COUNT = 5
+_CONDITIONS, _DECODING, _STYLES = "conditions", "decoding", "styles, for generation tasks"
+
+
+def _for_methods(option: str, about: str) -> str:
+    return f"for {' and '.join(methods_taking(option))}, {about}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AmplifyOptions:
+    method: str = Option("tuned", "how the mask is found", choices=METHODS, swept_as="methods").field()
+    search: str | None = Option(
+        None, "for a method with a grid", choices=choices.SEARCHES, unset="exact"
+    ).field()
+    shots: int = Option(5, "demonstrations in a few-shot prompt", int, metavar="K", swept_as="shots").field()
+    train: int | None = Option(48, "training rows for each category", int, least=2, rows=True).field()
+    test: int | None = Option(200, "test rows", int, rows=True).field()
+    seed: int = Option(0, "for samples and demonstrations", int, least=0, swept_as="seeds").field()
+    statistic: str = Option(
+        "variance", _for_methods("statistic", "what is taken over prompts"), choices=choices.STATISTICS
+    ).field()
+    weight: str = Option("gate", _for_methods("weight", "whose gradient"), choices=choices.WEIGHTS).field()
+    ps: float | Sequence[float] | None = Option(
+        None, "the grid's shares of neurons", float, several=True, unset="the method's"
+    ).field()
+    alphas: float | Sequence[float] | None = Option(
+        None, "the grid's gains", float, several=True, unset="the method's"
+    ).field()
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        for name, option in options_of(self).items():
+            # A search that does not apply is ignored, with a warning.
+            if name in METHOD_OPTIONS and name != "search" and getattr(self, name) != option.default:
+                self.chosen_method.check_takes(name)
+        if self.grid:
+            from icl_engine.neurons.grid import grid_cells
+
+            grid_cells(*self.grid)
+
+    @property
+    def chosen_method(self) -> Method:
+        return METHODS[self.method]
+
+    @property
+    def grid(self) -> Axes | None:
+        if not (own := self.chosen_method.grid):
+            return None
+        return Axes(
+            own.ps if self.ps is None else listed(self.ps),
+            own.alphas if self.alphas is None else listed(self.alphas),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions:
+    settings: str | Sequence[str] = Option(
+        ("zero-shot", "icl"), "what a prompt holds", several=True, choices=choices.SETTINGS, group=_CONDITIONS
+    ).field()
+    demos: str | Sequence[str] = Option(
+        ("random",), "how demonstrations are chosen", several=True, choices=choices.DEMOS, group=_CONDITIONS
+    ).field()
+    shots: int | Sequence[int] = Option(
+        (5,), "demonstrations in a prompt", int, several=True, least=0, group=_CONDITIONS
+    ).field()
+    seeds: int | Sequence[int] | None = Option(
+        None,
+        "averaged wherever a choice is random",
+        int,
+        several=True,
+        least=0,
+        unset=f"{SEED_COUNT}, from the seed on",
+        group=_CONDITIONS,
+    ).field()
+    styles: str | Sequence[str] = Option(
+        (choices.ORIGINAL,),
+        "of the demonstrations' answers",
+        several=True,
+        choices=(choices.ORIGINAL, *choices.STYLES),
+        group=_STYLES,
+    ).field()
+    test: int | None = Option(None, "test rows", int, rows=True, unset="all", group=_CONDITIONS).field()
+    train: int | None = Option(
+        None, "rows to draw demonstrations from", int, rows=True, unset="all", group=_CONDITIONS
+    ).field()
+    seed: int = Option(0, "for samples of rows, and the first of the default seeds", int, least=0).field()
+    encoder: str = Option(
+        choices.DEFAULT_ENCODER,
+        "the sentence-transformers model for retrieval",
+        metavar="MODEL",
+        group=_CONDITIONS,
+    ).field()
+    placement: str | None = Option(
+        None,
+        "the form of the prompt",
+        choices=choices.PLACEMENTS,
+        unset="system; plain for a completions API",
+        group=_CONDITIONS,
+    ).field()
+    max_new_tokens: int | None = Option(
+        None, "the longest response", int, unset="the task's", group=_DECODING
+    ).field()
+    temperature: float = Option(0.0, "0 is greedy", float, metavar="T", group=_DECODING).field()
+    top_k: int = Option(
+        0, "sample from the K likeliest tokens; 0 is all", int, least=0, metavar="K", group=_DECODING
+    ).field()
+    top_p: float = Option(
+        1.0, "sample from the likeliest tokens that add up to P", float, metavar="P", group=_DECODING
+    ).field()
+    rewrites: PathLike | None = Option(
+        None, "the editable rewrites", metavar="FILE", unset="rewrites.yaml in the run folder", group=_STYLES
+    ).field()
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, 0)
+        seeds = () if self.seeds is None else listed(self.seeds)
+        object.__setattr__(self, "seeds", seeds or range(self.seed, self.seed + SEED_COUNT))
+        check_options(self)
+        from icl_engine.runtime.sampling import Decoding
+
+        Decoding(temperature=self.temperature, top_p=self.top_p)
+
+    @property
+    def each_seed(self) -> tuple[int, ...]:
+        assert self.seeds is not None
+        return listed(self.seeds)

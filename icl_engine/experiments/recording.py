@@ -1,0 +1,56 @@
+"""The parts of the results that both experiments record alike."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from icl_engine.analysis.summary import judge
+from icl_engine.execution.session import Answer, Session
+from icl_engine.results.run import Response, TaskRecord, Usage
+from icl_engine.tasks.task import Example, Task
+
+
+def task_record(task: Task) -> TaskRecord:
+    return TaskRecord.model_validate({name: getattr(task, name) for name in TaskRecord.model_fields})
+
+
+def config_of(session: Session, task: Task, options: Mapping[str, Any]) -> dict[str, Any]:
+    config = {"model": session.name, "task": task.name, **options, "model_identity": session.identity}
+    return json.loads(json.dumps(config, default=str))
+
+
+def response_records(
+    task: Task,
+    condition: str,
+    seed: int | None,
+    examples: Sequence[Example],
+    answers: Sequence[Answer],
+    strict: bool,
+) -> Iterator[Response]:
+    for index, (example, answer) in enumerate(zip(examples, answers, strict=True)):
+        judged = judge(task, example, answer.text, strict)
+        yield Response(
+            condition=condition,
+            seed=seed,
+            index=index,
+            text=example.text,
+            answers=list(example.answers),
+            group=example.group,
+            response=answer.text,
+            finish_reason=answer.finish_reason,
+            score=judged.score,
+            category=judged.category,
+            label=judged.label,
+        )
+
+
+def usage_of(answers: Sequence[Answer]) -> Usage:
+    return Usage(
+        prompt_tokens=sum(answer.prompt_tokens for answer in answers),
+        completion_tokens=sum(answer.completion_tokens for answer in answers),
+    )
+
+
+def asked_as(split: str, index: int, example: Example) -> str:
+    """How an error names a row."""
+    return f"{split} example {index} ({example.text[:40]!r})"

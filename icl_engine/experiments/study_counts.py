@@ -1,0 +1,85 @@
+"""Counting a study's prompts, which also checks them. No weights load."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+
+from icl_engine.choices import ORIGINAL
+from icl_engine.errors import ArgumentError, Error
+from icl_engine.execution.opening import open_session
+from icl_engine.execution.remote import RemoteModel
+from icl_engine.execution.session import Ask, Session, effective
+from icl_engine.execution.store import key_of, open_store
+from icl_engine.experiments.study_plan import Plan, Runs
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.results.run import AMPLIFY_ROWS
+from icl_engine.results.study import Counts, DryRun, TaskCounts
+from icl_engine.runtime.engine import Engine
+
+_TRAINING = "training"
+
+
+def check_plan(plan: Plan) -> None:
+    """What a dry run leaves out too: the keys, the weight files, the encoder and the retrieved prompts."""
+    for source in plan.sources:
+        if isinstance(source, RemoteModel) and source.lacks_key:
+            raise ArgumentError(
+                f"{source.name} needs a key: set {source.api_key_env}, or choose models with --model"
+            )
+    dry_run(plan, retrieve=True)
+    for source in plan.sources:
+        if isinstance(source, Checkpoint):
+            source.files  # noqa: B018 (downloads the weights, and reads their headers)
+
+
+def dry_run(plan: Plan, retrieve: bool = False) -> DryRun:
+    """A prompt that several runs share counts once, and one that is too long is refused."""
+    counts = []
+    for lineup in plan.lineups:
+        model = Engine(lineup.source, "cpu") if isinstance(lineup.source, Checkpoint) else lineup.source
+        server = model.api_base if isinstance(model, RemoteModel) else None
+        with open_store(None) as store, open_session(model, store) as session:
+            for task, runs in lineup.runs.items():
+                try:
+                    counted = _count(session, runs, retrieve)
+                except Error as error:
+                    raise type(error)(f"{task} on {lineup.name}: {error}") from error
+                counts.append(TaskCounts(model=lineup.name, api_base=server, task=task, **dict(counted)))
+    return DryRun(**dict(plan.describe()), dry_run=True, counts=counts, total=Counts.sum_of(counts))
+
+
+def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashable, Ask]]:
+    """Each ask, and what besides its prompt and decoding sets it apart."""
+    for number, run in enumerate(runs.amplify):
+        for row in AMPLIFY_ROWS:
+            mask = (number, row) if row in ("amplified", "random") else None
+            yield from ((mask, ask) for ask in run.asks(row))
+        for training in run.training.values():
+            yield from ((_TRAINING, ask) for ask in training.few_shot_asks())
+    if comparison := runs.decompose:
+        conditions = (condition for condition, _ in comparison.runs for _ in comparison.test)
+        asks = comparison.asks(comparison.placement(session), retrieve=retrieve)
+        for condition, ask in zip(conditions, asks, strict=True):
+            # Their prompts are stand-ins, which may equal another condition's.
+            stands_in = condition.style != ORIGINAL or "retrieval" in str(condition.demos)
+            yield condition if stands_in else None, ask
+
+
+def _count(session: Session, runs: Runs, retrieve: bool) -> Counts:
+    counted = Counter(dict.fromkeys(Counts.model_fields, 0) | {"runs": len(runs)})
+    lengths: dict[str, int] = {}
+    seen = set()
+    for apart, ask in _asks(session, runs, retrieve):
+        if (key := key_of(ask.prompt)) not in lengths:
+            lengths[key] = session.prompt_length(ask)
+        if (whole := hash((key, effective(ask.decoding), apart))) in seen:
+            continue
+        seen.add(whole)
+        if apart == _TRAINING:
+            counted.update(training_prompts=1, training_tokens=lengths[key])
+        else:
+            counted.update(prompts=1, prompt_tokens=lengths[key], new_tokens=ask.decoding.max_new_tokens)
+    for run in runs.amplify:
+        if axes := run.options.grid:
+            rows = sum(len(training.rows) for training in run.training.values())
+            counted.update(grid_trials=len(axes.ps) * len(axes.alphas) * rows)
+    return Counts(**counted)

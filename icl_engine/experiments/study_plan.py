@@ -1,0 +1,166 @@
+"""A study's runs, checked before any model loads."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from icl_engine.arguments import suggestion
+from icl_engine.errors import TaskError
+from icl_engine.execution.opening import with_weights
+from icl_engine.execution.remote import RemoteModel
+from icl_engine.experiments.amplification import Amplification
+from icl_engine.experiments.comparison import Comparison
+from icl_engine.experiments.study_file import ModelEntry, StudyFile
+from icl_engine.files import PathLike
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.results.run import stamp
+from icl_engine.results.study import OfAStudy, Skipped
+from icl_engine.tasks.loading import builtin_names, load_task
+from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.sampling import take
+from icl_engine.tasks.task import MissingDataError, Task
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Of one model and task."""
+
+    amplify: Sequence[Amplification]
+    decompose: Comparison | None
+
+    def __len__(self) -> int:
+        return len(self.amplify) + (1 if self.decompose else 0)
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """One model, and the runs that it makes of each task."""
+
+    name: str
+    source: Checkpoint | RemoteModel
+    runs: dict[str, Runs]
+
+    def counterparts(self, run: Amplification) -> list[Amplification]:
+        """The runs with the same options on the other tasks."""
+        every = (other for runs in self.runs.values() for other in runs.amplify)
+        return [other for other in every if other.options == run.options and other is not run]
+
+
+class Plan:
+    """Making one reads the tasks and the models' configs, and checks every option against them."""
+
+    def __init__(
+        self,
+        study: StudyFile,
+        data_dir: PathLike | None = None,
+        only: Sequence[str] = (),
+        device: str = "auto",
+    ) -> None:
+        """`only` names the tasks to keep. `device` is the encoder's."""
+        self.study = study
+        self.skipped: list[Skipped] = []
+        self.notes: list[str] = []
+        _refuse_twins("models", [entry.label for entry in study.models])
+        self.tasks = self._load_tasks(data_dir, only)
+        self.amplifications = {name: self._amplifications(task) for name, task in self.tasks.items()}
+        self.retriever = (
+            Retriever(study.decompose.options(study.seed).encoder, device) if study.decompose else None
+        )
+        self.lineups = [self._lineup(entry) for entry in study.models]
+        rewriter = study.decompose.rewriter if study.decompose else None
+        self.rewriter = _source(rewriter) if rewriter else None
+
+    def _load_tasks(self, data_dir: PathLike | None, only: Sequence[str]) -> dict[str, Task]:
+        tasks, names = {}, []
+        for entry in self.study.tasks:
+            name = entry.name or (entry.task if entry.task in builtin_names() else None)
+            if not (name and only and name not in only):  # a file's task has no name until it is read
+                try:
+                    task = load_task(
+                        entry.task,
+                        data_dir,
+                        entry.input,
+                        entry.answer,
+                        instruction=entry.instruction,
+                        encoding=entry.encoding,
+                        seed=self.study.seed,
+                    )
+                    name = name or task.name
+                    if not only or name in only:
+                        tasks[name] = replace(task, name=name)
+                except MissingDataError as error:
+                    name = name or Path(entry.task).stem
+                    self.skipped.append(Skipped(task=name, reason=str(error)))
+            names.append(str(name))
+        _refuse_twins("tasks", names)
+        for name in (*only, *(name for entry in self.study.models for name in entry.without)):
+            if name not in names:
+                raise TaskError(f"the study has no task {name!r}; {suggestion(name, names)}")
+        if not tasks:
+            raise TaskError(f"no task of the study has its data: {self.skipped[0].reason}")
+        return tasks
+
+    def _amplifications(self, task: Task) -> list[Amplification]:
+        if not (section := self.study.amplify):
+            return []
+        options = section.options(self.study.seed)
+        # Every seed gets the same test rows, so that seeds can be averaged within each example.
+        task = replace(task, test=take(task.test, options[0].test, self.study.seed))
+        return [Amplification(task, each) for each in options]
+
+    def _lineup(self, entry: ModelEntry) -> Lineup:
+        source = _source(entry)
+        remote = source if isinstance(source, RemoteModel) else None
+        if remote and not self.study.decompose:
+            with_weights(remote)
+        if remote and self.study.amplify:
+            self.notes.append(f"{entry.label} is remote, and a mask needs weights: it has no amplify runs.")
+        if left_out := [name for name in self.tasks if name in entry.without]:
+            self.notes.append(f"The study leaves out {', '.join(left_out)} for {entry.label}.")
+        runs = {
+            name: Runs([] if remote else self.amplifications[name], self._comparison(task, entry, remote))
+            for name, task in self.tasks.items()
+            if name not in left_out
+        }
+        return Lineup(entry.label, source, runs)
+
+    def _comparison(self, task: Task, entry: ModelEntry, remote: RemoteModel | None) -> Comparison | None:
+        if not self.study.decompose:
+            return None
+        options = self.study.decompose.options(self.study.seed)
+        options = replace(options, placement=entry.placement or options.placement)
+        if remote and remote.is_openai:  # which has no top-k
+            options = replace(options, top_k=0)
+        return Comparison(task, options, self.retriever)
+
+    @property
+    def sources(self) -> list[Checkpoint | RemoteModel]:
+        """The models', then the rewriter's."""
+        return [lineup.source for lineup in self.lineups] + ([self.rewriter] if self.rewriter else [])
+
+    def describe(self) -> OfAStudy:
+        study = self.study
+        config = study.model_dump(mode="json", exclude={"name", "about", "paper"})
+        rewriter = [config["decompose"]["rewriter"]] if self.rewriter else []
+        for entry, source in zip(config["models"] + rewriter, self.sources, strict=True):
+            entry["api_base"] = source.api_base if isinstance(source, RemoteModel) else None  # no password
+        return OfAStudy(
+            **stamp(),
+            kind="study",
+            name=study.name,
+            about=study.about,
+            config=config,
+            skipped=self.skipped,
+            notes=self.notes,
+        )
+
+
+def _source(entry: ModelEntry) -> Checkpoint | RemoteModel:
+    return entry.remote() or Checkpoint(entry.model)
+
+
+def _refuse_twins(what: str, names: Iterable[str]) -> None:
+    for name, times in Counter(names).items():
+        if times > 1:
+            raise TaskError(f"the study has {times} {what} called {name!r}: give each a `name` of its own")

@@ -1,0 +1,1 @@
+"""The typed results, and the run folder that holds them. No torch."""

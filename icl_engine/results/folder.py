@@ -1,0 +1,118 @@
+"""The run folder: writing it, and refusing one that is damaged or of a newer format."""
+
+import hashlib
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from icl_engine.errors import StorageError
+from icl_engine.files import PathLike, replacing, write_file
+from icl_engine.results.run import FORMAT_VERSION, Response, RunResults
+from icl_engine.results.study import StudyResults
+
+RESULTS, RESPONSES, PAGE = "results.json", "responses.jsonl", "report.html"
+AnyResults = RunResults | StudyResults
+
+
+def short_digest(*names: str) -> str:
+    """Keeps apart names that differ only in what a file's name cannot hold."""
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:6]
+
+
+def mask_file(category: str) -> str:
+    if not category:
+        return "mask.safetensors"
+    name = re.sub(r"[^a-z0-9]+", "-", category.lower())[:40]
+    if name != category:
+        name += f"-{short_digest(category)}"
+    return f"mask-{name}.safetensors"
+
+
+def write_run(
+    folder: Path, data: Mapping[str, Any], responses: Iterable[Response], masks: Mapping[str, bytes]
+) -> None:
+    """`masks` holds each category's file. results.json comes after the files that it describes."""
+    text = json.dumps(data, indent=1, allow_nan=False) + "\n"
+    _set_aside(folder, text, [mask_file(category) for category in masks])
+    for category, content in masks.items():
+        write_file(folder / mask_file(category), content)
+    if responses:
+        with replacing(folder / RESPONSES) as file:
+            file.writelines(json.dumps(asdict(response)).encode() + b"\n" for response in responses)
+    write_file(folder / RESULTS, text)
+
+
+def _set_aside(folder: Path, results: str, masks: list[str]) -> None:
+    """Move another run's files to earlier/N, so that they are neither lost nor taken for this run's."""
+    names = [*masks, mask_file(""), PAGE, RESPONSES]
+    with suppress(OSError, ValueError, TypeError, KeyError):  # absent, with no masks, or not ours
+        earlier = (folder / RESULTS).read_text("utf-8")
+        if earlier == results:
+            return
+        names += [mask_file(mask["category"]) for mask in json.loads(earlier)["masks"]]
+    if found := [name for name in dict.fromkeys([*names, RESULTS]) if (folder / name).is_file()]:
+        aside = next(path for number in count(1) if not (path := folder / "earlier" / str(number)).exists())
+        aside.mkdir(parents=True)
+        for name in found:
+            (folder / name).rename(aside / name)
+
+
+@cache
+def _results_reader() -> TypeAdapter[AnyResults]:
+    return TypeAdapter(Annotated[AnyResults, Field(discriminator="kind")])
+
+
+def read_results(folder: PathLike) -> AnyResults:
+    path = Path(folder) / RESULTS
+    if not path.is_file():
+        raise StorageError(f"{folder} has no {RESULTS}: it is not a run folder, or its run has not finished")
+    try:
+        data = json.loads(path.read_bytes())
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if not isinstance(version, int):
+            raise ValueError("it has no format_version")
+        if version > FORMAT_VERSION:
+            raise StorageError(
+                f"{path} has format version {version}, and this icl-engine reads up to {FORMAT_VERSION}: upgrade it"
+            )
+        return _results_reader().validate_python(data)
+    except (OSError, ValueError, RecursionError) as error:
+        raise StorageError(f"cannot use {path}: {_cause(error)}") from error
+
+
+def read_responses(folder: PathLike, results: RunResults) -> list[Response]:
+    """`results` are the folder's, which say what responses it must hold."""
+    path, reader, responses = Path(folder) / RESPONSES, TypeAdapter(Response), []
+    try:
+        with path.open("rb") as file:
+            for line in file:
+                responses.append(reader.validate_python(json.loads(line)))
+    except OSError as error:
+        raise StorageError(f"cannot use {path}: {_cause(error)}") from error
+    except (ValueError, RecursionError) as error:
+        raise StorageError(f"cannot use {path}, line {len(responses) + 1}: {_cause(error)}") from error
+    indices = defaultdict(list)
+    for response in responses:
+        indices[response.condition, response.seed].append(response.index)
+    first, runs = results.rows[0], Counter(condition for condition, _ in indices)
+    if runs != Counter({row.condition: row.runs for row in results.rows}) or any(
+        each != list(range(first.n + first.missing)) for each in indices.values()
+    ):
+        raise StorageError(f"cannot use {path}: it does not hold the responses that {RESULTS} describes")
+    return responses
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors(include_input=False)[0]
+        return f"it is damaged at {'.'.join(map(str, first['loc'])) or 'the top'} ({first['msg']})"
+    return str(error.strerror) if isinstance(error, OSError) else f"it is damaged ({error})"

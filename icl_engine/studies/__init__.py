@@ -1,1 +1,0 @@
-"""The experiments, their run folders, and the workers and remote models that serve them."""

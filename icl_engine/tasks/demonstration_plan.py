@@ -1,0 +1,52 @@
+"""Which demonstrations each query gets. It is decided once, and prompts and label counts are read from it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from icl_engine.tasks.demonstrations import choose_demonstrations, redrawn, with_wrong_labels
+from icl_engine.tasks.prompts import Messages, as_turns, build_prompt
+from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.task import Example, Task
+
+
+@dataclass(frozen=True)
+class DemonstrationPlan:
+    task: Task
+    queries: Sequence[Example]
+    shown: Sequence[tuple[Example, ...]]  # for each query
+
+    @classmethod
+    def choose(
+        cls,
+        task: Task,
+        queries: Sequence[Example],
+        shots: int = 0,
+        seed: int = 0,
+        choice: str = "random",
+        retriever: Retriever | None = None,
+    ) -> Self:
+        return cls(task, queries, choose_demonstrations(task, queries, choice, shots, seed, retriever))
+
+    @property
+    def demonstrations(self) -> frozenset[Example]:
+        return frozenset(example for each in self.shown for example in each)
+
+    def redrawn(self, seed: int) -> Self:
+        return replace(self, shown=redrawn(self.queries, self.shown, seed))
+
+    def with_wrong_labels(self, seed: int) -> Self:
+        return replace(self, shown=with_wrong_labels(self.task, self.shown, seed))
+
+    def with_answers(self, rewrites: Mapping[str, str]) -> Self:
+        rewritten = {x: replace(x, answers=(rewrites[x.answers[0]],)) for x in self.demonstrations}
+        return replace(self, shown=[tuple(rewritten[x] for x in each) for each in self.shown])
+
+    def prompts(self, placement: str, detailed: bool = False) -> Iterator[Messages | str]:
+        for query, shown in zip(self.queries, self.shown, strict=True):
+            yield build_prompt(self.task, query, shown, placement, detailed)
+
+    def chats(self) -> list[Messages]:
+        """The prompts in the placement "turns"."""
+        pairs = zip(self.queries, self.shown, strict=True)
+        return [as_turns(self.task.instruction, query, shown) for query, shown in pairs]
