@@ -5,11 +5,12 @@ import inspect
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any, Final, ParamSpec, TypeVar, overload
 
 from icl_engine.arguments import check_choice, check_count, suggestion
 from icl_engine.errors import ArgumentError, KeywordError
 
+AUTO: Final = "auto"  # a count of rows that depends on the task
 Item = TypeVar("Item")
 Call = TypeVar("Call")
 Result = TypeVar("Result")
@@ -23,6 +24,7 @@ class Option:
     item: type = str  # of one value
     several: bool = False  # it takes a list, or one value for a list of one
     choices: Collection[str] = ()
+    own: type | None = None  # what a caller's own value is, where one may stand for a choice
     least: int = 1  # of a whole number
     rows: bool = False  # it counts rows: None, or `all` in a flag or a study, is all of them
     unset: str | None = None  # what happens by default, where the default's value does not say
@@ -44,6 +46,10 @@ class Option:
         """A list becomes a tuple with no repeats."""
         if given is None and (self.default is None or self.rows):
             return None
+        if self.rows and given == self.default == AUTO:
+            return given
+        if self.own and isinstance(given, self.own):
+            return given
         values = listed(given) if self.several else (given,)
         if not values:
             raise ArgumentError(f"{name} is empty")

@@ -3,7 +3,8 @@
 import os
 import signal
 
-from icl_engine.execution.cluster import Workers
+import icl_engine
+from icl_engine.execution.workers import Workers
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.llama import Llama
 
@@ -48,25 +49,25 @@ def drive(folder, fault=None):
         fault()
 
 
-def kill_one_mid_run():
+def kill_workers_mid_run():
+    """One's process is killed, and Ray restarts it. Later the other is gone for good."""
     import ray
 
-    start, wait, processes, rounds = Workers._start, Workers._wait, {}, []
+    send, sent = Workers._send, []
 
-    def start_both(workers):
-        start(workers)
-        processes.update({w: ray.get(w.__ray_call__.remote(lambda _: os.getpid())) for w in workers.hosts})
-        assert len(set(processes.values())) == 2
+    def send_and_kill(workers, job):
+        sent.append(share := send(workers, job))
+        while workers.opening:
+            workers._admit(60)
+        if len(sent) == 4:
+            process = ray.get(share.worker.__ray_call__.remote(lambda _: os.getpid()))
+            os.kill(process, signal.SIGKILL)
+        if len(sent) == 9:
+            assert len({each.worker for each in sent[4:]}) == len(workers.hosts) == 2
+            ray.kill(next(worker for worker in workers.hosts if worker != sent[3].worker))
+        return share
 
-    def kill_a_busy_one(workers):
-        assert len(workers.busy) <= 2
-        if len(workers.busy) == 2:
-            rounds.append(None)
-            if len(rounds) == 3:
-                os.kill(processes[next(reversed(workers.busy.values()))], signal.SIGKILL)
-        wait(workers)
-
-    Workers._start, Workers._wait = start_both, kill_a_busy_one
+    Workers._send = send_and_kill
 
 
 def kill_all():
@@ -84,6 +85,10 @@ def kill_all():
 
 def have_other_weights():
     Checkpoint.digest = "0" * 64
+
+
+def have_other_code():
+    icl_engine.__version__ = "9.9"
 
 
 def have_unlike_cpus():

@@ -5,6 +5,9 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import regex
+
+from icl_engine.analysis.words import spaced
 
 
 def rouge_l(response: str, references: Sequence[str]) -> float:
@@ -14,24 +17,29 @@ def rouge_l(response: str, references: Sequence[str]) -> float:
 
 def bleu_counts(response: str, references: Sequence[str]) -> tuple[float, ...]:
     """Matched and total unigrams and bigrams, then both lengths: what a corpus's BLEU-2 sums."""
-    score = _bleu().corpus_score([response], [[reference] for reference in references])
+    score = _bleu().corpus_score([spaced(response)], [[spaced(reference)] for reference in references])
     return (*score.counts, *score.totals, score.sys_len, score.ref_len)
 
 
 def bleu_2(counts: Sequence[float] | np.ndarray) -> float:
     """BLEU-2 from `bleu_counts`, or from their sum or mean over a corpus."""
     whole = [round(count * 1e12) for count in counts]  # sacrebleu wants integers, and only ratios matter
-    score = _bleu().compute_bleu(whole[:2], whole[2:4], *whole[4:], max_ngram_order=2)
+    score = _bleu().compute_bleu(whole[:2], whole[2:4], *whole[4:], effective_order=True, max_ngram_order=2)
     return min(1.0, float(score.score) / 100)
+
+
+class _Words:
+    """On ASCII this is rouge-score's own tokenizer, which drops every other letter."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return regex.findall(r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*", spaced(text).lower())
 
 
 @cache
 def _rouge() -> Any:
     from rouge_score.rouge_scorer import RougeScorer
-    from rouge_score.tokenizers import DefaultTokenizer
 
-    # Left to choose a tokenizer, the scorer logs that, which installs a handler on the root logger.
-    return RougeScorer(["rougeL"], tokenizer=DefaultTokenizer())
+    return RougeScorer(["rougeL"], tokenizer=_Words())
 
 
 @cache

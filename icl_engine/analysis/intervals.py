@@ -1,5 +1,6 @@
 """95% intervals over examples."""
 
+import math
 from collections.abc import Callable
 from statistics import NormalDist
 
@@ -39,6 +40,16 @@ def difference_interval(differences: ArrayLike, limit: float = 1.0) -> Interval:
     padded = np.append(np.asarray(differences, dtype=float), [1.0, -1.0])
     mean, half = float(padded.mean()), _Z * float(np.sqrt(padded.var() / len(padded)))
     return max(-limit, mean - half), min(limit, mean + half)
+
+
+def widened(value: float, limits: Interval, margin: float, least: float = -1.0) -> Interval:
+    """With the 95% margin of an independent source of doubt added in quadrature."""
+    if not margin:
+        return limits
+    low, high = limits
+    return max(least, value - math.hypot(value - low, margin)), min(
+        1.0, value + math.hypot(high - value, margin)
+    )
 
 
 def bootstrap_interval(counts: np.ndarray, metric: Callable[[np.ndarray], float]) -> Interval:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from icl_engine.analysis.reading import fold
+from icl_engine.analysis.words import fold, whole_words
 
 Pair = tuple[str, str | None]  # the label is None where it is not the task's
 LabelOf = Callable[[str], str | None]
@@ -104,7 +104,7 @@ def _item_pairs(item: str, sentence: str, label_of: LabelOf) -> list[tuple[str, 
 
 
 def _quotes(sentence: str, text: str) -> bool:
-    return re.search(rf"(?<!\w){re.escape(span_key(text))}(?!\w)", sentence) is not None
+    return (key := span_key(text)) in sentence and whole_words(re.escape(key)).search(sentence) is not None
 
 
 def _listed(text: str) -> list[str]:

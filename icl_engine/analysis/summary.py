@@ -16,10 +16,11 @@ from icl_engine.analysis.intervals import (
     interval,
     paired_interval,
 )
-from icl_engine.analysis.matching import contains_answer
+from icl_engine.analysis.mentions import contains_answer
 from icl_engine.analysis.protocols import ExampleLike, TaskLike
 from icl_engine.analysis.reading import CATEGORIES, ISIF, Category
 from icl_engine.analysis.spans import SPAN_CATEGORIES, span_changes
+from icl_engine.analysis.thinking import without_thinking
 from icl_engine.analysis.verdicts import METRICS, Verdict, verdict
 from icl_engine.errors import ArgumentError
 from icl_engine.records import Record
@@ -134,7 +135,11 @@ def summarise(
     if after:
         summary.update(_level(task, gather(after, list(after))))
     if after and task.kind == "open":
-        found = [contains_answer(run[i] or "", examples[i].answers) for run in runs for i in after]
+        found = [
+            contains_answer(without_thinking(run[i] or ""), examples[i].answers)
+            for run in runs
+            for i in after
+        ]
         summary["contains"] = sum(found) / len(found)
     if paired:
         summary.update(_change(task, gather(before, paired), gather(after, paired)))

@@ -10,6 +10,7 @@ from icl_engine.analysis.matching import exact_match
 from icl_engine.analysis.protocols import ExampleLike, TaskLike
 from icl_engine.analysis.reading import ISIF, Category
 from icl_engine.analysis.spans import count_pairs, f1
+from icl_engine.analysis.thinking import without_thinking
 
 
 class Verdict(NamedTuple):
@@ -19,6 +20,7 @@ class Verdict(NamedTuple):
 
 
 def verdict(task: TaskLike, example: ExampleLike, response: str, strict: bool) -> Verdict:
+    response = without_thinking(response)
     if task.kind == "labels":
         category, label = task.read(response, strict)
         return Verdict((category == ISIF and label in example.answers,), cast(Category, category), label)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from icl_engine.options import Option
+from icl_engine.options import AUTO, Option
 
 ALL_ROWS = sys.maxsize  # None would read as a flag that was not given
 
@@ -19,7 +19,9 @@ def comma_list(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return parse
 
 
-def row_count(text: str) -> int:
+def row_count(text: str) -> int | str:
+    if text == AUTO:
+        return text
     return ALL_ROWS if text == "all" else int(text)
 
 

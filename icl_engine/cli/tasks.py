@@ -54,6 +54,7 @@ def _listing() -> dict[str, Any]:
 def _overview(task: "Task", seed: int) -> dict[str, Any]:
     from icl_engine.tasks.demonstrations import choose_demonstrations
     from icl_engine.tasks.prompts import build_prompt
+    from icl_engine.tasks.task import unseen_in_test
 
     try:
         (demonstrations,) = choose_demonstrations(task, task.test[:1], "random", _PREVIEW_SHOTS, seed)
@@ -71,6 +72,7 @@ def _overview(task: "Task", seed: int) -> dict[str, Any]:
         "metric": task.metric,
         "train": len(task.train),
         "test": len(task.test),
+        "repeated_rows": len(task.train) - len(unseen_in_test(task)),
         "labels": {label: {"train": train[label], "test": test[label]} for label in task.labels},
         "prompt": build_prompt(task, task.test[0], demonstrations),
         "answers": list(task.test[0].answers),
@@ -84,6 +86,8 @@ def _show_listing(listing: dict[str, Any]) -> None:
 def _show_overview(overview: dict[str, Any]) -> None:
     counts = [[overview[key] for key in ("name", "kind", "metric", "train", "test")]]
     _print_table(["Task", "Kind", "Metric", "Train", "Test"], counts)
+    if overview["repeated_rows"]:
+        print(f"Training rows that repeat a test text, and are not trained on: {overview['repeated_rows']:,}")
     if overview["labels"]:
         _print_table(["Label", "Train", "Test"], [[x, *n.values()] for x, n in overview["labels"].items()])
     turns = [[message["role"], message["content"]] for message in overview["prompt"]]

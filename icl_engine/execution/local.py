@@ -11,39 +11,44 @@ from torch import Tensor
 
 from icl_engine.errors import PromptError
 from icl_engine.execution.backlog import Backlog
-from icl_engine.execution.cluster import Workers
+from icl_engine.execution.code import build_digest, code_version
 from icl_engine.execution.progress import Progress
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
+from icl_engine.execution.workers import Workers
 from icl_engine.model.backends import rounds_inputs
 from icl_engine.model.step import Indices
 from icl_engine.neurons.mask import Mask
+from icl_engine.neurons.responses import response_text
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.tree import MaskedPrompt
 
-# Raised when a correction changes what a job gives, so that no result from before it is reused.
-ARITHMETIC_VERSION = 1
 SAVE_SECONDS = 5  # between saves of a running sum, and at least ten times what a save takes
 
 
 def complete(
-    engine: Engine, paths: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], decoding: Decoding
+    engine: Engine, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], decoding: Decoding
 ) -> list[Any]:
-    completions = zip(paths, engine.complete(paths, gains, decoding), strict=True)
-    return [
-        [c.text, c.finish_reason, len(path.tokens), len(c.token_ids), c.token_ids] for path, c in completions
-    ]
+    """The fields of each `Answer`."""
+    answers = []
+    for prompt, made in zip(prompts, engine.complete(prompts, gains, decoding), strict=True):
+        text = response_text(engine, prompt.tokens, made.token_ids)
+        answers.append([text, made.finish_reason, len(prompt.tokens), len(made.token_ids), made.token_ids])
+    return answers
 
 
 class EngineSession(Runner):
+    takes_chats, is_paid = True, False
+    notes: Sequence[str] = ()
+
     def __init__(
         self, engine: Engine, store: Store, progress: Progress, workers: Workers | None = None
     ) -> None:
         super().__init__(engine)
         self.store, self.progress, self.workers, self.name = store, progress, workers, engine.name
-        self.folder, self.takes_chats = store.folder, True
+        self.folder, self._code = store.folder, (code_version(), build_digest())
         computing = workers or engine
         self.backend, self.dtype = computing.backend, computing.dtype
         self.on_gpu = self.on_gpu or self.backend == "cuda"
@@ -56,7 +61,7 @@ class EngineSession(Runner):
         return identity | {"rounds_inputs": self.workers.round_inputs() if self.workers else rounds_inputs()}
 
     def _key(self, *parts: Any) -> str:
-        return key_of(ARITHMETIC_VERSION, self.identity, *parts)
+        return key_of(self._code, self.identity, *parts)
 
     def stage(self, name: str, work: int) -> None:
         self.progress.stage(name, work)
@@ -72,7 +77,7 @@ class EngineSession(Runner):
             if needed:
                 self.store.update({key: next(results)})
             self.progress.advance(job.work)
-            yield self.store[key]
+            yield self.store.get(key)
 
     def fold(
         self, jobs: Sequence[Job], merge: Callable[[Any, Any], Any], finish: Callable[[Any], Any]
@@ -91,7 +96,7 @@ class EngineSession(Runner):
                     next_save = time.monotonic() + max(SAVE_SECONDS, 10 * (time.monotonic() - started))
             self.store.update({key: finish(state)})
         self.store.drop_partial(key)
-        return self.store[key]
+        return self.store.get(key)
 
     def _tokens(self, ask: Ask) -> Indices:
         engine = self.engine
@@ -100,6 +105,9 @@ class EngineSession(Runner):
             return engine.tokens_of(prompt)
         except PromptError as error:
             raise PromptError(f"{ask.name}: {error}") from error
+
+    def tokens_in(self, answer: str) -> int:
+        return self.engine.tokenizer.count(answer)
 
     def prompt_length(self, ask: Ask) -> int:
         return len(self._tokens(ask))
@@ -116,16 +124,12 @@ class EngineSession(Runner):
                     rows[ask.mask] = len(gains)
                     gains.append(self.engine.gains_of(ask.mask))
                     mask_keys.append(key_of(gains[-1]))
-                row, tokens, decoding = (
-                    rows[ask.mask],
-                    self._tokens(ask),
-                    effective(ask.decoding),
-                )
+                row, tokens, decoding = rows[ask.mask], self._tokens(ask), effective(ask.decoding)
                 keys.append(self._key(tokens, mask_keys[row], decoding))
                 if keys[-1] not in self.store:
                     backlog.add(keys[-1], decoding, MaskedPrompt(row, tokens))
             self._complete(backlog, gains, stage)
-        return [Answer(*self.store[key]) for key in keys]
+        return [Answer(*self.store.get(key)) for key in keys]
 
     def _complete(self, backlog: Backlog, gains: Sequence[Tensor | None], stage: str) -> None:
         most_rows, sent = 131072 if self.on_gpu else 12288, deque[tuple[list[str], int]]()

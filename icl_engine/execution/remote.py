@@ -3,15 +3,17 @@
 import json
 import math
 import os
+import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from icl_engine.arguments import check_count
 from icl_engine.errors import ArgumentError, MaskError, PromptError, RemoteError
+from icl_engine.execution.in_flight import as_they_arrive
+from icl_engine.execution.replies import Reply, read_reply
 from icl_engine.options import Option, check_options
 
 if TYPE_CHECKING:
@@ -20,21 +22,8 @@ if TYPE_CHECKING:
 APIS = ("chat", "completions")
 OPENAI_URL = "https://api.openai.com/v1"
 NEWER_LIMIT = "max_completion_tokens"
+_OWN_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens", NEWER_LIMIT)
 _FLAGS = "remote model, named by --model"
-
-
-@dataclass(frozen=True)
-class Reply:
-    """`text` is None where the server gave no answer, so that none is scored as a wrong one.
-
-    `finish_reason` is then "null_content", "refusal", "content_filter", or "length" if hidden reasoning
-    took every token. The counts are 0 where the server reports none.
-    """
-
-    text: str | None
-    finish_reason: str
-    prompt_tokens: int
-    completion_tokens: int
 
 
 @dataclass(eq=False, repr=False)
@@ -52,6 +41,13 @@ class RemoteModel:
     timeout: float = 120.0
     api_key_env: str = Option(
         "OPENAI_API_KEY", "the variable that holds the key", metavar="NAME", group=_FLAGS
+    ).field()
+    extra_body: Mapping[str, Any] | None = Option(
+        None,
+        'further fields of each request, such as {"reasoning_effort": "low"}; null leaves a field out',
+        dict,
+        metavar="JSON",
+        group=_FLAGS,
     ).field()
 
     def __post_init__(self) -> None:
@@ -72,7 +68,8 @@ class RemoteModel:
         if not valid:  # not quoted, since it may hold a password
             raise ArgumentError("api_base must be an http or https URL, such as http://localhost:8000/v1")
         self.api_base = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
-        self._length_field = "max_tokens"
+        self._extra = {} if self.extra_body is None else _checked_fields(self.extra_body)
+        self._length_field, self.refuses_greedy = "max_tokens", False
 
     def __repr__(self) -> str:
         return f"RemoteModel({self.name!r}, {self.api_base!r}, {self.api!r})"
@@ -80,7 +77,14 @@ class RemoteModel:
     @property
     def identity(self) -> dict[str, Any]:
         """What decides the responses. The URL is without its user, password and query."""
-        return {"backend": self.backend, "model": self.name, "api": self.api, "api_base": self.api_base}
+        identity = {"backend": self.backend, "model": self.name, "api": self.api, "api_base": self.api_base}
+        return identity | {"extra_body": self._extra} if self._extra else identity
+
+    @property
+    def sampling_note(self) -> str:
+        return (
+            f"{self.name} refuses a temperature of 0, so it sampled at its own: its responses are not greedy."
+        )
 
     def generate(
         self,
@@ -101,12 +105,16 @@ class RemoteModel:
         from icl_engine.runtime.sampling import Decoding
 
         replies = dict(self.stream(prompts, Decoding(max_new_tokens, temperature, top_k, top_p, seed)))
+        if self.refuses_greedy and not temperature:
+            warnings.warn(self.sampling_note, stacklevel=2)
         return [replies[index] for index in range(len(replies))]
 
-    def stream(self, prompts: Sequence[Any], decoding: "Decoding") -> Iterator[tuple[int, Reply]]:
+    def stream(
+        self, prompts: Sequence[Any], decoding: "Decoding", names: Sequence[str] = ()
+    ) -> Iterator[tuple[int, Reply]]:
         """Each prompt's index and reply, as they arrive. Every prompt is checked before the first is sent.
 
-        After a failure or Ctrl-C nothing more is sent, and the replies in flight come before the exception.
+        `names` are what an error calls the prompts.
         """
         if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
             raise PromptError("prompts must be a list; put a single prompt in one")
@@ -115,9 +123,13 @@ class RemoteModel:
         if not inputs:
             return
         with self._client() as client:
-            yield from _as_they_arrive(
-                lambda index: self._ask(client, inputs[index], decoding), len(inputs), self.concurrency
-            )
+
+            def ask(index: int) -> Reply:
+                return self._ask(
+                    client, inputs[index], decoding, names[index] if names else f"prompt {index}"
+                )
+
+            yield from as_they_arrive(ask, len(inputs), self.concurrency)
 
     def _input(self, index: int, prompt: Any) -> dict[str, Any]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -164,27 +176,39 @@ class RemoteModel:
             timeout=self.timeout,
         )
 
-    def _ask(self, client: Any, given: dict[str, Any], decoding: "Decoding") -> Reply:
+    def _ask(
+        self, client: Any, given: dict[str, Any], decoding: "Decoding", name: str, may_sample: bool = False
+    ) -> Reply:
+        """With `may_sample`, a temperature of 0 is left out."""
         from openai import BadRequestError
 
-        length_field = self._length_field
+        fields = _sampling(given, decoding) | {self._length_field: decoding.max_new_tokens}
+        if (may_sample or self.refuses_greedy) and not decoding.temperature:
+            del fields["temperature"]
+        fields = {field: value for field, value in (fields | self._extra).items() if value is not None}
         create = client.chat.completions.create if self.api == "chat" else client.completions.create
-        request = given | _sampling(given, decoding) | {length_field: decoding.max_new_tokens}
         try:
-            return _reply(create(model=self.name, **request), self.api)
+            reply = read_reply(create(model=self.name, **given, extra_body=fields), self.api)
         except Exception as error:  # the client's own, or a body that is not the API's
             if isinstance(error, BadRequestError):
                 if error.code == "content_filter":  # Azure's answer to a filtered prompt
                     return Reply(None, "content_filter", 0, 0)
                 # Some servers ignore the newer name in silence, whereas those that want it say so.
-                if self.api == "chat" and length_field != NEWER_LIMIT and NEWER_LIMIT in str(error):
+                if self.api == "chat" and NEWER_LIMIT not in fields and NEWER_LIMIT in str(error):
                     self._length_field = NEWER_LIMIT
-                    return self._ask(client, given, decoding)
+                    return self._ask(client, given, decoding, name, may_sample)
+                is_greedy = fields.get("temperature") == 0 and "temperature" not in self._extra
+                if is_greedy and "temperature" in str(error).lower():
+                    return self._ask(client, given, decoding, name, may_sample=True)
             cause = f"{error} ({error.__cause__})" if str(error.__cause__ or "") else str(error)
-            hint = f"; check {self.api_key_env}" if getattr(error, "status_code", None) == 401 else ""
-            message = f"{type(error).__name__}: {self._without_secrets(cause)[:1000]}{hint}"
+            cause = " ".join(self._without_secrets(cause).split())
+            message = f"{type(error).__name__}: {cause[:1000]}{_hint(error, self.api_key_env)}"
+        else:
+            if may_sample:  # only now is it known that the temperature was the cause
+                self.refuses_greedy = True
+            return reply
         # Raised out here, so that it has no link to the first error, which may quote a secret.
-        raise RemoteError(f"{self.name} at {self.api_base} did not answer: {message}")
+        raise RemoteError(f"{self.name} at {self.api_base} did not answer {name}: {message}")
 
     def _without_secrets(self, text: str) -> str:
         url = self._url
@@ -202,51 +226,26 @@ def _sampling(given: dict[str, Any], decoding: "Decoding") -> dict[str, Any]:
         seed = zlib.crc32(json.dumps([int(decoding.seed), given], sort_keys=True).encode()) >> 1
         settings |= {"top_p": decoding.top_p, "seed": seed}
     if decoding.top_k:
-        settings["extra_body"] = {"top_k": decoding.top_k}
+        settings["top_k"] = decoding.top_k
     return settings
 
 
-def _reply(response: Any, api: str) -> Reply:
-    if not getattr(response, "choices", None):
-        raise ValueError(f"the response holds no choices: {response}")
-    choice = response.choices[0]
-    reason, message = choice.finish_reason or "stop", getattr(choice, "message", None)
-    text = getattr(message, "content", None) if api == "chat" else choice.text
-    if reason == "error" or not isinstance(text, str | None):
-        raise ValueError(f"the response holds an error, or content that is no text: {choice}")
-    if getattr(message, "refusal", None):
-        text, reason = None, "refusal"
-    elif reason in ("content_filter", "refusal") or (reason == "length" and not text):
-        text = None
-    elif text is None:
-        reason = "null_content"
-    used = (getattr(response.usage, name, None) or 0 for name in ("prompt_tokens", "completion_tokens"))
-    return Reply(text, reason, *used)
-
-
-def _as_they_arrive(ask: Callable[[int], Reply], count: int, concurrency: int) -> Iterator[tuple[int, Reply]]:
-    pool, sent = ThreadPoolExecutor(concurrency), 0
-    in_flight: dict[Future[Reply], int] = {}
-    failure: BaseException | None = None
+def _checked_fields(given: Any) -> dict[str, Any]:
     try:
-        while in_flight or (sent < count and not failure):
-            try:
-                # What has arrived goes first: one of them may be a failure.
-                if not failure and not any(future.done() for future in in_flight):
-                    while sent < count and len(in_flight) < concurrency:
-                        in_flight[pool.submit(ask, sent)] = sent
-                        sent += 1
-                for future in wait(in_flight, return_when=FIRST_COMPLETED).done:
-                    index = in_flight.pop(future)
-                    if error := future.exception():
-                        failure = failure or error
-                    else:
-                        yield index, future.result()
-            except KeyboardInterrupt as interrupt:
-                if isinstance(failure, KeyboardInterrupt):  # the second does not wait
-                    raise
-                failure = interrupt
-    finally:
-        pool.shutdown(wait=False)
-    if failure:
-        raise failure
+        fields = json.loads(json.dumps(dict(given.items()), allow_nan=False))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"extra_body must be a JSON object of request fields, not {given!r:.80}"
+        ) from error
+    if ours := [name for name in fields if name in _OWN_FIELDS]:
+        raise ArgumentError(f"extra_body cannot hold {ours[0]}: the engine sets that field itself")
+    return fields
+
+
+def _hint(error: Exception, key_name: str) -> str:
+    if getattr(error, "status_code", None) == 401:
+        return f"; check {key_name}"
+    if delay := getattr(getattr(error, "response", None), "headers", {}).get("retry-after"):
+        wait = f"{delay} seconds" if delay.replace(".", "", 1).isdigit() else f"until {delay}"
+        return f"; the server asks to wait {wait:.60} (Retry-After), and after that a run goes on where it stopped"
+    return ""

@@ -1,39 +1,81 @@
 """The session of a remote model. Its responses are paid for, so their keys never change between releases."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
+from dataclasses import astuple, replace
+from typing import cast
 
 from icl_engine.execution.backlog import Backlog
 from icl_engine.execution.progress import Progress
 from icl_engine.execution.remote import RemoteModel
+from icl_engine.execution.replies import token_count
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
+from icl_engine.runtime.sampling import Decoding
 
 CHARACTERS_A_TOKEN = 4  # stands in for the model's tokenizer
 
 
 class RemoteSession:
+    is_paid = True
+
     def __init__(self, model: RemoteModel, store: Store, progress: Progress) -> None:
         self.model, self.store, self.progress = model, store, progress
         self.name, self.backend, self.identity = model.name, model.backend, model.identity
         self.folder, self.takes_chats = store.folder, model.api == "chat"
+        self._sampled_key = key_of(self.identity, "refuses a temperature of 0")
+        self._asked_greedily = False
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return [self.model.sampling_note] if self._asked_greedily and self._sampled_key in self.store else []
+
+    def tokens_in(self, answer: str) -> int:
+        return len(answer.encode(errors="replace"))  # no token is shorter than a byte
 
     def prompt_length(self, ask: Ask) -> int:
         texts = [ask.prompt] if isinstance(ask.prompt, str) else [turn["content"] for turn in ask.prompt]
         return -(-sum(map(len, texts)) // CHARACTERS_A_TOKEN)
 
+    def _key(self, ask: Ask, decoding: Decoding) -> str:
+        return key_of(self.identity, ask.prompt, effective(decoding))
+
+    def _stored(self, key: str) -> Answer | None:
+        match self.store.get(key):
+            case [str() | None as text, str(reason), prompt_tokens, completion_tokens]:
+                return Answer(text, reason, token_count(prompt_tokens), token_count(completion_tokens))
+        return None
+
+    def _paid_for(self, ask: Ask) -> str | None:
+        """The key of a stored response that serves. A request that gave no text is asked again."""
+        key = self._key(ask, ask.decoding)
+        if (stored := self._stored(key)) and stored.text is not None:
+            return key
+        if ask.usual_limit is None:
+            return None
+        # One under the task's usual limit is as good, unless it was cut before it could hold any answer.
+        key = self._key(ask, replace(ask.decoding, max_new_tokens=ask.usual_limit))
+        if not (stored := self._stored(key)) or stored.text is None:
+            return None
+        return (
+            key if not stored.is_cut or self.tokens_in(stored.text) >= ask.decoding.max_new_tokens else None
+        )
+
     def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
         keys: list[str] = []
         with closing(Backlog()) as backlog:
             for ask in asks:
-                keys.append(key_of(self.identity, ask.prompt, effective(ask.decoding)))
-                # A request that gave no text is asked again by the next run.
-                if keys[-1] not in self.store or self.store[keys[-1]][0] is None:
-                    backlog.add(keys[-1], effective(ask.decoding), ask.prompt)
+                self._asked_greedily |= not ask.decoding.temperature
+                if not (key := self._paid_for(ask)):
+                    key = self._key(ask, ask.decoding)
+                    backlog.add(key, effective(ask.decoding), [ask.name, ask.prompt])
+                keys.append(key)
             self.progress.stage(stage, len(backlog))
-            for decoding, names, prompts in backlog.requests():
-                for index, reply in self.model.stream(prompts, decoding):
-                    self.store.update({names[index]: list(vars(reply).values())})
+            for decoding, waiting, named_prompts in backlog.requests():
+                names, prompts = zip(*named_prompts, strict=True)
+                for index, reply in self.model.stream(prompts, decoding, names):
+                    sampled = {self._sampled_key: True} if self.model.refuses_greedy else {}
+                    self.store.update({waiting[index]: astuple(reply), **sampled}, checked=False)
                     self.progress.advance(1)
         self.progress.finish()
-        return [Answer(*self.store[key]) for key in keys]
+        return [cast(Answer, self._stored(key)) for key in keys]

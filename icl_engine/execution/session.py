@@ -15,6 +15,7 @@ class Ask:
     prompt: str | list[dict[str, str]]  # a string is all data: no control token is read in it
     decoding: Decoding
     mask: Mask | None = None
+    usual_limit: int | None = None  # the task's, where `decoding` has a higher one to fit long answers
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,11 @@ class Answer:
     prompt_tokens: int
     completion_tokens: int
     token_ids: Sequence[int] = ()
+    went_on: bool = False  # to a further example, which is left out of `text`
+
+    @property
+    def is_cut(self) -> bool:
+        return self.finish_reason == "length" and not self.went_on
 
 
 class Session(Protocol):
@@ -33,10 +39,18 @@ class Session(Protocol):
     backend: str
     folder: Path | None  # of the run
     takes_chats: bool
+    is_paid: bool
 
     @property
     def identity(self) -> Mapping[str, Any]:
         """What decides the model's responses, besides an ask."""
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What a reader of its answers has to know."""
+
+    def tokens_in(self, answer: str) -> int:
+        """An upper bound where the tokenizer is out of reach."""
 
     def prompt_length(self, ask: Ask) -> int:
         """In tokens; an estimate where the tokenizer is out of reach. A prompt known to be too long is refused."""

@@ -5,8 +5,10 @@ import hashlib
 import json
 import re
 import sqlite3
+import warnings
+import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,14 @@ import numpy as np
 import safetensors.torch
 import torch
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError
 
 from icl_engine.errors import StorageError
 from icl_engine.files import PathLike, write_file
 
 FORMAT_VERSION = 1
-_LEFT_BY_A_KILL = re.compile(r"\..+\.(jsonl?|html|yaml|safetensors)\.\d+\.partial")  # see files.replacing
+_LEFT_BY_A_KILL = re.compile(r"\..+\.(jsonl?|html|yaml|safetensors)\.\d+\.partial")  # see write_files
+_DAMAGED = "some stored work in the run folder is damaged, and is done again"
 
 
 def key_of(*parts: Any) -> str:
@@ -48,18 +52,33 @@ class Store:
     def __init__(self, database: sqlite3.Connection, folder: Path | None) -> None:
         self.database, self.folder = database, folder
 
+    def get(self, key: str) -> Any:
+        """None for a value that is absent or damaged, which its owner then makes again."""
+        found = self.database.execute(
+            "SELECT CAST(value AS BLOB), typeof(value), crc FROM results LEFT JOIN checksums USING (key) WHERE key = ?",
+            (key,),
+        ).fetchone()
+        if found is None:
+            return None
+        content, kind, checksum = found
+        if checksum in (None, zlib.crc32(content)):
+            with suppress(ValueError, SafetensorError):
+                return json.loads(content) if kind == "text" else safetensors.torch.load(content)
+        warnings.warn(_DAMAGED, stacklevel=1)
+        return None
+
     def __contains__(self, key: str) -> bool:
-        return self.database.execute("SELECT 1 FROM results WHERE key = ?", (key,)).fetchone() is not None
+        return self.get(key) is not None
 
-    def __getitem__(self, key: str) -> Any:
-        (value,) = self.database.execute("SELECT value FROM results WHERE key = ?", (key,)).fetchone()
-        return json.loads(value) if isinstance(value, str) else safetensors.torch.load(value)
-
-    def update(self, values: Mapping[str, Any]) -> None:
-        """Store all of them or none."""
+    def update(self, values: Mapping[str, Any], checked: bool = True) -> None:
+        """Store all of them or none. A `checked` value counts as damaged once a single bit of it changes."""
         with self.database:
-            rows = [(key, _encode(value)) for key, value in values.items()]
-            self.database.executemany("INSERT OR REPLACE INTO results VALUES (?, ?)", rows)
+            for key, value in values.items():
+                content = _encode(value)
+                self.database.execute("INSERT OR REPLACE INTO results VALUES (?, ?)", (key, content))
+                if checked:
+                    checksum = zlib.crc32(content.encode() if isinstance(content, str) else content)
+                    self.database.execute("INSERT OR REPLACE INTO checksums VALUES (?, ?)", (key, checksum))
 
     # A running sum can be gigabytes, so it is a file of its own, kept only until the sum is done.
 
@@ -67,8 +86,13 @@ class Store:
         return self.folder and self.folder / f"partial-{key[:32]}.safetensors"
 
     def read_partial(self, key: str) -> dict[str, torch.Tensor] | None:
-        path = self._partial(key)
-        return safetensors.torch.load(path.read_bytes()) if path and path.is_file() else None
+        if not (path := self._partial(key)) or not path.is_file():
+            return None
+        try:
+            return safetensors.torch.load(path.read_bytes())
+        except SafetensorError:
+            warnings.warn(_DAMAGED, stacklevel=1)
+            return None
 
     def write_partial(self, key: str, tensors: dict[str, torch.Tensor]) -> None:
         if path := self._partial(key):
@@ -110,6 +134,9 @@ def open_store(out: PathLike | None) -> Iterator[Store]:
             if version > FORMAT_VERSION:
                 raise StorageError(f"{path} has format version {version}; upgrade icl-engine")
             database.execute("CREATE TABLE IF NOT EXISTS results (key TEXT PRIMARY KEY, value BLOB NOT NULL)")
+            database.execute(
+                "CREATE TABLE IF NOT EXISTS checksums (key TEXT PRIMARY KEY, crc INTEGER NOT NULL)"
+            )
             database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
             yield Store(database, folder)
         except sqlite3.Error as error:

@@ -3,16 +3,17 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from icl_engine.analysis.control import gain_over_control
 from icl_engine.analysis.intervals import Interval
-from icl_engine.analysis.summary import Summary, summarise
+from icl_engine.analysis.summary import Runs
 from icl_engine.experiments.amplification import Amplification
 from icl_engine.experiments.results import Results
 from icl_engine.experiments.study_file import Paper
-from icl_engine.results.run import AMPLIFY_ROWS, DecomposeResults
+from icl_engine.results.run import AmplifyResults, AmplifyRow, DecomposeResults
 from icl_engine.results.study import (
     AmplifyMean,
     AmplifyTaskRow,
@@ -48,21 +49,31 @@ class _Condition:
         return f"{name} control" if self.row == "random" else name
 
 
+class _Answered(NamedTuple):
+    row: AmplifyRow
+    draws: Runs  # one, but for the control
+
+
 def amplify_rows(model: str, finished: Iterable[tuple[Amplification, Results]]) -> list[AmplifyTaskRow]:
     """Of one model and task."""
-    responses: dict[_Condition, dict[int, list[str | None]]] = defaultdict(dict)  # by seed
+    by_seed: dict[_Condition, dict[int, _Answered]] = defaultdict(dict)
     for run, results in finished:
-        for row in AMPLIFY_ROWS:
-            said = [each.response for each in results.response_records if each.condition == row]
-            responses[_Condition.of(run, row)][run.options.seed] = said
+        assert isinstance(results.record, AmplifyResults)
+        for row in results.record.rows:
+            said = [each.response for each in results.response_records if each.condition == row.condition]
+            draws = [said[start : start + len(run.test)] for start in range(0, len(said), len(run.test))]
+            by_seed[_Condition.of(run, row.condition)][run.options.seed] = _Answered(row, draws)
 
-    def summary(condition: _Condition, baseline: _Condition) -> Summary:
-        after, before = (list(responses[each].values()) for each in (condition, baseline))
-        return summarise(run.task, run.test, after, before, strict=True)
+    def responses(condition: _Condition) -> Runs:
+        return [draw for answered in by_seed[condition].values() for draw in answered.draws]
 
     rows = []
-    for condition, by_seed in responses.items():
-        control = _Condition("random", condition.method, condition.shots)
+    for condition, seeds in by_seed.items():
+        summary = run.summary(condition.row, responses(condition), responses(_Condition.of(run, "zero-shot")))
+        versus_random = None
+        if condition.row == "amplified":
+            control = replace(condition, row="random")
+            versus_random = gain_over_control(run.task, run.test, responses(condition), responses(control))
         rows.append(
             AmplifyTaskRow(
                 model=model,
@@ -73,9 +84,11 @@ def amplify_rows(model: str, finished: Iterable[tuple[Amplification, Results]]) 
                 row=condition.row,
                 method=condition.method,
                 shots=condition.shots,
-                seeds=list(by_seed),
-                **dict(summary(condition, _Condition.of(run, "zero-shot"))),
-                versus_random=summary(condition, control).as_gain() if condition.row == "amplified" else None,
+                seeds=list(seeds),
+                **dict(summary),
+                cut=sum(each.row.cut or 0 for each in seeds.values()),
+                unfinished_thinking=sum(each.row.unfinished_thinking or 0 for each in seeds.values()),
+                versus_random=versus_random,
                 gap_closed=None,
             )
         )

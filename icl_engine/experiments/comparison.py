@@ -14,21 +14,32 @@ from icl_engine.execution.opening import Model, open_session
 from icl_engine.execution.remote import RemoteModel
 from icl_engine.execution.session import Answer, Ask, Session
 from icl_engine.execution.store import open_store
+from icl_engine.experiments import notes
 from icl_engine.experiments.conditions import ZERO_SHOT, Condition, conditions_of, seeds_of
 from icl_engine.experiments.options import CompareOptions
-from icl_engine.experiments.recording import asked_as, config_of, response_records, task_record, usage_of
+from icl_engine.experiments.placement import try_placements
+from icl_engine.experiments.recording import (
+    asked_as,
+    config_of,
+    endings_of,
+    response_records,
+    task_record,
+    texts_of,
+    usage_of,
+)
 from icl_engine.experiments.results import Results
 from icl_engine.experiments.rewrites import Rewrites, read_rewrites, rewrite
+from icl_engine.experiments.token_limit import TokenLimit, token_limit
 from icl_engine.files import PathLike
 from icl_engine.options import called_with, listed, values_of
-from icl_engine.results.run import DecomposeResults, DecomposeRow, Response, stamp
+from icl_engine.results.run import DecomposeResults, DecomposeRow, PlacementTrial, Response, stamp
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.prompts import cut_continuation
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take
-from icl_engine.tasks.task import Task
+from icl_engine.tasks.task import Task, unseen_in_test
 
 Answers = Mapping[Condition, Sequence[Sequence[Answer]]]  # [seeds][examples]
 
@@ -79,6 +90,7 @@ class Comparison:
         self.rewrites_file = Path(options.rewrites).expanduser() if options.rewrites else None
         read_rewrites(self.rewrites_file)
         self.test = take(task.test, options.test, options.seed)
+        self.repeated_rows = len(self.task.train) - len(unseen_in_test(self.task))
         self.retriever = retriever or Retriever(options.encoder)
         self._plans: dict[tuple[str, int, int], DemonstrationPlan] = {}  # by choice, shots and seed
         self.conditions = conditions_of(options)
@@ -87,6 +99,12 @@ class Comparison:
         for condition in conditions:
             plan = self._plan(condition, options.each_seed[0], retrieve=False)
             next(plan.prompts("turns", condition.lists_labels))
+        self.notes = notes.warned(notes.repeated_test_rows(self.test))
+        if any(condition.shots for condition in conditions):
+            self.notes += notes.warned(
+                notes.repeated_rows(self.repeated_rows, "No query is shown a copy of its own text."),
+                notes.missing_labels(task, self.task.train, task.train, self.test),
+            )
 
     def _plan(self, condition: Condition, seed: int, retrieve: bool = True) -> DemonstrationPlan:
         choice = condition.demos or "random"
@@ -99,24 +117,40 @@ class Comparison:
         return plan.with_wrong_labels(seed) if condition.setting == "wrong-labels" else plan
 
     def placement(self, session: Session) -> str:
+        """Before any trial."""
         placement = self.options.placement or ("system" if session.takes_chats else "plain")
         if not session.takes_chats and placement != "plain":
             raise ArgumentError(f"a completions API takes the placement plain, not {placement}")
         return placement
 
-    def asks(self, placement: str, rewrites: Rewrites | None = None, retrieve: bool = True) -> Iterator[Ask]:
+    def _placement_trial(self, session: Session, limit: TokenLimit) -> PlacementTrial | None:
+        options = self.options
+        if options.placement or session.is_paid:
+            return None
+        # So that a prompt too long stops the run before any work.
+        session.prompt_length(max(self.asks("system", limit), key=lambda x: len(str(x.prompt))))
+        return try_placements(
+            session, self.task, self.conditions, options.seed, self.retriever, options.max_new_tokens
+        )
+
+    def token_limit(self, session: Session) -> TokenLimit:
+        return token_limit(session, self.task, self.test, self.options.max_new_tokens)
+
+    def asks(
+        self, placement: str, limit: TokenLimit, rewrites: Rewrites | None = None, retrieve: bool = True
+    ) -> Iterator[Ask]:
         """Every run's, one after another. Without `retrieve`, random demonstrations stand in, for counting."""
         options = self.options
-        limit = options.max_new_tokens or self.task.max_new_tokens
         for condition, seed in self.runs:
-            decoding = Decoding(limit, options.temperature, options.top_k, options.top_p, seed)
+            decoding = Decoding(limit.tokens, options.temperature, options.top_k, options.top_p, seed)
             plan = self._plan(condition, seed, retrieve)
             if rewrites and condition.style != ORIGINAL:
                 plan = plan.with_answers(
                     {x: new for (style, x), new in rewrites.items() if style == condition.style}
                 )
             for index, prompt in enumerate(plan.prompts(placement, condition.lists_labels)):
-                yield Ask(f"{asked_as('test', index, self.test[index])}, {condition.name}", prompt, decoding)
+                name = f"{asked_as('test', index, self.test[index])}, {condition.name}"
+                yield Ask(name, prompt, decoding, usual_limit=limit.usual)
 
     def rewrites(self, session: Session) -> Rewrites:
         """A file that the user names serves whoever wrote it. The run folder's serves its writer alone."""
@@ -135,10 +169,13 @@ class Comparison:
         return rewrite(session, wanted, path, self.task.max_new_tokens)
 
     def run(self, session: Session, rewrites: Rewrites | None = None) -> Results:
-        task, placement = self.task, self.placement(session)
-        flat = session.answer(self.asks(placement, rewrites or self.rewrites(session)), "Answering")
+        task, limit = self.task, self.token_limit(session)
+        said = self.notes + notes.warned(limit.note)
+        trial = self._placement_trial(session, limit)
+        placement = "turns" if trial and trial.is_clear else self.placement(session)
+        flat = session.answer(self.asks(placement, limit, rewrites or self.rewrites(session)), "Answering")
         if placement == "plain":
-            flat = [replace(a, text=cut_continuation(task, a.text)) if a.text else a for a in flat]
+            flat = [_without_continuation(task, answer) for answer in flat]
         answers: dict[Condition, list[list[Answer]]] = {}
         responses: list[Response] = []
         remaining = iter(flat)
@@ -146,15 +183,15 @@ class Comparison:
             answers.setdefault(condition, []).append(run := list(islice(remaining, len(self.test))))
             responses += response_records(task, condition.name, seed, self.test, run, strict=False)
         rows = {condition: self._row(condition, answers) for condition in answers}
-        notes = []
-        if any(condition.uses_gold_label for condition in answers):
-            notes.append(
-                "The homo and hetero choices read each query's gold label: they are probes, not methods."
-            )
-        if missing := sum(answer.text is None for answer in flat):
-            notes.append(
-                f"{missing} responses had no text. Their examples are left out, not counted as wrong."
-            )
+        few_shot = [condition.name for condition in answers if condition.shots]
+        advice = (
+            f"The model may not follow demonstrations in the placement {placement}: try another --placement."
+        )
+        said += notes.warned(
+            notes.few_labels_given(task, responses, few_shot, advice),
+            notes.unfinished_thinking(rows.values()),
+            *session.notes,
+        )
         record = DecomposeResults(
             **stamp(),
             kind="decompose",
@@ -165,18 +202,46 @@ class Comparison:
             baseline=rows[ZERO_SHOT],
             results=[rows[condition] for condition in self.conditions],
             majority=majority_rate([x.answers for x in self.test]) if task.kind == "labels" else None,
+            max_new_tokens=limit.tokens,
+            repeated_rows=self.repeated_rows,
+            placement_trial=trial,
             usage=usage_of(flat),
-            notes=notes,
+            notes=_reading_notes(self.conditions, flat) + said,
         )
         return Results(record, responses)
 
     def _row(self, condition: Condition, answers: Answers) -> DecomposeRow:
-        runs, baseline = ([[a.text for a in run] for run in answers[c]] for c in (condition, ZERO_SHOT))
+        every = [answer for run in answers[condition] for answer in run]
         return DecomposeRow(
             condition=condition.name,
             **asdict(condition),
             seeds=list(seeds_of(condition, self.options)),
             uses_gold_label=condition.uses_gold_label,
-            **dict(summarise(self.task, self.test, runs, baseline)),
-            **dict(usage_of([answer for run in answers[condition] for answer in run])),
+            **dict(
+                summarise(self.task, self.test, texts_of(answers[condition]), texts_of(answers[ZERO_SHOT]))
+            ),
+            **dict(usage_of(every)),
+            **endings_of(every),
         )
+
+
+def _without_continuation(task: Task, answer: Answer) -> Answer:
+    if not answer.text:
+        return answer
+    text = cut_continuation(task, answer.text, answer.is_cut)
+    return replace(answer, text=text, went_on=text != answer.text.rstrip())
+
+
+def _reading_notes(conditions: Sequence[Condition], answers: Sequence[Answer]) -> list[str]:
+    found = []
+    if any(condition.uses_gold_label for condition in conditions):
+        found.append(
+            "The homo and hetero choices read each query's gold label: they are probes, not methods."
+        )
+    if missing := [answer for answer in answers if answer.text is None]:
+        found.append(
+            f"{len(missing)} responses had no text. Their examples are left out, not counted as wrong."
+        )
+    if any(answer.is_cut for answer in missing):
+        found.append("Hidden reasoning took every token of some responses. Raise --max-new-tokens.")
+    return found

@@ -9,7 +9,7 @@ from icl_engine.experiments.recording import asked_as
 from icl_engine.experiments.training import Training
 from icl_engine.methods import METHODS, Axes
 from icl_engine.neurons.grid import search_grid
-from icl_engine.neurons.mask import Mask
+from icl_engine.neurons.mask import Mask, ranks, tie_at_cut, top_gains
 from icl_engine.neurons.scores import Scoring, score
 from icl_engine.neurons.targets import Target, answer_targets, continuation_target
 from icl_engine.neurons.tuning import tune
@@ -27,6 +27,7 @@ class Found:
     mask: Mask | None  # None where no cell scored above 0
     grid: GridRecord | None = None
     tuning: TuningRecord | None = None
+    note: str | None = None
 
 
 def find_mask(session: EngineSession, training: Training, others: Groups | None = None) -> Found:
@@ -42,19 +43,24 @@ def _searched(session: EngineSession, training: Training, axes: Axes, others: Gr
     chats = training.few_shot.chats() if training.reads_few_shot else zero_shot
     scoring = Scoring(chats, training.answers, options.statistic, options.weight, others, options.seed)
     scores, search = score(session, training.method, scoring), options.search or "exact"
+    ranked = ranks(scores, options.each_layer)
     grid = search_grid(
-        session, zero_shot, training.answers, scores, *axes, search, training.task.max_new_tokens
+        session, zero_shot, training.answers, ranked, *axes, search, training.token_limit(session)
     )
     cells = [CellRecord(p=cell.p, alpha=cell.alpha, accuracy=cell.accuracy) for cell in grid.cells]
+    record = GridRecord(search=search, loss_bound=grid.loss_bound, trials=grid.trials, cells=cells)
+    if not grid.best:
+        return Found(None, record)
+    p, alpha, _ = grid.best
     return Found(
-        Mask.top(scores, grid.best.p, grid.best.alpha) if grid.best else None,
-        grid=GridRecord(search=search, loss_bound=grid.loss_bound, trials=grid.trials, cells=cells),
+        Mask(top_gains(ranked, p, alpha), p=p, alpha=alpha), record, note=tie_at_cut(scores, ranked, p)
     )
 
 
 def tuned(session: EngineSession, training: Training) -> Found:
     targets = answer_targets(session.engine, training.zero_shot.chats(), training.answers)
-    return _tuned_on(session, targets, training.options.seed)
+    labels = [answers[0] for answers in training.answers] if training.task.kind == "labels" else []
+    return _tuned_on(session, targets, training.options.seed, labels)
 
 
 def distilled(session: EngineSession, training: Training) -> Found:
@@ -62,8 +68,9 @@ def distilled(session: EngineSession, training: Training) -> Found:
     engine, task, shown = session.engine, training.task, training.demonstrations
     unlabelled = [row for row in training.rows if row.text not in {example.text for example in shown}]
     few_shot = DemonstrationPlan(task, unlabelled, [shown] * len(unlabelled))
+    decoding = Decoding(training.token_limit(session))
     asks = [
-        Ask(asked_as("training", index, row), chat, Decoding(task.max_new_tokens))
+        Ask(asked_as("training", index, row), chat, decoding)
         for index, (row, chat) in enumerate(zip(unlabelled, few_shot.chats(), strict=True))
     ]
     taught = session.answer(asks, "Predicting with demonstrations")
@@ -77,8 +84,8 @@ def distilled(session: EngineSession, training: Training) -> Found:
     return _tuned_on(session, targets, training.options.seed)
 
 
-def _tuned_on(session: EngineSession, targets: list[Target], seed: int) -> Found:
-    tuning = tune(session, targets, seed)
+def _tuned_on(session: EngineSession, targets: list[Target], seed: int, labels: Sequence[str] = ()) -> Found:
+    tuning = tune(session, targets, seed, labels)
     return Found(
         Mask(tuning.gains), tuning=TuningRecord(steps=tuning.steps, held_out_losses=tuning.held_out_losses)
     )
@@ -88,5 +95,5 @@ def random_fixed(session: EngineSession, training: Training) -> Found:
     return Found(fixed_random_mask(session, training.options.seed))
 
 
-def fixed_random_mask(session: EngineSession, seed: int) -> Mask:
-    return Mask.top(score(session, METHODS["random"], Scoring([], seed=seed)), *FIXED_CELL)
+def fixed_random_mask(session: EngineSession, seed: int, layers: Sequence[int] | None = None) -> Mask:
+    return Mask.top(score(session, METHODS["random"], Scoring([], seed=seed)), *FIXED_CELL, layers=layers)

@@ -1,16 +1,26 @@
 """The options of both experiments. Nothing heavy is imported, since `--help` reads them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from icl_engine import choices
 from icl_engine.arguments import check_count
 from icl_engine.files import PathLike
 from icl_engine.methods import METHOD_OPTIONS, METHODS, Axes, Method, methods_taking
-from icl_engine.options import Option, check_options, listed, options_of
+from icl_engine.options import AUTO, Option, check_options, listed, options_of
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+Scores: TypeAlias = "Tensor | NDArray[Any]"
 SEED_COUNT = 5
+LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL = 48, 2
 _CONDITIONS, _DECODING, _STYLES = "conditions", "decoding", "styles, for generation tasks"
+_TOKEN_LIMIT = Option(
+    None, "the longest response", int, unset="the task's, or what its longest answer needs", group=_DECODING
+)
 
 
 def _for_methods(option: str, about: str) -> str:
@@ -19,12 +29,21 @@ def _for_methods(option: str, about: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class AmplifyOptions:
-    method: str = Option("tuned", "how the mask is found", choices=METHODS, swept_as="methods").field()
+    method: "str | Scores | Callable[..., Scores]" = Option(
+        "tuned", "how the mask is found", choices=METHODS, own=Method, swept_as="methods"
+    ).field()
     search: str | None = Option(
         None, "for a method with a grid", choices=choices.SEARCHES, unset="exact"
     ).field()
     shots: int = Option(5, "demonstrations in a few-shot prompt", int, metavar="K", swept_as="shots").field()
-    train: int | None = Option(48, "training rows for each category", int, least=2, rows=True).field()
+    train: int | Literal["auto"] | None = Option(
+        AUTO,
+        "training rows for each category",
+        int,
+        least=2,
+        rows=True,
+        unset=f"{LEAST_AUTO_ROWS}, or {AUTO_ROWS_A_LABEL} for each label if that is more",
+    ).field()
     test: int | None = Option(200, "test rows", int, rows=True).field()
     seed: int = Option(0, "for samples and demonstrations", int, least=0, swept_as="seeds").field()
     statistic: str = Option(
@@ -37,8 +56,16 @@ class AmplifyOptions:
     alphas: float | Sequence[float] | None = Option(
         None, "the grid's gains", float, several=True, unset="the method's"
     ).field()
+    layers: int | Sequence[int] | None = Option(
+        None, "the layers whose neurons the grid ranks", int, several=True, least=0, unset="all"
+    ).field()
+    max_new_tokens: int | None = _TOKEN_LIMIT.field()
 
     def __post_init__(self) -> None:
+        if not isinstance(self.method, str | Method | None):
+            from icl_engine.neurons.scores import own_method
+
+            object.__setattr__(self, "method", own_method(self.method))
         check_options(self)
         for name, option in options_of(self).items():
             # A search that does not apply is ignored, with a warning.
@@ -51,7 +78,14 @@ class AmplifyOptions:
 
     @property
     def chosen_method(self) -> Method:
-        return METHODS[self.method]
+        return self.method if isinstance(self.method, Method) else METHODS[str(self.method)]
+
+    @property
+    def each_layer(self) -> tuple[int, ...] | None:
+        return None if self.layers is None else listed(self.layers)
+
+    def training_rows(self, labels: int) -> int | None:
+        return max(LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL * labels) if self.train == AUTO else self.train
 
     @property
     def grid(self) -> Axes | None:
@@ -105,12 +139,10 @@ class CompareOptions:
         None,
         "the form of the prompt",
         choices=choices.PLACEMENTS,
-        unset="system; plain for a completions API",
+        unset="system, or turns if a local model does clearly better so on training rows; plain for a completions API",
         group=_CONDITIONS,
     ).field()
-    max_new_tokens: int | None = Option(
-        None, "the longest response", int, unset="the task's", group=_DECODING
-    ).field()
+    max_new_tokens: int | None = _TOKEN_LIMIT.field()
     temperature: float = Option(0.0, "0 is greedy", float, metavar="T", group=_DECODING).field()
     top_k: int = Option(
         0, "sample from the K likeliest tokens; 0 is all", int, least=0, metavar="K", group=_DECODING

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
-from icl_engine.analysis.summary import judge
+from icl_engine.analysis.summary import Runs, judge
+from icl_engine.analysis.thinking import is_unfinished
 from icl_engine.execution.session import Answer, Session
 from icl_engine.results.run import Response, TaskRecord, Usage
 from icl_engine.tasks.task import Example, Task
@@ -44,10 +45,28 @@ def response_records(
         )
 
 
+def texts_of(runs: Sequence[Sequence[Answer]]) -> Runs:
+    return [[answer.text for answer in run] for run in runs]
+
+
 def usage_of(answers: Sequence[Answer]) -> Usage:
     return Usage(
         prompt_tokens=sum(answer.prompt_tokens for answer in answers),
         completion_tokens=sum(answer.completion_tokens for answer in answers),
+    )
+
+
+class Endings(TypedDict):
+    """Counts of responses that did not end by themselves."""
+
+    cut: int
+    unfinished_thinking: int
+
+
+def endings_of(answers: Sequence[Answer]) -> Endings:
+    return Endings(
+        cut=sum(answer.is_cut for answer in answers),
+        unfinished_thinking=sum(is_unfinished(answer.text or "") for answer in answers),
     )
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from icl_engine.analysis.thinking import is_unfinished, without_thinking
 from icl_engine.choices import STYLES
 from icl_engine.errors import RemoteError
 from icl_engine.execution.session import Ask, Session
@@ -56,11 +57,9 @@ def rewrite(
         prompt = [{"role": "user", "content": text}] if session.takes_chats else f"{text}\n\nNew text:"
         asks.append(Ask(f"the {style} rewrite of {original[:40]!r}", prompt, Decoding(max_new_tokens)))
     answers = session.answer(asks, "Rewriting demonstrations")
-    known |= {
-        key: answer.text.strip()
-        for key, answer in zip(missing, answers, strict=True)
-        if answer.text is not None
-    }
+    for key, answer in zip(missing, answers, strict=True):
+        if answer.text is not None and not is_unfinished(answer.text):
+            known[key] = without_thinking(answer.text).strip()
     if path:
         entries += [
             Entry(style=style, original=original, rewrite=known[style, original], model=session.name)

@@ -125,6 +125,15 @@ class _Running:
         folder = f"runs/{'_'.join(words)}_{short_digest(model, task, about)}"
         with hold_folder(self.folder / folder):
             results.save(self.folder / folder)
+        record = results.record
+        assert not isinstance(record, StudyResults)
         self.listed.append(
-            ListedRun(model=model, task=task, about=about, folder=folder, notes=results.record.notes)
+            ListedRun(
+                model=model,
+                task=task,
+                about=about,
+                folder=folder,
+                notes=record.notes,
+                placement=record.placement,
+            )
         )

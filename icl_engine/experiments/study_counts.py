@@ -3,14 +3,17 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
+from icl_engine.analysis.control import DRAWS
 from icl_engine.choices import ORIGINAL
 from icl_engine.errors import ArgumentError, Error
+from icl_engine.execution.local import EngineSession
 from icl_engine.execution.opening import open_session
 from icl_engine.execution.remote import RemoteModel
 from icl_engine.execution.session import Ask, Session, effective
 from icl_engine.execution.store import key_of, open_store
 from icl_engine.experiments.study_plan import Plan, Runs
 from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.neurons.mask import chosen_layers
 from icl_engine.results.run import AMPLIFY_ROWS
 from icl_engine.results.study import Counts, DryRun, TaskCounts
 from icl_engine.runtime.engine import Engine
@@ -50,14 +53,20 @@ def dry_run(plan: Plan, retrieve: bool = False) -> DryRun:
 def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashable, Ask]]:
     """Each ask, and what besides its prompt and decoding sets it apart."""
     for number, run in enumerate(runs.amplify):
+        assert isinstance(session, EngineSession)
+        chosen_layers(run.options.each_layer, session.engine.config.layers)
+        limit = run.token_limit(session)
         for row in AMPLIFY_ROWS:
-            mask = (number, row) if row in ("amplified", "random") else None
-            yield from ((mask, ask) for ask in run.asks(row))
+            for draw in range(DRAWS if row == "random" else 1):
+                mask = (number, row, draw) if row in ("amplified", "random") else None
+                yield from ((mask, ask) for ask in run.asks(row, limit))
         for training in run.training.values():
             yield from ((_TRAINING, ask) for ask in training.few_shot_asks())
     if comparison := runs.decompose:
         conditions = (condition for condition, _ in comparison.runs for _ in comparison.test)
-        asks = comparison.asks(comparison.placement(session), retrieve=retrieve)
+        asks = comparison.asks(
+            comparison.placement(session), comparison.token_limit(session), retrieve=retrieve
+        )
         for condition, ask in zip(conditions, asks, strict=True):
             # Their prompts are stand-ins, which may equal another condition's.
             stands_in = condition.style != ORIGINAL or "retrieval" in str(condition.demos)

@@ -1,11 +1,11 @@
 """The keys of a study file that are declared as options."""
 
 from collections.abc import Callable, Collection
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictInt, create_model
 
-from icl_engine.options import Option, options_of
+from icl_engine.options import AUTO, Option, options_of
 from icl_engine.tasks.documents import Section
 from icl_engine.tasks.task_file import Word
 
@@ -36,7 +36,7 @@ def _key(option: Option, optional: bool) -> tuple[Any, Any]:
     """Its type and its default."""
     kind, default = _ITEMS[option.item], option.default
     if option.rows:
-        return _ROWS, default
+        return _ROWS | Literal["auto"] if default == AUTO else _ROWS, default
     if option.several or option.swept_as:
         kind = Annotated[Several[kind], _DISTINCT]  # type: ignore[valid-type]
     if optional or default is None:

@@ -18,7 +18,6 @@ from icl_engine.results.run import stamp
 from icl_engine.results.study import OfAStudy, Skipped
 from icl_engine.tasks.loading import builtin_names, load_task
 from icl_engine.tasks.retrieval import Retriever
-from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import MissingDataError, Task
 
 
@@ -104,10 +103,8 @@ class Plan:
     def _amplifications(self, task: Task) -> list[Amplification]:
         if not (section := self.study.amplify):
             return []
-        options = section.options(self.study.seed)
         # Every seed gets the same test rows, so that seeds can be averaged within each example.
-        task = replace(task, test=take(task.test, options[0].test, self.study.seed))
-        return [Amplification(task, each) for each in options]
+        return [Amplification(task, each, self.study.seed) for each in section.options(self.study.seed)]
 
     def _lineup(self, entry: ModelEntry) -> Lineup:
         source = _source(entry)

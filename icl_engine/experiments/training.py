@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from icl_engine.execution.session import Ask
+from icl_engine.execution.session import Ask, Session
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.experiments.recording import asked_as
+from icl_engine.experiments.token_limit import token_limit
 from icl_engine.methods import Labels, Prompts
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
@@ -38,6 +39,10 @@ class Training:
         if self.method.labels is Labels.DEMONSTRATIONS:
             return frozenset(self.demonstrations)
         return self.demonstrated.union(self.rows) if self.reads_few_shot else frozenset(self.rows)
+
+    def token_limit(self, session: Session) -> int:
+        """It fits the answers that the method reads, so that no test row has a say in the mask."""
+        return token_limit(session, self.task, list(self.labelled), self.options.max_new_tokens).tokens
 
     def few_shot_asks(self) -> Iterator[Ask]:
         for index, (row, chat) in enumerate(zip(self.rows, self.few_shot.chats(), strict=True)):

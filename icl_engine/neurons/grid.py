@@ -1,17 +1,19 @@
 """The search over p and alpha."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from icl_engine.analysis.limits import fitting_limit, longest_answer
 from icl_engine.arguments import check_choice, check_count
 from icl_engine.errors import ArgumentError, MaskError
 from icl_engine.methods import PAPER_GRID
-from icl_engine.neurons.mask import check_cell, per_neuron, ranks
+from icl_engine.neurons.mask import Layers, check_cell, per_neuron, ranks, tie_at_cut
 from icl_engine.neurons.searches import SEARCHES, loss_bound
 from icl_engine.neurons.targets import Answers, accepted
 from icl_engine.neurons.trials import Trials
@@ -42,10 +44,20 @@ def grid_search(
     alphas: Sequence[float] = PAPER_GRID.alphas,
     search: str = "exact",
     *,
-    max_new_tokens: int = 20,
+    max_new_tokens: int | None = None,
+    layers: Layers = None,
 ) -> Grid:
-    """Score `Mask.top(scores, p, alpha)` by greedy exact match. An answer is a string, or all the accepted ones."""
-    return search_grid(Runner(engine), prompts, answers, scores, ps, alphas, search, max_new_tokens)
+    """Score `Mask.top(scores, p, alpha, layers=layers)` by greedy exact match.
+
+    An answer is a string, or all the accepted ones. By default `max_new_tokens` is 20, or what the longest needs.
+    """
+    scores = per_neuron(scores, "scores")
+    ranked = ranks(scores, layers)
+    grid = search_grid(Runner(engine), prompts, answers, ranked, ps, alphas, search, max_new_tokens)
+    ties = (tie_at_cut(scores, ranked, p) for p in sorted({cell.p for cell in grid.cells}))
+    if tie := next(filter(None, ties), None):
+        warnings.warn(tie, stacklevel=2)
+    return grid
 
 
 def grid_cells(ps: Sequence[float], alphas: Sequence[float]) -> list[tuple[float, float]]:
@@ -64,23 +76,26 @@ def search_grid(
     runner: Runner,
     prompts: Sequence[Prompt],
     answers: Answers,
-    scores: Tensor,
+    ranked: Tensor,
     ps: Sequence[float],
     alphas: Sequence[float],
     search: str,
-    max_new_tokens: int,
+    max_new_tokens: int | None,
 ) -> Grid:
-    engine, scores = runner.engine, per_neuron(scores, "scores")
+    engine = runner.engine
     check_choice("search", search, SEARCHES)
-    check_count("max_new_tokens", max_new_tokens)
-    if list(scores.shape) != (shape := [engine.config.layers, engine.config.neurons]):
+    if list(ranked.shape) != (shape := [engine.config.layers, engine.config.neurons]):
         raise MaskError(
-            f"the scores are {list(scores.shape)}, and {engine.name} has {shape} layers and neurons"
+            f"the scores are {list(ranked.shape)}, and {engine.name} has {shape} layers and neurons"
         )
     if not (tokenised := engine.tokenise(prompts)):
         raise ArgumentError("a search needs at least one prompt")
     count, cells = len(tokenised), grid_cells(ps, alphas)
-    trials = Trials(runner, tokenised, accepted(answers, count), ranks(scores), cells, max_new_tokens)
+    wanted = accepted(answers, count)
+    if max_new_tokens is None:
+        max_new_tokens = fitting_limit(longest_answer(chain(*wanted), engine.tokenizer.count))
+    check_count("max_new_tokens", max_new_tokens)
+    trials = Trials(runner, tokenised, wanted, ranked, cells, max_new_tokens)
     SEARCHES[search](trials, len(alphas))
 
     right = np.where(trials.untried == 0, trials.right, -1)

@@ -1,7 +1,10 @@
 """A gain for each FFN neuron, and its file."""
 
+import json
+import warnings
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
+from numbers import Integral, Real
 
 import safetensors.torch
 import torch
@@ -9,8 +12,12 @@ from torch import Tensor
 
 from icl_engine.errors import MaskError
 from icl_engine.files import PathLike, write_file
+from icl_engine.options import listed
 
 FORMAT, FORMAT_VERSION = "icl-engine-mask", 1
+Layers = int | Iterable[int] | None  # None is all
+_UNRANKED = torch.iinfo(torch.int32).max
+_LARGE_TIE_SHARE, _LEAST_LARGE_TIE = 0.01, 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,12 +45,17 @@ class Mask:
         p: float = 0.25,
         alpha: float = 1.7,
         *,
+        layers: Layers = None,
         model: str | None = None,
         method: str | None = None,
     ) -> "Mask":
-        """`alpha` on the top fraction `p` of all layers' neurons together. Ties go to the lower index."""
+        """`alpha` on the top fraction `p` of the neurons of `layers`, all together. Ties go to the lower index."""
         check_cell(p, alpha)
-        gains = top_gains(ranks(per_neuron(scores, "scores")), p, alpha)
+        scores = per_neuron(scores, "scores")
+        ranked = ranks(scores, layers)
+        if tie := tie_at_cut(scores, ranked, p):
+            warnings.warn(tie, stacklevel=2)
+        gains = top_gains(ranked, p, alpha)
         return cls(gains, model=model, method=method, p=float(p), alpha=float(alpha))
 
     def save(self, path: PathLike) -> None:
@@ -54,7 +66,9 @@ class Mask:
         metadata |= {
             name: str(value) for name, value in vars(self).items() if name != "gains" and value is not None
         }
-        return safetensors.torch.save({"gains": per_neuron(self.gains, "gains")}, metadata)
+        return _with_sorted_header(
+            safetensors.torch.save({"gains": per_neuron(self.gains, "gains")}, metadata)
+        )
 
     @classmethod
     def load(cls, path: PathLike) -> "Mask":
@@ -72,6 +86,14 @@ class Mask:
                 return cls(file.get_tensor("gains"), p=p, alpha=alpha, **names)
         except (OSError, ValueError, safetensors.SafetensorError) as error:
             raise MaskError(f"cannot read the mask {path}: {error}") from error
+
+
+def _with_sorted_header(file: bytes) -> bytes:
+    """safetensors writes the metadata in a new order each time."""
+    end = 8 + int.from_bytes(file[:8], "little")
+    header = json.dumps(json.loads(file[8:end]), sort_keys=True, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(8, "little") + header + file[end:]
 
 
 def per_neuron(values: object, name: str) -> Tensor:
@@ -95,13 +117,46 @@ def check_cell(p: float, alpha: float) -> None:
         raise MaskError(f"alpha must be a finite number, not {alpha!r}")
 
 
-def ranks(scores: Tensor) -> Tensor:
-    """Each neuron's place, 0 being the highest score."""
-    return scores.flatten().argsort(descending=True, stable=True).argsort().view_as(scores).int()
+def chosen_layers(layers: Layers, count: int) -> list[int]:
+    if layers is None:
+        return list(range(count))
+    given = listed(layers)
+    if not given or not all(
+        isinstance(x, Integral) and not isinstance(x, bool) and 0 <= x < count for x in given
+    ):
+        raise MaskError(f"layers must be one or more whole numbers from 0 to {count - 1}, not {layers!r}")
+    return sorted(set(map(int, given)))
+
+
+def ranks(scores: Tensor, layers: Layers = None) -> Tensor:
+    """Each neuron's place among those of `layers`, 0 being the highest score."""
+    chosen = chosen_layers(layers, len(scores))
+    ranked = torch.full(scores.shape, _UNRANKED, dtype=torch.int32)
+    places = scores[chosen].flatten().argsort(descending=True, stable=True).argsort()
+    ranked[chosen] = places.view(len(chosen), -1).int()
+    return ranked
+
+
+def _top_count(ranked: Tensor, p: float) -> int:
+    layers = int((ranked[:, 0] != _UNRANKED).sum())
+    return round(p * layers * ranked.shape[1])
 
 
 def top_gains(ranked: Tensor, p: float, alpha: float) -> Tensor:
-    layers, neurons = ranked.shape
-    return torch.ones(layers, neurons, dtype=torch.float32).masked_fill_(
-        ranked < round(p * layers * neurons), alpha
+    return torch.ones(ranked.shape, dtype=torch.float32).masked_fill_(ranked < _top_count(ranked, p), alpha)
+
+
+def tie_at_cut(scores: Tensor, ranked: Tensor, p: float) -> str | None:
+    """A warning, if many neurons share the score at which the top `p` ends."""
+    count, pool = _top_count(ranked, p), ranked != _UNRANKED
+    if not count:
+        return None
+    last = float(scores[ranked == count - 1])
+    tied = pool & (scores == last)
+    size, taken = int(tied.sum()), int((tied & (ranked < count)).sum())
+    if taken == size or size < max(_LEAST_LARGE_TIE, _LARGE_TIE_SHARE * int(pool.sum())):
+        return None
+    return (
+        f"At p = {p:g} the cut falls in a tie of {size:,} neurons that score {last:g}: {taken:,} of the mask's "
+        f"{count:,} are chosen by their place alone, lowest layers first. Lower p, or name the layers."
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 from icl_engine.arguments import check_choice, check_count
 from icl_engine.choices import STATISTICS, WEIGHTS
 from icl_engine.errors import ArgumentError, PromptError
-from icl_engine.methods import METHODS, Method, Prompts
+from icl_engine.methods import METHODS, PAPER_GRID, Method, Prompts
 from icl_engine.model.step import Indices
 from icl_engine.model.tape import Tape
+from icl_engine.neurons.mask import per_neuron
 from icl_engine.neurons.targets import Answers, Target, answer_targets, gain_gradient, template_targets, trees
 from icl_engine.neurons.variance import abs_sum_shard, variance_scores
 from icl_engine.runtime.decoder import not_finite
@@ -148,3 +150,20 @@ def random(runner: Runner, scoring: Scoring) -> Tensor:
     return torch.from_numpy(
         np.random.default_rng(scoring.seed).random((config.layers, config.neurons), np.float32)
     )
+
+
+def own_method(given: Any) -> Method:
+    """A caller's scores, or their `function(engine, chats, answers)` that gives scores."""
+    if callable(given):
+        name = getattr(given, "__name__", "")
+        return Method(
+            f"custom:{name}" if name.isidentifier() else "custom",
+            "Amplifies the neurons that the caller's own function scores highest.",
+            lambda runner, scoring: per_neuron(
+                given(runner.engine, scoring.chats, scoring.answers), "scores"
+            ),
+            PAPER_GRID,
+        )
+    scores = per_neuron(given, "the scores given as the method")
+    about = "Amplifies the neurons that are highest in the caller's own scores."
+    return Method("custom", about, lambda *_: scores, PAPER_GRID, prompts=Prompts.NONE)

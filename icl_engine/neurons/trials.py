@@ -1,36 +1,49 @@
 """Trying cells of the grid on prompts, and keeping what is known so far."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from icl_engine.analysis.matching import can_still_match, exact_match
+from icl_engine.analysis.thinking import without_thinking
 from icl_engine.model.step import Indices
 from icl_engine.neurons.mask import top_gains
+from icl_engine.neurons.responses import response_text
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.tree import MaskedPrompt
 
 UNTRIED = -1
-Trial = tuple[float, float, Indices, tuple[str, ...]]  # p, alpha, the prompt, its accepted answers
+
+
+class Trial(NamedTuple):
+    cell: tuple[float, float]  # p and alpha
+    prompt: Indices
+    answers: tuple[str, ...]
 
 
 def run_trials(engine: Engine, ranked: Tensor, trials: Sequence[Trial], max_new_tokens: int) -> list[bool]:
     """Whether each greedy response is an exact match. One that can no longer match stops at once."""
-    rows = {cell: row for row, cell in enumerate(dict.fromkeys(trial[:2] for trial in trials))}
-    ends, decode = set(engine.end_tokens), engine.tokenizer.decode
+    rows = {cell: row for row, cell in enumerate(dict.fromkeys(trial.cell for trial in trials))}
+    ends = set(engine.end_tokens)
+
+    def text(index: int, tokens: list[int]) -> str:
+        return response_text(engine, trials[index].prompt, [token for token in tokens if token not in ends])
 
     def go_on(index: int, tokens: list[int]) -> bool:
-        return tokens[-1] not in ends and can_still_match(decode(tokens), trials[index][3])
+        return tokens[-1] not in ends and can_still_match(text(index, tokens), trials[index].answers)
 
     with engine.computing() as decoder:
-        masked = [MaskedPrompt(rows[p, alpha], tokens) for p, alpha, tokens, _ in trials]
+        masked = [MaskedPrompt(rows[trial.cell], trial.prompt) for trial in trials]
         gains = [top_gains(ranked, *cell) for cell in rows]
         made = decoder.generate(masked, gains, Decoding(max_new_tokens), go_on)
-    responses = (decode([token for token in tokens if token not in ends]) for tokens in made)
-    return [exact_match(response, trial[3]) for response, trial in zip(responses, trials, strict=True)]
+    return [
+        exact_match(without_thinking(text(index, tokens)), trials[index].answers)
+        for index, tokens in enumerate(made)
+    ]
 
 
 class Trials:
@@ -67,7 +80,7 @@ class Trials:
         jobs = []
         for batch in batches:
             trials = [
-                (*self.cells[cell], self.prompts[prompt], self.answers[prompt]) for cell, prompt in batch
+                Trial(self.cells[cell], self.prompts[prompt], self.answers[prompt]) for cell, prompt in batch
             ]
             jobs.append(Job(run_trials, (self.ranked, trials, self.max_new_tokens), len(batch)))
         for batch, results in zip(batches, self.runner.map(jobs), strict=True):

@@ -1,19 +1,17 @@
 """Several runs side by side, paired wherever they answered the same examples."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from icl_engine.analysis.intervals import Interval, difference_interval
+from icl_engine.analysis.control import margin
+from icl_engine.analysis.intervals import Interval, difference_interval, widened
 from icl_engine.records import Record
-from icl_engine.report.figures import (
-    leading_row,
-    metric_name,
-    percent,
-    points,
-)
+from icl_engine.report.figures import leading_row, metric_name, percent, points
 from icl_engine.report.runs import Run
 from icl_engine.report.tables import Table
+from icl_engine.results.run import AmplifyResults
 
 
 class Difference(Record):
@@ -88,13 +86,21 @@ def _pairs(first: Run, second: Run) -> list[tuple[str, str]]:
 def _difference(first: Run, second: Run, against: str, condition: str) -> Difference:
     changes = _scores(second, condition) - _scores(first, against)
     changes = changes[~np.isnan(changes)]
+    difference, interval = None, None
+    if len(changes):
+        difference = float(changes.mean())
+        margins = math.hypot(_margin(second, condition), _margin(first, against))
+        interval = widened(difference, difference_interval(changes), margins)
     return Difference(
-        condition=condition,
-        against=against,
-        n=len(changes),
-        difference=float(changes.mean()) if len(changes) else None,
-        interval=difference_interval(changes) if len(changes) else None,
+        condition=condition, against=against, n=len(changes), difference=difference, interval=interval
     )
+
+
+def _margin(run: Run, condition: str) -> float:
+    """What the random control's draws add to an interval."""
+    if isinstance(run.data, AmplifyResults) and condition == "random":
+        return margin(run.data.row(condition).seed_accuracies or ())
+    return 0.0
 
 
 def _scores(run: Run, condition: str) -> np.ndarray:

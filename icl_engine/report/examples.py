@@ -5,10 +5,7 @@ from typing import Any
 
 from icl_engine.analysis.decomposition import factor_of
 from icl_engine.analysis.reading import CATEGORIES
-from icl_engine.report.figures import (
-    FACTOR_NAMES,
-    leading_row,
-)
+from icl_engine.report.figures import FACTOR_NAMES, leading_row
 from icl_engine.report.runs import Run
 
 

@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 
 from icl_engine.methods import METHODS
-from icl_engine.results.run import (
-    AmplifyResults,
-    RunResults,
-)
+from icl_engine.results.run import AmplifyResults, RunResults
 
 Terms = Sequence[tuple[str, str]]
 
@@ -92,7 +89,12 @@ def explanations(data: RunResults) -> dict[str, Terms]:
             ),
         ]
     new = [("New ISIF", "ISIF now, and not under zero-shot.")]
-    contains = [("Contains", "The answer is somewhere in the response, as whole words.")]
+    forms = _CATEGORIES[kind] + new if kind in _CATEGORIES else []
+    if kind == "open":
+        forms = [("Contains", "The answer is somewhere in the response, as whole words.")]
+    cut = []
+    if any(row.cut for row in data.rows):
+        cut.append(("Cut", "The token limit ended the response. It is scored as it stands."))
     mask = []
     if isinstance(data, AmplifyResults) and data.method in METHODS:
         mask.append((data.method, METHODS[data.method].about))
@@ -110,7 +112,7 @@ def explanations(data: RunResults) -> dict[str, Terms]:
     return {
         "accuracy": accuracy,
         "factors": _FACTORS.get(kind, []),
-        "flow": _CATEGORIES[kind] + new if kind in _CATEGORIES else contains,
+        "flow": forms + cut,
         "mask": mask,
     }
 
@@ -129,7 +131,7 @@ def _conditions(data: RunResults) -> Terms:
             ),
             (
                 "random",
-                "The same multipliers, on neurons drawn at random. A mask that found something must beat this.",
+                "The same multipliers, on neurons drawn at random. A mask that found something must beat such draws.",
             ),
         ]
     names = " ".join(row.condition for row in data.rows)

@@ -82,8 +82,9 @@ def _main_factor(data: RunResults, row: Row) -> list[str]:
 
 
 def _amplify_context(data: AmplifyResults) -> list[str]:
+    rivals = "a random mask" if data.row("random").runs == 1 else "random masks"
     return [
-        f"Against a random mask the difference is {_difference(data.versus_random)}.",
+        f"Against {rivals} the difference is {_difference(data.versus_random)}.",
         f"The {data.shots}-shot prompt scores {percent(data.row('few-shot').accuracy)}%.",
     ]
 

@@ -17,18 +17,14 @@ from icl_engine.report.differences import (
 )
 from icl_engine.report.examples import pack_examples
 from icl_engine.report.explanations import Terms, explanations
-from icl_engine.report.figures import (
-    metric_name,
-)
+from icl_engine.report.figures import metric_name
 from icl_engine.report.finding import finding
 from icl_engine.report.runs import Run, read_run, run_names
 from icl_engine.report.study_page import study_page
 from icl_engine.report.tables import Table
 from icl_engine.report.templates import render
 from icl_engine.results.folder import read_results
-from icl_engine.results.run import (
-    AmplifyResults,
-)
+from icl_engine.results.run import AmplifyResults
 from icl_engine.results.study import StudyResults
 
 
@@ -119,7 +115,7 @@ def _sections(run: Run, prefix: str) -> list[Section]:
         Section(
             "What the responses look like",
             named(charts.flow_charts(data)),
-            tables.response_table(data),
+            tables.response_table(data) + tables.ending_table(data),
             terms["flow"],
             folded=tables.flow_table(data),
         ),

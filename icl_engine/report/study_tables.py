@@ -138,6 +138,17 @@ def task_tables(data: StudyResults, measure: str, across: int | None = None) -> 
         yield from _side_by_side(title, cells, tasks, across)
 
 
+def ending_tables(data: StudyResults, across: int | None = None) -> Iterator[Table]:
+    """Of the conditions and tasks that have a cut response."""
+    rows = [row for row in data.results if row.cut]
+    for experiment, some in grouped(rows, lambda row: row.experiment).items():
+        cells: _Cells = defaultdict(lambda: defaultdict(dict))
+        for row in some:
+            cells[row.condition][row.model][row.task] = f"{row.cut:,} of {(row.n + row.missing) * row.runs:,}"
+        tasks = list(dict.fromkeys(row.task for row in some))
+        yield from _side_by_side(f"Responses cut at the token limit, {experiment}", cells, tasks, across)
+
+
 def _add_paper(cells: _Cells, figures: Iterable[PaperFigure], heading: Callable[[PaperFigure], str]) -> None:
     for figure in figures:
         if figure.condition in cells:
@@ -192,7 +203,7 @@ def notes(data: OfAStudy) -> list[str]:
     if not isinstance(data, StudyResults):
         return [*found, "A dry run: no model was loaded, and nothing was written."]
     if any(isinstance(row, AmplifyTaskRow) for row in data.results):
-        found.append("A control has its mask's gains, on neurons drawn at random.")
+        found.append("A control is the mean over random draws that put its mask's gains on other neurons.")
     if any(row.is_probe for row in data.results):
         found.append("* marks a condition that reads the query's gold label.")
     found += _notes_of_runs(data)
@@ -210,7 +221,7 @@ def _notes_of_runs(data: StudyResults) -> Iterator[str]:
     """Each note once, with the runs that have it."""
     names = defaultdict(list)
     for run in data.runs:
-        for note in run.notes:
+        for note in [f"Placement: {run.placement}.", *run.notes] if run.placement else run.notes:
             names[note].append(f"{run.task}, {run.about}, {run.model}")
     for note, runs in names.items():
         some = [*runs[:2], f"{len(runs) - 2} more"] if len(runs) > 2 else runs

@@ -33,7 +33,13 @@ def by_condition(
 
 def summary_tables(data: RunResults) -> list[Table]:
     """What fits 80 columns."""
-    return [*accuracy_table(data), *factor_table(data), *response_table(data), *group_tables(data)]
+    return [
+        *accuracy_table(data),
+        *factor_table(data),
+        *response_table(data),
+        *ending_table(data),
+        *group_tables(data),
+    ]
 
 
 def accuracy_table(data: RunResults) -> list[Table]:
@@ -81,6 +87,20 @@ def response_table(data: RunResults) -> list[Table]:
     return by_condition(title, rows, columns)
 
 
+def ending_table(data: RunResults) -> list[Table]:
+    """Only where some response did not end by itself."""
+    if not any(row.cut or row.unfinished_thinking for row in data.rows):
+        return []
+    columns: Columns[Row] = {
+        "Cut": lambda row: f"{row.cut or 0:,}",
+        "Unfinished thinking": lambda row: (
+            f"{row.unfinished_thinking:,}" if row.unfinished_thinking else ABSENT
+        ),
+        "Responses": lambda row: f"{(row.n + row.missing) * row.runs:,}",
+    }
+    return by_condition(f"Responses cut at the limit of {data.max_new_tokens} tokens", data.rows, columns)
+
+
 def flow_table(data: RunResults) -> list[Table]:
     def cell(old: Category, new: Category) -> Callable[[Row], str]:
         return lambda row: percent(row.flow[old][new] if row.flow else None)
@@ -115,6 +135,8 @@ def _span(counts: Sequence[int]) -> str:
 def facts(data: RunResults) -> list[tuple[str, str]]:
     """The figures that belong to no one condition."""
     found = [("Model", data.model), ("Backend", data.backend)]
+    if data.placement:
+        found.append(("Placement", data.placement + _placement_reason(data)))
     if data.majority is not None:
         found.append(("Commonest answer", f"{percent(data.majority)}% of the test examples"))
     if isinstance(data, AmplifyResults):
@@ -126,6 +148,17 @@ def facts(data: RunResults) -> list[tuple[str, str]]:
     return [*found, ("Tokens used", tokens)]
 
 
+def _placement_reason(data: RunResults) -> str:
+    if isinstance(data, AmplifyResults) or not (trial := data.placement_trial):
+        return ""
+    scores = f"{percent(trial.turns)}% against {percent(trial.system)}% on {trial.rows} training rows"
+    return (
+        f", as it beat system ({scores})"
+        if trial.is_clear
+        else f", as turns was not clearly better ({scores})"
+    )
+
+
 def _amplify_facts(data: AmplifyResults) -> Iterator[tuple[str, str]]:
     few_shot = data.row("few-shot")
     gap = "undefined, as few-shot is no better than zero-shot"
@@ -135,6 +168,10 @@ def _amplify_facts(data: AmplifyResults) -> Iterator[tuple[str, str]]:
     yield "Gap closed", gap
     versus = data.versus_random
     yield "Gain over random", f"{points(versus.gain, versus.gain_interval)} points"
+    if len(draws := data.row("random").seed_accuracies or ()) > 1:
+        yield "Random masks", f"{len(draws)}, scoring from {percent(min(draws))}% to {percent(max(draws))}%"
+    else:
+        yield "Random masks", "1, so the intervals leave out how much they differ"
     yield "Prompt tokens saved", f"{percent(data.prompt_tokens_saved)}% against few-shot"
     for mask in data.masks:
         parts, grid = [data.method], mask.grid

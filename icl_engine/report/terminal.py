@@ -13,9 +13,7 @@ from rich.text import Text
 
 from icl_engine.report import study_tables
 from icl_engine.report.differences import Pairing, difference_tables, unpaired_notes
-from icl_engine.report.figures import (
-    printable,
-)
+from icl_engine.report.figures import printable
 from icl_engine.report.finding import finding
 from icl_engine.report.tables import (
     Table,
@@ -26,9 +24,7 @@ from icl_engine.report.tables import (
     summary_tables,
 )
 from icl_engine.results.folder import AnyResults
-from icl_engine.results.run import (
-    RunResults,
-)
+from icl_engine.results.run import RunResults
 from icl_engine.results.study import DryRun, StudyResults
 
 WIDTH, WIDEST = 80, 110
@@ -58,6 +54,7 @@ def _study_text(data: StudyResults | DryRun) -> str:
     else:
         shown = [*study_tables.summary_tables(data), *study_tables.paper_tables(data, _TASKS_ACROSS)]
         shown += study_tables.task_tables(data, study_tables.measures(data)[0], _TASKS_ACROSS)
+        shown += study_tables.ending_tables(data, _TASKS_ACROSS)
     opening = printable(": ".join(filter(None, (data.name, data.about))))
     closing = "\n".join(map(printable, study_tables.notes(data)))
     return "\n\n".join([opening, *map(table_text, shown), closing]).rstrip()

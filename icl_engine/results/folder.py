@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
@@ -15,7 +15,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from icl_engine.errors import StorageError
-from icl_engine.files import PathLike, replacing, write_file
+from icl_engine.files import PathLike, write_files
 from icl_engine.results.run import FORMAT_VERSION, Response, RunResults
 from icl_engine.results.study import StudyResults
 
@@ -38,17 +38,15 @@ def mask_file(category: str) -> str:
 
 
 def write_run(
-    folder: Path, data: Mapping[str, Any], responses: Iterable[Response], masks: Mapping[str, bytes]
+    folder: Path, data: Mapping[str, Any], responses: Sequence[Response], masks: Mapping[str, bytes]
 ) -> None:
     """`masks` holds each category's file. results.json comes after the files that it describes."""
     text = json.dumps(data, indent=1, allow_nan=False) + "\n"
-    _set_aside(folder, text, [mask_file(category) for category in masks])
-    for category, content in masks.items():
-        write_file(folder / mask_file(category), content)
+    contents: dict[Path, Iterable[bytes]] = {folder / mask_file(name): [file] for name, file in masks.items()}
     if responses:
-        with replacing(folder / RESPONSES) as file:
-            file.writelines(json.dumps(asdict(response)).encode() + b"\n" for response in responses)
-    write_file(folder / RESULTS, text)
+        contents[folder / RESPONSES] = (json.dumps(asdict(each)).encode() + b"\n" for each in responses)
+    contents[folder / RESULTS] = [text.encode()]
+    write_files(contents, lambda: _set_aside(folder, text, [mask_file(category) for category in masks]))
 
 
 def _set_aside(folder: Path, results: str, masks: list[str]) -> None:

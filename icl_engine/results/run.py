@@ -53,10 +53,13 @@ class Named(Record):
 class Row(Summary, Named):
     """One condition's figures."""
 
+    cut: int | None = None  # responses that the token limit ended
+    unfinished_thinking: int | None = None
+
     @property
     def runs(self) -> int:
         """How many responses each example has."""
-        return 1
+        return len(self.seed_accuracies) if self.seed_accuracies else 1
 
 
 class AmplifyRow(Usage, Row):
@@ -121,6 +124,14 @@ class MaskRecord(Record):
     tuning: TuningRecord | None
 
 
+class PlacementTrial(Gain):
+    """The task's metric under each placement, on training rows. The gain is that of `turns`."""
+
+    rows: int
+    system: float
+    turns: float
+
+
 class Stamp(TypedDict):
     format_version: int
     versions: dict[str, str]
@@ -146,6 +157,8 @@ class _OfOneTask(Stamped):
     backend: str
     task: TaskRecord
     majority: float | None
+    max_new_tokens: int | None = None
+    repeated_rows: int | None = None  # training rows that repeat a test text
 
 
 class AmplifyResults(_OfOneTask):
@@ -169,6 +182,10 @@ class AmplifyResults(_OfOneTask):
         return self
 
     @property
+    def placement(self) -> str:
+        return "turns"
+
+    @property
     def shots(self) -> int:
         return self.config["shots"]
 
@@ -185,6 +202,11 @@ class DecomposeResults(_OfOneTask):
     baseline: DecomposeRow
     results: list[DecomposeRow]
     usage: Usage
+    placement_trial: PlacementTrial | None = None
+
+    @property
+    def placement(self) -> str | None:
+        return self.config.get("placement")
 
     @property
     def rows(self) -> list[DecomposeRow]:

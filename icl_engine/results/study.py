@@ -91,6 +91,7 @@ class ListedRun(Record):
     about: str
     folder: str
     notes: list[str]
+    placement: str | None = None
 
 
 class Skipped(Record):

@@ -1,6 +1,5 @@
 """The engine: prompts and masks in, logits or completions out."""
 
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from icl_engine.model.llama import Llama
 from icl_engine.model.shapes import RandomCheckpoint
 from icl_engine.model.step import Indices, indices
 from icl_engine.runtime.decoder import Decoder
+from icl_engine.runtime.forks import Turns
 from icl_engine.runtime.gains import HasGains
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.template import Chat
@@ -52,7 +52,7 @@ class Engine:
         self.dtype = choose_dtype(dtype, self.device)
         self.ops = choose_ops(self.config, self.device, self.dtype, backend)
         self.backend = self.ops.name
-        self._lock = threading.RLock()
+        self._turns = Turns(self.device)
 
     @classmethod
     def load(
@@ -83,7 +83,7 @@ class Engine:
     @contextmanager
     def computing(self) -> Iterator[Decoder]:
         """Sole use of the loaded model, on its device."""
-        with self._lock, torch.no_grad(), ExitStack() as stack:
+        with self._turns.taken(), torch.no_grad(), ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
             try:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class Tokenizer:
             for index, token in added.items()
             if token.special or (token.content.strip() and token.content in template)
         }
+        self._special = {index: token.content.casefold() for index, token in added.items() if token.special}
         longest_first = "|".join(map(re.escape, sorted(self.controls, key=len, reverse=True))) or "(?!)"
         self._control = re.compile(f"(?<!{_BREAK})(?:{longest_first})")
         self._control_start = re.compile(f"(?={longest_first})")
@@ -43,8 +44,14 @@ class Tokenizer:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.source, self.model)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self.source.backend_tokenizer.decode(tokens, skip_special_tokens=True)
+    def decode(self, tokens: Sequence[int], kept: Collection[str] = ()) -> str:
+        """Without special tokens, but for those that are `kept` (in lower case)."""
+        shown = [token for token in tokens if token not in self._special or self._special[token] in kept]
+        return self.source.backend_tokenizer.decode(shown, skip_special_tokens=False)
+
+    def count(self, text: str) -> int:
+        _check_unicode(text)
+        return len(self.source(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def encode_text(self, text: str) -> list[int]:
         """As it stands: control tokens are read, and the tokenizer adds its own."""

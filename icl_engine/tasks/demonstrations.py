@@ -10,7 +10,7 @@ from icl_engine.choices import DEMOS as CHOICES
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import shuffled
-from icl_engine.tasks.task import Example, Task, category_of
+from icl_engine.tasks.task import Example, Task, category_of, text_key
 
 _Chosen = Iterator[tuple[int, tuple[Example, ...]]]  # by the query's index
 
@@ -62,7 +62,7 @@ def redrawn(
     generator, chosen = random.Random(f"redrawn {seed}"), []
     for query, shown in zip(queries, demonstrations, strict=True):
         drawn = dict.fromkeys([*generator.sample(pool, min(len(pool), len(shown) + 1)), *shown])
-        others = (example for example in drawn if _duplicate_key(example) != _duplicate_key(query))
+        others = (example for example in drawn if text_key(example) != text_key(query))
         chosen.append(tuple(islice(chain(others, shown), len(shown))))
     return chosen
 
@@ -88,10 +88,6 @@ def _require_labels(task: Task, purpose: str) -> None:
         raise ArgumentError(f"{purpose} need a task with labels, and {task.name} is of kind {task.kind}")
 
 
-def _duplicate_key(example: Example) -> str:
-    return " ".join(example.text.casefold().split())
-
-
 def _pools(task: Task, queries: Sequence[Example], classes: str, shots: int) -> Iterator[_Pool]:
     sharing = defaultdict(list)
     for index, query in enumerate(queries):
@@ -105,8 +101,8 @@ def _pools(task: Task, queries: Sequence[Example], classes: str, shots: int) -> 
         ]
         name = f" {'of' if classes == 'homo' else 'outside'} the class {answers[0]!r}" if classes else ""
         name += f" in {category}" if category else ""
-        copies = Counter(_duplicate_key(task.train[row]) for row in rows)
-        spares = max(copies[_duplicate_key(queries[index])] for index in members)
+        copies = Counter(text_key(task.train[row]) for row in rows)
+        spares = max(copies[text_key(queries[index])] for index in members)
         if len(rows) - spares < shots:
             raise TaskError(
                 f"{shots} shots need {shots} training examples{name} besides the query, "
@@ -121,9 +117,9 @@ def _drawn(task: Task, queries: Sequence[Example], pools: list[_Pool], shots: in
         drawn = [task.train[pool.rows[position]] for position in order]
         for index in pool.queries:
             # A spare takes the very place of the query, so the prefix before it stays shared.
-            key = _duplicate_key(queries[index])
-            spares = (example for example in drawn[shots:] if _duplicate_key(example) != key)
-            yield index, tuple(x if _duplicate_key(x) != key else next(spares) for x in drawn[:shots])
+            key = text_key(queries[index])
+            spares = (example for example in drawn[shots:] if text_key(example) != key)
+            yield index, tuple(x if text_key(x) != key else next(spares) for x in drawn[:shots])
 
 
 def _retrieved(
@@ -134,7 +130,7 @@ def _retrieved(
     for pool in pools:
         nearest = retriever.nearest(train_vectors[pool.rows], query_vectors[pool.queries], pool.depth)
         for index, positions in zip(pool.queries, nearest, strict=True):
-            key = _duplicate_key(queries[index])
+            key = text_key(queries[index])
             found = (task.train[pool.rows[position]] for position in positions)
-            others = (example for example in found if _duplicate_key(example) != key)
+            others = (example for example in found if text_key(example) != key)
             yield index, tuple(islice(others, shots))[::-1]  # the most similar comes last

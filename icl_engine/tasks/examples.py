@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from icl_engine.analysis.matching import normalise
-from icl_engine.analysis.reading import fold
+from icl_engine.analysis.words import fold
 from icl_engine.errors import TaskError
 from icl_engine.tasks.task import Example
 from icl_engine.tasks.task_file import TaskFile, as_typed

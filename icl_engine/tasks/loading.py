@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from icl_engine.analysis.limits import USUAL_LIMIT
 from icl_engine.arguments import suggestion
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.files import PathLike
@@ -13,11 +14,11 @@ from icl_engine.tasks.examples import has_closed_answers, labels_in
 from icl_engine.tasks.sampling import Split, sample_in_order, split_halves, split_stratified
 from icl_engine.tasks.sources import Part, read_parts
 from icl_engine.tasks.tables import TABLE_SUFFIXES, read_table
-from icl_engine.tasks.task import Task
+from icl_engine.tasks.task import Task, text_key
 from icl_engine.tasks.task_file import METRICS, Files, TaskFile
 
 BUILTIN_FOLDER = Path(__file__).with_name("builtin")
-_MAX_NEW_TOKENS = {"labels": 20, "open": 20, "spans": 160, "generation": 128}
+_MAX_NEW_TOKENS = {"labels": USUAL_LIMIT, "open": USUAL_LIMIT, "spans": 160, "generation": 128}
 
 
 def builtin_names() -> list[str]:
@@ -96,7 +97,9 @@ def _assemble(path: Path, spec: TaskFile, parts: list[Part]) -> Task:
         raise TaskError(f"{path}: every answer is {labels[0]!r}, and a task needs two labels at least")
     train, test = _split(spec, parts, by_label=kind == "labels")
     if not train or not test:
-        raise TaskError(f"{path}: too few examples ({len(placed)}) to have some to train and some to test")
+        texts = len({text_key(example) for _, example in placed})
+        count = f"{len(placed)}" if texts == len(placed) else f"{len(placed)}, with {texts} different texts"
+        raise TaskError(f"{path}: too few examples ({count}) to have some to train and some to test")
     instruction = parts[0].definition or _default_instruction(kind, labels, spec)
     return Task(
         name=spec.name or path.stem,
@@ -113,6 +116,7 @@ def _assemble(path: Path, spec: TaskFile, parts: list[Part]) -> Task:
         replies={word: label.replies for word, label in spec.labels.items() if label.replies},
         input_names=tuple(spec.input),
         answer_name=next(iter(spec.answer)),
+        limit_is_fixed=spec.max_new_tokens is not None,
     )
 
 

@@ -38,9 +38,14 @@ def as_turns(instruction: str, query: Example, demonstrations: Sequence[Example]
     return _chat(instruction, [*turns, ("user", query.text)])
 
 
-def cut_continuation(task: Task, response: str) -> str:
+def cut_continuation(task: Task, response: str, at_limit: bool = False) -> str:
     """A response to a "plain" prompt, without the further examples that the model goes on to invent."""
-    return response.partition(f"\n{task.input_names[0]}:")[0].rstrip()
+    opening = f"{task.input_names[0]}:"
+    answer, went_on, _ = response.partition(f"\n{opening}")
+    before, _, last_line = answer.rpartition("\n")
+    if at_limit and not went_on and before.strip() and opening.startswith(last_line):
+        answer = before  # the limit fell within the next example's first word
+    return answer.rstrip()
 
 
 def _detailed_instruction(task: Task) -> str:

@@ -1,6 +1,7 @@
 """Exact cosine search over sentence embeddings, which are cached on disk."""
 
 import hashlib
+import io
 import json
 import os
 import sys
@@ -14,7 +15,7 @@ import numpy as np
 
 from icl_engine.choices import DEFAULT_ENCODER
 from icl_engine.errors import ArgumentError, ModelError
-from icl_engine.files import replacing
+from icl_engine.files import write_file
 
 _MAX_GPU_NEIGHBOURS = 2048  # FAISS's limit
 _PROGRESS_FROM = 2000  # texts
@@ -37,8 +38,8 @@ class Retriever:
         vectors = np.asarray(encoded, dtype=np.float32)
         if not np.isfinite(vectors).all():
             raise ModelError(f"the encoder {self.encoder} gave embeddings that are not finite")
-        with replacing(path) as file:
-            np.save(file, vectors)
+        np.save(file := io.BytesIO(), vectors)
+        write_file(path, file.getvalue())
         return vectors
 
     def nearest(self, candidates: np.ndarray, queries: np.ndarray, count: int) -> np.ndarray:

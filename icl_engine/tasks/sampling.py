@@ -1,11 +1,11 @@
 """Seeded samples and splits."""
 
 import random
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
 
 from icl_engine.errors import ArgumentError
-from icl_engine.tasks.task import Example
+from icl_engine.tasks.task import Example, text_key
 
 Split = tuple[tuple[Example, ...], tuple[Example, ...]]  # train, test
 
@@ -26,20 +26,32 @@ def take(examples: Sequence[Example], count: int | None, seed: int) -> tuple[Exa
     return tuple(examples[index] for index in shuffled(len(examples), seed, "take")[:count])
 
 
+def take_each_label(examples: Sequence[Example], count: int | None, seed: int) -> tuple[Example, ...]:
+    """As `take`, but a label that the sample lacks replaces its last row of a label that it has twice."""
+    sample = list(take(examples, count, seed))
+    held = Counter(example.answers[0] for example in sample)
+    place = len(sample) - 1
+    for index in shuffled(len(examples), seed, "take"):
+        if held[label := examples[index].answers[0]]:
+            continue
+        while place >= 0 and held[sample[place].answers[0]] == 1:
+            place -= 1
+        if place < 0:
+            break
+        held[sample[place].answers[0]] -= 1
+        sample[place], held[label] = examples[index], 1
+    return tuple(sample)
+
+
 def sample_in_order(examples: Sequence[Example], count: int | None, seed: int) -> tuple[Example, ...]:
     return tuple(examples[index] for index in sorted(shuffled(len(examples), seed, "test")[:count]))
 
 
 def split_halves(examples: Sequence[Example]) -> Split:
     """The first half of each group trains, and the rest tests."""
-    sizes = Counter(example.group for example in examples)
-    seen: Counter[str] = Counter()
-    tested = set()
-    for index, example in enumerate(examples):
-        seen[example.group] += 1
-        if seen[example.group] > sizes[example.group] // 2:
-            tested.add(index)
-    return _split(examples, tested)
+    groups = [example.group for example in examples]
+    quotas: Counter[Hashable] = Counter({group: size - size // 2 for group, size in Counter(groups).items()})
+    return _split(examples, range(len(examples) - 1, -1, -1), groups, quotas)
 
 
 def split_stratified(examples: Sequence[Example], test_size: int, seed: int, by_label: bool) -> Split:
@@ -51,10 +63,34 @@ def split_stratified(examples: Sequence[Example], test_size: int, seed: int, by_
     for index in shuffled(len(examples), seed, "split"):
         seen[strata[index]] += 1
         depths[index] = seen[strata[index]] / sizes[strata[index]]
-    return _split(examples, set(sorted(depths, key=depths.__getitem__)[:test_size]))
+    order = sorted(depths, key=depths.__getitem__)
+    return _split(examples, order, strata, Counter(strata[index] for index in order[:test_size]))
 
 
-def _split(examples: Sequence[Example], tested: set[int]) -> Split:
+def _split(
+    examples: Sequence[Example], order: Sequence[int], strata: Sequence[Hashable], quotas: Counter[Hashable]
+) -> Split:
+    """Texts are tested in `order` until the strata have their quotas. All copies of a text go to one side."""
+    copies = defaultdict(list)
+    for index in order:
+        copies[text_key(examples[index])].append(index)
+    tested: set[int] = set()
+    wanted, training, passed_over = quotas.copy(), Counter(strata), []
+    for rows in copies.values():
+        needs = Counter(strata[index] for index in rows)
+        if all(count <= wanted[stratum] for stratum, count in needs.items()):
+            tested.update(rows)
+            wanted.subtract(needs)
+            training.subtract(needs)
+        else:
+            passed_over.append((rows, needs))
+    # Where copies leave the test side short, a stratum may go past its quota, but its last text trains.
+    size = quotas.total()
+    for rows, needs in passed_over:
+        fits = not tested or len(tested) + len(rows) <= size
+        if size and fits and all(count < training[stratum] for stratum, count in needs.items()):
+            tested.update(rows)
+            training.subtract(needs)
     return (
         tuple(example for index, example in enumerate(examples) if index not in tested),
         tuple(example for index, example in enumerate(examples) if index in tested),

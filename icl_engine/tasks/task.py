@@ -1,9 +1,11 @@
 """A task and its examples."""
 
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from icl_engine.analysis.limits import USUAL_LIMIT
 from icl_engine.analysis.reading import Reader, Reading
 from icl_engine.errors import TaskError
 
@@ -19,6 +21,16 @@ class Example:
     group: str = ""  # such as an MMLU subject
     pairs: tuple[tuple[str, str], ...] = ()  # the gold (span, label) pairs, in a span task
 
+    def __post_init__(self) -> None:
+        """One answer may be given as a string."""
+        given = self.answers
+        answers = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+        if not answers or not all(isinstance(text, str) for text in (self.text, *answers)):
+            raise TaskError(
+                f"an example is a text and one or more answers, all strings, not {self.text!r:.60} and {given!r:.60}"
+            )
+        object.__setattr__(self, "answers", answers)
+
 
 @dataclass(frozen=True)
 class Task:
@@ -28,7 +40,7 @@ class Task:
     train: tuple[Example, ...] = field(repr=False)
     test: tuple[Example, ...] = field(repr=False)
     instruction: str
-    max_new_tokens: int = 20
+    max_new_tokens: int = USUAL_LIMIT
     metric: str = "accuracy"  # or "f1", "rouge-l", "bleu-2"
     categories: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)  # by group
     formats: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False, hash=False)  # by label
@@ -36,6 +48,7 @@ class Task:
     replies: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False, hash=False)
     input_names: tuple[str, ...] = ("Text",)  # where there are several, an example's text holds them
     answer_name: str = "Label"
+    limit_is_fixed: bool = False  # otherwise `max_new_tokens` rises to fit the longest answer
 
     def read(self, response: str, strict: bool = False) -> Reading:
         """A response's category and label. With `strict`, only an exact match is ISIF."""
@@ -53,3 +66,14 @@ class Task:
 def category_of(task: Task, example: Example) -> str:
     """Examples of one category share their demonstrations and their mask."""
     return task.categories.get(example.group, example.group)
+
+
+def text_key(example: Example) -> str:
+    """Equal for copies of a text, whatever their case, spacing and Unicode form."""
+    return " ".join(unicodedata.normalize("NFC", example.text).casefold().split())
+
+
+def unseen_in_test(task: Task) -> tuple[Example, ...]:
+    """The training rows that repeat no test text."""
+    tested = set(map(text_key, task.test))
+    return tuple(example for example in task.train if text_key(example) not in tested)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from icl_engine.analysis.matching import normalise
-from icl_engine.analysis.reading import fold
+from icl_engine.analysis.words import fold
 from icl_engine.tasks.documents import Section
 
 METRICS = {  # by kind; the first is the default

@@ -31,7 +31,7 @@ def test_a_run_against_its_baseline(moods):
 
 def test_seeds_are_averaged_per_example_and_add_no_examples(moods):
     run = ["good", "good", "good", "bad"]
-    assert summarise(moods, GOOD, [run] * 5)["interval"] == interval([1, 1, 1, 0])
+    assert summarise(moods, GOOD, [run] * 5).interval == interval([1, 1, 1, 0])
     summary = summarise(moods, GOOD, [run, ["good", "bad", "bad", "bad"]])
     assert (summary.n, summary.accuracy, summary.seed_accuracies) == (4, 0.5, [0.75, 0.25])
     assert summary.gain is summary.flow is summary.label_space is None

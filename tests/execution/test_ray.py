@@ -48,7 +48,7 @@ def on_ray(ray_folder):
 def test_a_lost_workers_share_is_redone_and_the_results_are_one_processs(on_ray, folder):
     arguments = ["run", folder / "study.yaml", "--device", "cpu", "--out"]
     alone = command([*arguments, folder / "alone"])
-    spread = on_ray([*arguments, folder / "spread"], ray_cluster.kill_one_mid_run)
+    spread = on_ray([*arguments, folder / "spread"], ray_cluster.kill_workers_mid_run)
     assert (alone.status, spread.status) == (0, 0), spread.errors
     assert spread.errors.count("was lost, and the others take its share") == 1
     assert alone.jobs and not spread.jobs
@@ -69,6 +69,7 @@ def test_nodes_that_round_as_this_cpu_does_reuse_its_bfloat16_results(on_ray, fo
     ("arguments", "fault", "cause"),
     [
         (["amplify"], ray_cluster.have_other_weights, "has other weights"),
+        (["decompose"], ray_cluster.have_other_code, "this machine has 9.9"),
         (["decompose"], ray_cluster.kill_all, "every Ray worker was lost"),
         (["decompose", "--dtype", "bfloat16"], ray_cluster.have_unlike_cpus, "use --dtype float32"),
         (["decompose", "--device", "cuda"], None, "has no GPU"),

@@ -1,0 +1,55 @@
+"""Several requests at once."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import TypeVar
+
+Result = TypeVar("Result")
+GRACE_SECONDS = 2  # after Ctrl-C, for replies that are paid for and on their way
+
+
+def as_they_arrive(
+    ask: Callable[[int], Result], count: int, concurrency: int
+) -> Iterator[tuple[int, Result]]:
+    """After a failure or Ctrl-C nothing more is asked, and what is in flight comes before the exception."""
+    in_flight: dict[Future[Result], int] = {}
+    sent, deadline = 0, None
+    failure: BaseException | None = None
+    while in_flight or (sent < count and not failure):
+        try:
+            # What has arrived goes first: one of them may be a failure.
+            if not failure and not any(future.done() for future in in_flight):
+                while sent < count and len(in_flight) < concurrency:
+                    in_flight[_started(ask, sent)] = sent
+                    sent += 1
+            patience = None if deadline is None else deadline - time.monotonic()
+            if not (done := wait(in_flight, patience, FIRST_COMPLETED).done):
+                break
+            for future in done:
+                index = in_flight.pop(future)
+                if error := future.exception():
+                    failure = failure or error
+                else:
+                    yield index, future.result()
+        except KeyboardInterrupt as interrupt:
+            if deadline is not None:
+                raise
+            failure, deadline = interrupt, time.monotonic() + GRACE_SECONDS
+    if failure:
+        raise failure
+
+
+def _started(ask: Callable[[int], Result], index: int) -> Future[Result]:
+    """In a daemon thread: Python waits for an executor's threads at exit, however long a server hangs."""
+    future: Future[Result] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(ask(index))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future

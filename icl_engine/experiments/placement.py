@@ -1,0 +1,66 @@
+"""Trying a second placement on training rows, since some small models do not follow examples in a system message."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from icl_engine.analysis.summary import summarise
+from icl_engine.errors import PromptError, TaskError
+from icl_engine.execution.session import Ask, Session
+from icl_engine.experiments.conditions import Condition
+from icl_engine.experiments.recording import asked_as
+from icl_engine.experiments.token_limit import token_limit
+from icl_engine.results.run import PlacementTrial
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.tasks.demonstration_plan import DemonstrationPlan
+from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.sampling import take
+from icl_engine.tasks.task import Task, unseen_in_test
+
+TRIAL_ROWS = 24
+_PLACEMENTS = ("system", "turns")
+
+
+def try_placements(
+    session: Session,
+    task: Task,
+    conditions: Sequence[Condition],
+    seed: int,
+    retriever: Retriever,
+    max_new_tokens: int | None,
+) -> PlacementTrial | None:
+    """With each way of choosing demonstrations, at the most shots. None where there is nothing to try it on."""
+    few_shot = [condition for condition in conditions if condition.shots]
+    task = replace(task, train=unseen_in_test(task))
+    if not few_shot or not (rows := take(task.train, TRIAL_ROWS, seed)):
+        return None
+    shots, detailed = max(each.shots for each in few_shot), all(each.lists_labels for each in few_shot)
+    decoding = Decoding(token_limit(session, task, rows, max_new_tokens).tokens)
+    runs: dict[str, list[list[Ask]]] = {placement: [] for placement in _PLACEMENTS}
+    for choice in dict.fromkeys(str(each.demos) for each in few_shot):
+        try:
+            plan = DemonstrationPlan.choose(task, rows, shots, seed, choice, retriever)
+        except TaskError:  # the rows are too few, once the query is one of them
+            continue
+        for placement, asks in runs.items():
+            prompts = enumerate(plan.prompts(placement, detailed))
+            asks.append([Ask(asked_as("training", i, rows[i]), prompt, decoding) for i, prompt in prompts])
+    every = [*runs["system"], *runs["turns"]]
+    kept = [index for index in range(len(rows)) if all(_fits(session, run[index]) for run in every)]
+    if not every or not kept:
+        return None
+    answers = iter(session.answer((run[index] for run in every for index in kept), "Choosing the placement"))
+    system, turns = ([[next(answers).text for _ in kept] for _ in runs[name]] for name in _PLACEMENTS)
+    examples = [rows[index] for index in kept]
+    before, after = summarise(task, examples, system), summarise(task, examples, turns, system)
+    assert before.accuracy is not None and after.accuracy is not None
+    return PlacementTrial(
+        rows=len(kept), system=before.accuracy, turns=after.accuracy, **dict(after.as_gain())
+    )
+
+
+def _fits(session: Session, ask: Ask) -> bool:
+    try:
+        session.prompt_length(ask)
+    except PromptError:
+        return False
+    return True

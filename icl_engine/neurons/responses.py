@@ -1,0 +1,15 @@
+"""The text that an experiment reads of what the engine made."""
+
+from collections.abc import Sequence
+
+from icl_engine.analysis.thinking import TAGS, opened_by
+from icl_engine.model.step import Indices
+from icl_engine.runtime.engine import Engine
+
+_TAG_TOKENS = 8  # more than a tag and the line break after it take
+
+
+def response_text(engine: Engine, prompt: Indices, made: Sequence[int]) -> str:
+    """Thinking keeps its tags, also where they are special tokens, or where the prompt holds the first."""
+    decode = engine.tokenizer.decode
+    return opened_by(decode(prompt[-_TAG_TOKENS:].tolist(), TAGS)) + decode(made, TAGS)
