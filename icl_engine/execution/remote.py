@@ -26,6 +26,20 @@ _OWN_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens", NEWER_LIMI
 _FLAGS = "remote model, named by --model"
 
 
+class UnansweredError(RemoteError):
+    """One prompt got no answer. Its `index` lets a caller name it in its own terms."""
+
+    def __init__(self, server: str, index: int, cause: str) -> None:
+        super().__init__(server, index, cause)
+        self.server, self.index, self.cause = server, index, cause
+
+    def __str__(self) -> str:
+        return self.naming(f"prompt {self.index}")
+
+    def naming(self, prompt: str) -> str:
+        return f"{self.server} did not answer {prompt}: {self.cause}"
+
+
 @dataclass(eq=False, repr=False)
 class RemoteModel:
     """`api_base` defaults to $OPENAI_BASE_URL, then to OpenAI. `timeout` is in seconds, for each attempt."""
@@ -109,12 +123,10 @@ class RemoteModel:
             warnings.warn(self.sampling_note, stacklevel=2)
         return [replies[index] for index in range(len(replies))]
 
-    def stream(
-        self, prompts: Sequence[Any], decoding: "Decoding", names: Sequence[str] = ()
-    ) -> Iterator[tuple[int, Reply]]:
+    def stream(self, prompts: Sequence[Any], decoding: "Decoding") -> Iterator[tuple[int, Reply]]:
         """Each prompt's index and reply, as they arrive. Every prompt is checked before the first is sent.
 
-        `names` are what an error calls the prompts.
+        After a failure or Ctrl-C nothing more is sent, and the replies in flight come before the exception.
         """
         if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
             raise PromptError("prompts must be a list; put a single prompt in one")
@@ -123,13 +135,9 @@ class RemoteModel:
         if not inputs:
             return
         with self._client() as client:
-
-            def ask(index: int) -> Reply:
-                return self._ask(
-                    client, inputs[index], decoding, names[index] if names else f"prompt {index}"
-                )
-
-            yield from as_they_arrive(ask, len(inputs), self.concurrency)
+            yield from as_they_arrive(
+                lambda index: self._ask(client, inputs[index], decoding, index), len(inputs), self.concurrency
+            )
 
     def _input(self, index: int, prompt: Any) -> dict[str, Any]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -177,7 +185,7 @@ class RemoteModel:
         )
 
     def _ask(
-        self, client: Any, given: dict[str, Any], decoding: "Decoding", name: str, may_sample: bool = False
+        self, client: Any, given: dict[str, Any], decoding: "Decoding", index: int, may_sample: bool = False
     ) -> Reply:
         """With `may_sample`, a temperature of 0 is left out."""
         from openai import BadRequestError
@@ -196,10 +204,10 @@ class RemoteModel:
                 # Some servers ignore the newer name in silence, whereas those that want it say so.
                 if self.api == "chat" and NEWER_LIMIT not in fields and NEWER_LIMIT in str(error):
                     self._length_field = NEWER_LIMIT
-                    return self._ask(client, given, decoding, name, may_sample)
+                    return self._ask(client, given, decoding, index, may_sample)
                 is_greedy = fields.get("temperature") == 0 and "temperature" not in self._extra
                 if is_greedy and "temperature" in str(error).lower():
-                    return self._ask(client, given, decoding, name, may_sample=True)
+                    return self._ask(client, given, decoding, index, may_sample=True)
             cause = f"{error} ({error.__cause__})" if str(error.__cause__ or "") else str(error)
             cause = " ".join(self._without_secrets(cause).split())
             message = f"{type(error).__name__}: {cause[:1000]}{_hint(error, self.api_key_env)}"
@@ -208,7 +216,7 @@ class RemoteModel:
                 self.refuses_greedy = True
             return reply
         # Raised out here, so that it has no link to the first error, which may quote a secret.
-        raise RemoteError(f"{self.name} at {self.api_base} did not answer {name}: {message}")
+        raise UnansweredError(f"{self.name} at {self.api_base}", index, message)
 
     def _without_secrets(self, text: str) -> str:
         url = self._url

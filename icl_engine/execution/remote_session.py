@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import astuple, replace
-from typing import cast
+from typing import Any, cast
 
+from icl_engine.errors import RemoteError
 from icl_engine.execution.backlog import Backlog
 from icl_engine.execution.progress import Progress
-from icl_engine.execution.remote import RemoteModel
+from icl_engine.execution.remote import RemoteModel, UnansweredError
 from icl_engine.execution.replies import token_count
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
@@ -73,9 +74,15 @@ class RemoteSession:
             self.progress.stage(stage, len(backlog))
             for decoding, waiting, named_prompts in backlog.requests():
                 names, prompts = zip(*named_prompts, strict=True)
-                for index, reply in self.model.stream(prompts, decoding, names):
-                    sampled = {self._sampled_key: True} if self.model.refuses_greedy else {}
-                    self.store.update({waiting[index]: astuple(reply), **sampled}, checked=False)
-                    self.progress.advance(1)
+                try:
+                    self._ask(waiting, prompts, decoding)
+                except UnansweredError as error:
+                    raise RemoteError(error.naming(names[error.index])) from None
         self.progress.finish()
         return [cast(Answer, self._stored(key)) for key in keys]
+
+    def _ask(self, keys: Sequence[str], prompts: Sequence[Any], decoding: Decoding) -> None:
+        for index, reply in self.model.stream(prompts, decoding):
+            sampled = {self._sampled_key: True} if self.model.refuses_greedy else {}
+            self.store.update({keys[index]: astuple(reply), **sampled}, checked=False)
+            self.progress.advance(1)

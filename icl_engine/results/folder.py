@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any
@@ -46,7 +46,13 @@ def write_run(
     if responses:
         contents[folder / RESPONSES] = (json.dumps(asdict(each)).encode() + b"\n" for each in responses)
     contents[folder / RESULTS] = [text.encode()]
-    write_files(contents, lambda: _set_aside(folder, text, [mask_file(category) for category in masks]))
+    make_room = partial(_set_aside, folder, text, [mask_file(category) for category in masks])
+    if (folder / RESULTS).exists():  # that run stays until all of this one is on the disk
+        write_files(contents, make_room)
+        return
+    make_room()
+    for path, content in contents.items():
+        write_files({path: content})
 
 
 def _set_aside(folder: Path, results: str, masks: list[str]) -> None:

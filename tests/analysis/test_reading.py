@@ -113,3 +113,97 @@ def test_a_task_gives_its_input_names_to_the_reader():
 def test_an_input_that_is_named_as_a_label_is_still_read():
     reader = Reader(["question", "remark"], {}, {}, {}, input_names=["Question"])
     assert reader.read("Question: it asks for the time") == ("isif", "question")
+
+
+MOODS, STARS, SIGNS = "positive|negative", "1|2|3|4|5", "-1|0|1"
+TEAMS, REPLIES, CHINESE = "IT|HR", "yes|no", "正面|负面"
+INTENTS, LANGUAGES = "card_arrival|card_linking|PlayMusic|reverted_payment?", "C|C#|C++"
+
+
+@pytest.mark.parametrize(
+    ("labels", "response", "category", "label"),
+    [
+        (MOODS, "<think>Could be negative.</think> positive", "isif", "positive"),
+        (MOODS, "Could be negative.\n</think>\n\nIt is positive.", "isif", "positive"),
+        (MOODS, "[THINK]negative?[/THINK]positive", "isif", "positive"),
+        (MOODS, "<think>a</think><thinking>negative</thinking>positive", "isif", "positive"),
+        (MOODS, "<think>Could be negative, or", "oos", None),
+        (MOODS, "<think>It is positive.</think>", "oos", None),
+        (MOODS, "not negative. It is positive.", "isif", "positive"),
+        (MOODS, "It is not negative but a positive one", "isif", "positive"),
+        (MOODS, "Rather than negative it is positive", "isif", "positive"),
+        (MOODS, "nothing negative here", "isoof", "positive"),
+        (MOODS, "None of it is negative", "isoof", "positive"),
+        (MOODS, "Hardly positive", "isoof", "negative"),
+        (MOODS, "Nothing but positive words", "isif", "positive"),
+        (MOODS, "It is not positive. The positive words are ironic.", "isoof", "negative"),
+        (MOODS, "It has no positive words. Label: positive", "isif", "positive"),
+        (MOODS + "|neutral", "nothing negative here", "oos", None),
+        (STARS, "On a scale of 1 to 5, 4", "isif", "4"),
+        (STARS, "From 1 (worst) to 5 (best): 2", "isif", "2"),
+        (STARS, "Rating (1-5): 3", "isif", "3"),
+        (STARS, "Between 1 and 5, I would say 3.", "isif", "3"),
+        (STARS, "Out of 5, it gets 2", "isif", "2"),
+        (STARS, "On a 5-point scale it is a 2", "isif", "2"),
+        (STARS, "4/5", "isif", "4"),
+        (STARS, "4 out of 5 stars", "isif", "4"),
+        (STARS, "4 - it is good", "isif", "4"),
+        (STARS, "评分是4分", "isif", "4"),
+        (STARS, "4.0", "isoof", "4"),
+        (STARS, "4.5", "oos", None),
+        (STARS, "4,5", "oos", None),
+        (STARS, "3.5/5", "oos", None),
+        (STARS, "3-4", "oos", None),
+        (STARS, "-1", "oos", None),
+        (STARS, "5% of it", "oos", None),
+        (SIGNS, "\u22121", "isif", "-1"),
+        (SIGNS, "I rate it \u22121.", "isif", "-1"),
+        (SIGNS, "From -1 to 1 it is +1", "isif", "1"),
+        (SIGNS, "-0.5", "oos", None),
+        ("1-2|3-4", "About 3-4 days", "isif", "3-4"),
+        (TEAMS, "It should go to HR.", "isif", "HR"),
+        (TEAMS, "Send it to IT, not HR", "isif", "IT"),
+        (TEAMS, "Team: it", "isif", "IT"),
+        (TEAMS, "It's hard to place it.", "oos", None),
+        (TEAMS, "Straße: it goes to IT", "isif", "IT"),
+        ("US|UK", "Tell us more", "oos", None),
+        ("in|on", "In this sentence the word is on.", "isif", "on"),
+        ("I|II|III", "I think it is stage II", "isif", "II"),
+        ("I|II|III", "Stage I.", "isif", "I"),
+        (REPLIES, "There is no doubt: yes", "isif", "yes"),
+        (REPLIES, "There is no way to tell.", "oos", None),
+        (REPLIES, "No it is not", "isif", "no"),
+        (REPLIES, "The answer is no because it rains", "isif", "no"),
+        (CHINESE, "这是正面的", "isif", "正面"),
+        (CHINESE, "非常正面", "isif", "正面"),
+        (CHINESE, "这不是负面的", "isoof", "正面"),
+        (MOODS, "答案是positive。", "isif", "positive"),
+        ("是|否", "答案是否。", "isif", "否"),
+        ("是|否", "这是一个难题", "oos", None),
+        ("肯定|否定", "これは否定的ではない", "isoof", "肯定"),
+        ("긍정|부정", "이 리뷰는 긍정입니다", "isif", "긍정"),
+        ("บวก|ลบ", "รีวิวนี้เป็นบวกครับ", "isif", "บวก"),
+        ("कम|अधिक", "कमी है", "oos", None),
+        ("café|thé", "un cafe\u0301 noir", "isif", "café"),
+        (INTENTS, "card arrival", "isoof", "card_arrival"),
+        (INTENTS, "It is Card-Linking.", "isoof", "card_linking"),
+        (INTENTS, "card\\_arrival", "isoof", "card_arrival"),
+        (INTENTS, "play music", "isoof", "PlayMusic"),
+        (INTENTS, "reverted payment", "isoof", "reverted_payment?"),
+        ("a_bc|ab_c", "abc", "oos", None),
+        (LANGUAGES, "C", "isif", "C"),
+        (LANGUAGES, "c#.", "isif", "C#"),
+        (LANGUAGES, "It is C++, not C", "isif", "C++"),
+        ("C|Java", "It is C#", "oos", None),
+        ("A|A-|B", "A-", "isif", "A-"),
+    ],
+)
+def test_ordinary_labels_with_no_listed_forms(labels, response, category, label):
+    assert Reader(labels.split("|"), {}, {}, {}).read(response) == (category, label)
+
+
+def test_the_strict_reading_looks_past_thinking():
+    assert reader_of("sst2").read("<think>negative?</think>\n\nPositive.", strict=True) == (
+        "isif",
+        "positive",
+    )

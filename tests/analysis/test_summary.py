@@ -104,3 +104,27 @@ def test_one_example_never_gives_a_certain_score(moods):
 def test_runs_of_the_wrong_shape_are_refused(moods, runs, baseline):
     with pytest.raises(Error, match=r"run|baseline"):
         summarise(moods, GOOD, runs, baseline)
+
+
+@pytest.mark.parametrize("metric", ["rouge-l", "bleu-2"])
+@pytest.mark.parametrize(
+    "text", ["Кошка спит на окне", "猫在窗台上睡觉", "แมวนอนหลับ", "बिल्ली सो रही है", "القطة نائمة", "Да"]
+)
+def test_generation_in_any_script(moods, metric, text):
+    task = replace(moods, kind="generation", labels=(), metric=metric)
+    assert judge(task, Example("", text), text).score == pytest.approx(1)
+    assert judge(task, Example("", text), "Пёс 狗").score == 0
+    assert judge(task, Example("", text), f"<think>well</think>{text}").score == pytest.approx(1)
+
+
+def test_unspaced_text_is_compared_by_characters(moods):
+    task = replace(moods, kind="generation", labels=(), metric="rouge-l")
+    assert judge(task, Example("", "猫在睡觉"), "狗在睡觉").score == 0.75
+
+
+def test_no_kind_of_task_reads_an_answer_in_thinking(moods, entities):
+    examples, said = [Example("Ada", "Ada", pairs=(("Ada", "person"),))], "<think>Ada\nPerson: Ada"
+    summary = summarise(replace(moods, kind="open"), examples, [[said]])
+    assert (summary.accuracy, summary.contains) == (0, 0)
+    assert judge(replace(moods, kind="open"), examples[0], "<think>Bo?</think>\nAda").score == 1
+    assert judge(entities, examples[0], said) == (0, "oof", None)

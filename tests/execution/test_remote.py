@@ -16,13 +16,17 @@ from speakers import skip_charts, write_task
 import icl_engine as icl
 from icl_engine.cli.main import main
 from icl_engine.errors import ArgumentError, MaskError, ModelError, PromptError, RemoteError
-from icl_engine.execution import remote
-from icl_engine.execution.remote import RemoteModel, Reply
+from icl_engine.execution import in_flight
+from icl_engine.execution.remote import RemoteModel
+from icl_engine.execution.replies import Reply
 from icl_engine.report import page
 from icl_engine.report.page import write_report
 from icl_engine.runtime.sampling import Decoding
 
 KEY = "sk-test-0123456789"
+LATER = "Fri, 01 Jan 2100 00:00:00 GMT"
+THOUGHT = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}
+ODD_USAGE = {"prompt_tokens": "10", "completion_tokens": "many"}
 PATIENCE = 60  # seconds; reached only if a test is failing anyway
 
 
@@ -55,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
             self.send_response(response[0])
             self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(body)))
-            self.send_header("Retry-After-Ms", "1")
+            self.send_header(*self.server.delay)
             self.end_headers()
             self.wfile.write(body)
 
@@ -68,6 +72,7 @@ def mock():
     """A server for what a real one cannot be made to do. `respond` gives a status and a body, or hangs up."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.requests = f"http://127.0.0.1:{server.server_port}/v1", []
+        server.delay = ("Retry-After-Ms", "1")
         server.respond, server.released = lambda request: answer(query(request)), threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -166,6 +171,10 @@ def test_a_time_out_is_retried_and_then_named(mock):
         ("chat", answer("", "length"), Reply(None, "length", 7, 2)),
         ("chat", answer(""), Reply("", "stop", 7, 2)),  # the model's own choice, as in the engine
         ("chat", (200, {"choices": [{"message": {"content": "a"}}]}), Reply("a", "stop", 0, 0)),
+        ("chat", answer([THOUGHT, {"type": "text", "text": "a"}, "b"]), Reply("ab", "stop", 7, 2)),
+        ("chat", answer([THOUGHT], "length"), Reply(None, "length", 7, 2)),
+        ("chat", answer([{"type": "refusal", "refusal": "I cannot"}]), Reply(None, "refusal", 7, 2)),
+        ("chat", (200, answer("a")[1] | {"usage": ODD_USAGE}), Reply("a", "stop", 10, 0)),
     ],
 )
 def test_no_answer_is_told_from_an_answer(mock, api, response, expected):
@@ -185,6 +194,37 @@ def test_the_newer_name_of_the_limit_is_used_where_the_older_is_refused(mock):
     mock.respond = lambda r: refusal if "max_tokens" in r else answer("yes")
     assert len(RemoteModel("m", mock.url, concurrency=1).generate(["a", "b"], 9)) == 2
     assert [r.get("max_completion_tokens") for r in mock.requests] == [None, 9, 9]
+
+
+def as_a_reasoning_model(request):
+    if "max_tokens" in request:
+        return failure(400, "'max_tokens' is not supported with this model. Use 'max_completion_tokens'.")
+    if request.get("temperature", 1) != 1:
+        return failure(400, "Unsupported value: 'temperature' does not support 0 with this model.")
+    return answer("yes")
+
+
+def test_a_refused_temperature_of_0_is_left_out_and_no_other(mock):
+    mock.respond, model = as_a_reasoning_model, RemoteModel("m", mock.url, concurrency=1)
+    with pytest.warns(UserWarning, match="not greedy"):
+        assert [reply.text for reply in model.generate(["a", "b"])] == ["yes", "yes"]
+    assert len(mock.requests) == 2 + 2
+    with pytest.raises(RemoteError, match="temperature"):
+        model.generate(["a"], temperature=0.5)
+
+
+def test_a_refusal_that_only_quotes_the_temperature_changes_nothing(mock):
+    mock.respond, model = lambda _: failure(400, "too long: {'temperature': 0}"), RemoteModel("m", mock.url)
+    with pytest.raises(RemoteError, match="too long"):
+        model.generate(["a"])
+    assert not model.refuses_greedy
+
+
+@pytest.mark.parametrize(("delay", "said"), [("3600", "3600 seconds"), (LATER, f"until {LATER}")])
+def test_a_long_wait_is_named(mock, delay, said):
+    mock.respond, mock.delay = lambda _: failure(429), ("Retry-After", delay)
+    with pytest.raises(RemoteError, match=f"asks to wait {said}"):
+        RemoteModel("m", mock.url, retries=0).generate(["a"])
 
 
 def test_what_is_sent(mock):
@@ -221,7 +261,7 @@ def test_replies_in_flight_come_before_the_exception(mock, monkeypatch, raised):
         mock.released.wait(PATIENCE)
         return answer(query(request))
 
-    def wait(*args, real=remote.wait, **kwargs):
+    def wait(*args, real=in_flight.wait, **kwargs):
         """The slow requests end only once the stream has met the failure."""
         if raised is KeyboardInterrupt and not mock.released.is_set():
             mock.released.set()
@@ -231,7 +271,8 @@ def test_replies_in_flight_come_before_the_exception(mock, monkeypatch, raised):
         return found
 
     mock.respond, replies = respond, {}
-    monkeypatch.setattr(remote, "wait", wait)
+    monkeypatch.setattr(in_flight, "wait", wait)
+    monkeypatch.setattr(in_flight, "GRACE_SECONDS", PATIENCE)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(raised):
         replies.update(
@@ -288,6 +329,9 @@ def test_bad_input_sends_nothing(mock):
         {"concurrency": 0},
         {"retries": -1},
         {"timeout": 0},
+        {"extra_body": "low"},
+        {"extra_body": {"stop": {1}}},
+        {"extra_body": {"max_tokens": 5}},
         {"api_base": ""},
         {"api_base": "alice:secret@127.0.0.1/v1"},
         {"api_base": "http://alice:secret"},
@@ -376,6 +420,77 @@ def test_null_content_is_left_out_and_asked_again(mock, decompose, tmp_path):
     assert (record["response"], record["score"], record["finish_reason"]) == (None, None, "null_content")
     mock.respond = lambda _: answer("yes")
     assert decompose(mock.url)[0]["results"][1]["n"] == 4 and len(mock.requests) == 9
+
+
+def test_a_refused_row_is_named_and_the_others_are_kept(mock, decompose, tmp_path):
+    text = icl.load_task(tmp_path / "films.yaml").test[2].text
+    mock.respond = lambda r: failure(400, "too\nlong") if text in query(r) else answer("yes")
+    data, err = decompose(mock.url, "--concurrency", 1)
+    assert data is None and f"test example 2 ({text!r}), zero-shot: BadRequestError" in err.splitlines()[-1]
+    mock.respond = lambda _: answer("yes")
+    assert decompose(mock.url)[0] and len(mock.requests) == 8 + 1
+
+
+def test_that_a_model_sampled_is_said_by_every_run_that_uses_its_responses(mock, decompose):
+    mock.respond = as_a_reasoning_model
+    (data, err), asked = decompose(mock.url), len(mock.requests)
+    assert "not greedy" in data["notes"][0] and "not greedy" in err
+    assert decompose(mock.url)[0] == data and len(mock.requests) == asked
+
+
+def test_further_fields_are_sent_and_keep_responses_apart(mock, decompose):
+    decompose(mock.url)
+    data, _ = decompose(mock.url, "--extra-body", '{"reasoning_effort": "low", "temperature": null}')
+    assert [("temperature" in r, r.get("reasoning_effort")) for r in mock.requests] == [(True, None)] * 8 + [
+        (False, "low")
+    ] * 8
+    assert data["config"]["model_identity"]["extra_body"]["reasoning_effort"] == "low"
+
+
+def test_a_study_takes_further_fields(mock, decompose, tmp_path):
+    fields = "{store: false, n: 1, a: {b: [0.5, null]}, temperature: null}"
+    model = f"{{model: m, api_base: '{mock.url}', extra_body: {fields}}}"
+    (tmp_path / "study.yaml").write_text(f"tasks: films.yaml\nmodels: [{model}]\ndecompose: {{settings: di}}")
+    assert main(["run", str(tmp_path / "study.yaml"), "--out", str(tmp_path / "study")]) == 0
+    request = mock.requests[0]
+    assert (request["store"], request["n"], request["a"]) == (False, 1, {"b": [0.5, None]})
+    assert "temperature" not in request
+
+
+def test_one_ctrl_c_stops_a_run_whose_server_hangs(mock, tmp_path):
+    hanging = threading.Event()
+
+    def respond(_):
+        if len(mock.requests) <= 2:
+            return answer("yes")
+        hanging.set()
+        mock.released.wait(2 * PATIENCE)
+
+    mock.respond = respond
+    arguments = [
+        "decompose",
+        "--model",
+        "m",
+        "--api-base",
+        mock.url,
+        "--out",
+        str(tmp_path),
+        "--concurrency",
+        "1",
+    ]
+    arguments += ["--settings", "zero-shot", "--test", "4"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "icl_engine", *arguments],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        assert hanging.wait(PATIENCE)
+        process.send_signal(signal.SIGINT)
+        errors = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 130 and "Traceback" not in errors
+    mock.respond = lambda _: answer("yes")
+    assert main(arguments) == 0 and len(mock.requests) == 4 + 1
 
 
 def test_a_run_with_no_text_at_all_has_no_accuracy(mock, decompose):

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from unittest.mock import MagicMock
 
 import pytest
@@ -10,16 +10,15 @@ from checkpoints import load_reference
 from speakers import (
     chat,
     factors,
-    make_speaker,
     matches,
     reference_responses,
-    skip_charts,
     top_gains,
     write_task,
 )
 from transformers import AutoTokenizer
 
 import icl_engine as icl
+from icl_engine.analysis.control import gain_over_control
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.experiments.training import Training
@@ -31,14 +30,7 @@ SCORED = ["final-word", "cgvst", "lape", "attribution", "random"]
 METHODS = [*SCORED, "tuned", "distilled", "random-fixed"]
 
 
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    skip_charts(monkeypatch)
-
-
-@pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    return icl.Engine.load(make_speaker(tmp_path_factory.mktemp("speaker")), "cpu")
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 
 @pytest.fixture(scope="module")
@@ -89,10 +81,11 @@ def test_each_row_and_its_factors(run, task, respond):
     assert said(run, "amplified") == respond(zero_shot, run.mask.gains)
     assert [row["condition"] for row in run.results] == list(run.accuracy) == ROWS
     for row in run.results:
-        gold, responses = [x.answers[0] for x in task.test], said(run, row["condition"])
-        expected = factors(gold, said(run, "zero-shot"), responses, strict=True)
+        draws, responses = 5 if row["condition"] == "random" else 1, said(run, row["condition"])
+        gold = [x.answers[0] for x in task.test] * draws
+        expected = factors(gold, said(run, "zero-shot") * draws, responses, strict=True)
         assert {name: row[name] for name in expected} == pytest.approx(expected)
-        assert run.accuracy[row["condition"]] == pytest.approx(accuracy(responses, task.test))
+        assert run.accuracy[row["condition"]] == pytest.approx(accuracy(responses, task.test * draws))
         gain = row["label_space"] + row["format"] + row["discrimination"]
         assert gain == pytest.approx(row["gain"]) == row["accuracy"] - run.accuracy["zero-shot"]
         assert row["interval"][0] <= row["accuracy"] <= row["interval"][1] and row["n"] == 16
@@ -158,16 +151,21 @@ def test_the_scoring_options_reach_the_scores(engine, task):
 def test_the_random_row_has_the_same_gains_on_other_neurons(engine, task, respond, monkeypatch):
     monkeypatch.setattr(engine, "gains_of", spy := MagicMock(wraps=engine.gains_of))
     run = amplify(engine, task, "attribution", ps=[0.4], alphas=[2.0])
-    control = spy.call_args.args[0].gains
-    assert control.flatten().sort().values.equal(run.mask.gains.flatten().sort().values)
-    assert 0.25 < (control[run.mask.gains > 1] > 1).float().mean() < 0.55
-    assert said(run, "random") == respond(chats(task, task.test), control)
-    assert len({tuple(said(run, row)) for row in ROWS}) == 4
+    controls = [call.args[0].gains for call in spy.call_args_list[-5:]]
+    for control in controls:
+        assert control.flatten().sort().values.equal(run.mask.gains.flatten().sort().values)
+        assert 0.25 < (control[run.mask.gains > 1] > 1).float().mean() < 0.55
+    draws = [respond(chats(task, task.test), control) for control in controls]
+    assert said(run, "random") == list(chain(*draws)) and len(set(map(tuple, draws))) == 5
+    assert len({tuple(said(run, row)[:16]) for row in ROWS}) == 4
+    assert run.results[3]["seed_accuracies"] == [accuracy(draw, task.test) for draw in draws]
+    assert run.versus_random == gain_over_control(task, task.test, [said(run, "amplified")], draws).as_json()
+    assert "Random masks 5, scoring from" in " ".join(repr(run).split())
 
 
 def test_train_and_test_limit_the_rows(engine, task):
     run = amplify(engine, task, "attribution", train=9, test=5)
-    assert run.results[2]["labels_used"] == 9 and len(run.responses) == 4 * 5
+    assert run.results[2]["labels_used"] == 9 and len(run.responses) == (3 + 5) * 5
 
 
 def test_no_winner_and_open_answers(engine, task, respond):
@@ -177,11 +175,14 @@ def test_no_winner_and_open_answers(engine, task, respond):
     assert run.p is run.alpha is None and "no winner" in run.notes[0] and "no winner" in repr(run)
     assert said(run, "amplified") == said(run, "zero-shot") and (run.mask.gains == 1).all()
     fixed = top_gains(icl.neuron_scores(engine, [], "random"), 0.25, 1.7)
-    assert said(run, "random") == respond(chats(task, test), fixed)
+    assert said(run, "random")[:16] == respond(chats(task, test), fixed)
     for row in run.results:
         responses = said(run, row["condition"])
-        assert row["accuracy"] == accuracy(responses, test) and row["format"] is None
-        assert row["contains"] == sum("yes" in response for response in responses) / 16
+        assert (
+            row["accuracy"] == pytest.approx(accuracy(responses, test * (len(responses) // 16)))
+            and row["format"] is None
+        )
+        assert row["contains"] == sum("yes" in response for response in responses) / len(responses)
 
 
 def grouped(task, categories):

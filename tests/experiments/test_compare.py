@@ -11,41 +11,19 @@ import numpy as np
 import pytest
 import yaml
 from checkpoints import CHATML, load_reference
-from speakers import chat, factors, make_speaker, reference_responses, skip_charts, write_task
+from scripted import Scripted
+from speakers import chat, factors, reference_responses, write_task
 from transformers import AutoTokenizer
 
 import icl_engine as icl
 from icl_engine.errors import ArgumentError, TaskError
-from icl_engine.execution.remote import Reply
 from icl_engine.tasks.demonstrations import CHOICES, choose_demonstrations
 from icl_engine.tasks.retrieval import Retriever
 
 SETTINGS = ["zero-shot", "di", "icl", "di+icl", "wrong-labels"]
 
 
-class Scripted(icl.RemoteModel):
-    """Keeps its prompts, and answers each with `script(text)`, where `text` is the messages joined."""
-
-    def __init__(self, script=lambda _: "yes", name="scripted", api="chat"):
-        super().__init__(name, "http://127.0.0.1/v1", api)
-        self.script, self.prompts = script, []
-
-    def stream(self, prompts, decoding):
-        for index, prompt in enumerate(prompts):
-            self.prompts.append(
-                prompt if isinstance(prompt, str) else "\n\n".join(m["content"] for m in prompt)
-            )
-            yield index, Reply(self.script(self.prompts[-1]), "stop", 1, 1)
-
-
-@pytest.fixture(autouse=True)
-def no_charts(monkeypatch):
-    skip_charts(monkeypatch)
-
-
-@pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    return icl.Engine.load(make_speaker(tmp_path_factory.mktemp("speaker")), "cpu")
+pytestmark = pytest.mark.usefixtures("no_charts")
 
 
 @pytest.fixture(scope="module")
@@ -176,7 +154,7 @@ def test_zero_shot_runs_once_and_conditions_share_prefixes(engine, task):
     assert len(model.prompts) == len(set(model.prompts)) == 10 * (2 + 2 * 2)
     prompts = engine.tokenise([chat(q, system=s) for s, q in (p.rsplit("\n\n", 1) for p in model.prompts)])
     before = engine.decoder.rows_computed
-    icl.compare(engine, task, max_new_tokens=1, **options)
+    icl.compare(engine, task, max_new_tokens=1, placement="system", **options)
     prefixes = {tokens[: end + 1].tobytes() for tokens in prompts for end in range(len(tokens))}
     assert engine.decoder.rows_computed - before == len(prefixes)
 

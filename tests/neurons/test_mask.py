@@ -144,3 +144,40 @@ def test_another_models_mask_is_refused(tiny, tiny_engine, tmp_path):
     with pytest.raises(MaskError, match=r"first.*\[2, 3\].*\[3, 106\]"):
         tiny_engine.generate([[5]], mask=replace(mask, gains=GAINS))
     assert other.generate([[5]], 2, icl.Mask(mask.gains)) == other.generate([[5]], 2)
+
+
+def test_equal_masks_have_equal_bytes():
+    assert len({icl.Mask(GAINS, **ABOUT).to_bytes() for _ in range(20)}) == 1
+
+
+def scores_of_one_layer():
+    scores = torch.zeros(6, 100)
+    scores[4] = torch.arange(1, 101)
+    return scores
+
+
+def test_a_cut_in_a_large_tie_warns():
+    with pytest.warns(UserWarning, match="tie of 500 neurons that score 0: 50 of the mask's 150"):
+        icl.Mask.top(scores_of_one_layer(), 0.25, 2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_layers_restrict_the_top():
+    scores = scores_of_one_layer()
+    assert (icl.Mask.top(scores, 0.25, 2, layers=[4]).gains > 1).equal(scores > 75)
+    assert (icl.Mask.top(-scores, 0.25, 2, layers=4).gains > 1).sum(1).tolist() == [0, 0, 0, 0, 25, 0]
+    assert (icl.Mask.top(scores, 1, 2, layers=range(3, 5)).gains > 1).sum(1).tolist() == [
+        0,
+        0,
+        0,
+        100,
+        100,
+        0,
+    ]
+    assert (icl.Mask.top(scores, 0.1, 2).gains > 1).equal(scores > 40)
+
+
+@pytest.mark.parametrize("layers", [[], [6], -1, [1.5], "4", True])
+def test_bad_layers_are_refused(layers):
+    with pytest.raises(MaskError, match="from 0 to 5"):
+        icl.Mask.top(scores_of_one_layer(), layers=layers)

@@ -97,6 +97,8 @@ def test_a_mask_opens_whole_and_fits_its_model(path):
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_a_folder_opens_whole(folder, capsys):
     stored = results_in(folder)
+    run = icl.load_run(folder)
+    assert run.data == stored and (run.kind == "study" or run.responses == responses_in(folder))
     assert main(["report", folder, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["runs"] == [stored] == [results_in(folder)]
     assert main(["report", folder]) == 0

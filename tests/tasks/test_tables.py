@@ -116,7 +116,7 @@ REFUSED = {
         "text,label\na,Spam\nb,ham\nc,spam\nd,ham\n",
         "line 4: .*'spam' differs from 'Spam'.*line 2",
     ),
-    "sharp.csv": ("text,label\na,C\nb,C#\nc,C\nd,C#\n", "line 3: .*'C#' differs from 'C'"),
+    "stop.csv": ("text,label\na,C\nb,C.\nc,C\nd,C.\n", "line 3: .*'C.' differs from 'C'"),
     "accent.csv": ("text,label\na,caf\u00e9\nb,cafe\u0301\nc,bar\nd,bar\n", "line 3: .*Unicode form"),
     "comma.csv": ("text,label\na,x\nwell, no,y\nb,y\n", "line 3: the row has 3 cells"),
     "quote.csv": ('text,label\na,x\n"open,y\nb,y\n', "line 3: a quote is left open"),

@@ -1,0 +1,120 @@
+"""Each option is declared once, each method is one record, and a caller's own scores serve as a method."""
+
+import inspect
+import pydoc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from mypy import api as mypy
+from scripted import numbered_task
+from speakers import chat
+
+import icl_engine as icl
+from icl_engine import choices
+from icl_engine.cli.main import build_parser
+from icl_engine.errors import MaskError
+from icl_engine.experiments.options import AmplifyOptions, CompareOptions
+from icl_engine.experiments.study_file import Amplify, Decompose
+from icl_engine.methods import METHODS
+from icl_engine.neurons.searches import SEARCHES
+from icl_engine.options import options_of
+
+TASK = numbered_task(["yes", "no"], 12, 6)
+GRID = {"shots": 2, "ps": [0.1, 0.4], "alphas": [1.2, 2.0]}
+pytestmark = pytest.mark.usefixtures("no_charts")
+
+
+@pytest.mark.parametrize(
+    ("call", "command", "declared", "section"),
+    [
+        (icl.amplify, "amplify", AmplifyOptions, Amplify),
+        (icl.compare, "decompose", CompareOptions, Decompose),
+    ],
+)
+def test_an_option_is_a_keyword_a_flag_and_a_study_key(call, command, declared, section):
+    parameters, flags = inspect.signature(call).parameters, vars(build_parser().parse_args([command]))
+    assert all(each.kind != each.VAR_KEYWORD for each in parameters.values())
+    for name, option in options_of(declared).items():
+        assert parameters[name].default == option.default and name in flags
+        assert option.about in pydoc.render_doc(call)
+        assert (option.swept_as or name) in section.model_fields or name == "seed"
+
+
+@pytest.mark.parametrize("call", [icl.amplify, icl.compare])
+def test_a_misspelt_keyword_is_named(call):
+    with pytest.raises(icl.Error, match="no option 'shot'; did you mean 'shots'"):
+        call("no model", shot=2)
+
+
+def test_mypy_knows_the_keywords(tmp_path, monkeypatch):
+    monkeypatch.chdir(Path(icl.__file__).parents[1])
+    lines = [
+        "import icl_engine as icl",
+        "found: icl.Results = icl.amplify('m', 'sample', shots=2, train=None, ps=[0.1], out='run')",
+        "icl.amplify('m', shot=2)",
+        "icl.compare('m', temperature='high')",
+    ]
+    (tmp_path / "program.py").write_text("\n".join(lines))
+    errors = [line for line in mypy.run([str(tmp_path / "program.py")])[0].splitlines() if ": error:" in line]
+    assert [line.split(":")[1] for line in errors] == ["3", "4"]
+
+
+def test_every_record_and_choice_names_code():
+    assert all(callable(method.load()) for method in METHODS.values())
+    assert set(choices.SEARCHES) == set(SEARCHES)
+
+
+def test_own_scores_and_an_own_function_find_what_the_built_in_method_does(engine, tmp_path):
+    def mine(engine, chats, answers):
+        assert chats == [chat(row.text) for row in TASK.train]
+        return icl.neuron_scores(engine, chats, "attribution", answers)
+
+    built_in = icl.amplify(engine, TASK, method="attribution", **GRID)
+    scores = mine(engine, [chat(row.text) for row in TASK.train], [row.answers for row in TASK.train])
+    assert built_in.p
+    for method, name in ((mine, "custom:mine"), (scores, "custom"), (scores.double().numpy(), "custom")):
+        run = icl.amplify(engine, TASK, method=method, out=tmp_path, **GRID)
+        assert run.mask.gains.equal(built_in.mask.gains) and run.results == built_in.results
+        assert run.method == run.config["method"] == icl.load_run(tmp_path).mask.method == name
+
+
+def test_other_scores_in_the_same_folder_get_their_own_mask(engine, tmp_path):
+    scores = icl.neuron_scores(engine, [], "random")
+    first, second = (
+        icl.amplify(engine, TASK, method=lambda *_, x=x: x, out=tmp_path, **GRID) for x in (scores, -scores)
+    )
+    assert not ((first.mask.gains > 1) & (second.mask.gains > 1)).any() and first.p and second.p
+
+
+def test_scores_of_one_layer(engine, monkeypatch):
+    scores = icl.neuron_scores(engine, [], "random")
+    scores[:-1] = 0
+    options = {"method": scores, "shots": 2, "ps": 0.75, "alphas": 1.2}
+    with pytest.warns(UserWarning, match="falls in a tie"):
+        assert "falls in a tie" in icl.amplify(engine, TASK, **options).notes[0]
+    used = []
+    monkeypatch.setattr(
+        engine, "gains_of", lambda mask, real=engine.gains_of: used.append(mask) or real(mask)
+    )
+    assert not icl.amplify(engine, TASK, layers=len(scores) - 1, **options).notes
+    masks = [mask.gains for mask in used if mask]
+    assert len(masks) == 6 and all(
+        (x[:-1] == 1).all() and (x[-1] > 1).sum() == round(0.75 * len(x[-1])) for x in masks
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"method": torch.ones(3)}, r"\[layers, neurons\]"),
+        ({"method": np.ones((9, 9))}, r"\[9, 9\]"),
+        ({"method": lambda *_: None}, "must be numbers"),
+        ({"method": lambda *_: [[float("nan")]]}, "NaN"),
+        ({"method": "random", "layers": [99]}, "layers must be"),
+    ],
+)
+def test_bad_scores_are_named(engine, options, cause):
+    with pytest.raises(MaskError, match=cause):
+        icl.amplify(engine, TASK, **GRID, **options)

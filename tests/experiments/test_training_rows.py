@@ -1,0 +1,68 @@
+"""Which rows a mask is found on."""
+
+from dataclasses import replace
+
+import pytest
+from scripted import numbered_task
+
+import icl_engine as icl
+from icl_engine.errors import TaskError
+from icl_engine.experiments.amplification import Amplification
+from icl_engine.experiments.options import AmplifyOptions
+from icl_engine.neurons import tuning
+
+MANY = numbered_task([f"label{i}" for i in range(77)], 770, 77)
+TWO = numbered_task(["yes", "no"], 12, 6)
+
+
+def rows_of(task, **options):
+    return Amplification(task, AmplifyOptions(**options)).training[""].rows
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("options", "count"), [({}, 154), ({"train": 77}, 77), ({"train": None}, 770)])
+def test_the_rows_cover_every_label(options, count):
+    rows = rows_of(MANY, **options)
+    assert len(set(rows)) == count and len({row.answers for row in rows}) == 77
+
+
+def test_few_labels_get_48_rows():
+    assert len(rows_of(numbered_task(["yes", "no"], 100, 2))) == 48
+
+
+def test_rows_that_cannot_cover_the_labels_warn():
+    with pytest.warns(UserWarning, match="48 training rows cover 48 of the 77 labels.*Raise --train"):
+        rows_of(MANY, train=48)
+    with pytest.warns(UserWarning, match=r"cover 76 of the 77 labels \(none has label76\). The task has no"):
+        rows_of(replace(MANY, train=MANY.train[:76]))
+
+
+def test_tuning_learns_from_every_label(engine, monkeypatch):
+    task, learned, steps = numbered_task(list("abcdefghij"), 11, 2), set(), tuning.tune_steps
+
+    def spy(engine, state, batches, *rest):
+        learned.update(
+            engine.tokenizer.decode(x.tokens[x.predicted].tolist()) for each in batches for x in each
+        )
+        return steps(engine, state, batches, *rest)
+
+    monkeypatch.setattr(tuning, "tune_steps", spy)
+    with pytest.warns(UserWarning, match="hold no label"):
+        icl.amplify(engine, task, shots=1)
+    assert learned == set(task.labels)
+
+
+def test_test_texts_in_a_users_training_rows_are_not_trained_on(engine):
+    copies = tuple(replace(x, text=f" {x.text.upper()}") for x in TWO.test)
+    with pytest.warns(UserWarning, match="6 training rows repeat a test text"):
+        leaky = icl.amplify(engine, replace(TWO, train=copies + TWO.train), shots=2, test=3)
+    clean = icl.amplify(engine, TWO, shots=2, test=3)
+    assert leaky.mask.gains.equal(clean.mask.gains) and leaky.responses == clean.responses
+    assert (leaky.repeated_rows, clean.repeated_rows) == (6, 0) and "repeat a test text" in repr(leaky)
+    with pytest.raises(TaskError, match="every training row"):
+        icl.amplify(engine, replace(TWO, train=copies))
+
+
+def test_test_rows_that_repeat_each_other_warn():
+    with pytest.warns(UserWarning, match="48 test rows hold only 6 different texts"):
+        rows_of(replace(TWO, test=TWO.test * 8))
