@@ -12,17 +12,22 @@ from icl_engine.analysis.words import UNSPACED, fold, tidy, whole_words
 _NUMBER = r"(?:(?<![a-z\d])-)?\d+(?:[.,:]\d+)*"
 _NO_NOUN = "is|and|or|because"
 _AFTER_A_REPLY = (
-    f"{_NO_NOUN}|since|as|but|so|for|to|in|on|if|with|based|given|here|not|no|yes|sorry"
-    "|i|it|he|she|we|you|they|this|that|these|those|there|the|a|an"
+    f"{_NO_NOUN}|since|as|but|so|although|though|while|unless|when|if|for|to|in|on|at|by|from|with|due|based|given"
+    "|according|considering|was|would|seems|here|not|no|yes|sorry|thanks"
+    "|i|it|its|he|she|we|you|they|my|your|this|that|these|those|there|the|a|an"
 )
+_STANDS_FOR = r"[ ]?(?:=|(?:is|being|means)\b)"
 # A form that is only a part of one of these is not named. Where a space is matched, the word before it is the part.
 _LARGER_WHOLES = regex.compile(
     rf"""  {_NUMBER} (?:[ ]\([^()]{{1,30}}\))? [ ]?(?:to|through|[-~\u2013到至])[ ]? {_NUMBER}  # 1 (bad) to 5
+         | {_NUMBER} {_STANDS_FOR} [^\d\n.]{{1,40}} {_NUMBER} {_STANDS_FOR}  # 1 = bad, 5 = good
+         | \b(?:with|where)[ ] {_NUMBER} {_STANDS_FOR} (?:[^\d\n.]{{1,40}} {_NUMBER} {_STANDS_FOR})?
          | \bbetween[ ] {_NUMBER} [ ]and[ ] {_NUMBER}
          | (?:\bout[ ]of[ ]|\bscale[ ]of[ ]|(?<=\d[ ]?)/[ ]?) {_NUMBER} (?![ ]?(?:to\b|through|[-~\u2013(\d]))
          | {_NUMBER} (?:%|[ -](?:point|star)[ ](?:\w+[ ])?scale)?
          | \b[a-z](?:\#|\+\+?|-(?![\w-]))  # C#, C++, A-
-         | \bno(?:[ ](?!(?:{_AFTER_A_REPLY})\b)|-)(?=[a-z])  # no doubt
+         | \bno(?:[ ](?!(?:{_AFTER_A_REPLY})\b)|-)(?=(?-i:[a-z]))  # no doubt
+         | \bother[ ](?=(?:hand|than|words)\b)
          | \bi(?:'|[ ](?!(?:{_NO_NOUN})\b)(?=\w))  # the pronoun
          | (?-i:\ba|(?<=^|[.!?][ ])A)[ ](?!(?:{_NO_NOUN})\b)(?=\w)  # the article
     """,

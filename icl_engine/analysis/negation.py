@@ -7,10 +7,12 @@ _NEXT_CLAUSE = (
     "and|although|because|but|doubt|hence|however|indicating|instead|just|making|only|rather|short|since|so"
     "|suggesting|therefore|though|thus|which|while|yet"
 )
+_WORD = rf"(?:[ *]+(?!(?:{_NEXT_CLAUSE})\b)[\w'-]+)"
 _BEFORE = re.compile(
-    rf"""(?: \b(?:not|no|never|neither|nor|nothing|none[ ]of|nobody|cannot|without|lacks?|hardly|scarcely
-                 |unlikely|free[ ](?:of|from)|\w+n't)
-             (?:[ *]+(?!(?:{_NEXT_CLAUSE})\b)[\w'-]+){{0,7}}
+    rf"""(?: \b(?:not|no|never|neither|nor|cannot|without|lacks?|free[ ](?:of|from)|\w+n't) {_WORD}{{0,7}}
+           | \b(?:nothing|nobody|unlikely|hardly|scarcely) {_WORD}{{0,2}}
+           | \b(?:nothing|none[ ]of|unlikely) {_WORD}{{0,6}}
+             [ ](?:is|are|was|be|seems?|sounds?|looks?|suggests?|indicates?) {_WORD}?
            | \b(?:(?:rather|other)[ ]than|(?:instead|opposite)[ ]of|far[ ]from|anything[ ]but)
              (?:[ ](?:a|an|the|being))*
            | \bnone? )
