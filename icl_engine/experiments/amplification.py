@@ -128,7 +128,7 @@ class Amplification:
         return [chat for training in self.training.values() for chat in training.few_shot.chats()]
 
     def token_limit(self, session: Session) -> TokenLimit:
-        return token_limit(session, self.task, self.test, self.options.max_new_tokens)
+        return token_limit(session, self.task, self.task.test, self.options.max_new_tokens)
 
     def asks(self, row: str, limit: TokenLimit, masks: Masks | None = None) -> Iterator[Ask]:
         plan = self.few_shot if row == "few-shot" else self.zero_shot

@@ -134,7 +134,8 @@ class Comparison:
         )
 
     def token_limit(self, session: Session) -> TokenLimit:
-        return token_limit(session, self.task, self.test, self.options.max_new_tokens)
+        """It fits all the task's test rows, so that a larger sample of them reuses the stored responses."""
+        return token_limit(session, self.task, self.task.test, self.options.max_new_tokens)
 
     def asks(
         self, placement: str, limit: TokenLimit, rewrites: Rewrites | None = None, retrieve: bool = True

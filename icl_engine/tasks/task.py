@@ -25,9 +25,9 @@ class Example:
         """One answer may be given as a string."""
         given = self.answers
         answers = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-        if not answers or not all(isinstance(text, str) for text in (self.text, *answers)):
+        if not all(isinstance(text, str) for text in (self.text, *answers)):
             raise TaskError(
-                f"an example is a text and one or more answers, all strings, not {self.text!r:.60} and {given!r:.60}"
+                f"an example is a text and its answers, all strings, not {self.text!r:.60} and {given!r:.60}"
             )
         object.__setattr__(self, "answers", answers)
 

@@ -53,6 +53,14 @@ def test_a_search_fits_its_answers_too(engine, monkeypatch):
     assert limits == [34, 28, 20]
 
 
+def test_a_larger_sample_keeps_the_limit_and_so_the_paid_responses(tmp_path):
+    test = tuple(icl.Example(f"row {i}.", "x" * (20 + i)) for i in range(6))
+    task, model = replace(SHORT, kind="open", labels=(), test=test), Scripted()
+    for count in range(1, 7):
+        icl.compare(model, task, settings="zero-shot", test=count, out=tmp_path)
+    assert len(model.prompts) == 6
+
+
 def test_a_remote_response_cut_too_soon_is_the_only_one_asked_for_again(tmp_path):
     model = Scripted(lambda text: gold(LONG, text) if "row 8." in text else "none", cuts=True)
     options = {"settings": "zero-shot", "out": tmp_path}

@@ -12,6 +12,7 @@ from checkpoints import SMOL
 from speakers import chat_tokens, make_speaker, skip_charts, write_task
 
 import icl_engine as icl
+from icl_engine.analysis.control import margin
 from icl_engine.cli.main import main
 from icl_engine.experiments.conditions import conditions_of
 from icl_engine.experiments.study_file import builtin_studies, read_study
@@ -72,6 +73,27 @@ def test_a_study_gives_what_its_runs_give_alone(run, speaker, monkeypatch):
 
     forbid(monkeypatch, Job, "__call__")
     assert run(amplify=AMPLIFY, decompose=DECOMPOSE) == (0, data)
+
+
+def test_a_study_pools_its_controls_draws_and_shows_placements_and_cuts(run):
+    amplify = {"methods": "random-fixed", "shots": 2, "seeds": [0, 1], "train": "auto", "max_new_tokens": 3}
+    _, data = run(amplify=amplify, decompose={"shots": 1, "seeds": 0, "placement": "user"}, charts=True)
+    rows, runs = (
+        by_condition(data["results"], "amplify"),
+        [icl.load_run(Path("out", x["folder"])) for x in data["runs"]],
+    )
+    control, draws = (
+        rows["random-fixed k=2 control"],
+        [x for each in runs[:2] for x in each.results[3]["seed_accuracies"]],
+    )
+    assert control["seed_accuracies"] == draws and len(draws) == 10
+    gain = rows["random-fixed k=2"]["versus_random"]
+    assert gain["gain"] - gain["gain_interval"][0] > margin(draws, rivals=2) > 0
+    assert control["cut"] == sum(each.results[3]["cut"] for each in runs[:2]) > 0
+    for shown in (" ".join(repr(icl.load_run("out")).split()), Path("out/report.html").read_text()):
+        assert all(
+            text in shown for text in (f"{control['cut']} of 160", "Placement: turns", "Placement: user")
+        )
 
 
 def test_total_diff_and_means_over_tasks(run):

@@ -79,6 +79,13 @@ def test_pairing_follows_the_examples_and_leaves_out_missing_responses(script):
     assert difference.interval == pytest.approx(paired_interval([1, 0.5, 0], [1, 1, 1]))
 
 
+def test_two_controls_differ_only_by_more_than_their_draws_do(script):
+    first, second = runs(*(script.amplify(*[said * 25] * 4, name=said) for said in ("rwww", "rrww")))
+    assert paired_differences([first, second])[0].differences[3].interval[0] > 0
+    second.data.results[3] = second.data.results[3].model_copy(update={"seed_accuracies": [0.1, 0.5, 0.9]})
+    assert paired_differences([first, second])[0].differences[3].interval[0] < 0
+
+
 def test_what_is_paired_and_what_is_not(script):
     first = script.decompose("oo", {ICL: ["rw"]}, name="first")
     retrieval = script.decompose("oo", {("icl", "retrieval", 5): ["rr"]}, name="retrieval")

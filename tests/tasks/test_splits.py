@@ -73,9 +73,7 @@ def test_one_answer_may_be_a_string():
     assert icl.Example("hi", "positive").answers == ("positive",)
 
 
-@pytest.mark.parametrize(
-    ("text", "answers"), [("hi", 1), ("hi", []), ("hi", [None]), (None, "a"), ("hi", b"a")]
-)
+@pytest.mark.parametrize(("text", "answers"), [("hi", 1), ("hi", [None]), (None, "a"), ("hi", b"a")])
 def test_an_example_is_made_of_strings(text, answers):
     with pytest.raises(TaskError, match="strings"):
         icl.Example(text, answers)
