@@ -6,6 +6,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from icl_engine.vector_math import settle_vector_math
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + m['content'] + '<|im_end|>\n' }}{% endfor %}"
@@ -57,6 +59,7 @@ def make_checkpoint(
 
 
 def load_reference(source):
+    settle_vector_math()
     return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from icl_engine.model.checkpoint import down_proj
 from icl_engine.model.reference import Gains, ReferenceOps
 from icl_engine.model.step import Step, keep_rows
+from icl_engine.vector_math import settle_vector_math
 
 
 class Tensors(Protocol):
@@ -41,6 +42,7 @@ class Batch:
 
 class Llama:
     def __init__(self, source: Tensors, ops: ReferenceOps) -> None:
+        settle_vector_math()
         self.ops, self.config = ops, ops.config
         shape = (self.config.vocab, self.config.hidden)
         embedding, head = "model.embed_tokens.weight", "lm_head.weight"

@@ -58,6 +58,9 @@ class Retriever:
     def _model(self) -> Any:
         from sentence_transformers import SentenceTransformer
 
+        from icl_engine.vector_math import settle_vector_math
+
+        settle_vector_math()
         try:
             return SentenceTransformer(self.encoder, device=None if self.device == "auto" else self.device)
         except Exception as error:  # the Hub client, transformers and torch share no narrower base
