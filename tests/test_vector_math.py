@@ -1,4 +1,4 @@
-"""The race strikes about one process in a hundred, so these check the order of calls that rules it out."""
+"""The race strikes a few processes in a hundred, so these check the order of calls that rules it out."""
 
 import torch
 from speakers import chat, sentences
