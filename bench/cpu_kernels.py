@@ -13,7 +13,8 @@ from torch import Tensor
 from icl_engine.benchmark.machine import library_products, sustained
 from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import disagreement
-from icl_engine.model.reference import Gains, Moments, ReferenceOps
+from icl_engine.model.ops import Gains, Moments, Ops
+from icl_engine.model.reference import ReferenceOps
 from icl_engine.model.step import indices
 from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
 
@@ -21,7 +22,7 @@ Call = Callable[[], Tensor]
 ROWS = 512
 
 
-def kernel_calls(ops: ReferenceOps) -> dict[str, Call]:
+def kernel_calls(ops: Ops) -> dict[str, Call]:
     """The same inputs for any backend: 16 prompts that share their first 64 tokens."""
     torch.manual_seed(0)
     config, random = ops.config, torch.randn
@@ -43,7 +44,8 @@ def kernel_calls(ops: ReferenceOps) -> dict[str, Call]:
         ops.plan_attention(step.spans, step.positions),
         ops.plan_backward(step.spans, step.positions),
     )
-    attended = ops.attention(qkv, cache, plan)
+    spec, head_norm = config.specs[0], random(config.heads + config.kv_heads, config.head_dim)
+    attended = ops.attention(qkv, cache, plan, spec)
     residual, total = x.clone(), torch.zeros_like(x)
     moments = Moments(1, random(config.neurons, config.hidden), torch.zeros(config.neurons))
 
@@ -55,13 +57,14 @@ def kernel_calls(ops: ReferenceOps) -> dict[str, Call]:
         "linear_backward": partial(ops.linear_backward, gate_up, weight),
         "add_norm": partial(ops.add_norm, residual, update, scale),
         "norm_backward": partial(into, total, ops.norm_backward, update, x, scale, total),
+        "norm_heads": partial(ops.norm_heads, qkv, head_norm, "each-head"),
         "rope_store": partial(into, written, ops.rope_store, rotated, rotation, slots, written),
-        "attention": lambda: ops.attention(qkv, cache, plan)[0],
+        "attention": lambda: ops.attention(qkv, cache, plan, spec).output,
         "attention_backward": partial(
-            ops.attention_backward, attended[0], qkv, cache, backward_plan, *attended, rotation
+            ops.attention_backward, attended.output, qkv, cache, backward_plan, spec, attended, rotation
         ),
-        "swiglu": partial(ops.swiglu, gate_up, gains),
-        "swiglu_backward": lambda: ops.swiglu_backward(grad, gate_up, gains)[0],
+        "swiglu": partial(ops.swiglu, gate_up, gains, spec.activation),
+        "swiglu_backward": lambda: ops.swiglu_backward(grad, gate_up, gains, spec.activation)[0],
         "update_variance": partial(into, moments.squares, ops.update_variance, moments, grad, x),
     }
 

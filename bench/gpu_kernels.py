@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from icl_engine.model.cuda import bucket
-from icl_engine.model.reference import Gains, Moments
+from icl_engine.model.ops import Gains, Moments
 
 MASKS = 128
 
@@ -27,7 +27,7 @@ def ffn(machine: Machine, shape: str) -> Iterator[Row]:
     down = machine.random(config.hidden, config.neurons) * config.neurons**-0.5
 
     def ours(x: Tensor, gains: Gains | None) -> Tensor:
-        return ops.linear(ops.gated(x, gate_up, gains), down)
+        return ops.linear(ops.gated(x, gate_up, gains, "silu"), down)
 
     for rows in [4] if machine.rehearse else [16, 128, 1024, 4096]:
         x, masks = machine.random(rows, config.hidden), min(rows, MASKS)

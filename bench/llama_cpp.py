@@ -13,13 +13,13 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import gguf
-from safetensors import safe_open
 from torch import Tensor
 from transformers import AutoConfig
 
 from icl_engine.errors import ModelError, RemoteError
 from icl_engine.files import PathLike
-from icl_engine.model.checkpoint import Checkpoint, down_proj
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.config import HEAD, LayerSpec, Names, down_proj
 
 HOST = "127.0.0.1"
 START_SECONDS = 300
@@ -32,9 +32,10 @@ def find_server() -> str | None:
 def write_gguf(model: PathLike, path: PathLike, gains: Tensor | None = None) -> Path:
     """A model of the SmolLM2 family in float32, with `gains` [layers, neurons] folded into down_proj."""
     checkpoint = Checkpoint(model)
-    config, rope = checkpoint.config, AutoConfig.from_pretrained(checkpoint.folder).rope_parameters
-    if rope["rope_type"] != "default" or config.window < config.context:
-        raise ModelError(f"{model} has scaled RoPE or a sliding window: use llama.cpp's own converter")
+    config, rope = checkpoint.config, AutoConfig.from_pretrained(checkpoint.base.path).rope_parameters
+    plain = LayerSpec(config.context, config.head_dim**-0.5, rope=config.specs[0].rope)
+    if set(config.specs) != {plain} or config.names != Names() or rope["rope_type"] != "default":
+        raise ModelError(f"{model} is no plain Llama: use llama.cpp's own converter")
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
     writer.add_block_count(config.layers)
@@ -51,9 +52,8 @@ def write_gguf(model: PathLike, path: PathLike, gains: Tensor | None = None) -> 
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
     folded = {} if gains is None else {down_proj(layer): row for layer, row in enumerate(gains)}
-    for name, shard in checkpoint.files.items():
-        with safe_open(shard, "pt") as file:
-            weight = file.get_tensor(name).float() * folded.get(name, 1)
+    for name in [name for name in checkpoint.stored if name != HEAD or not checkpoint.tied]:
+        weight = checkpoint.read(name).float() * folded.get(name, 1)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers pairs dimension i with i + half a head; llama.cpp pairs neighbours.
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)

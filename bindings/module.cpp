@@ -57,8 +57,10 @@ PYBIND11_MODULE(_native, module) {
   def_struct<Heads, int64_t, int64_t, int64_t>(module, "Heads");
   def_struct<Cache, float*, float*, int64_t>(module, "Cache");
   def_struct<Gains, const float*, const int32_t*>(module, "Gains");
+  def_struct<Rotation, const float*, int64_t>(module, "Rotation");
+  def_struct<HeadNorm, const float*, bool, float>(module, "HeadNorm");
   def_struct<Attention, const float*, int64_t, int64_t, Heads, Cache, const int32_t*, const Span*, const int32_t*,
-             int64_t, int64_t, float*, float*>(module, "Attention");
+             int64_t, int64_t, float, float, float*, float*>(module, "Attention");
 
   py::class_<Kernels> table(module, "Kernels");
   table.def_readonly("name", &Kernels::name);
@@ -68,6 +70,8 @@ PYBIND11_MODULE(_native, module) {
   def_kernel(table, "merge_variance", &Kernels::merge_variance);
   def_kernel(table, "add_norm", &Kernels::add_norm);
   def_kernel(table, "norm_backward", &Kernels::norm_backward);
+  def_kernel(table, "norm_heads", &Kernels::norm_heads);
+  def_kernel(table, "norm_heads_backward", &Kernels::norm_heads_backward);
   def_kernel(table, "rope_store", &Kernels::rope_store);
   def_kernel(table, "attention", &Kernels::attention);
   def_kernel(table, "attention_backward", &Kernels::attention_backward);

@@ -14,6 +14,7 @@ from torch import Tensor
 
 FEW_ROWS = 256  # up to here, as in decoding, rows share little and narrow blocks give more programs
 KEY_TILE_BYTES = 16384
+BITS = math.log2(math.e)  # scores are taken to base 2
 
 
 class Plan(NamedTuple):
@@ -40,6 +41,7 @@ def attention_kernel(
     capacity: tl.tensor,
     window: tl.tensor,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -81,6 +83,8 @@ def attention_kernel(
             distance = newest[:, None] - key[None, :]
             visible = (key[None, :] < stop) & (distance >= 0) & (distance < window)
             scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
+            if CAP is not None:
+                scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # CAP * tanh(scores / CAP)
             scores = tl.where(visible, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -94,7 +98,7 @@ def attention_kernel(
     tl.store(out + out_at[:, None] + dim, weighted / tl.where(total == 0, 1.0, total)[:, None], mask=inside)
 
 
-def attention(qkv: Tensor, cache: Tensor, plan: Plan, window: int) -> Tensor:
+def attention(qkv: Tensor, cache: Tensor, plan: Plan, window: int, scale: float, cap: float | None) -> Tensor:
     """`plan` is in blocks of `block_rows`. A row that is in no span gets zeros."""
     rows, (_, kv_heads, capacity, dim) = len(qkv), cache.shape
     group = qkv.shape[1] // (kv_heads * dim) - 2
@@ -108,7 +112,8 @@ def attention(qkv: Tensor, cache: Tensor, plan: Plan, window: int) -> Tensor:
         rows,
         capacity,
         window,
-        SCALE=math.log2(math.e) / math.sqrt(dim),
+        SCALE=scale * BITS,
+        CAP=None if cap is None else cap * BITS,
         KV_HEADS=kv_heads,
         GROUP=group,
         DIM=dim,

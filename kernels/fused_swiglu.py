@@ -1,4 +1,4 @@
-"""The gate and up products, SiLU and the gains in one kernel, for bfloat16 and float16."""
+"""The gate and up products, the activation and the gains in one kernel, for bfloat16 and float16."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from icl_engine.kernels.swiglu import apply_gains
+from icl_engine.kernels.swiglu import apply_gains, opening
 
 
 class Tiling(NamedTuple):
@@ -31,6 +31,7 @@ def fused_swiglu_kernel(
     gain_rows: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
+    GELU: tl.constexpr,
     HIDDEN: tl.constexpr,
     NEURONS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -58,11 +59,13 @@ def fused_swiglu_kernel(
         gate = tl.dot(values, tl.load(gates + start, mask=left[:, None], other=0.0), gate)
         up = tl.dot(values, tl.load(ups + start, mask=left[:, None], other=0.0), up)
 
-    active = apply_gains(gate * tl.sigmoid(gate) * up, table, gain_rows, row, neuron, rows, NEURONS)
+    active = apply_gains(gate * opening(gate, GELU) * up, table, gain_rows, row, neuron, rows, NEURONS)
     tl.store(out + row[:, None] * NEURONS + neuron, active, mask=(row[:, None] < rows) & (neuron < NEURONS))
 
 
-def fused_swiglu(x: Tensor, weight: Tensor, table: Tensor | None, gain_rows: Tensor | None) -> Tensor:
+def fused_swiglu(
+    x: Tensor, weight: Tensor, table: Tensor | None, gain_rows: Tensor | None, gelu: bool
+) -> Tensor:
     """`weight` is [2 * neurons, hidden]: the gates, then the ups."""
     (rows, hidden), neurons = x.shape, len(weight) // 2
     *block, warps, stages = tiling = next(each for most, each in TILINGS.items() if rows <= most)
@@ -75,6 +78,7 @@ def fused_swiglu(x: Tensor, weight: Tensor, table: Tensor | None, gain_rows: Ten
         gain_rows,
         out,
         rows,
+        gelu,
         hidden,
         neurons,
         *block,

@@ -9,16 +9,21 @@ from torch import Tensor
 def _rotate(
     source: tl.tensor,
     target: tl.tensor,
-    inside: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    HALF: tl.constexpr,
+    live: tl.tensor,
+    angles: tl.tensor,
+    PAIRS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    first = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-    second = tl.load(source + HALF, mask=inside, other=0.0).to(tl.float32)
+    """The first 2 * PAIRS dimensions of the heads at `source` [heads, 1]."""
+    pair = tl.arange(0, BLOCK)[None, :]
+    inside = live & (pair < PAIRS)
+    cos = tl.load(angles + pair, mask=pair < PAIRS, other=0.0)
+    sin = tl.load(angles + PAIRS + pair, mask=pair < PAIRS, other=0.0)
+    first = tl.load(source + pair, mask=inside, other=0.0).to(tl.float32)
+    second = tl.load(source + PAIRS + pair, mask=inside, other=0.0).to(tl.float32)
     tl.debug_barrier()  # in place, and two warps may hold the same element
-    tl.store(target, first * cos - second * sin, mask=inside)
-    tl.store(target + HALF, second * cos + first * sin, mask=inside)
+    tl.store(target + pair, first * cos - second * sin, mask=inside)
+    tl.store(target + PAIRS + pair, second * cos + first * sin, mask=inside)
 
 
 @triton.jit(do_not_specialize=["capacity"])
@@ -30,36 +35,35 @@ def rope_store_kernel(
     capacity: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
+    DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KV_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_PAIRS: tl.constexpr,
 ) -> None:
-    DIM: tl.constexpr = 2 * HALF
     row = tl.program_id(0).to(tl.int64)
-    pair = tl.arange(0, BLOCK_HALF)[None, :]
-    cos = tl.load(rotation + row * DIM + pair, mask=pair < HALF, other=0.0)
-    sin = tl.load(rotation + row * DIM + HALF + pair, mask=pair < HALF, other=0.0)
-    source = qkv + row * ((HEADS + 2 * KV_HEADS) * DIM) + pair
-
-    head = tl.arange(0, BLOCK_HEADS)[:, None]
-    queries = source + head * DIM
-    _rotate(queries, queries, (head < HEADS) & (pair < HALF), cos, sin, HALF)
-
-    kv_head = tl.arange(0, BLOCK_KV_HEADS)[:, None].to(tl.int64)
-    inside = (kv_head < KV_HEADS) & (pair < HALF)
+    source = qkv + row * ((HEADS + 2 * KV_HEADS) * DIM)
+    kv_head, dim = tl.arange(0, BLOCK_KV_HEADS)[:, None].to(tl.int64), tl.arange(0, BLOCK_DIM)[None, :]
     slot = tl.load(slots + row)
-    keys = source + (HEADS + kv_head) * DIM
-    _rotate(keys, cache + (kv_head * capacity + slot) * DIM + pair, inside, cos, sin, HALF)
+    keys, stored_keys = source + (HEADS + kv_head) * DIM, cache + (kv_head * capacity + slot) * DIM
 
-    values = keys + KV_HEADS * DIM
-    stored = cache + ((KV_HEADS + kv_head) * capacity + slot) * DIM + pair
-    tl.store(stored, tl.load(values, mask=inside), mask=inside)
-    tl.store(stored + HALF, tl.load(values + HALF, mask=inside), mask=inside)
+    if PAIRS > 0:
+        head, angles = tl.arange(0, BLOCK_HEADS)[:, None], rotation + row * (2 * PAIRS)
+        _rotate(source + head * DIM, source + head * DIM, head < HEADS, angles, PAIRS, BLOCK_PAIRS)
+        _rotate(keys, stored_keys, kv_head < KV_HEADS, angles, PAIRS, BLOCK_PAIRS)
+
+    inside = (kv_head < KV_HEADS) & (dim < DIM)
+    if 2 * PAIRS < DIM:
+        unturned = inside & (dim >= 2 * PAIRS)
+        tl.store(stored_keys + dim, tl.load(keys + dim, mask=unturned), mask=unturned)
+    stored_values = cache + ((KV_HEADS + kv_head) * capacity + slot) * DIM
+    tl.store(stored_values + dim, tl.load(keys + KV_HEADS * DIM + dim, mask=inside), mask=inside)
 
 
 def rope_store(qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
     _, kv_heads, capacity, head_dim = cache.shape
-    sizes = (qkv.shape[1] // head_dim - 2 * kv_heads, kv_heads, head_dim // 2)
+    sizes = (qkv.shape[1] // head_dim - 2 * kv_heads, kv_heads, head_dim, rotation.shape[1] // 2)
     blocks = map(triton.next_power_of_2, sizes)
-    rope_store_kernel[(len(qkv),)](qkv, rotation, slots, cache, capacity, *sizes, *blocks, num_warps=8)
+    angles = rotation if rotation.numel() else None
+    rope_store_kernel[(len(qkv),)](qkv, angles, slots, cache, capacity, *sizes, *blocks, num_warps=8)

@@ -1,4 +1,4 @@
-"""SwiGLU with a gain for each neuron: the elementwise form, which follows a cuBLAS product."""
+"""SwiGLU or GeGLU with a gain for each neuron: the elementwise form, which follows a cuBLAS product."""
 
 import torch
 import triton
@@ -6,6 +6,15 @@ import triton.language as tl
 from torch import Tensor
 
 BLOCK_ROWS, BLOCK_NEURONS = 4, 512
+LINEAR, CUBIC = tl.constexpr(1.5957691216), tl.constexpr(1.5957691216 * 0.044715)
+
+
+@triton.jit
+def opening(gate: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """Both gates are x * sigmoid(z). For SiLU z is x, and for GELU in its tanh form it is a cubic."""
+    if GELU:
+        gate *= LINEAR + CUBIC * gate * gate
+    return tl.sigmoid(gate)
 
 
 @triton.jit
@@ -32,6 +41,7 @@ def swiglu_kernel(
     gain_rows: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
+    GELU: tl.constexpr,
     NEURONS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_NEURONS: tl.constexpr,
@@ -42,13 +52,13 @@ def swiglu_kernel(
     gates = gate_up + row[:, None] * (2 * NEURONS) + neuron
     gate = tl.load(gates, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gates + NEURONS, mask=inside, other=0.0).to(tl.float32)
-    active = apply_gains(gate * tl.sigmoid(gate) * up, table, gain_rows, row, neuron, rows, NEURONS)
+    active = apply_gains(gate * opening(gate, GELU) * up, table, gain_rows, row, neuron, rows, NEURONS)
     tl.store(out + row[:, None] * NEURONS + neuron, active, mask=inside)
 
 
-def swiglu(gate_up: Tensor, table: Tensor | None, gain_rows: Tensor | None) -> Tensor:
+def swiglu(gate_up: Tensor, table: Tensor | None, gain_rows: Tensor | None, gelu: bool) -> Tensor:
     rows, neurons = gate_up.shape[0], gate_up.shape[1] // 2
     out = torch.empty(rows, neurons, dtype=gate_up.dtype, device=gate_up.device)
     grid = (triton.cdiv(rows, BLOCK_ROWS), triton.cdiv(neurons, BLOCK_NEURONS))
-    swiglu_kernel[grid](gate_up, table, gain_rows, out, rows, neurons, BLOCK_ROWS, BLOCK_NEURONS)
+    swiglu_kernel[grid](gate_up, table, gain_rows, out, rows, gelu, neurons, BLOCK_ROWS, BLOCK_NEURONS)
     return out

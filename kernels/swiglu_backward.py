@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from icl_engine.kernels.swiglu import apply_gains
+from icl_engine.kernels.swiglu import CUBIC, LINEAR, apply_gains, opening
 
 BLOCK_ROWS, BLOCK_NEURONS = 16, 128
 
@@ -19,6 +19,7 @@ def swiglu_backward_kernel(
     grad_gate_up: tl.tensor,
     block_sums: tl.tensor,
     rows: tl.tensor,
+    GELU: tl.constexpr,
     NEURONS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_NEURONS: tl.constexpr,
@@ -32,17 +33,20 @@ def swiglu_backward_kernel(
     up = tl.load(gate_up + gates + NEURONS, mask=inside, other=0.0).to(tl.float32)
     incoming = tl.load(grad + row[:, None] * NEURONS + neuron, mask=inside, other=0.0).to(tl.float32)
 
-    opening = tl.sigmoid(gate)
-    silu = gate * opening
+    share = opening(gate, GELU)
+    opened = gate * share
+    widening = opened * (1 - share)
+    if GELU:
+        widening *= LINEAR + 3 * CUBIC * gate * gate
     gained = apply_gains(incoming, table, gain_rows, row, neuron, rows, NEURONS)
-    tl.store(grad_gate_up + gates, gained * up * (opening + silu * (1 - opening)), mask=inside)
-    tl.store(grad_gate_up + gates + NEURONS, gained * silu, mask=inside)
-    grad_gains = tl.sum(incoming * silu * up, 0)[None, :]
+    tl.store(grad_gate_up + gates, gained * up * (share + widening), mask=inside)
+    tl.store(grad_gate_up + gates + NEURONS, gained * opened, mask=inside)
+    grad_gains = tl.sum(incoming * opened * up, 0)[None, :]
     tl.store(block_sums + block * NEURONS + neuron, grad_gains, mask=neuron < NEURONS)
 
 
 def swiglu_backward(
-    grad: Tensor, gate_up: Tensor, table: Tensor | None, gain_rows: Tensor | None
+    grad: Tensor, gate_up: Tensor, table: Tensor | None, gain_rows: Tensor | None, gelu: bool
 ) -> tuple[Tensor, Tensor]:
     rows, neurons = grad.shape
     grid = (triton.cdiv(rows, BLOCK_ROWS), triton.cdiv(neurons, BLOCK_NEURONS))
@@ -50,6 +54,16 @@ def swiglu_backward(
     # A sum for each block of rows, added afterwards: atomic adds would have no fixed order.
     block_sums = torch.empty(grid[0], neurons, dtype=torch.float32, device=grad.device)
     swiglu_backward_kernel[grid](
-        grad, gate_up, table, gain_rows, grad_gate_up, block_sums, rows, neurons, BLOCK_ROWS, BLOCK_NEURONS
+        grad,
+        gate_up,
+        table,
+        gain_rows,
+        grad_gate_up,
+        block_sums,
+        rows,
+        gelu,
+        neurons,
+        BLOCK_ROWS,
+        BLOCK_NEURONS,
     )
     return grad_gate_up, block_sums.sum(0)

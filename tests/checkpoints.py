@@ -1,6 +1,7 @@
 """Small random checkpoints, made with no network, and transformers with hooks as their reference."""
 
 from contextlib import contextmanager
+from copy import deepcopy
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -24,6 +25,14 @@ SMALL = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 2048,
     "initializer_range": 0.15,
+}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 2,
 }
 
 
@@ -49,10 +58,15 @@ def make_checkpoint(
     tokenizer = tokenizer or make_tokenizer()
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": tokenizer.eos_token_id}
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SMALL | ids | config))
+    settings = deepcopy(SMALL | ids | config)  # transformers writes to the RoPE parameters
+    if model_type == "gemma3":
+        settings = {"text_config": settings, "vision_config": VISION, "mm_tokens_per_image": 4} | ids
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     for name, parameter in model.named_parameters():
         if "norm" in name:
-            parameter.data.uniform_(0.5, 1.5)
+            parameter.data.uniform_(0.5, 1.5).sub_(1 if "gemma" in model_type else 0)
+        elif name.endswith("bias"):
+            parameter.data.normal_(0, 0.5)
     model.to(dtype or torch.float32).save_pretrained(folder, max_shard_size=shard_size)
     tokenizer.save_pretrained(folder)
     return folder
@@ -60,7 +74,14 @@ def make_checkpoint(
 
 def load_reference(source):
     settle_vector_math()
-    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+    if model.config.model_type == "gemma2":
+        model.set_attn_implementation("eager")  # the default leaves out the cap on the scores
+    return model
+
+
+def layers_of(model):
+    return getattr(model.model, "language_model", model.model).layers
 
 
 @contextmanager
@@ -68,7 +89,7 @@ def hooked(model, gains):
     """Apply gains [layers, neurons], or None, to a transformers model."""
     handles = [
         layer.mlp.down_proj.register_forward_pre_hook(lambda _, args, i=i: (args[0] * gains[i],))
-        for i, layer in enumerate(model.model.layers if gains is not None else [])
+        for i, layer in enumerate(layers_of(model) if gains is not None else [])
     ]
     try:
         yield model

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from icl_engine.model.config import Config
-from icl_engine.model.reference import Gains, ReferenceOps
+from icl_engine.model.config import Config, LayerSpec
+from icl_engine.model.ops import Gains
+from icl_engine.model.reference import ReferenceOps
 from icl_engine.runtime.engine import Engine
 
 # Triton reads this once, when it is first imported.
@@ -19,8 +20,10 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 MODEL_TOLERANCES = {torch.float32: 2e-4, torch.float16: 1.5e-2, torch.bfloat16: 0.1}
 
 
-def sized(hidden=72, neurons=106, heads=6, kv_heads=2, head_dim=12, window=4096):
-    return Config(1, hidden, neurons, heads, kv_heads, head_dim, 100, 4096, window, 1e-5, False, ())
+def sized(hidden=72, neurons=106, heads=6, kv_heads=2, head_dim=12, eps=1e-5, **layer):
+    """Of one layer."""
+    spec = LayerSpec(**{"window": 4096, "score_scale": head_dim**-0.5} | layer)
+    return Config(hidden, neurons, heads, kv_heads, head_dim, 100, 4096, eps, (spec,))
 
 
 def error(found, expected):

@@ -6,7 +6,7 @@ import signal
 import icl_engine
 from icl_engine.execution.workers import Workers
 from icl_engine.model.checkpoint import Checkpoint
-from icl_engine.model.llama import Llama
+from icl_engine.model.transformer import Transformer
 
 
 def keep_local(folder):
@@ -44,7 +44,7 @@ def serve(folder, connection):
 def drive(folder, fault=None):
     """Prepare a command's process, which must never load weights."""
     keep_local(folder)
-    Llama.__init__ = None
+    Transformer.__init__ = None
     if fault:
         fault()
 

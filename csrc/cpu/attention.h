@@ -15,6 +15,8 @@ ICL_INLINE void attend_together(const Attention& call, const Chunk& chunk, const
   int64_t dim = call.heads.dim;
   Floats weights[kKeyChunk], peak = state.peak, total{};
   score(call.cache.keys + chunk.offset, chunk.length, queries, dim, weights);
+  if (call.cap)
+    for (int key = 0; key < chunk.length; ++key) weights[key] = capped(weights[key], call.cap);
   for (int key = 0; key < chunk.length; ++key) {
     weights[key] = chunk.sees(key) ? weights[key] : splat(-INFINITY);
     peak = larger(peak, weights[key]);
@@ -26,8 +28,7 @@ ICL_INLINE void attend_together(const Attention& call, const Chunk& chunk, const
 }
 
 // For keys that few lanes read, as a sequence's own in decoding: vectors run along the head instead.
-ICL_INLINE void attend_alone(const Attention& call, const Chunk& chunk, const Lanes& lanes, int lane, float scale,
-                             Softmax& state) {
+ICL_INLINE void attend_alone(const Attention& call, const Chunk& chunk, const Lanes& lanes, int lane, Softmax& state) {
   int64_t dim = call.heads.dim, first = max(0, chunk.first[lane]);
   int64_t count = min(chunk.length, chunk.last[lane] + 1) - first, at = chunk.offset + first * dim;
   if (count <= 0) return;
@@ -35,8 +36,13 @@ ICL_INLINE void attend_alone(const Attention& call, const Chunk& chunk, const La
   float weights[kKeyChunk], output[kMaxHeadDim], peak = state.peak[lane];
   for (int64_t key = 0; key < count; ++key) {
     for (int64_t d = 0; d < dim; d += 16) __builtin_prefetch(call.cache.values + at + key * dim + d);
-    weights[key] = dot(query, call.cache.keys + at + key * dim, dim) * scale;
+    weights[key] = dot(query, call.cache.keys + at + key * dim, dim) * call.scale;
     peak = weights[key] > peak ? weights[key] : peak;
+  }
+  if (call.cap) {
+    for_vectors(count, [&](int64_t i, int64_t n) { store(weights + i, capped(load(weights + i, n), call.cap), n); });
+    peak = state.peak[lane];
+    for (int64_t key = 0; key < count; ++key) peak = weights[key] > peak ? weights[key] : peak;
   }
   for (int64_t key = count; key % kLanes; ++key) weights[key] = -INFINITY;
   Floats total{};
@@ -57,19 +63,17 @@ ICL_INLINE void attend_alone(const Attention& call, const Chunk& chunk, const La
 
 void attention(const Attention& call) {
   int64_t dim = call.heads.dim, tiles = Lanes::tiles(call);
-  float scale = 1.f / sqrtf(dim);
 #pragma omp parallel for schedule(guided)
   for (int64_t item = 0; item < tiles * call.heads.kv; ++item) {
     Lanes lanes(call, item / tiles, item % tiles);
     if (lanes.count <= 0) continue;
     Floats queries[kMaxHeadDim];
-    lanes.gather(call.queries, call.query_stride, dim, scale, queries);
+    lanes.gather(call.queries, call.query_stride, dim, call.scale, queries);
     Softmax state;
     memset(state.output, 0, dim * sizeof(Floats));
     for_chunks(call, lanes, [&](const Chunk& chunk) {
       if ((chunk.lane_end - chunk.lane_begin) * 2 >= kLanes) return attend_together(call, chunk, queries, state);
-      for (int lane = chunk.lane_begin; lane < chunk.lane_end; ++lane)
-        attend_alone(call, chunk, lanes, lane, scale, state);
+      for (int lane = chunk.lane_begin; lane < chunk.lane_end; ++lane) attend_alone(call, chunk, lanes, lane, state);
     });
     lanes.scatter(state.output, call.heads.query * dim, dim, 1.f / state.total, call.output);
     for (int lane = 0; lane < lanes.count; ++lane)

@@ -11,10 +11,9 @@ namespace {
 void lanes_backward(const Attention& call, const Lanes& lanes, const float* grad_output, float* grad_keys,
                     float* grad_values, float* grad_qkv) {
   int64_t dim = call.heads.dim, width = call.heads.query * dim;
-  float scale = 1.f / sqrtf(dim);
   Floats queries[kMaxHeadDim], grads[kMaxHeadDim], grad_queries[kMaxHeadDim], log_sum_exp{}, expected{};
   alignas(64) float query_rows[kLanes * kMaxHeadDim], grad_rows[kLanes * kMaxHeadDim];
-  lanes.gather(call.queries, call.query_stride, dim, scale, queries);
+  lanes.gather(call.queries, call.query_stride, dim, call.scale, queries);
   lanes.gather(grad_output, width, dim, 1, grads);
   memset(grad_queries, 0, dim * sizeof(Floats));
   for (int lane = 0; lane < lanes.count; ++lane) {
@@ -29,8 +28,13 @@ void lanes_backward(const Attention& call, const Lanes& lanes, const float* grad
     score(call.cache.keys + chunk.offset, chunk.length, queries, dim, weights);
     score(call.cache.values + chunk.offset, chunk.length, grads, dim, grad_scores);
     for (int key = 0; key < chunk.length; ++key) {
+      Floats slope = splat(call.scale);
+      if (call.cap) {
+        weights[key] = capped(weights[key], call.cap);
+        slope *= 1.f - weights[key] * weights[key] * (1.f / (call.cap * call.cap));
+      }
       weights[key] = chunk.sees(key) ? exp(weights[key] - log_sum_exp) : Floats{};
-      grad_scores[key] = weights[key] * (grad_scores[key] - expected) * scale;
+      grad_scores[key] = weights[key] * (grad_scores[key] - expected) * slope;
     }
     blend(call.cache.keys + chunk.offset, chunk.length, grad_scores, dim, splat(1), grad_queries);
     int first = chunk.lane_begin, count = chunk.lane_end - first;
@@ -45,7 +49,7 @@ void lanes_backward(const Attention& call, const Lanes& lanes, const float* grad
   lanes.scatter(grad_queries, width + 2 * call.heads.kv * dim, dim, splat(1), grad_qkv);
 }
 
-void attention_backward(const Attention& call, const float* grad_output, const float* rotation, float* grad_qkv) {
+void attention_backward(const Attention& call, const float* grad_output, Rotation rotation, float* grad_qkv) {
   // Each part sums into its own copy. Their number is fixed, so the result is the same for any number of threads.
   constexpr int64_t kParts = 2;
   Heads heads = call.heads;
@@ -75,8 +79,7 @@ void attention_backward(const Attention& call, const float* grad_output, const f
             total += load(sums + part * 2 * size + h * head_size + row * dim + i, n);
           store(out + (heads.query + h) * dim + i, total, n);
         });
-      for (int64_t h = 0; h < heads.query + heads.kv; ++h)
-        rotate(out + h * dim, rotation + row * dim, dim, -1, out + h * dim);
+      for (int64_t h = 0; h < heads.query + heads.kv; ++h) rotate(out + h * dim, rotation, row, -1, out + h * dim);
     }
   }
 }

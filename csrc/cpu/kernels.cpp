@@ -15,8 +15,8 @@ namespace icl::cpu {
 
 extern const Kernels ICL_ISA;
 const Kernels ICL_ISA = {
-    ICL_NAME(ICL_ISA), linear,     linear_backward, update_variance,    merge_variance, add_norm,
-    norm_backward,     rope_store, attention,       attention_backward, swiglu,         swiglu_backward,
+    ICL_NAME(ICL_ISA), linear, linear_backward, update_variance, merge_variance, add_norm, norm_backward,
+    norm_heads, norm_heads_backward, rope_store, attention, attention_backward, swiglu, swiglu_backward,
 };
 
 }  // namespace icl::cpu

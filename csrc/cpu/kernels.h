@@ -34,6 +34,19 @@ struct Cache {
   int64_t capacity;
 };
 
+// RoPE turns the first 2 * pairs dimensions of a head, and leaves the rest.
+struct Rotation {
+  const float* values;  // [rows, 2 * pairs]: the cosines, then the sines
+  int64_t pairs;
+};
+
+// An RMSNorm of the queries and of the keys: of each head, or of all heads together.
+struct HeadNorm {
+  const float* weight;  // [query heads + kv heads, head dim]
+  bool per_head;
+  float eps;
+};
+
 struct Attention {
   const float* queries;  // [rows, query heads, head dim], `query_stride` floats a row
   int64_t query_stride, rows;
@@ -43,6 +56,7 @@ struct Attention {
   const Span* spans;             // block after block
   const int32_t* block_offsets;  // block b has spans [block_offsets[b], block_offsets[b + 1])
   int64_t block_rows, window;
+  float scale, cap;    // a score is cap * tanh(scale * q.k / cap), or scale * q.k where cap is 0
   float* output;       // [rows, query heads, head dim]
   float* log_sum_exp;  // [rows, query heads]
 };
@@ -54,8 +68,8 @@ struct Gains {
 
 struct Kernels {
   const char* name;
-  // y = x W^T. With `round_inputs`, x is rounded to bfloat16 where the CPU multiplies that faster.
-  void (*linear)(const float* x, int64_t rows, Matrix weight, bool round_inputs, float* y);
+  // y = x W^T + bias (if given). With `round_inputs`, x is rounded to bfloat16 where the CPU multiplies that faster.
+  void (*linear)(const float* x, int64_t rows, Matrix weight, const float* bias, bool round_inputs, float* y);
   // grad_x = grad_y W, from the same packed weight.
   void (*linear_backward)(const float* grad_y, int64_t rows, Matrix weight, float* grad_x);
   // Welford's update with the sample G^T H, which is never stored; `squares` is summed over the hidden axis.
@@ -69,18 +83,20 @@ struct Kernels {
   // grad_residual += the gradient through RMSNorm(x).
   void (*norm_backward)(const float* grad, const float* x, const float* weight, int64_t rows, int64_t hidden,
                         float eps, float* grad_residual);
+  // output = `qkv` with its queries and keys normalised.
+  void (*norm_heads)(const float* qkv, HeadNorm norm, int64_t rows, Heads heads, float* output);
+  // Turns the gradient of that output into the gradient of `qkv`, in place.
+  void (*norm_heads_backward)(float* grad, const float* qkv, HeadNorm norm, int64_t rows, Heads heads);
   // Rotates the queries of `qkv` in place, and writes its rotated keys and its values to the cache.
-  // `rotation` is [rows, head dim]: the cosines, then the sines.
-  void (*rope_store)(float* qkv, const float* rotation, const int32_t* slots, int64_t rows, Heads heads,
-                     Cache cache);
+  void (*rope_store)(float* qkv, Rotation rotation, const int32_t* slots, int64_t rows, Heads heads, Cache cache);
   void (*attention)(const Attention& call);
   // For a step whose row i has slot i. Undoes the rotation too, so `grad_qkv` is that of the projection.
-  void (*attention_backward)(const Attention& call, const float* grad_output, const float* rotation,
-                             float* grad_qkv);
-  void (*swiglu)(const float* gate_up, Gains gains, int64_t rows, int64_t neurons, float* output);
+  void (*attention_backward)(const Attention& call, const float* grad_output, Rotation rotation, float* grad_qkv);
+  // With `gelu`, the gate is GELU in its tanh form, in place of SiLU.
+  void (*swiglu)(const float* gate_up, Gains gains, bool gelu, int64_t rows, int64_t neurons, float* output);
   // `grad_gains` [neurons] is the sum over rows.
-  void (*swiglu_backward)(const float* grad, const float* gate_up, Gains gains, int64_t rows, int64_t neurons,
-                          float* grad_gate_up, float* grad_gains);
+  void (*swiglu_backward)(const float* grad, const float* gate_up, Gains gains, bool gelu, int64_t rows,
+                          int64_t neurons, float* grad_gate_up, float* grad_gains);
 };
 
 // The tables that this CPU can run, fastest first, ending in null.

@@ -40,7 +40,8 @@ struct Stretch {
 
 // y[rows, outputs] from `depth` padded inputs a row. fetch(panel, first input, inputs) gives a Stretch.
 template <Product P, class Fetch>
-void multiply(const float* x, int64_t rows, int64_t inputs, int64_t depth, int64_t outputs, float* y, Fetch fetch) {
+void multiply(const float* x, int64_t rows, int64_t inputs, int64_t depth, int64_t outputs, const float* bias,
+              float* y, Fetch fetch) {
   constexpr int kPerInputWord = P == Product::kPairs ? 2 : 1, kPerPanelWord = P == Product::kFloat ? 1 : 2;
   int64_t words = depth / kPerInputWord, panels = ceil_div(outputs, kPanel);
   int64_t block_rows = round_up(ceil_div(rows, ceil_div(rows, kBlockRows)), kTileRows);
@@ -52,6 +53,9 @@ void multiply(const float* x, int64_t rows, int64_t inputs, int64_t depth, int64
 #pragma omp for schedule(guided) nowait
     for (int64_t item = 0; item < blocks * panels; ++item) {
       int64_t panel = item % panels, begin = item / panels * block_rows, end = min(rows, begin + block_rows);
+      int64_t column = panel * kPanel;
+      for (int64_t row = begin; bias && row < end; ++row)
+        memcpy(y + row * outputs + column, bias + column, min(kPanel, outputs - column) * sizeof(float));
       for (int64_t k = 0; k < depth; k += kBlockDepth) {
         int64_t length = min(kBlockDepth, depth - k), steps = length / kPerPanelWord;
         Stretch stretch = fetch(panel, k, length);
@@ -60,8 +64,7 @@ void multiply(const float* x, int64_t rows, int64_t inputs, int64_t depth, int64
         const char* ahead = reinterpret_cast<const char*>(stretch.next);
         for (int64_t row = begin; row < end; row += kTileRows) {
           multiply_tile<P>({tiles + row * words + k / kPerInputWord * kTileRows, stretch.panel, steps,
-                            y + row * outputs + panel * kPanel, outputs, outputs - panel * kPanel, k > 0, ahead,
-                            ahead_step},
+                            y + row * outputs + column, outputs, outputs - column, k > 0 || bias, ahead, ahead_step},
                            end - row);
           ahead += ahead_step * steps * (kPanel / (kTileVectors * kLanes));
         }
@@ -70,7 +73,7 @@ void multiply(const float* x, int64_t rows, int64_t inputs, int64_t depth, int64
   }
 }
 
-void linear(const float* x, int64_t rows, Matrix weight, [[maybe_unused]] bool round_inputs, float* y) {
+void linear(const float* x, int64_t rows, Matrix weight, const float* bias, [[maybe_unused]] bool round_inputs, float* y) {
   if (!rows) return;
   int64_t depth = round_up(weight.inputs, kDepthStep), per_word = weight.bfloat16 ? 2 : 1;
   auto in_place = [&](int64_t panel, int64_t k, int64_t length) {
@@ -88,22 +91,32 @@ void linear(const float* x, int64_t rows, Matrix weight, [[maybe_unused]] bool r
       }
     return Stretch{wide, stretch.next, stretch.next_words};
   };
-  if (!weight.bfloat16) return multiply<Product::kFloat>(x, rows, weight.inputs, depth, weight.outputs, y, in_place);
+  int64_t inputs = weight.inputs, outputs = weight.outputs;
+  if (!weight.bfloat16) return multiply<Product::kFloat>(x, rows, inputs, depth, outputs, bias, y, in_place);
 #ifdef __AVX512BF16__
-  if (round_inputs) return multiply<Product::kPairs>(x, rows, weight.inputs, depth, weight.outputs, y, in_place);
+  if (round_inputs) return multiply<Product::kPairs>(x, rows, inputs, depth, outputs, bias, y, in_place);
 #endif
-  if (rows < kWidenRows) return multiply<Product::kWidened>(x, rows, weight.inputs, depth, weight.outputs, y, in_place);
-  multiply<Product::kFloat>(x, rows, weight.inputs, depth, weight.outputs, y, widened);
+  if (rows < kWidenRows) return multiply<Product::kWidened>(x, rows, inputs, depth, outputs, bias, y, in_place);
+  multiply<Product::kFloat>(x, rows, inputs, depth, outputs, bias, y, widened);
 }
 
 typedef uint32_t Quad __attribute__((vector_size(16)));
 
+// Four words of `a` and `b` laid end to end. GCC has clang's builtin only from version 12.
+template <uint32_t... At>
+ICL_INLINE Quad pick(Quad a, Quad b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, At...);
+#else
+  return __builtin_shuffle(a, b, Quad{At...});
+#endif
+}
+
 ICL_INLINE void store_transposed(Quad a, Quad b, Quad c, Quad d, float* to) {
-  Quad ab_low = __builtin_shufflevector(a, b, 0, 4, 1, 5), ab_high = __builtin_shufflevector(a, b, 2, 6, 3, 7);
-  Quad cd_low = __builtin_shufflevector(c, d, 0, 4, 1, 5), cd_high = __builtin_shufflevector(c, d, 2, 6, 3, 7);
-  Quad rows[4] = {
-      __builtin_shufflevector(ab_low, cd_low, 0, 1, 4, 5), __builtin_shufflevector(ab_low, cd_low, 2, 3, 6, 7),
-      __builtin_shufflevector(ab_high, cd_high, 0, 1, 4, 5), __builtin_shufflevector(ab_high, cd_high, 2, 3, 6, 7)};
+  Quad ab_low = pick<0, 4, 1, 5>(a, b), ab_high = pick<2, 6, 3, 7>(a, b);
+  Quad cd_low = pick<0, 4, 1, 5>(c, d), cd_high = pick<2, 6, 3, 7>(c, d);
+  Quad rows[4] = {pick<0, 1, 4, 5>(ab_low, cd_low), pick<2, 3, 6, 7>(ab_low, cd_low),
+                  pick<0, 1, 4, 5>(ab_high, cd_high), pick<2, 3, 6, 7>(ab_high, cd_high)};
   for (int r = 0; r < 4; ++r) memcpy(to + r * kPanel, &rows[r], sizeof(Quad));
 }
 
@@ -136,8 +149,8 @@ void linear_backward(const float* grad_y, int64_t rows, Matrix weight, float* gr
     }
     return Stretch{made, made, 0};
   };
-  multiply<Product::kFloat>(grad_y, rows, weight.outputs, round_up(weight.outputs, kPanel), weight.inputs, grad_x,
-                            transposed);
+  multiply<Product::kFloat>(grad_y, rows, weight.outputs, round_up(weight.outputs, kPanel), weight.inputs, nullptr,
+                            grad_x, transposed);
 }
 
 }  // namespace

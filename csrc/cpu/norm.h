@@ -1,4 +1,4 @@
-// Residual plus RMSNorm.
+// RMSNorm: of the residual, and of queries and keys.
 #pragma once
 
 #include "simd.h"
@@ -10,6 +10,23 @@ ICL_INLINE float inverse_rms(const float* x, int64_t hidden, float eps) {
   return 1.f / sqrtf(dot(x, x, hidden) / hidden + eps);
 }
 
+ICL_INLINE void normalise(const float* x, const float* weight, int64_t width, float eps, float* output) {
+  float scale = inverse_rms(x, width, eps);
+  for_vectors(width, [&](int64_t i, int64_t n) { store(output + i, load(x + i, n) * scale * load(weight + i, n), n); });
+}
+
+// Gives take(offset, count, values) the gradient of x, a vector at a time.
+template <class Take>
+ICL_INLINE void normalise_backward(const float* grad, const float* x, const float* weight, int64_t width, float eps,
+                                   Take take) {
+  Floats along{};
+  for_vectors(width, [&](int64_t i, int64_t n) { along += load(grad + i, n) * load(weight + i, n) * load(x + i, n); });
+  float scale = inverse_rms(x, width, eps), radial = sum(along) * scale * scale / width;
+  for_vectors(width, [&](int64_t i, int64_t n) __attribute__((always_inline)) {
+    take(i, n, (load(grad + i, n) * load(weight + i, n) - load(x + i, n) * radial) * scale);
+  });
+}
+
 void add_norm(float* residual, const float* update, const float* weight, int64_t rows, int64_t hidden, float eps,
               float* output) {
 #pragma omp parallel for if (rows * hidden > kParallelFloats)
@@ -19,10 +36,7 @@ void add_norm(float* residual, const float* update, const float* weight, int64_t
       for_vectors(hidden, [&](int64_t i, int64_t n) {
         store(x + i, load(x + i, n) + load(update + row * hidden + i, n), n);
       });
-    float scale = inverse_rms(x, hidden, eps);
-    for_vectors(hidden, [&](int64_t i, int64_t n) {
-      store(output + row * hidden + i, load(x + i, n) * scale * load(weight + i, n), n);
-    });
+    normalise(x, weight, hidden, eps, output + row * hidden);
   }
 }
 
@@ -30,16 +44,44 @@ void norm_backward(const float* grad, const float* input, const float* weight, i
                    float eps, float* grad_residual) {
 #pragma omp parallel for if (rows * hidden > kParallelFloats)
   for (int64_t row = 0; row < rows; ++row) {
-    const float *x = input + row * hidden, *g = grad + row * hidden;
     float* out = grad_residual + row * hidden;
-    Floats along{};
-    for_vectors(hidden, [&](int64_t i, int64_t n) { along += load(g + i, n) * load(weight + i, n) * load(x + i, n); });
-    float scale = inverse_rms(x, hidden, eps), radial = sum(along) * scale * scale / hidden;
-    for_vectors(hidden, [&](int64_t i, int64_t n) {
-      Floats through = load(g + i, n) * load(weight + i, n) - load(x + i, n) * radial;
-      store(out + i, load(out + i, n) + through * scale, n);
-    });
+    normalise_backward(grad + row * hidden, input + row * hidden, weight, hidden, eps,
+                       [&](int64_t i, int64_t n, Floats through) { store(out + i, load(out + i, n) + through, n); });
   }
+}
+
+// Calls body(offset, width) for each stretch of a row of qkv that has a norm of its own.
+template <class Body>
+ICL_INLINE void for_norms(HeadNorm norm, Heads heads, Body body) {
+  int64_t queries = heads.query * heads.dim, keys = heads.kv * heads.dim;
+  for (int64_t at = 0, width; at < queries + keys; at += width) {
+    width = norm.per_head ? heads.dim : at < queries ? queries : keys;
+    body(at, width);
+  }
+}
+
+void norm_heads(const float* qkv, HeadNorm norm, int64_t rows, Heads heads, float* output) {
+  int64_t values = (heads.query + heads.kv) * heads.dim, stride = values + heads.kv * heads.dim;
+#pragma omp parallel for if (rows * stride > kParallelFloats)
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* x = qkv + row * stride;
+    float* out = output + row * stride;
+    for_norms(norm, heads, [&](int64_t at, int64_t width) {
+      normalise(x + at, norm.weight + at, width, norm.eps, out + at);
+    });
+    memcpy(out + values, x + values, (stride - values) * sizeof(float));
+  }
+}
+
+void norm_heads_backward(float* grad, const float* qkv, HeadNorm norm, int64_t rows, Heads heads) {
+  int64_t stride = (heads.query + 2 * heads.kv) * heads.dim;
+#pragma omp parallel for if (rows * stride > kParallelFloats)
+  for (int64_t row = 0; row < rows; ++row)
+    for_norms(norm, heads, [&](int64_t at, int64_t width) {
+      float* g = grad + row * stride + at;
+      normalise_backward(g, qkv + row * stride + at, norm.weight + at, width, norm.eps,
+                         [&](int64_t i, int64_t n, Floats through) { store(g + i, through, n); });
+    });
 }
 
 }  // namespace

@@ -95,6 +95,8 @@ ICL_INLINE void score(const float* rows, int64_t count, const Floats* lanes, int
   if constexpr (N > 1) score<N / 2>(rows, count, lanes, dim, scores);
 }
 
+ICL_INLINE Floats capped(Floats scores, float cap) { return cap * tanh(scores * (1.f / cap)); }
+
 // output[d] = output[d] * keep + the sum over keys of weights[key] * rows[key][d].
 template <int N = kChains>
 ICL_INLINE void blend(const float* rows, int64_t count, const Floats* weights, int64_t dim, Floats keep,

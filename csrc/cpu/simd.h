@@ -112,6 +112,9 @@ ICL_INLINE Floats exp(Floats input) {
   return input < kFloor ? Floats{} : series * power;
 }
 
+ICL_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
+ICL_INLINE Floats tanh(Floats x) { return 2.f * sigmoid(2.f * x) - 1.f; }
+
 // Below this many floats, a second thread costs more than it saves.
 constexpr int64_t kParallelFloats = 16384;
 

@@ -22,8 +22,12 @@ class Transformers:
     def __init__(self, engine: Engine, config: Any) -> None:
         """The engine's weights, dtype and device, in the model that a transformers config describes."""
         self.device, self.ends = engine.device, engine.end_tokens
+        capped = any(spec.score_cap for spec in engine.config.specs)  # which the default attention ignores
+        self.neurons, self.gate = engine.config.neurons, engine.config.names.gate_up[0]
         with no_init_weights(), self.device:
-            self.model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, engine.dtype))
+            self.model = AutoModelForCausalLM.from_config(
+                config, dtype=getattr(torch, engine.dtype), attn_implementation="eager" if capped else None
+            )
         self.model.eval().requires_grad_(False).tie_weights()
         for name, parameter in self.model.named_parameters():
             parameter.copy_(engine.checkpoint.tensor(name, *parameter.shape))
@@ -68,9 +72,11 @@ class Transformers:
 
     def variance_scores(self, targets: Sequence[Target]) -> Tensor:
         """One backward pass a prompt, to the gate weights alone, and Welford's update."""
-        gates = [layer.mlp.gate_proj.weight.requires_grad_() for layer in self.model.model.layers]
-        means = [torch.zeros_like(gate, dtype=torch.float32) for gate in gates]
-        squares = torch.zeros(len(gates), len(gates[0]), device=self.device)
+        gates = [getattr(layer.mlp, self.gate).weight.requires_grad_() for layer in self.model.model.layers]
+        means = [
+            torch.zeros_like(gate[: self.neurons], dtype=torch.float32) for gate in gates
+        ]  # ups may follow
+        squares = torch.zeros(len(gates), self.neurons, device=self.device)
         for count, target in enumerate(targets, 1):
             tokens, at = (
                 torch.tensor(each, device=self.device).long() for each in (target.tokens, target.predicted)
@@ -78,7 +84,7 @@ class Transformers:
             logits = self.model(tokens[None, : at[-1]], logits_to_keep=at - 1, use_cache=False).logits[0]
             loss = torch.nn.functional.cross_entropy(logits.float(), tokens[at], reduction="sum")
             for mean, total, gradient in zip(means, squares, torch.autograd.grad(loss, gates), strict=True):
-                change = gradient.float().sub_(mean)
+                change = gradient[: self.neurons].float().sub_(mean)
                 mean.add_(change, alpha=1 / count)
                 total += change.norm(dim=1).square() * (1 - 1 / count)
         self.model.requires_grad_(False)

@@ -16,7 +16,7 @@ from icl_engine.benchmark.workloads import RETRIEVAL_POOL, Setup
 from icl_engine.errors import ModelError
 from icl_engine.model.backends import choose_device
 from icl_engine.model.checkpoint import Checkpoint
-from icl_engine.model.config import read_config
+from icl_engine.model.families import read_config
 from icl_engine.model.shapes import RandomCheckpoint, shape_config
 from icl_engine.runtime.engine import Engine
 from icl_engine.tasks.retrieval import Retriever
@@ -49,7 +49,8 @@ def open_setup(
             checkpoint = RandomCheckpoint(shape, read_config(folder, shape), choose_device(device), folder)
         else:
             checkpoint = Checkpoint(model)
-            config = AutoConfig.from_pretrained(checkpoint.folder)
+            config = AutoConfig.from_pretrained(checkpoint.base.path).get_text_config()
+            config.update({"vocab_size": checkpoint.config.vocab, "tie_word_embeddings": checkpoint.tied})
         engine = Engine(checkpoint, device, dtype)
         _check_room(engine)
         yield Setup(engine, Transformers(engine, config), task, None if shape else Retriever())

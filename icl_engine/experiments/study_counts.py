@@ -31,7 +31,7 @@ def check_plan(plan: Plan) -> None:
     dry_run(plan, retrieve=True)
     for source in plan.sources:
         if isinstance(source, Checkpoint):
-            source.files  # noqa: B018 (downloads the weights, and reads their headers)
+            source.stored  # noqa: B018 (downloads the weights, and reads their headers)
 
 
 def dry_run(plan: Plan, retrieve: bool = False) -> DryRun:

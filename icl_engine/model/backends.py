@@ -6,6 +6,7 @@ import torch
 
 from icl_engine.errors import ArgumentError
 from icl_engine.model.config import Config
+from icl_engine.model.ops import Ops
 from icl_engine.model.reference import ReferenceOps
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -37,7 +38,7 @@ def choose_dtype(dtype: str | torch.dtype, device: torch.device) -> str:
     return name
 
 
-def choose_ops(config: Config, device: torch.device, dtype: str, backend: str) -> ReferenceOps:
+def choose_ops(config: Config, device: torch.device, dtype: str, backend: str) -> Ops:
     if backend == "reference":
         return ReferenceOps(config, device, DTYPES[dtype])
     compiled = "cpu-native" if device.type == "cpu" else "cuda"

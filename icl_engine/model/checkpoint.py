@@ -1,118 +1,113 @@
-"""Finding a model's files, and reading its tensors one at a time."""
+"""A model as people have it: a config, weights, a tokenizer, and perhaps an adapter."""
 
 import hashlib
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from tqdm import tqdm
 
 from icl_engine.errors import ModelError
 from icl_engine.files import PathLike
-from icl_engine.model.config import read_config, read_json
+from icl_engine.model.adapter import ADAPTER_CONFIG, Adapter
+from icl_engine.model.config import EMBEDDING, HEAD, down_proj
+from icl_engine.model.families import read_config
+from icl_engine.model.folder import Folder, read_json
+from icl_engine.model.shards import INDEX, SINGLE, Stored, find_shards, stored_in, text_name
 
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-SIDE_FILES = ["*config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.json"]
-SIDE_FILES += ["merges.txt", "chat_template.*"]
+VOCABULARIES = ["tokenizer*", "tekken.json"]
+TOKENIZER_FILES = [*VOCABULARIES, "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"]
+TOKENIZER_FILES += ["chat_template.*"]
+SMALL_FILES = ["*config.json", INDEX, *TOKENIZER_FILES]
 
 
-def down_proj(layer: int) -> str:
-    return f"model.layers.{layer}.mlp.down_proj.weight"
-
-
-class _NoBar(tqdm):
-    """For the small files, which are looked up on every load and are nearly always cached."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+def _found(folder: Path, patterns: list[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
 class Checkpoint:
-    """A folder or Hub id. The config is checked before any weight is downloaded."""
+    """A folder or Hub id. The config is checked before any weight is downloaded.
+
+    Tensors go by the names that they have in a checkpoint of the text model alone.
+    """
 
     def __init__(self, source: PathLike) -> None:
-        self.name = str(source)
-        local = Path(source).expanduser()
-        self._on_hub = not local.is_dir()
-        if self._on_hub and (local.exists() or local.is_absolute() or self.name.startswith(".")):
-            raise ModelError(f"{self.name} is not a folder; a model is a folder or a Hub id")
-        self.folder = (
-            self._download([*SIDE_FILES, INDEX], tqdm_class=_NoBar) if self._on_hub else local.resolve()
-        )
-        self.config = read_config(self.folder, self.name)
-
-    def _download(self, patterns: list[str], **options: Any) -> Path:
-        from huggingface_hub import snapshot_download
-        from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
-
-        try:
-            return Path(snapshot_download(self.name, allow_patterns=patterns, **options))
-        except GatedRepoError as error:
-            raise ModelError(
-                f"{self.name} is gated: accept its terms on huggingface.co, then run `hf auth login`"
-            ) from error
-        except RepositoryNotFoundError as error:
-            raise ModelError(
-                f"{self.name} is neither a folder nor a model on the Hub (a private one needs `hf auth login`)"
-            ) from error
-        except Exception as error:  # the network, the disk or a malformed id
-            raise ModelError(f"{self.name} is not a folder, and downloading it failed: {error}") from error
+        given = Folder(source, SMALL_FILES)
+        self.name, self.folder = given.name, given.path
+        self.adapter = Adapter(given) if given.has(ADAPTER_CONFIG) else None
+        self.base = _base_of(given, self.adapter) if self.adapter else given
+        self.tokenizer_folder = given.path if _found(given.path, VOCABULARIES) else self.base.path
+        self.config = read_config(self.base.path, self.base.name)
+        if self.adapter and (embedding := self.adapter.replacement(EMBEDDING)):  # tokens may have been added
+            self.config = replace(self.config, vocab=len(embedding.read()))
 
     @cached_property
     def shards(self) -> list[Path]:
-        index, names = self.folder / INDEX, [SINGLE]
-        if index.is_file() and not (self.folder / SINGLE).is_file():
-            placed = read_json(index).get("weight_map")
-            if not (isinstance(placed, dict) and placed and all(isinstance(n, str) for n in placed.values())):
-                raise ModelError(f"{index} has no weight_map from tensors to file names")
-            names = sorted(set(placed.values()))
-        if any(Path(name).name != name for name in names):
-            raise ModelError(f"{index} names a file outside its folder")
-        if self._on_hub and not all((self.folder / name).is_file() for name in names):
-            self._download(names, revision=self.folder.name)
-        if missing := [name for name in names if not (self.folder / name).is_file()]:
-            raise ModelError(f"{self.name} has no {missing[0]}; only safetensors weights are read")
-        return [self.folder / name for name in names]
+        return find_shards(self.base)
 
     @cached_property
-    def files(self) -> dict[str, Path]:
-        """The shard of each tensor."""
-        files: dict[str, Path] = {}
-        for shard in self.shards:
-            try:
-                with safe_open(shard, "pt") as file:
-                    files |= dict.fromkeys(file.keys(), shard)
-            except (SafetensorError, OSError) as error:
-                raise ModelError(f"{shard} is damaged: {error}") from error
-        if biases := [name for name in files if name.endswith(".bias")]:
-            raise ModelError(f"{self.name} has a bias ({biases[0]}), which the engine does not support")
-        if (beyond := down_proj(self.config.layers)) in files:
-            raise ModelError(f"{self.name} holds {beyond}, but its config has {self.config.layers} layers")
-        return files
+    def side_files(self) -> list[Path]:
+        """The base's configs, and the tokenizer's files."""
+        configs = _found(self.base.path, ["*config.json"])
+        own = [path for path in configs if path.name not in (ADAPTER_CONFIG, "tokenizer_config.json")]
+        return [*own, *_found(self.tokenizer_folder, TOKENIZER_FILES)]
 
-    def __contains__(self, name: str) -> bool:
-        return name in self.files
+    @cached_property
+    def stored(self) -> dict[str, Stored]:
+        """The base's tensors, of the text model."""
+        every = (each for shard in self.shards for each in stored_in(shard))
+        stored = {name: each for each in every if (name := text_name(each.name))}
+        if self.config.tied:  # as in transformers, a stored head outweighs the config
+            for name, other in ((HEAD, EMBEDDING), (EMBEDDING, HEAD)):
+                if other in stored:
+                    stored.setdefault(name, stored[other])
+        if unread := [name for name in stored if name.endswith(".bias") and name not in self._biases]:
+            raise ModelError(f"{self.name} has a bias ({unread[0]}) that its config does not call for")
+        if (beyond := down_proj(self.config.layers)) in stored:
+            raise ModelError(f"{self.name} holds {beyond}, but its config has {self.config.layers} layers")
+        if strays := [x for x in (self.adapter.parts if self.adapter else ()) if f"{x}.weight" not in stored]:
+            raise ModelError(f"the adapter in {self.name} changes {strays[0]}, which {self.base.name} lacks")
+        return stored
+
+    @cached_property
+    def _biases(self) -> set[str]:
+        biases = set()
+        for layer, spec in enumerate(self.config.specs):
+            modules = [
+                *(self.config.names.qkv if spec.qkv_bias else ()),
+                *(["o_proj"] if spec.out_bias else ()),
+            ]
+            biases |= {f"model.layers.{layer}.self_attn.{module}.bias" for module in modules}
+        return biases
+
+    def read(self, name: str) -> torch.Tensor:
+        """With the adapter merged in."""
+        if name not in self.stored:
+            raise ModelError(f"{self.name} has no tensor {name}")
+        if not self.adapter:
+            return self.stored[name].read()
+        return self.adapter.apply(name, (self.adapter.replacement(name) or self.stored[name]).read())
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        """A view of the mapped file. Each has its own mapping, so its pages go when it does."""
-        if name not in self:
-            raise ModelError(f"{self.name} has no tensor {name}")
-        with safe_open(self.files[name], "pt") as file:
-            tensor = file.get_tensor(name)
-        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            raise ModelError(f"{self.name} is quantised or not in floats: {name} is {tensor.dtype}")
-        if tensor.shape != shape:
+        if (tensor := self.read(name)).shape != shape:
             raise ModelError(
                 f"{self.name}: {name} is {list(tensor.shape)}, but the config implies {list(shape)}"
             )
         return tensor
 
     @cached_property
+    def tied(self) -> bool:
+        if not self.config.tied:
+            return False
+        adapted = self.adapter and any(map(self.adapter.changes, (HEAD, EMBEDDING)))
+        if not adapted and self.stored.get(HEAD) == self.stored.get(EMBEDDING):
+            return True
+        return self.read(HEAD).equal(self.read(EMBEDDING))
+
+    @cached_property
     def end_tokens(self) -> list[int]:
         tokens: list[int] = []
-        for path in (self.folder / "generation_config.json", self.folder / "config.json"):
+        for path in (self.base.path / "generation_config.json", self.base.path / "config.json"):
             found = read_json(path).get("eos_token_id") if path.is_file() else None
             tokens += found if isinstance(found, list) else [] if found is None else [found]
             if not all(isinstance(token, int) for token in tokens):
@@ -121,19 +116,54 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names the FFN weights that a mask belongs to, wherever they lie and however they are sharded."""
+        """Names all the weights, wherever they lie and however they are sharded. A bfloat16 copy has the same."""
+        from xxhash import xxh3_128  # several times as fast as a cryptographic hash
+
+        digest = xxh3_128()
+        for name in sorted(self.stored):
+            if name.endswith((".weight", ".bias")) and not (name == HEAD and self.tied):
+                digest.update(self.read(name).bfloat16().view(torch.int16).numpy())
+        return digest.hexdigest()
+
+    @cached_property
+    def _short_fingerprint(self) -> str:
+        """What the masks of release 0.2 and earlier hold. It reads one row of each down_proj."""
         digest = hashlib.sha256()
         for layer in range(self.config.layers):
             row = self.tensor(down_proj(layer), self.config.hidden, self.config.neurons)[0]
             digest.update(row.bfloat16().view(torch.int16).numpy().tobytes())
         return digest.hexdigest()[:16]
 
+    def has_fingerprint(self, fingerprint: str) -> bool:
+        return fingerprint == (self._short_fingerprint if len(fingerprint) == 16 else self.fingerprint)
+
     @cached_property
     def digest(self) -> str:
-        """Changes with any byte of the weights, the config or the tokenizer."""
-        side_files = {path for pattern in SIDE_FILES for path in self.folder.glob(pattern) if path.is_file()}
+        """Changes with any byte of the weights, the adapter, the config or the tokenizer."""
+        adapter_files = [self.folder / ADAPTER_CONFIG, self.adapter.path] if self.adapter else []
         digest = hashlib.sha256()
-        for path in [*self.shards, *sorted(side_files)]:
+        for path in [*self.shards, *sorted(self.side_files, key=lambda path: path.name), *adapter_files]:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
+
+
+def _base_of(given: Folder, adapter: Adapter) -> Folder:
+    """The weights beside the adapter, or else those that it names."""
+    if given.has("config.json") and (given.has(INDEX) or not given.fetch([SINGLE])):
+        return given
+    if not (named := adapter.settings.get("base_model_name_or_path")):
+        raise ModelError(
+            f"{given.name} holds an adapter and no weights, and its {ADAPTER_CONFIG} names no base model"
+        )
+    try:
+        base = Folder(str(named), SMALL_FILES, adapter.settings.get("revision"))
+    except ModelError as error:
+        raise ModelError(
+            f"{given.name} is an adapter, and its base model cannot be opened: {error}"
+        ) from error
+    if base.has(ADAPTER_CONFIG):
+        raise ModelError(
+            f"{given.name} is an adapter of {named}, which has an adapter too: merge that one first"
+        )
+    return base

@@ -1,22 +1,61 @@
-"""The shape of a model, and what of it the engine refuses."""
+"""What a model is, whatever its family: its sizes, what each layer computes, and its tensors' names."""
 
-import json
-import math
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Literal, NamedTuple
 
-import torch
+EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+Activation = Literal["silu", "gelu"]  # GELU in its tanh form
+HeadNorm = Literal["each-head", "all-heads"]  # what one RMSNorm of the queries, or of the keys, covers
 
-from icl_engine.errors import ModelError
 
-ARCHITECTURES = {"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM"}
-MAX_HEAD_DIM = 256
+def down_proj(layer: int) -> str:
+    return f"model.layers.{layer}.mlp.down_proj.weight"
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Radians per position, for each pair of dimensions that turns. The rest of a head does not."""
+
+    frequencies: tuple[float, ...] = ()
+    long_frequencies: tuple[float, ...] = ()  # LongRoPE's, for every position of a long sequence
+    scale: float = 1.0  # of the cosines and sines
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    window: int  # a token sees this many, itself included; the context where there is no sliding window
+    score_scale: float
+    score_cap: float | None = None  # a score s becomes cap * tanh(s / cap)
+    rope: Rope = Rope()
+    qkv_bias: bool = False
+    out_bias: bool = False
+    head_norm: HeadNorm | None = None
+    activation: Activation = "silu"
+
+    def __post_init__(self) -> None:
+        _check_positive(window=self.window, score_scale=self.score_scale, score_cap=self.score_cap)
+
+
+class NormNames(NamedTuple):
+    """The norms of a sublayer's input and of its output. None where it has none."""
+
+    before: str | None
+    after: str | None = None
+
+
+@dataclass(frozen=True)
+class Names:
+    """A layer's modules."""
+
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # or one that holds all three
+    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    attention_norms: NormNames = NormNames("input_layernorm")  # noqa: RUF009 (a tuple)
+    ffn_norms: NormNames = NormNames("post_attention_layernorm")  # noqa: RUF009
+    text_model: str = "model"  # where transformers holds the layers, and so where PEFT looks for them
 
 
 @dataclass(frozen=True)
 class Config:
-    layers: int
     hidden: int
     neurons: int
     heads: int
@@ -24,15 +63,22 @@ class Config:
     head_dim: int
     vocab: int
     context: int
-    window: int  # a token sees this many, itself included; `context` where there is no sliding window
     eps: float
-    tied: bool
-    frequencies: tuple[float, ...]  # RoPE's radians per position, one per pair of dimensions
+    specs: tuple[LayerSpec, ...]
+    names: Names = Names()
+    tied: bool = False
+    short_context: int | None = None  # a longer sequence takes LongRoPE's long frequencies
+    norm_offset: float = 0.0  # added to every norm's weight
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
 
     def __post_init__(self) -> None:
-        for name, size in vars(self).items():
-            if type(size) is int and size < 1:
-                raise ValueError(f"{name} must be 1 or more, not {size}")
+        sizes = {name: size for name, size in vars(self).items() if type(size) is int}
+        _check_positive(**sizes, layers=self.layers, final_logit_softcapping=self.logit_cap)
+
+    @property
+    def layers(self) -> int:
+        return len(self.specs)
 
     @property
     def qkv_width(self) -> int:
@@ -42,85 +88,11 @@ class Config:
     def layer_weights(self) -> int:
         return self.hidden * (self.qkv_width + self.heads * self.head_dim + 3 * self.neurons)
 
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ModelError(f"cannot read {path}: {error}") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} does not hold a JSON object")
-    return content
+    def is_long(self, tokens: int) -> bool:
+        return self.short_context is not None and tokens > self.short_context
 
 
-def read_config(folder: Path, name: str) -> Config:
-    stored = read_json(folder / "config.json")
-    kind, classes = stored.get("model_type"), stored.get("architectures") or []
-    if str(kind) not in ARCHITECTURES or any(c != ARCHITECTURES[str(kind)] for c in classes):
-        raise ModelError(
-            f"{name} is a {kind} model ({', '.join(classes) or 'no architecture named'}); "
-            f"the engine runs {' and '.join(ARCHITECTURES.values())}"
-        )
-    if quantisation := stored.get("quantization_config"):
-        method = (
-            quantisation.get("quant_method", "unknown method")
-            if isinstance(quantisation, dict)
-            else quantisation
-        )
-        raise ModelError(f"{name} is quantised ({method}); use its unquantised checkpoint")
-
-    from transformers import AutoConfig
-
-    try:
-        return from_transformers(AutoConfig.from_pretrained(folder, trust_remote_code=False), name)
-    except ModelError:
-        raise
-    except Exception as error:  # transformers' validators raise many types
-        raise ModelError(f"{folder / 'config.json'} is not valid: {error}") from error
-
-
-def from_transformers(source: Any, name: str) -> Config:
-    head_dim = getattr(source, "head_dim", None) or source.hidden_size // source.num_attention_heads
-    rope = source.rope_parameters
-    unsupported = {
-        "attention_bias": getattr(source, "attention_bias", False),
-        "mlp_bias": getattr(source, "mlp_bias", False),
-        f"hidden_act {source.hidden_act}": source.hidden_act not in ("silu", "swish"),
-        # transformers reads a Mistral with these as another architecture, whose window differs by layer.
-        "layer_types": source.model_type not in ARCHITECTURES,
-        "is_causal false": not getattr(source, "is_causal", True),
-        "partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
-        f"RoPE type {rope['rope_type']}": rope["rope_type"] not in ("default", "linear", "llama3"),
-        f"head_dim {head_dim}": head_dim % 2 or head_dim > MAX_HEAD_DIM,
-        "uneven groups of heads": source.num_attention_heads % source.num_key_value_heads,
-    }
-    if features := [feature for feature, used in unsupported.items() if used]:
-        raise ModelError(f"{name} uses {' and '.join(features)}, which the engine does not support")
-    window = source.sliding_window if source.model_type == "mistral" else None
-    return Config(
-        layers=source.num_hidden_layers,
-        hidden=source.hidden_size,
-        neurons=source.intermediate_size,
-        heads=source.num_attention_heads,
-        kv_heads=source.num_key_value_heads,
-        head_dim=head_dim,
-        vocab=source.vocab_size,
-        context=source.max_position_embeddings,
-        window=window or source.max_position_embeddings,
-        eps=source.rms_norm_eps,
-        tied=source.tie_word_embeddings,
-        frequencies=tuple(_frequencies(rope, head_dim).tolist()),
-    )
-
-
-def _frequencies(rope: dict[str, Any], head_dim: int) -> torch.Tensor:
-    plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim)
-    if rope["rope_type"] == "default":
-        return plain
-    slowed = plain / rope["factor"]
-    if rope["rope_type"] == "linear":
-        return slowed
-    # Llama 3 keeps the pairs that turned often within the original context, and slows the rest.
-    turns = rope["original_max_position_embeddings"] / (2 * math.pi / plain)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    return torch.lerp(slowed, plain, ((turns - low) / (high - low)).clamp(0, 1))
+def _check_positive(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not value > 0:
+            raise ValueError(f"{name} must be above 0, not {value}")

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from icl_engine.model.config import Config
+from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
+from icl_engine.model.ops import Attended, Gains, Moments, Ops
 from icl_engine.model.pointers import address
-from icl_engine.model.reference import Gains, Moments, ReferenceOps
 from icl_engine.model.step import Indices, by_block
 
 _native = import_module("icl_engine._native")
@@ -27,13 +27,19 @@ class Packed:
     handle: Any
 
 
-class NativeOps(ReferenceOps):
+class Blocks(NamedTuple):
+    positions: Tensor  # int32 [rows]
+    spans: Tensor  # int32 [spans, 5], block after block
+    offsets: Tensor  # int32 [blocks + 1], into `spans`
+
+
+class NativeOps(Ops[Packed, Blocks, Blocks]):
     """Activations are float32 throughout. With dtype bfloat16, the matrix products round their operands."""
 
     name = "cpu-native"
 
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(config, device, torch.float32)
+        self.config, self.device, self.dtype = config, device, torch.float32
         self.rounding = dtype == torch.bfloat16
         self.kernels = _native.supported_kernels()[0]
         self.heads = _native.Heads(config.heads, config.kv_heads, config.head_dim)
@@ -55,10 +61,12 @@ class NativeOps(ReferenceOps):
         rows = weight.panels[tokens // _native.PANEL, :, tokens % _native.PANEL]
         return rows.flatten(1)[:, : weight.inputs].float().contiguous()
 
-    def linear(self, x: Tensor, weight: Packed) -> Tensor:
+    def linear(self, x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
-        y = x.new_empty(rows, weight.outputs)
-        self.kernels.linear(address(x, rows, weight.inputs), rows, weight.handle, self.rounding, y.data_ptr())
+        y, added = x.new_empty(rows, weight.outputs), 0 if bias is None else address(bias, weight.outputs)
+        self.kernels.linear(
+            address(x, rows, weight.inputs), rows, weight.handle, added, self.rounding, y.data_ptr()
+        )
         return y
 
     def linear_backward(self, grad: Tensor, weight: Packed) -> Tensor:
@@ -96,6 +104,31 @@ class NativeOps(ReferenceOps):
             address(grad_residual, rows, hidden),
         )
 
+    def _head_norm(self, weight: Tensor, over: HeadNorm) -> Any:
+        config = self.config
+        weights = address(weight, config.heads + config.kv_heads, config.head_dim)
+        return _native.HeadNorm(weights, over == "each-head", config.eps)
+
+    def norm_heads(self, qkv: Tensor, weight: Tensor, over: HeadNorm) -> Tensor:
+        rows, out = qkv.shape[0], torch.empty_like(qkv)
+        source = address(qkv, rows, self.config.qkv_width)
+        self.kernels.norm_heads(source, self._head_norm(weight, over), rows, self.heads, out.data_ptr())
+        return out
+
+    def norm_heads_backward(self, grad: Tensor, qkv: Tensor, weight: Tensor, over: HeadNorm) -> None:
+        rows, width = qkv.shape[0], self.config.qkv_width
+        self.kernels.norm_heads_backward(
+            address(grad, rows, width),
+            address(qkv, rows, width),
+            self._head_norm(weight, over),
+            rows,
+            self.heads,
+        )
+
+    def _rotation(self, rotation: Tensor, rows: int) -> Any:
+        pairs = min(rotation.shape[1], self.config.head_dim) // 2
+        return _native.Rotation(address(rotation, rows, 2 * pairs), pairs)
+
     def _cache(self, cache: Tensor) -> Any:
         capacity = cache.shape[2]
         keys = address(cache, 2, self.config.kv_heads, capacity, self.config.head_dim)
@@ -105,19 +138,23 @@ class NativeOps(ReferenceOps):
         rows = qkv.shape[0]
         self.kernels.rope_store(
             address(qkv, rows, self.config.qkv_width),
-            address(rotation, rows, self.config.head_dim),
+            self._rotation(rotation, rows),
             address(slots, rows, dtype=torch.int32),
             rows,
             self.heads,
             self._cache(cache),
         )
 
-    def plan_attention(self, spans: Indices, positions: Indices) -> tuple[Tensor, ...]:
-        return tuple(map(self.upload, (positions, *by_block(spans, len(positions), BLOCK_ROWS))))
+    def plan_attention(self, spans: Indices, positions: Indices) -> Blocks:
+        return Blocks(*map(self.upload, (positions, *by_block(spans, len(positions), BLOCK_ROWS))))
 
-    plan_backward = plan_attention
+    def plan_backward(self, spans: Indices, positions: Indices) -> Blocks:
+        return self.plan_attention(spans, positions)
 
-    def _attention_call(self, qkv: Tensor, cache: Tensor, plan: Any, output: Tensor, log_sum_exp: Any) -> Any:
+    def _attention_call(
+        self, qkv: Tensor, cache: Tensor, plan: Blocks, spec: LayerSpec, attended: Attended
+    ) -> Any:
+        assert attended.log_sum_exp is not None
         config, rows, (positions, spans, offsets) = self.config, qkv.shape[0], plan
         return _native.Attention(
             address(qkv, rows, config.qkv_width),
@@ -129,32 +166,34 @@ class NativeOps(ReferenceOps):
             address(spans, spans.shape[0], 5, dtype=torch.int32),
             address(offsets, -(-rows // BLOCK_ROWS) + 1, dtype=torch.int32),
             BLOCK_ROWS,
-            config.window,
-            address(output, rows, config.heads * config.head_dim),
-            address(log_sum_exp, rows, config.heads),
+            spec.window,
+            spec.score_scale,
+            spec.score_cap or 0.0,
+            address(attended.output, rows, config.heads * config.head_dim),
+            address(attended.log_sum_exp, rows, config.heads),
         )
 
-    def attention(self, qkv: Tensor, cache: Tensor, plan: Any) -> tuple[Tensor, Tensor]:
+    def attention(self, qkv: Tensor, cache: Tensor, plan: Blocks, spec: LayerSpec) -> Attended:
         rows, heads = qkv.shape[0], self.config.heads
-        output, log_sum_exp = qkv.new_empty(rows, heads * self.config.head_dim), qkv.new_empty(rows, heads)
-        self.kernels.attention(self._attention_call(qkv, cache, plan, output, log_sum_exp))
-        return output, log_sum_exp
+        attended = Attended(qkv.new_empty(rows, heads * self.config.head_dim), qkv.new_empty(rows, heads))
+        self.kernels.attention(self._attention_call(qkv, cache, plan, spec, attended))
+        return attended
 
     def attention_backward(
         self,
         grad: Tensor,
         qkv: Tensor,
         cache: Tensor,
-        plan: Any,
-        output: Tensor,
-        log_sum_exp: Tensor | None,
+        plan: Blocks,
+        spec: LayerSpec,
+        attended: Attended,
         rotation: Tensor,
     ) -> Tensor:
         grad_qkv = torch.empty_like(qkv)
         self.kernels.attention_backward(
-            self._attention_call(qkv, cache, plan, output, log_sum_exp),
-            address(grad, *output.shape),
-            address(rotation, len(qkv), self.config.head_dim),
+            self._attention_call(qkv, cache, plan, spec, attended),
+            address(grad, *attended.output.shape),
+            self._rotation(rotation, len(qkv)),
             grad_qkv.data_ptr(),
         )
         return grad_qkv
@@ -165,20 +204,25 @@ class NativeOps(ReferenceOps):
         table = address(gains.table, gains.table.shape[0], neurons)
         return _native.Gains(table, address(gains.rows, rows, dtype=torch.int32))
 
-    def swiglu(self, gate_up: Tensor, gains: Gains | None) -> Tensor:
+    def swiglu(self, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
         rows, neurons = gate_up.shape[0], gate_up.shape[1] // 2
         out = gate_up.new_empty(rows, neurons)
         source = address(gate_up, rows, 2 * neurons)
-        self.kernels.swiglu(source, self._gains(gains, rows, neurons), rows, neurons, out.data_ptr())
+        self.kernels.swiglu(
+            source, self._gains(gains, rows, neurons), activation == "gelu", rows, neurons, out.data_ptr()
+        )
         return out
 
-    def swiglu_backward(self, grad: Tensor, gate_up: Tensor, gains: Gains | None) -> tuple[Tensor, Tensor]:
+    def swiglu_backward(
+        self, grad: Tensor, gate_up: Tensor, gains: Gains | None, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
         rows, neurons = grad.shape
         grad_gate_up, grad_gains = torch.empty_like(gate_up), grad.new_empty(neurons)
         self.kernels.swiglu_backward(
             address(grad, rows, neurons),
             address(gate_up, rows, 2 * neurons),
             self._gains(gains, rows, neurons),
+            activation == "gelu",
             rows,
             neurons,
             grad_gate_up.data_ptr(),

@@ -18,12 +18,14 @@ from icl_engine.errors import ModelError
 from icl_engine.kernels.add_norm import add_norm
 from icl_engine.kernels.attention import Plan, attention, block_rows
 from icl_engine.kernels.fused_swiglu import fused_swiglu
+from icl_engine.kernels.norm_heads import norm_heads
 from icl_engine.kernels.rope_store import rope_store
 from icl_engine.kernels.swiglu import swiglu
 from icl_engine.kernels.swiglu_backward import swiglu_backward
-from icl_engine.model.config import Config
+from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
+from icl_engine.model.ops import Attended, Gains, Moments
 from icl_engine.model.pointers import address
-from icl_engine.model.reference import Gains, Moments, ReferenceOps
+from icl_engine.model.reference import DensePlan, PlainOps
 from icl_engine.model.step import Indices, by_block
 
 
@@ -32,7 +34,9 @@ def bucket(rows: int) -> int:
     return 1 << (rows - 1).bit_length()
 
 
-class CudaOps(ReferenceOps):
+class CudaOps(PlainOps[Plan]):
+    """The backward passes of the norms and of attention are the plain ones."""
+
     name = "cuda"
 
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
@@ -63,14 +67,21 @@ class CudaOps(ReferenceOps):
         return add_norm(
             self._check(residual, rows, hidden),
             None if update is None else self._check(update, rows, hidden),
-            self._check(weight, hidden),
+            self._check(weight, hidden, dtype=torch.float32),
             self.config.eps,
         )
 
+    def norm_heads(self, qkv: Tensor, weight: Tensor, over: HeadNorm) -> Tensor:
+        config = self.config
+        self._check(qkv, len(qkv), config.qkv_width)
+        self._check(weight, config.heads + config.kv_heads, config.head_dim, dtype=torch.float32)
+        return norm_heads(qkv, weight, over == "each-head", config.kv_heads, config.eps)
+
     def rope_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
+        turned = min(rotation.shape[1], self.config.head_dim)
         rope_store(
             self._check(qkv, len(qkv), self.config.qkv_width),
-            self._check(rotation, len(qkv), self.config.head_dim, dtype=torch.float32),
+            self._check(rotation, len(qkv), turned, dtype=torch.float32),
             self._check(slots, len(qkv), dtype=torch.int32),
             self._cache(cache),
         )
@@ -82,22 +93,24 @@ class CudaOps(ReferenceOps):
         rows = len(positions)
         return Plan(*map(self.upload, (positions, *by_block(spans, rows, self.block_rows(rows)))))
 
-    def attention(self, qkv: Tensor, cache: Tensor, plan: Plan) -> tuple[Tensor, None]:
+    def attention(self, qkv: Tensor, cache: Tensor, plan: Plan, spec: LayerSpec) -> Attended:
         self._check(qkv, len(plan.positions), self.config.qkv_width)
-        return attention(qkv, self._cache(cache), plan, self.config.window), None
+        return Attended(
+            attention(qkv, self._cache(cache), plan, spec.window, spec.score_scale, spec.score_cap)
+        )
 
-    def _attend(self, queries: Tensor, keys_values: Tensor, visible: Tensor) -> Tensor:
+    def _attend(self, queries: Tensor, cache: Tensor, plan: DensePlan, spec: LayerSpec) -> Tensor:
         """For the backward pass. Not cuDNN's, which makes a new plan for each length of prompt."""
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            return super()._attend(queries, keys_values, visible)
+            return super()._attend(queries, cache, plan, spec)
 
-    def gated(self, x: Tensor, gate_up: Tensor, gains: Gains | None) -> Tensor:
-        separate = partial(super().gated, x, gate_up, gains)
+    def gated(self, x: Tensor, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
+        separate = partial(super().gated, x, gate_up, gains, activation)
         if self.dtype == torch.float32:
             return separate()
         self._check(x, len(x), self.config.hidden)
         self._check(gate_up, 2 * self.config.neurons, self.config.hidden)
-        fused = partial(fused_swiglu, x, gate_up, *self._gains(gains, len(x)))
+        fused = partial(fused_swiglu, x, gate_up, *self._gains(gains, len(x)), activation == "gelu")
         shape = (bucket(len(x)), gains is not None)
         if shape not in self.fused_wins and self._can_time():
             self.fused_wins[shape] = _milliseconds(fused) < _milliseconds(separate)
@@ -106,16 +119,19 @@ class CudaOps(ReferenceOps):
     def _can_time(self) -> bool:
         return self.on_gpu and not torch.cuda.is_current_stream_capturing()
 
-    def swiglu(self, gate_up: Tensor, gains: Gains | None) -> Tensor:
-        rows = len(gate_up)
-        return swiglu(self._check(gate_up, rows, 2 * self.config.neurons), *self._gains(gains, rows))
+    def swiglu(self, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
+        self._check(gate_up, len(gate_up), 2 * self.config.neurons)
+        return swiglu(gate_up, *self._gains(gains, len(gate_up)), activation == "gelu")
 
-    def swiglu_backward(self, grad: Tensor, gate_up: Tensor, gains: Gains | None) -> tuple[Tensor, Tensor]:
+    def swiglu_backward(
+        self, grad: Tensor, gate_up: Tensor, gains: Gains | None, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
         rows, neurons = len(grad), self.config.neurons
         return swiglu_backward(
             self._check(grad, rows, neurons),
             self._check(gate_up, rows, 2 * neurons),
             *self._gains(gains, rows),
+            activation == "gelu",
         )
 
     @cached_property

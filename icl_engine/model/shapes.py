@@ -46,9 +46,14 @@ class RandomCheckpoint:
         self.name, self.config, self.device, self.folder = name, config, device, folder
         self.fingerprint = self.digest = f"random {name} of {config.layers} layers on {device.type}"
         self.end_tokens: list[int] = []
+        self.tied = config.tied
 
-    def __contains__(self, name: str) -> bool:
-        return True
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        return self.folder
+
+    def has_fingerprint(self, fingerprint: str) -> bool:
+        return fingerprint == self.fingerprint
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))

@@ -31,6 +31,7 @@ class Step:
     gain_rows: Indices  # [rows], into the table of gains
     spans: Indices  # [spans, 5]
     outputs: Indices  # the rows whose result is read, ascending
+    long: bool = False  # whether its sequences take LongRoPE's long frequencies
 
 
 def keep_rows(spans: Indices, rows: Indices) -> Indices:

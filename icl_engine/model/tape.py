@@ -1,31 +1,17 @@
-"""The backward pass. Weights are frozen, so it carries activation gradients alone."""
+"""A forward pass that is kept, and the backward passes over it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from icl_engine.model.block import Saved
 from icl_engine.model.config import Config
-from icl_engine.model.llama import Llama
-from icl_engine.model.reference import Gains
+from icl_engine.model.ops import Gains
 from icl_engine.model.step import Indices, Step, indices
-
-
-@dataclass(frozen=True)
-class Saved:
-    """One layer's activations, a row of each for each row of the step."""
-
-    input: Tensor
-    qkv: Tensor
-    attended: Tensor
-    log_sum_exp: Tensor | None
-    middle: Tensor  # the residual between attention and the FFN
-    gate_up: Tensor
-
-    def select(self, rows: Tensor) -> "Saved":
-        return Saved(*(None if t is None else t.index_select(0, rows) for t in vars(self).values()))  # type: ignore[arg-type]
+from icl_engine.model.transformer import Transformer
 
 
 @dataclass(frozen=True)
@@ -33,41 +19,29 @@ class FfnGradient:
     layer: int
     gate_up: Tensor  # [rows, 2 * neurons]
     gains: Tensor  # [neurons]
-    middle: Tensor  # the FFN's input, before its norm
+    middle: Tensor  # the residual that the FFN reads, through `Block.ffn_input`
 
 
 def saved_per_row(config: Config) -> int:
     """How many numbers a tape holds for each row, its keys and values included."""
-    return config.layers * 2 * (config.hidden + config.qkv_width + config.neurons)
+    names = config.names
+    normed_outputs = sum(norms.after is not None for norms in (names.attention_norms, names.ffn_norms))
+    in_each = 2 * (config.hidden + config.qkv_width + config.neurons) + normed_outputs * config.hidden
+    return config.layers * in_each + sum(config.qkv_width for spec in config.specs if spec.head_norm)
 
 
 class Tape:
     """A forward pass over a whole prefix tree (row i has slot i), kept for any number of backward passes."""
 
-    def __init__(self, model: Llama, step: Step, gains: Tensor | None = None) -> None:
+    def __init__(self, model: Transformer, step: Step, gains: Tensor | None = None) -> None:
         self.model, self.step, self.gains = model, step, gains  # gains: [layers, neurons]
-        ops = model.ops
-        self.cache, self.saved = model.new_cache(len(step.tokens)), []
-        plan, slots = ops.plan_attention(step.spans, step.positions), ops.upload(step.slots)
-        self.rotation = model.rotation(ops.upload(step.positions))
-        residual, update = ops.embed(ops.upload(step.tokens), model.embedding), None
-        for index, (layer, stored) in enumerate(zip(model.layers, self.cache, strict=True)):
-            qkv = ops.linear(ops.add_norm(residual, update, layer.attention_norm), layer.qkv)
-            ops.rope_store(qkv, self.rotation, slots, stored)
-            attended, log_sum_exp = ops.attention(qkv, stored, plan)
-            middle = residual.clone()
-            x = ops.add_norm(middle, ops.linear(attended, layer.out), layer.ffn_norm)
-            gate_up = ops.linear(x, layer.gate_up)
-            update = ops.linear(ops.swiglu(gate_up, self._gains(index, len(x))), layer.down)
-            self.saved.append(Saved(residual, qkv, attended, log_sum_exp, middle, gate_up))
-            residual = middle.clone()
-        self.hidden = ops.add_norm(residual, update, model.norm)
-        self.residual = residual
-
-    def _gains(self, layer: int, rows: int) -> Gains | None:
-        if self.gains is None:
-            return None
-        return Gains(self.gains[layer, None], torch.zeros(rows, dtype=torch.int32, device=self.gains.device))
+        self.cache = model.new_cache(len(step.tokens))
+        self.saved: list[Saved] = []
+        batch = model.prepare(replace(step, gain_rows=np.zeros_like(step.gain_rows), outputs=step.slots))
+        self.gain_rows = batch.gain_rows
+        stream = model.stream(batch, self.cache, None if gains is None else gains[:, None], self.saved)
+        self.residual = stream.residual.clone()
+        self.hidden = model.ops.add_norm(self.residual, stream.update, model.norm)
 
     def logits(self, rows: Indices) -> Tensor:
         return self.model.logits(self.hidden[self.model.ops.upload(rows)])
@@ -80,40 +54,29 @@ class Tape:
         `path` is the rows of one prompt, ascending: the pass then covers that prompt alone.
         """
         model, ops, spans, positions = self.model, self.model.ops, self.step.spans, self.step.positions
-        residual, rotation = self.residual, self.rotation
+        grad_read, residual = model.logits_backward(grad_logits, self.hidden[ops.upload(rows)]), self.residual
         if path is not None:
             chosen, rows = ops.upload(path), indices(np.searchsorted(path, rows))
             spans, positions = indices([[0, len(path), 0, 0, len(path)]]), positions[path]
-            residual, rotation = residual[chosen], rotation[chosen]
+            residual = residual[chosen]
         plan = ops.plan_backward(spans, positions)
+        rotations = model.rotations(ops.upload(positions), self.step.long)
 
         # A row may be read twice. A product sums its gradients, since index_add_ on CUDA has no fixed order.
         distinct, inverse = np.unique(rows, return_inverse=True)
         spread = torch.from_numpy(inverse == np.arange(len(distinct))[:, None]).to(ops.device, ops.dtype)
         grad_hidden, grad = torch.zeros_like(residual), torch.zeros_like(residual)
-        grad_hidden[ops.upload(indices(distinct))] = spread @ ops.linear_backward(
-            grad_logits.to(ops.dtype), model.head
-        )
+        grad_hidden[ops.upload(indices(distinct))] = spread @ grad_read
         ops.norm_backward(grad_hidden, residual, model.norm, grad)
 
         for index in reversed(range(len(model.layers))):
-            layer, saved, stored = model.layers[index], self.saved[index], self.cache[index]
+            block, saved, cache = model.layers[index], self.saved[index], self.cache[index]
             if path is not None:
-                saved, stored = saved.select(chosen), stored.index_select(2, chosen)
-            grad_active = ops.linear_backward(grad, layer.down)
-            grad_gate_up, grad_gains = ops.swiglu_backward(
-                grad_active, saved.gate_up, self._gains(index, len(grad))
+                saved, cache = saved.select(chosen), cache.index_select(2, chosen)
+            gains = (
+                None if self.gains is None else Gains(self.gains[index, None], self.gain_rows[: len(grad)])
             )
+            grad_gate_up, grad_gains = block.backward_to_gates(grad, saved, gains)
             yield FfnGradient(index, grad_gate_up, grad_gains, saved.middle)
-            if index == 0:
-                return
-            ops.norm_backward(
-                ops.linear_backward(grad_gate_up, layer.gate_up), saved.middle, layer.ffn_norm, grad
-            )
-            grad_attended = ops.linear_backward(grad, layer.out)
-            grad_qkv = ops.attention_backward(
-                grad_attended, saved.qkv, stored, plan, saved.attended, saved.log_sum_exp, rotation
-            )
-            ops.norm_backward(
-                ops.linear_backward(grad_qkv, layer.qkv), saved.input, layer.attention_norm, grad
-            )
+            if index:
+                block.backward_to_input(grad, grad_gate_up, saved, plan, rotations[index], cache)

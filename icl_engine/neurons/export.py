@@ -16,9 +16,12 @@ from torch import Tensor
 from icl_engine.arguments import check_choice
 from icl_engine.errors import ArgumentError, StorageError
 from icl_engine.files import PathLike
+from icl_engine.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX
 from icl_engine.model.backends import DTYPES
-from icl_engine.model.checkpoint import INDEX, SIDE_FILES, SINGLE, Checkpoint, down_proj
-from icl_engine.model.config import read_json
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.config import down_proj
+from icl_engine.model.folder import read_json
+from icl_engine.model.shards import INDEX, SINGLE, text_name
 from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.engine import check_mask
 
@@ -39,7 +42,8 @@ def export(mask: Mask, source: Checkpoint, out: PathLike, format: str, dtype: st
 
 def _free_folder(out: PathLike, source: Checkpoint) -> Path:
     target = Path(out).expanduser().resolve()
-    for name, kept in (("the source model", source.folder), ("the Hub cache", Path(constants.HF_HUB_CACHE))):
+    sources = [("the source model", folder) for folder in (source.folder, source.base.path)]
+    for name, kept in [*sources, ("the Hub cache", Path(constants.HF_HUB_CACHE))]:
         if target.is_relative_to(kept.resolve()):
             raise StorageError(f"{out} would write into {name} ({kept}); choose another folder")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -65,29 +69,60 @@ def _staged(target: Path) -> Iterator[Path]:
 
 
 def _write_checkpoint(gains: Tensor, source: Checkpoint, folder: Path, dtype: str) -> None:
-    for pattern in SIDE_FILES:
-        for file in filter(Path.is_file, source.folder.glob(pattern)):
-            shutil.copyfile(file, folder / file.name)
-    # transformers computes in the config's dtype, and would round the folded weights to the source's.
-    loaded = "float32" if dtype == "auto" else dtype
-    config = read_json(source.folder / "config.json") | {"dtype": loaded, "torch_dtype": loaded}
-    _write_json(folder / "config.json", config)
+    for file in source.side_files:
+        shutil.copyfile(file, folder / file.name)
+    _write_json(folder / "config.json", _folded_config(source, dtype))
 
-    size, columns = 0, {down_proj(layer): row for layer, row in enumerate(gains)}
+    size, shards, columns = 0, {}, {down_proj(layer): row for layer, row in enumerate(gains)}
     for name in columns:
         source.tensor(name, source.config.hidden, source.config.neurons)  # refuses a missing or quantised one
     for shard in source.shards:
-        tensors = load_file(shard)
-        for name, tensor in tensors.items():
-            tensors[name] = _cast(name, tensor * columns[name] if name in columns else tensor, dtype)
+        tensors = _adapted(source, shard)
+        for stored, tensor in tensors.items():
+            name = text_name(stored)
+            tensors[stored] = _cast(stored, tensor * columns[name] if name in columns else tensor, dtype)
         size += sum(tensor.nbytes for tensor in tensors.values())
+        shards |= dict.fromkeys(tensors, shard.name)
         _write_tensors(folder / shard.name, tensors, like=folder / "config.json")
     if [shard.name for shard in source.shards] != [SINGLE]:
-        shards = {name: shard.name for name, shard in source.files.items()}
         _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": shards})
 
 
+def _folded_config(source: Checkpoint, dtype: str) -> dict[str, Any]:
+    config = read_json(source.base.path / "config.json")
+    text_config = config.get("text_config", config)
+    # transformers computes in the config's dtype, and would round the folded weights to the source's.
+    loaded = "float32" if dtype == "auto" else dtype
+    for part in (config, text_config):
+        part |= {"dtype": loaded, "torch_dtype": loaded}
+        if source.adapter:
+            part["tie_word_embeddings"] = source.tied
+    if source.adapter:
+        text_config["vocab_size"] = source.config.vocab
+    return config
+
+
+def _adapted(source: Checkpoint, shard: Path) -> dict[str, Tensor]:
+    """A shard's tensors, with the source's adapter merged in."""
+    tensors = load_file(shard)
+    if not source.adapter:
+        return tensors
+    for name, stored in source.stored.items():
+        if stored.shard != shard:
+            continue
+        if text_name(stored.name) == name:
+            tensors[stored.name] = source.read(name)
+        elif not source.tied:  # the adapter tells the head from the embedding, so both are stored
+            outer = "language_model." if stored.name.startswith("language_model.") else ""
+            tensors[outer + name] = source.read(name)
+    return tensors
+
+
 def _write_ia3(gains: Tensor, source: Checkpoint, folder: Path, dtype: str) -> None:
+    if source.adapter:
+        raise ArgumentError(
+            f"{source.name} has an adapter already, and PEFT cannot put IA3 on top of one: use the format checkpoint"
+        )
     config = {
         "peft_type": "IA3",
         "task_type": "CAUSAL_LM",
@@ -98,14 +133,13 @@ def _write_ia3(gains: Tensor, source: Checkpoint, folder: Path, dtype: str) -> N
         "feedforward_modules": ["down_proj"],  # scales the module's input, not its output
         "inference_mode": True,
     }
-    _write_json(folder / "adapter_config.json", config)
+    _write_json(folder / ADAPTER_CONFIG, config)
+    layers = f"{PEFT_PREFIX}{source.config.names.text_model}.layers"
     vectors = {
-        f"base_model.model.{down_proj(layer).removesuffix('weight')}ia3_l": _cast(
-            "the mask", row[None], dtype
-        )
+        f"{layers}.{layer}.mlp.down_proj.ia3_l": _cast("the mask", row[None], dtype)
         for layer, row in enumerate(gains)
     }
-    _write_tensors(folder / "adapter_model.safetensors", vectors, like=folder / "adapter_config.json")
+    _write_tensors(folder / ADAPTER_WEIGHTS, vectors, like=folder / ADAPTER_CONFIG)
 
 
 def _cast(name: str, tensor: Tensor, dtype: str) -> Tensor:

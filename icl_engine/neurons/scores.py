@@ -113,7 +113,7 @@ def attribution(runner: Runner, scoring: Scoring) -> Tensor:
 
 
 def activity_shard(engine: Engine, prompts: Sequence[Indices]) -> dict[str, Tensor]:
-    """On how many tokens each neuron has silu(gate) > 0. A shared row counts once for each of its prompts."""
+    """On how many tokens each neuron has gate > 0. A shared row counts once for each of its prompts."""
     config = engine.config
     counts = torch.zeros(config.layers, config.neurons, device=engine.device)
     with engine.computing() as decoder:

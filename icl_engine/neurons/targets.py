@@ -91,8 +91,8 @@ def tape_rows(engine: Engine, longest: int) -> int:
 def trees(engine: Engine, prompts: Sequence[MaskedPrompt]) -> Iterator[tuple[list[int], PrefixTree]]:
     """The prompts as prefix trees that each fit a tape."""
     rows = tape_rows(engine, max(len(prompt.tokens) for prompt in prompts))
-    for members in in_groups(prompts, rows, len(prompts)):
-        yield members, PrefixTree([prompts[i] for i in members])
+    for members in in_groups(prompts, rows, len(prompts), is_long=engine.config.is_long):
+        yield members, PrefixTree([prompts[i] for i in members], engine.config.is_long)
 
 
 def loss_and_gradient(logits: Tensor, tokens: Indices) -> tuple[float, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from icl_engine.model.backends import choose_ops
 from icl_engine.model.config import Config
-from icl_engine.model.reference import Moments, ReferenceOps
+from icl_engine.model.ops import Moments
 from icl_engine.model.tape import Tape, saved_per_row
 from icl_engine.neurons.targets import Target, loss_and_gradient, trees
 from icl_engine.runtime import memory
@@ -36,7 +36,7 @@ def weight_gradients(
                 _, grad_logits = loss_and_gradient(tape.logits(rows), target.tokens[target.predicted])
                 for ffn in tape.backward(rows, grad_logits, path):
                     if ffn.layer in layers:
-                        x = model.ops.add_norm(ffn.middle, None, model.layers[ffn.layer].ffn_norm)
+                        x = model.layers[ffn.layer].ffn_input(ffn.middle)
                         gate, up = ffn.gate_up.chunk(2, 1)
                         yield ffn.layer, up if weight == "up" else gate, x
                     if ffn.layer == layers.start:
@@ -68,9 +68,7 @@ def _unstack(state: State) -> list[Moments]:
 
 def _merge(engine: Engine, state: State, added: State) -> State:
     device = added["mean"].device  # the CPU, if the shard came from another machine
-    ops: ReferenceOps = (
-        engine.ops if device == engine.device else choose_ops(engine.config, device, "float32", "auto")
-    )
+    ops = engine.ops if device == engine.device else choose_ops(engine.config, device, "float32", "auto")
     state = {name: tensor.to(device) for name, tensor in state.items()}
     for moments, more in zip(_unstack(state), _unstack(added), strict=True):
         ops.merge_variance(moments, more)

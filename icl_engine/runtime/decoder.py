@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from icl_engine.errors import ModelError
-from icl_engine.model.llama import Llama
 from icl_engine.model.step import Indices, Step, indices, keep_rows
+from icl_engine.model.transformer import Transformer
 from icl_engine.runtime import memory
 from icl_engine.runtime.gains import gain_table
 from icl_engine.runtime.sampling import Decoding, sample
@@ -29,10 +30,20 @@ class Wave:
     table: Tensor | None
 
 
+class Response(NamedTuple):
+    prompt_index: int
+    prompt: MaskedPrompt
+    made: list[int]
+
+    @property
+    def so_far(self) -> MaskedPrompt:
+        return MaskedPrompt(self.prompt.gain_row, np.concatenate([self.prompt.tokens, indices(self.made)]))
+
+
 class Decoder:
     """A prompt's `gain_row` indexes the `gains` given with it."""
 
-    def __init__(self, model: Llama) -> None:
+    def __init__(self, model: Transformer) -> None:
         self.model = model
         self.cache: Tensor | None = None
         self.rows_computed = self.outputs_computed = 0
@@ -51,10 +62,12 @@ class Decoder:
     ) -> Iterator[Wave]:
         if self.cache is None:
             self.budget = memory.cache_slots(self.model.ops)
-        for members in in_groups(prompts, self.budget, MOST_SEQUENCES, extra):
+        is_long = self.model.config.is_long
+        for members in in_groups(prompts, self.budget, MOST_SEQUENCES, extra, is_long):
             used, gain_rows = np.unique([prompts[i].gain_row for i in members], return_inverse=True)
             tree = PrefixTree(
-                [MaskedPrompt(row, prompts[i].tokens) for row, i in zip(gain_rows, members, strict=True)]
+                [MaskedPrompt(row, prompts[i].tokens) for row, i in zip(gain_rows, members, strict=True)],
+                is_long,
             )
             slots = tree.rows + extra * len(members)
             self.reserve(max(slots, min(self.budget, 1 << slots.bit_length())))  # room to spare: it is kept
@@ -97,29 +110,45 @@ class Decoder:
     ) -> list[list[int]]:
         """Each prompt's new tokens, until `go_on` says no, `max_new_tokens` are made or the context is full."""
         made: list[list[int]] = [[] for _ in prompts]
-        # The last token's keys are never needed.
-        room = min(decoding.max_new_tokens - 1, self.model.config.context)
-        for wave in self._waves(prompts, gains, room) if decoding.max_new_tokens else ():
-            limits = np.minimum(room, self.model.config.context - wave.tree.lengths).tolist()
-            streams = np.array([decoding.stream(prompts[i].tokens) for i in wave.members])
-            alive, logits, count = list(range(len(wave.members))), self._prefill(wave), 0
-            while True:
-                going = []
-                for member, token in zip(
-                    alive, self._choose(logits, decoding, streams[alive], count), strict=True
-                ):
-                    index = wave.members[member]
-                    made[index].append(token)
-                    if go_on(index, made[index]) and count < limits[member]:
-                        going.append(member)
-                if not (alive := going):
-                    break
-                tokens = indices([made[wave.members[member]][-1] for member in alive])
-                logits = self.decode_step(_next_step(wave, indices(alive), tokens, count, room), wave.table)
-                self.rows_computed += len(alive)
-                self.outputs_computed += len(alive)
-                count += 1
+        waiting = list(range(len(prompts))) if decoding.max_new_tokens else []
+        while waiting:  # a second time for those that outgrow LongRoPE's short frequencies
+            responses = [Response(index, prompts[index], made[index]) for index in waiting]
+            # The last token's keys are never needed.
+            room = min(decoding.max_new_tokens - 1, self.model.config.context)
+            waiting = []
+            for wave in self._waves([each.so_far for each in responses], gains, room):
+                waiting += self._extend(wave, [responses[i] for i in wave.members], room, decoding, go_on)
         return made
+
+    def _extend(
+        self, wave: Wave, responses: Sequence[Response], room: int, decoding: Decoding, go_on: Watcher
+    ) -> list[int]:
+        """Add to each member's response. Gives the prompts that became long, whose keys must be made anew."""
+        config, outgrown = self.model.config, []
+        # Each token takes `vocab` numbers of its prompt's stream.
+        streams = np.array([decoding.stream(x.prompt.tokens) + len(x.made) * config.vocab for x in responses])
+        alive, logits, count = list(range(len(responses))), self._prefill(wave), 0
+        while True:
+            going = []
+            for member, token in zip(
+                alive, self._choose(logits, decoding, streams[alive], count), strict=True
+            ):
+                index, prompt, made = responses[member]
+                made.append(token)
+                length = len(prompt.tokens) + len(made)
+                if not go_on(index, made) or len(made) == decoding.max_new_tokens or length > config.context:
+                    continue
+                if config.is_long(length) == wave.tree.step.long:
+                    going.append(member)
+                else:
+                    outgrown.append(index)
+            if not (alive := going):
+                return outgrown
+            tokens = indices([responses[member].made[-1] for member in alive])
+            logits = self.decode_step(_next_step(wave, indices(alive), tokens, count, room), wave.table)
+            self.rows_computed += len(alive)
+            self.outputs_computed += len(alive)
+            count += 1
 
     def _choose(self, logits: Tensor, decoding: Decoding, streams: np.ndarray, count: int) -> list[int]:
         if decoding.temperature:
@@ -148,4 +177,6 @@ def _next_step(wave: Wave, alive: Indices, tokens: Indices, count: int, room: in
     )
     own = np.stack([first_slots, np.full_like(rows, count + 1), lengths, rows, rows + 1], 1)
     spans = np.concatenate([keep_rows(wave.tree.prompt_spans, alive), own])
-    return Step(tokens, lengths + count, first_slots + count, wave.gain_rows[alive], spans, rows)
+    return Step(
+        tokens, lengths + count, first_slots + count, wave.gain_rows[alive], spans, rows, wave.tree.step.long
+    )

@@ -14,9 +14,9 @@ from icl_engine.errors import MaskError, ModelError, PromptError
 from icl_engine.files import PathLike
 from icl_engine.model.backends import choose_device, choose_dtype, choose_ops
 from icl_engine.model.checkpoint import Checkpoint
-from icl_engine.model.llama import Llama
 from icl_engine.model.shapes import RandomCheckpoint
 from icl_engine.model.step import Indices, indices
+from icl_engine.model.transformer import Transformer
 from icl_engine.runtime.decoder import Decoder
 from icl_engine.runtime.forks import Turns
 from icl_engine.runtime.gains import HasGains
@@ -73,7 +73,7 @@ class Engine:
 
     @cached_property
     def decoder(self) -> Decoder:
-        model = Llama(self.checkpoint, self.ops)
+        model = Transformer(self.checkpoint, self.ops)
         if self.backend != "cuda":
             return Decoder(model)
         from icl_engine.runtime.graphs import GraphDecoder
@@ -93,7 +93,7 @@ class Engine:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
-        folder = self.checkpoint.folder
+        folder = self.checkpoint.tokenizer_folder
         return Tokenizer(folder, self.name) if folder and any(folder.glob("tokenizer*")) else None
 
     @property
@@ -204,7 +204,7 @@ def check_mask(mask: HasGains, checkpoint: Checkpoint | RandomCheckpoint) -> Non
             f"the mask is for {origin}: its shape is {list(mask.gains.shape)}, "
             f"and {checkpoint.name} has {shape} layers and neurons"
         )
-    if mask.fingerprint not in (None, checkpoint.fingerprint):
+    if mask.fingerprint is not None and not checkpoint.has_fingerprint(mask.fingerprint):
         raise MaskError(
             f"the mask was made for another model ({origin}), whose weights differ from those of "
             f"{checkpoint.name}; Mask(mask.gains) applies it anyway"

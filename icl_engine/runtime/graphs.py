@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from icl_engine.kernels.attention import Plan
+from icl_engine.model.block import Batch
 from icl_engine.model.cuda import CudaOps, bucket
-from icl_engine.model.llama import Batch, Llama
 from icl_engine.model.step import Step, by_block
+from icl_engine.model.transformer import Transformer
 from icl_engine.runtime.decoder import MOST_SEQUENCES, Decoder
 
 FEWEST_ROWS = 8  # a smaller batch is no faster: reading the weights takes the time
@@ -24,7 +25,7 @@ FEWEST_ROWS = 8  # a smaller batch is no faster: reading the weights takes the t
 class Inputs:
     """The batch of one bucket. Padding rows read no span, and write to the spare slot."""
 
-    def __init__(self, ops: CudaOps, rows: int, spare_slot: int) -> None:
+    def __init__(self, ops: CudaOps, rows: int, spare_slot: int, long: bool) -> None:
         self.rows, self.block_rows, self.spare_slot = rows, ops.block_rows(rows), spare_slot
         blocks = -(-rows // self.block_rows)
         # At worst each block reads a whole tree, of under two spans a sequence, and one more for each row.
@@ -34,7 +35,7 @@ class Inputs:
             for shape in ((4, rows), (most_spans, 5), (blocks + 1,))
         )
         tokens, positions, slots, gain_rows = self.columns
-        self.batch = Batch(tokens, positions, slots, gain_rows, Plan(positions, spans, offsets))
+        self.batch = Batch(tokens, positions, slots, gain_rows, Plan(positions, spans, offsets), long)
 
     def fill(self, step: Step) -> None:
         columns = np.repeat(np.array([[0], [0], [self.spare_slot], [0]], np.int32), self.rows, axis=1)
@@ -92,11 +93,11 @@ class Graph:
 class GraphDecoder(Decoder):
     """In Triton's interpreter nothing is captured, and a replay is a call on the same buffers."""
 
-    def __init__(self, model: Llama) -> None:
+    def __init__(self, model: Transformer) -> None:
         super().__init__(model)
         assert isinstance(model.ops, CudaOps)
         self.ops = model.ops
-        self.graphs: dict[tuple[int, bool], Graph] = {}  # by bucket, and whether there is a mask
+        self.graphs: dict[tuple[int, bool, bool], Graph] = {}  # by bucket, whether masked, and whether long
         self.recorder = Recorder(self.ops.device) if self.ops.on_gpu else None
         self.table: Tensor | None = None
         self.table_source: Callable[[], Tensor | None] = lambda: None
@@ -118,11 +119,11 @@ class GraphDecoder(Decoder):
         assert self.cache is not None
         table = None if table is None else self._in_place(table)
         rows = max(bucket(len(step.tokens)), FEWEST_ROWS)
-        key = (rows, table is not None)
+        key = (rows, table is not None, step.long)
         if graph := self.graphs.get(key):
             graph.inputs.fill(step)
         else:
-            inputs = Inputs(self.ops, rows, spare_slot=self.cache.shape[3] - 1)
+            inputs = Inputs(self.ops, rows, spare_slot=self.cache.shape[3] - 1, long=step.long)
             inputs.fill(step)
             graph = self.graphs[key] = Graph(inputs, self._capture(inputs.batch, self.cache, table))
         return graph.replay()[: len(step.tokens)].clone()

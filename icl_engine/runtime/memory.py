@@ -2,7 +2,7 @@
 
 import torch
 
-from icl_engine.model.reference import ReferenceOps
+from icl_engine.model.ops import Ops
 
 MIB = 2**20
 
@@ -13,18 +13,18 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + unused
 
 
-def working_bytes(ops: ReferenceOps) -> int:
+def working_bytes(ops: Ops) -> int:
     """The budget for keys and values, or for what scoring keeps. One prompt may exceed it."""
     if ops.device.type == "cuda":
         return int(0.7 * free_bytes(ops.device))
     return max(640 * MIB, ops.config.layers * ops.config.layer_weights)
 
 
-def cache_slots(ops: ReferenceOps) -> int:
+def cache_slots(ops: Ops) -> int:
     config = ops.config
     return working_bytes(ops) // (config.layers * 2 * config.kv_heads * config.head_dim * ops.dtype.itemsize)
 
 
-def step_rows(ops: ReferenceOps) -> int:
+def step_rows(ops: Ops) -> int:
     """Enough rows for full matrix speed, and on a CPU few enough to stay in cache."""
     return 4096 if ops.device.type == "cuda" else 512

@@ -1,6 +1,6 @@
 """The prefix tree: each token that prompts share under one mask is one row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,14 +28,24 @@ class MaskedPrompt:
         return int(differing[0]) if len(differing) else length
 
 
-def in_groups(prompts: Sequence[MaskedPrompt], rows: int, count: int, extra: int = 0) -> Iterator[list[int]]:
-    """Sorted runs of at most `count` prompts whose tree, with `extra` rows each, fits `rows` (one always does)."""
+def in_groups(
+    prompts: Sequence[MaskedPrompt],
+    rows: int,
+    count: int,
+    extra: int = 0,
+    is_long: Callable[[int], bool] = lambda _: False,
+) -> Iterator[list[int]]:
+    """Sorted runs of at most `count` prompts whose tree, with `extra` rows each, fits `rows` (one always does).
+
+    Under LongRoPE a long prompt's keys are not those of a short one, so no run holds both.
+    """
+    long = [is_long(len(prompt.tokens)) for prompt in prompts]
     group: list[int] = []
     used = 0
-    for index in sorted(range(len(prompts)), key=lambda i: prompts[i].order()):
+    for index in sorted(range(len(prompts)), key=lambda i: (long[i], prompts[i].order())):
         alone = len(prompts[index].tokens) + extra
         added = alone - prompts[index].shared(prompts[group[-1]] if group else None)
-        if group and (used + added > rows or len(group) == count):
+        if group and (used + added > rows or len(group) == count or long[index] != long[group[0]]):
             yield group
             group, used, added = [], 0, alone
         group.append(index)
@@ -65,7 +75,9 @@ class PrefixTree:
     The readers of any run of keys are therefore consecutive, whether counted in rows or in prompts.
     """
 
-    def __init__(self, prompts: Sequence[MaskedPrompt]) -> None:
+    def __init__(
+        self, prompts: Sequence[MaskedPrompt], is_long: Callable[[int], bool] = lambda _: False
+    ) -> None:
         shared = indices([prompt.shared(prompts[i - 1] if i else None) for i, prompt in enumerate(prompts)])
         lengths = indices([len(prompt.tokens) for prompt in prompts])
         own = lengths - shared
@@ -102,6 +114,7 @@ class PrefixTree:
             gain_rows=indices(np.repeat([prompt.gain_row for prompt in prompts], own)),
             spans=spans,
             outputs=np.unique(self.last_rows),
+            long=is_long(int(lengths[0])),
         )
 
     def rows_of(self, prompt: int) -> Indices:
@@ -120,4 +133,5 @@ class PrefixTree:
                 whole.gain_rows[rows],
                 keep_rows(whole.spans, rows),
                 indices(np.flatnonzero(np.isin(rows, whole.outputs))),
+                whole.long,
             )

@@ -65,7 +65,9 @@ def test_other_scores_are_caught(setup):
 def test_only_products_that_ran_are_counted(setup, monkeypatch):
     work, decoder, ops, counted = WORKLOADS["shared"](setup, 4), setup.engine.decoder, setup.engine.ops, []
     linear = ops.linear
-    monkeypatch.setattr(ops, "linear", lambda x, w: counted.append(2 * x.numel() * w.outputs) or linear(x, w))
+    monkeypatch.setattr(
+        ops, "linear", lambda x, w, *bias: counted.append(2 * x.numel() * w.outputs) or linear(x, w, *bias)
+    )
     rows, outputs = decoder.rows_computed, decoder.outputs_computed
     work.ours()
     assert work.flops(decoder.rows_computed - rows, decoder.outputs_computed - outputs) == sum(counted)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import KernelInterface
 
 from icl_engine.model import cuda
-from icl_engine.model.config import from_transformers
+from icl_engine.model.families import from_transformers
 from icl_engine.model.shapes import RandomCheckpoint, shape_config
 from icl_engine.model.step import indices
 from icl_engine.neurons.targets import Target
@@ -64,7 +64,7 @@ class FirstGroup(Runner):
         return super().fold(*args) if self.groups == 1 else {"scores": torch.zeros(0)}
 
 
-def efficient_attention(queries, keys, values, visible):
+def efficient_attention(queries, keys, values, visible, scale):
     bias = queries.new_empty(visible.shape).expand(*queries.shape[:2], -1, -1)
     return aten._scaled_dot_product_efficient_attention(queries, keys, values, bias, True)[0]
 

@@ -108,10 +108,12 @@ def test_graphs_follow_new_masks_a_larger_table_and_a_larger_cache(target, shall
     three = [[5], [5, 6], [7]]
     masked = graphs_after(three, [*masks_for(engine, 2), None])
     assert graphs_after(three[:2], masks_for(engine, 2, seed=2)) == masked  # fewer rows, and other gains
-    assert graphs_after(three, [None] * 3).keys() == {(8, True), (8, False)}
-    assert graphs_after([[5]] * 5, masks_for(engine, 5, seed=4)).keys() == {(8, True)}  # the table grew
+    assert graphs_after(three, [None] * 3).keys() == {(8, True, False), (8, False, False)}
+    assert graphs_after([[5]] * 5, masks_for(engine, 5, seed=4)).keys() == {
+        (8, True, False)
+    }  # the table grew
     assert graphs_after([[5 + i % 3] for i in range(9)], [None] * 9, 3).keys() == {
-        (16, False)
+        (16, False, False)
     }  # the cache did
 
 

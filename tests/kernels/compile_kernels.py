@@ -16,32 +16,39 @@ from icl_engine.kernels.fused_swiglu import TILINGS, fused_swiglu
 from icl_engine.model.step import indices
 
 LLAMA, MISTRAL = sized(4096, 11008, 32, 32, 128), sized(4096, 14336, 32, 8, 128)
-CASES = {
-    "mistral": (MISTRAL, torch.bfloat16, 2),
-    "llama": (LLAMA, torch.float16, 0),
-    "odd": (sized(70, 107, 9, 3, 256), torch.bfloat16, 2),
-    "float32": (sized(head_dim=256), torch.float32, 2),
+GEMMA = sized(3584, 14336, 16, 8, 256, score_cap=50.0, activation="gelu", head_norm="each-head")
+CASES = {  # config, dtype, masks, dimensions that turn
+    "mistral": (MISTRAL, torch.bfloat16, 2, 128),
+    "llama": (LLAMA, torch.float16, 0, 128),
+    "gemma": (GEMMA, torch.bfloat16, 2, 0),
+    "odd": (sized(70, 107, 9, 3, 256, head_norm="all-heads"), torch.bfloat16, 2, 192),
+    "float32": (sized(head_dim=256), torch.float32, 2, 256),
 }
 
 
-def launch_all(config, dtype, masks):
-    target = Target(torch.device("cpu"), dtype)
+def launch_all(config, dtype, masks, turned):
+    target, (spec,) = Target(torch.device("cpu"), dtype), config.specs
     ops, hidden, neurons = target.ops(config), config.hidden, config.neurons
 
     def blank(*shape):
         return torch.empty(shape, dtype=dtype)
 
     cache, gains = blank(2, config.kv_heads, 9, config.head_dim), target.gains(masks, 2, neurons)
-    ops.add_norm(blank(2, hidden), blank(2, hidden) if masks else None, blank(hidden))
-    ops.rope_store(blank(2, config.qkv_width), torch.empty(2, config.head_dim), torch.zeros(2).int(), cache)
-    ops.swiglu(blank(2, 2 * neurons), gains)
-    ops.swiglu_backward(blank(2, neurons), blank(2, 2 * neurons), gains)
+    ops.add_norm(blank(2, hidden), blank(2, hidden) if masks else None, torch.empty(hidden))
+    if spec.head_norm:
+        weight = torch.empty(config.heads + config.kv_heads, config.head_dim)
+        ops.norm_heads(blank(2, config.qkv_width), weight, spec.head_norm)
+    ops.rope_store(blank(2, config.qkv_width), torch.empty(2, turned), torch.zeros(2).int(), cache)
+    ops.swiglu(blank(2, 2 * neurons), gains, spec.activation)
+    ops.swiglu_backward(blank(2, neurons), blank(2, 2 * neurons), gains, spec.activation)
     for rows in (2, 1000):
         plan = ops.plan_attention(indices([[0, 1, 0, 0, rows]]), indices([0] * rows))
-        ops.attention(blank(rows, config.qkv_width), cache, plan)
+        ops.attention(blank(rows, config.qkv_width), cache, plan, spec)
     for most in TILINGS if dtype != torch.float32 else ():
         mask = (gains.table, gains.rows) if masks else (None, None)
-        fused_swiglu(blank(min(most, 1000), hidden), blank(2 * neurons, hidden), *mask)
+        fused_swiglu(
+            blank(min(most, 1000), hidden), blank(2 * neurons, hidden), *mask, spec.activation == "gelu"
+        )
 
 
 def compile_all(capability):

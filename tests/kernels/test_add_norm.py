@@ -6,10 +6,10 @@ from devices import error, sized
 @pytest.mark.parametrize("scale", [1e-3, 300])  # where epsilon matters, and where float16 squares overflow
 @pytest.mark.parametrize("updated", [True, False])
 def test_matches_the_reference(target, rows, hidden, scale, updated):
-    config, weight = sized(hidden), target.random(hidden)
+    config, weight = sized(hidden), target.random(hidden).float()
     residual = scale * target.random(rows, hidden)
     update = scale * target.random(rows, hidden) if updated else None
     expected_residual = residual.clone()
-    expected = target.reference(config).add_norm(expected_residual, update, weight.float())
+    expected = target.reference(config).add_norm(expected_residual, update, weight)
     assert error(target.ops(config).add_norm(residual, update, weight), expected) < target.tolerance
     assert residual.equal(expected_residual)

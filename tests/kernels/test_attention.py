@@ -14,7 +14,8 @@ def branching(prefix, tails):
 
 
 def attend(ops, qkv, cache, spans, positions):
-    return ops.attention(qkv.to(ops.dtype), cache.to(ops.dtype), ops.plan_attention(spans, positions))[0]
+    plan = ops.plan_attention(spans, positions)
+    return ops.attention(qkv.to(ops.dtype), cache.to(ops.dtype), plan, ops.config.specs[0]).output
 
 
 def distance(target, config, cache, spans, positions, reference_config=None):
@@ -62,6 +63,14 @@ def test_keys_of_a_later_step_are_not_read(target):
 def test_a_window_off_by_one_would_be_noticed(target, window):
     step, cache = branching(12, [2]).step, target.random(2, 2, 18, 12)
     assert distance(target, sized(window=7), cache, step.spans, step.positions, sized(window=window)) > 0.1
+
+
+@pytest.mark.parametrize("layer", [{"score_scale": 0.1}, {"score_cap": 1.5, "window": 9}], ids=str)
+def test_a_scale_and_a_cap_of_the_scores(target, layer):
+    step, cache = branching(12, [2]).step, target.random(2, 2, 18, 12)
+    assert distance(target, sized(**layer), cache, step.spans, step.positions) < target.tolerance
+    without = sized(window=layer.get("window", 4096))
+    assert distance(target, without, cache, step.spans, step.positions, sized(**layer)) > 0.1
 
 
 def test_a_row_in_no_span_gets_zeros(target):

@@ -43,7 +43,7 @@ def test_every_kernel_compiles_within_shared_memory(compiled):
 
 
 @pytest.mark.parametrize("name", ["attention_kernel", "fused_swiglu_kernel"])
-@pytest.mark.parametrize("case", ["llama", "mistral"])
+@pytest.mark.parametrize("case", ["llama", "mistral", "gemma"])
 def test_products_use_the_matrix_units_and_asynchronous_loads(compiled, case, name):
     capability, kernels = compiled
     *_, widest = (k["uses"] for k in kernels if (k["case"], k["name"]) == (case, name))

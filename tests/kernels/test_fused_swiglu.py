@@ -12,13 +12,14 @@ SHAPES += [(256, 512, 256, 2), (1157, 70, 131, 128)]
 
 @only("float16", "bfloat16")
 @pytest.mark.parametrize(("rows", "hidden", "neurons", "masks"), SHAPES)
-def test_matches_the_reference(target, rows, hidden, neurons, masks):
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_matches_the_reference(target, rows, hidden, neurons, masks, activation):
     x, weight = target.random(rows, hidden), target.random(2 * neurons, hidden) / hidden**0.5
     gains = target.gains(masks, rows, neurons)
-    expected = target.reference(sized(hidden, neurons)).gated(x.float(), weight.float(), gains)
-    found = unmasked = fused_swiglu(x, weight, None, None)
+    expected = target.reference(sized(hidden, neurons)).gated(x.float(), weight.float(), gains, activation)
+    found = unmasked = fused_swiglu(x, weight, None, None, activation == "gelu")
     if masks:
-        found = fused_swiglu(x, weight, gains.table, gains.rows)
+        found = fused_swiglu(x, weight, gains.table, gains.rows, activation == "gelu")
         assert error(unmasked, expected) > 10 * target.tolerance
     assert error(found, expected) < target.tolerance
 
@@ -28,7 +29,10 @@ def test_matches_the_reference(target, rows, hidden, neurons, masks):
 def test_each_bucket_is_timed_once_and_keeps_the_faster_form(target, monkeypatch, fused_wins):
     ops, timed = target.ops(sized()), []
     x, weight, gains = target.random(7, 72), target.random(212, 72) / 8, target.gains(3, 7, 106)
-    fused, separate = fused_swiglu(x, weight, gains.table, gains.rows), ops.swiglu(x @ weight.T, gains)
+    fused, separate = (
+        fused_swiglu(x, weight, gains.table, gains.rows, True),
+        ops.swiglu(x @ weight.T, gains, "gelu"),
+    )
     assert not fused.equal(separate)
 
     def milliseconds(run):
@@ -38,10 +42,10 @@ def test_each_bucket_is_timed_once_and_keeps_the_faster_form(target, monkeypatch
     monkeypatch.setattr(cuda, "_milliseconds", milliseconds)
     monkeypatch.setattr(ops, "_can_time", lambda: True)
     for _ in range(2):
-        assert ops.gated(x, weight, gains).equal(fused if fused_wins else separate)
-    ops.gated(x[:5], weight, target.gains(3, 5, 106))
+        assert ops.gated(x, weight, gains, "gelu").equal(fused if fused_wins else separate)
+    ops.gated(x[:5], weight, target.gains(3, 5, 106), "gelu")
     assert len(timed) == 2
-    ops.gated(x[:4], weight, target.gains(3, 4, 106))
+    ops.gated(x[:4], weight, target.gains(3, 4, 106), "gelu")
     assert len(timed) == 4
 
 

@@ -1,23 +1,22 @@
 """Each compiled kernel against plain PyTorch, for every instruction set that this CPU has."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
+from devices import sized
 from oracle import branching_prompts
 from torch.testing import assert_close
 
 from icl_engine import _native
 from icl_engine.model.backends import rounds_inputs
-from icl_engine.model.config import Config
 from icl_engine.model.cpu import NativeOps
-from icl_engine.model.reference import Gains, Moments, ReferenceOps
+from icl_engine.model.ops import Gains, Moments
+from icl_engine.model.reference import ReferenceOps
 from icl_engine.model.step import indices
 from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
 
 CPU = torch.device("cpu")
-CONFIG = Config(1, 72, 106, 6, 2, 12, 330, context=4096, window=4096, eps=1e-2, tied=False, frequencies=())
+CONFIG = sized(eps=1e-2)
 HEADS = [(1, 1, 2), (9, 3, 64), (4, 4, 22), (17, 1, 70), (4, 2, 256)]  # query heads, KV heads, head dim
 # Rows, inputs, outputs: around a tile, a panel, a block of rows and a block of depth.
 PRODUCTS = [
@@ -37,7 +36,7 @@ def make_ops(request):
     torch.manual_seed(0)
 
     def make(dtype=torch.float32, **changes):
-        config = replace(CONFIG, **changes)
+        config = sized(eps=1e-2, **changes)
         native = NativeOps(config, CPU, dtype)
         native.kernels = request.param
         return native, ReferenceOps(config, CPU, torch.float32)
@@ -68,6 +67,8 @@ def test_products_and_embedding(make_ops, stored, rows, inputs, outputs):
     )
     packed, plain = native.pack(weight), reference.pack(weight)
     check(native.linear(x, packed), reference.linear(x, plain))
+    bias = torch.randn(outputs)
+    check(native.linear(x, packed, bias), reference.linear(x, plain, bias))
     check(native.linear_backward(grad, packed), reference.linear_backward(grad, plain))
     tokens = torch.randperm(outputs).int()
     assert native.embed(tokens, packed).equal(reference.embed(tokens, plain))
@@ -116,13 +117,31 @@ def test_norm_and_its_gradient(make_ops, rows, hidden, updated):
     check(*results)
 
 
-@pytest.mark.parametrize("masks", [1, 150])
+@pytest.mark.parametrize("over", ["each-head", "all-heads"])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
+def test_norms_of_queries_and_keys_and_their_gradient(make_ops, heads, kv_heads, head_dim, over):
+    backends = make_ops(heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+    (qkv, grad), weight = (
+        torch.randn(2, 19, backends[0].config.qkv_width),
+        torch.randn(heads + kv_heads, head_dim),
+    )
+    results = []
+    for ops in backends:
+        ops.norm_heads_backward(through := grad.clone(), qkv, weight, over)
+        results.append((ops.norm_heads(qkv, weight, over), through))
+    check(*results)
+
+
+@pytest.mark.parametrize(("masks", "gate"), [(1, "silu"), (150, "silu"), (150, "gelu")])
 @pytest.mark.parametrize(("rows", "neurons"), ROWS_WIDTHS)
-def test_swiglu_and_its_gradient(make_ops, rows, neurons, masks):
+def test_swiglu_and_its_gradient(make_ops, rows, neurons, masks, gate):
     native, reference = make_ops()
     gate_up, grad = 2 * torch.randn(rows, 2 * neurons), torch.randn(rows, neurons)
     gains = random_table(rows, neurons, masks)
-    for call in (lambda ops, g: ops.swiglu(gate_up, g), lambda ops, g: ops.swiglu_backward(grad, gate_up, g)):
+    for call in (
+        lambda ops, g: ops.swiglu(gate_up, g, gate),
+        lambda ops, g: ops.swiglu_backward(grad, gate_up, g, gate),
+    ):
         check(call(native, gains), call(reference, gains))
         check(call(native, None), call(reference, None))
         with pytest.raises(AssertionError):
@@ -135,17 +154,18 @@ def test_gated_product(make_ops, stored, rows, hidden, neurons):
     native, reference = make_ops(hidden=hidden, neurons=neurons)
     weight, x = random_weight(2 * neurons, hidden, stored), torch.randn(rows, hidden)
     gains = random_table(rows, neurons)
-    expected = reference.gated(x, reference.pack(weight), gains)
-    check(native.gated(x, native.pack(weight), gains), expected)
+    expected = reference.gated(x, reference.pack(weight), gains, "silu")
+    check(native.gated(x, native.pack(weight), gains, "silu"), expected)
     with pytest.raises(AssertionError):
-        check(native.gated(x, native.pack(weight), None), expected)
+        check(native.gated(x, native.pack(weight), None, "silu"), expected)
 
 
-def test_swiglu_far_from_zero_and_with_nan(make_ops):
+@pytest.mark.parametrize("gate", ["silu", "gelu"])
+def test_swiglu_far_from_zero_and_with_nan(make_ops, gate):
     native, reference = make_ops()
     gates = torch.tensor([[-1e4, -200, -88, -61, -20, 0, 20, 61, 88, 200, 1e4, torch.nan]])
     gate_up = torch.cat([gates, torch.full_like(gates, 3)], 1)
-    assert_close(native.swiglu(gate_up, None), reference.swiglu(gate_up, None), equal_nan=True)
+    assert_close(native.swiglu(gate_up, None, gate), reference.swiglu(gate_up, None, gate), equal_nan=True)
 
 
 def tree_step():
@@ -158,14 +178,19 @@ def attend(ops, step, qkv, grad, angles):
     config, qkv, rotation = ops.config, qkv.clone(), torch.cat([angles.cos(), angles.sin()], -1)
     cache = torch.full((2, config.kv_heads, len(qkv) + 3, config.head_dim), torch.nan)
     ops.rope_store(qkv, rotation, ops.upload(step.slots), cache)
-    output, log_sum_exp = ops.attention(qkv, cache, ops.plan_attention(step.spans, step.positions))
+    (spec,) = config.specs
+    attended = ops.attention(qkv, cache, ops.plan_attention(step.spans, step.positions), spec)
     plan = ops.plan_backward(step.spans, step.positions)
-    grad_qkv = ops.attention_backward(grad, qkv, cache, plan, output, log_sum_exp, rotation)
-    return qkv[:, : config.heads * config.head_dim], cache.nan_to_num(7), output, grad_qkv
+    grad_qkv = ops.attention_backward(grad, qkv, cache, plan, spec, attended, rotation)
+    return qkv[:, : config.heads * config.head_dim], cache.nan_to_num(7), attended.output, grad_qkv
 
 
-def attention_inputs(config, rows):
-    widths = config.qkv_width, config.heads * config.head_dim, config.head_dim // 2
+def attention_inputs(config, rows, pairs=None):
+    widths = (
+        config.qkv_width,
+        config.heads * config.head_dim,
+        config.head_dim // 2 if pairs is None else pairs,
+    )
     return [torch.randn(rows, width) for width in widths]
 
 
@@ -178,17 +203,27 @@ def test_attention_over_a_tree_and_its_gradient(make_ops, heads, kv_heads, head_
     assert_close(attend(native, step, *given), attend(reference, step, *given), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("sharpness", [1, 30])
+@pytest.mark.parametrize(("pairs", "layer"), [(0, {}), (3, {"score_scale": 0.4}), (11, {"score_cap": 1.5})])
+def test_partial_rope_and_scaled_or_capped_scores(make_ops, pairs, layer):
+    native, reference = make_ops(head_dim=22, **layer)
+    step = tree_step()
+    given = attention_inputs(native.config, len(step.tokens), pairs)
+    assert_close(attend(native, step, *given), attend(reference, step, *given), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("sharpness", "cap"), [(1, None), (30, None), (30, 50.0)])
 @pytest.mark.parametrize(("rows", "window"), [(1, 4096), (19, 4096), (19, 3), (19, 140)])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
-def test_attention_while_decoding(make_ops, heads, kv_heads, head_dim, rows, window, sharpness):
-    native, reference = make_ops(heads=heads, kv_heads=kv_heads, head_dim=head_dim, window=window)
+def test_attention_while_decoding(make_ops, heads, kv_heads, head_dim, rows, window, sharpness, cap):
+    native, reference = make_ops(
+        heads=heads, kv_heads=kv_heads, head_dim=head_dim, window=window, score_cap=cap
+    )
     own = np.arange(rows) * 5 + 1
     spans = indices([[5, 131, 0, 0, rows]] + [[200 + 100 * i, own[i], 131, i, i + 1] for i in range(rows)])
     cache = torch.randn(2, kv_heads, 200 + 100 * rows, head_dim)
     qkv = sharpness * torch.randn(rows, native.config.qkv_width)
     found, expected = (
-        ops.attention(qkv, cache, ops.plan_attention(spans, indices(130 + own)))[0]
+        ops.attention(qkv, cache, ops.plan_attention(spans, indices(130 + own)), ops.config.specs[0]).output
         for ops in (native, reference)
     )
     assert_close(found, expected, atol=2e-5 * sharpness, rtol=1e-5)
@@ -238,8 +273,12 @@ def test_the_number_of_threads_changes_no_bit(make_ops):
     for count in (1, 3):
         torch.set_num_threads(count)
         try:
-            forward = native.linear(x, packed), native.swiglu(grad, gains), native.add_norm(x, None, x[0])
-            backward = native.linear_backward(grad, packed), native.swiglu_backward(x, grad, gains)
+            forward = (
+                native.linear(x, packed),
+                native.swiglu(grad, gains, "silu"),
+                native.add_norm(x, None, x[0]),
+            )
+            backward = native.linear_backward(grad, packed), native.swiglu_backward(x, grad, gains, "gelu")
             squares = moments_of(native, [(grad, x), (-grad, x)]).squares
             results.append((forward, backward, squares, attend(native, step, *given)))
         finally:

@@ -12,9 +12,12 @@ from safetensors.torch import load_file, save_file
 
 import icl_engine as icl
 from icl_engine.errors import ArgumentError, ModelError
-from icl_engine.model.checkpoint import INDEX, Checkpoint, down_proj
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.config import down_proj
+from icl_engine.model.shards import INDEX
 
 WINDOWS = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 9}
+GEMMA = {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}
 
 
 @pytest.fixture
@@ -35,20 +38,24 @@ def edit_weights(folder, edit):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}, "Qwen2ForCausalLM"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*qwen3"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, "mixtral.*mixture of experts"),
+        ({"model_type": "qwen3_moe", "num_experts": 128}, "qwen3_moe.*mixture of experts"),
+        ({"quantization": {"group_size": 64, "bits": 4}}, "quantised"),
+        (GEMMA | {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        (GEMMA | {"attn_logit_softcapping": 0.0}, "config.json"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantised.*gptq"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_bias": True}, "no tensor .*q_proj.bias"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "yarn"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"head_dim": 512}, "head_dim 512"),
         ({"num_key_value_heads": 4}, "groups of heads"),
         (
-            WINDOWS | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
-            "layer_types",
+            WINDOWS | {"layer_types": ["sliding_attention", "full_attention", "chunked_attention"]},
+            "chunked_attention",
         ),
         ({"is_causal": False}, "is_causal"),
         ({"intermediate_size": 100}, r"\[106, 72\].*\[100, 72\]"),

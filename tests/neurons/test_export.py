@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import icl_engine as icl
 from icl_engine.cli.main import main
-from icl_engine.model.checkpoint import INDEX, Checkpoint
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.shards import INDEX
 from icl_engine.neurons import export
 
 PROMPTS = [random_tokens(9), random_tokens(30, 1)]

@@ -2,7 +2,15 @@
 
 import pytest
 import torch
-from checkpoints import hooked, load_reference, make_checkpoint
+from checkpoints import load_reference, make_checkpoint
+from gradients import (
+    answer_target,
+    assert_close,
+    gain_gradient,
+    log_likelihood,
+    template_positions,
+    weight_statistics,
+)
 from speakers import chat, chat_tokens, make_inst_tokenizer, sentences
 from transformers import AutoTokenizer
 
@@ -20,56 +28,6 @@ CHATS = [
     chat("good", *SHOWN[2:], system=""),
 ]
 VARIANTS = {"llama": {}, "window": {"model_type": "mistral", "sliding_window": 9}}
-
-
-def template_positions(tokenizer, messages, final_only):
-    """ChatML, put together piece by piece."""
-    tokens, added = [], []
-    pieces = [""]
-    for message in messages:
-        pieces[-1] += f"<|im_start|>{message['role']}\n"
-        pieces += [message["content"], "<|im_end|>\n"]
-    pieces[-1] += "<|im_start|>assistant\n"
-    for number, piece in enumerate(pieces):
-        ids = tokenizer.encode(piece)
-        if number == len(pieces) - 1 or not (final_only or number % 2):
-            added += range(len(tokens), len(tokens) + len(ids))
-        tokens += ids
-    assert tokens == chat_tokens(tokenizer, messages)
-    return tokens, [position for position in added if position]
-
-
-def log_likelihood(model, tokens, positions):
-    ids, at = torch.tensor(tokens), torch.tensor(positions)
-    return model(ids[None], logits_to_keep=at - 1).logits[0].log_softmax(-1).gather(1, ids[at, None]).sum()
-
-
-def weight_statistics(model, targets):
-    gradients = {"gate": [], "up": []}
-    for target in targets:
-        weights = [getattr(x.mlp, f"{name}_proj").weight for name in gradients for x in model.model.layers]
-        both = torch.stack(torch.autograd.grad(-log_likelihood(model, *target), weights))
-        for name, gradient in zip(gradients, both.chunk(2), strict=True):
-            gradients[name].append(gradient)
-    statistics = {}
-    for name, each in gradients.items():
-        stacked = torch.stack(each)  # [prompts, layers, neurons, hidden]
-        statistics["variance", name] = stacked.var(0, correction=0).sum(-1)
-        statistics["abs-sum", name] = stacked.sum(-1).abs().sum(0)
-    return statistics
-
-
-def gain_gradient(model, targets):
-    gains = torch.ones(model.config.num_hidden_layers, model.config.intermediate_size, requires_grad=True)
-    with hooked(model, gains):
-        return sum(torch.autograd.grad(log_likelihood(model, *target), gains)[0] for target in targets)
-
-
-def assert_close(found, expected):
-    """Each neuron within 1%, but for those near 0 in their layer."""
-    assert (found.dtype, found.device.type, found.shape) == (torch.float32, "cpu", expected.shape)
-    floor = 5e-3 * expected.abs().mean(1, keepdim=True)
-    assert ((found - expected).abs() <= 0.01 * expected.abs() + floor).all()
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -122,11 +80,6 @@ def test_the_default_is_the_papers_and_the_others_would_not_pass_for_it(engine, 
     ):
         with pytest.raises(AssertionError):
             assert_close(found, other)
-
-
-def answer_target(tokenizer, messages, answer):
-    prompt, ending = chat_tokens(tokenizer, messages), tokenizer.encode(answer + "<|im_end|>")
-    return prompt + ending, range(len(prompt), len(prompt) + len(ending))
 
 
 def test_attribution(engine, reference, memory_use):

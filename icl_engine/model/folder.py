@@ -1,0 +1,68 @@
+"""A model's files: in a folder, or on the Hub, from where only those asked for are downloaded."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from icl_engine.errors import ModelError
+from icl_engine.files import PathLike
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} does not hold a JSON object")
+    return content
+
+
+class _NoBar(tqdm):
+    """For the small files, which are looked up on every load and are nearly always cached."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
+class Folder:
+    def __init__(self, source: PathLike, small_files: Sequence[str], revision: str | None = None) -> None:
+        self.name = str(source)
+        local = Path(source).expanduser()
+        self.on_hub = not local.is_dir()
+        if self.on_hub and (local.exists() or local.is_absolute() or self.name.startswith(".")):
+            raise ModelError(f"{self.name} is not a folder; a model is a folder or a Hub id")
+        self.path = (
+            self._download(small_files, revision, tqdm_class=_NoBar) if self.on_hub else local.resolve()
+        )
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).is_file()
+
+    def fetch(self, names: Sequence[str]) -> list[str]:
+        """Download those that are not here yet, and give those that do not exist."""
+        if self.on_hub and not all(map(self.has, names)):
+            self._download(names, revision=self.path.name)
+        return [name for name in names if not self.has(name)]
+
+    def _download(self, patterns: Sequence[str], revision: str | None, **options: Any) -> Path:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+        try:
+            return Path(
+                snapshot_download(self.name, revision=revision, allow_patterns=list(patterns), **options)
+            )
+        except GatedRepoError as error:
+            raise ModelError(
+                f"{self.name} is gated: accept its terms on huggingface.co, then run `hf auth login`"
+            ) from error
+        except RepositoryNotFoundError as error:
+            raise ModelError(
+                f"{self.name} is neither a folder nor a model on the Hub (a private one needs `hf auth login`)"
+            ) from error
+        except Exception as error:  # the network, the disk or a malformed id
+            raise ModelError(f"{self.name} is not a folder, and downloading it failed: {error}") from error

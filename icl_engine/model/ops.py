@@ -1,0 +1,115 @@
+"""What a backend is: the operations that the block is written in."""
+
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
+from icl_engine.model.step import Indices
+
+# Each backend has its own form of these, which nothing else looks into.
+Weight, Plan, BackwardPlan = TypeVar("Weight"), TypeVar("Plan"), TypeVar("BackwardPlan")
+
+
+@dataclass(frozen=True)
+class Gains:
+    table: Tensor  # float32 [masks, neurons]
+    rows: Tensor  # int32 [rows], into the table
+
+
+@dataclass(frozen=True)
+class Attended:
+    output: Tensor  # [rows, heads * head dim]
+    log_sum_exp: Tensor | None = None  # [rows, heads], where the backend's backward pass reads it
+
+
+@dataclass
+class Moments:
+    """The running variance of one layer's weight gradient, in float32."""
+
+    count: int
+    mean: Tensor  # [neurons, hidden]
+    squares: Tensor  # [neurons], the squared deviations summed over samples and the hidden axis
+
+
+class Ops(Protocol[Weight, Plan, BackwardPlan]):
+    """Activations and biases are in `dtype`, and norms' weights in float32.
+
+    Activations are [rows, width]. One layer's `cache` is [2, kv heads, capacity, head dim].
+    """
+
+    name: str
+    config: Config
+    device: torch.device
+    dtype: torch.dtype
+
+    def upload(self, values: Indices) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
+
+    def pack(self, weight: Tensor) -> Weight:
+        """Copy a weight [outputs, inputs] into the form that this backend multiplies."""
+
+    def embed(self, tokens: Tensor, weight: Weight) -> Tensor: ...
+
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor: ...
+
+    def linear_backward(self, grad: Tensor, weight: Weight) -> Tensor: ...
+
+    def argmax(self, logits: Tensor) -> Tensor: ...
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        """Add `update` to `residual` in place, and return its RMSNorm."""
+
+    def norm_backward(self, grad: Tensor, x: Tensor, weight: Tensor, grad_residual: Tensor) -> None:
+        """Add the gradient through RMSNorm(x) to `grad_residual`."""
+
+    def norm_heads(self, qkv: Tensor, weight: Tensor, over: HeadNorm) -> Tensor:
+        """`qkv` with an RMSNorm on its queries and its keys. `weight` is [heads + kv heads, head dim]."""
+
+    def norm_heads_backward(self, grad: Tensor, qkv: Tensor, weight: Tensor, over: HeadNorm) -> None:
+        """Turn the gradient of that result into the gradient of `qkv`, in place."""
+
+    def rope_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
+        """Rotate the queries in place, and write the rotated keys and the values to the cache.
+
+        `rotation` is float32 [rows, dimensions that turn]: the cosines, then the sines.
+        """
+
+    def plan_attention(self, spans: Indices, positions: Indices) -> Plan:
+        """What `attention` needs for these rows, made once for all layers."""
+
+    def attention(self, qkv: Tensor, cache: Tensor, plan: Plan, spec: LayerSpec) -> Attended: ...
+
+    def plan_backward(self, spans: Indices, positions: Indices) -> BackwardPlan: ...
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        qkv: Tensor,
+        cache: Tensor,
+        plan: BackwardPlan,
+        spec: LayerSpec,
+        attended: Attended,
+        rotation: Tensor,
+    ) -> Tensor:
+        """The gradient of `qkv` before RoPE, for a step whose row i has slot i."""
+
+    def gated(self, x: Tensor, gate_up: Weight, gains: Gains | None, activation: Activation) -> Tensor:
+        """The gate and up products, then `swiglu`. The weight's rows are the gates, then the ups."""
+        return self.swiglu(self.linear(x, gate_up), gains, activation)
+
+    def swiglu(self, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
+        """gains * activation(gate) * up"""
+
+    def swiglu_backward(
+        self, grad: Tensor, gate_up: Tensor, gains: Gains | None, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
+        """The gradient of `gate_up`, and that of the gains summed over the rows (float32 [neurons])."""
+
+    def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
+        """Take in one sample, grad^T x. `grad` [rows, neurons] may be a slice of wider rows."""
+
+    def merge_variance(self, moments: Moments, added: Moments) -> None:
+        """Take in another shard's samples."""

@@ -1,0 +1,84 @@
+"""The whole model: the embedding, the blocks, the final norm and the head."""
+
+from typing import Generic
+
+import torch
+from torch import Tensor
+
+from icl_engine.model.block import Batch, Block, Saved, Stream
+from icl_engine.model.config import EMBEDDING, FINAL_NORM, HEAD, Rope
+from icl_engine.model.ops import BackwardPlan, Ops, Plan, Weight
+from icl_engine.model.step import Step, keep_rows
+from icl_engine.model.weights import Tensors, read_norm
+from icl_engine.vector_math import settle_vector_math
+
+
+class Transformer(Generic[Weight, Plan, BackwardPlan]):
+    def __init__(self, source: Tensors, ops: Ops[Weight, Plan, BackwardPlan]) -> None:
+        settle_vector_math()
+        self.ops, self.config = ops, ops.config
+        config = self.config
+        self.embedding = ops.pack(source.tensor(EMBEDDING, config.vocab, config.hidden))
+        self.head = (
+            self.embedding if source.tied else ops.pack(source.tensor(HEAD, config.vocab, config.hidden))
+        )
+        self.norm = read_norm(source, ops, FINAL_NORM, config.hidden)
+        self.layers = [Block(source, ops, index) for index in range(config.layers)]
+        # Rounded to the activations' type, as in transformers.
+        self.embedding_scale = torch.tensor(config.embedding_scale, dtype=ops.dtype).item()
+        self.frequencies = {
+            (rope, long): torch.tensor(values, dtype=torch.float32, device=ops.device)
+            for rope in {spec.rope for spec in config.specs}
+            for long, values in ((False, rope.frequencies), (True, rope.long_frequencies or rope.frequencies))
+        }
+
+    def new_cache(self, capacity: int) -> Tensor:
+        config = self.config
+        shape = (config.layers, 2, config.kv_heads, capacity, config.head_dim)
+        return torch.empty(shape, dtype=self.ops.dtype, device=self.ops.device)
+
+    def rotations(self, positions: Tensor, long: bool) -> list[Tensor]:
+        """Each layer's. Layers with the same RoPE share one."""
+        made: dict[Rope, Tensor] = {}
+        for rope in {spec.rope for spec in self.config.specs}:
+            angles = positions[:, None].float() * self.frequencies[rope, long]
+            made[rope] = torch.cat([angles.cos(), angles.sin()], -1).mul_(rope.scale)
+        return [made[spec.rope] for spec in self.config.specs]
+
+    def prepare(self, step: Step) -> Batch[Plan]:
+        ops = self.ops
+        tokens, positions, slots, gain_rows = map(
+            ops.upload, (step.tokens, step.positions, step.slots, step.gain_rows)
+        )
+        plan, outputs = ops.plan_attention(step.spans, step.positions), None
+        if len(step.outputs) < len(step.tokens):
+            spans = keep_rows(step.spans, step.outputs)
+            outputs = ops.upload(step.outputs), ops.plan_attention(spans, step.positions[step.outputs])
+        return Batch(tokens, positions, slots, gain_rows, plan, step.long, outputs)
+
+    def stream(
+        self, batch: Batch[Plan], cache: Tensor, table: Tensor | None, tape: list[Saved] | None = None
+    ) -> Stream:
+        """After the last block, for the output rows. `table` is the gains, [layers, masks, neurons]."""
+        stream = Stream(self.ops.embed(batch.tokens, self.embedding), None)
+        if self.embedding_scale != 1:
+            stream.residual.mul_(self.embedding_scale)
+        for index, rotation in enumerate(self.rotations(batch.positions, batch.long)):
+            gains, last = None if table is None else table[index], index == len(self.layers) - 1
+            stream = self.layers[index].forward(stream, batch, rotation, cache[index], gains, last, tape)
+        return stream
+
+    def forward(self, batch: Batch[Plan], cache: Tensor, table: Tensor | None) -> Tensor:
+        """The final hidden state of the output rows."""
+        residual, update = self.stream(batch, cache, table)
+        return self.ops.add_norm(residual, update, self.norm) if len(residual) else residual
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits, cap = self.ops.linear(hidden, self.head).float(), self.config.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def logits_backward(self, grad: Tensor, hidden: Tensor) -> Tensor:
+        """The gradient of `hidden`."""
+        if cap := self.config.logit_cap:
+            grad = grad * (1 - (self.logits(hidden) / cap).square())
+        return self.ops.linear_backward(grad.to(self.ops.dtype), self.head)

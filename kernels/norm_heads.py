@@ -1,0 +1,44 @@
+"""An RMSNorm of the queries and of the keys: of each head, or of all heads together."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+@triton.jit
+def norm_heads_kernel(
+    qkv: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    EPS: tl.constexpr,
+    PER_HEAD: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> None:
+    """A program takes one part of a row: 0 is its queries, 1 its keys, and 2 its values, which are copied."""
+    part = tl.program_id(1)
+    first, heads = tl.where(part == 0, 0, HEADS + (part - 1) * KV_HEADS), tl.where(part == 0, HEADS, KV_HEADS)
+    head, dim = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    column, inside = (first + head) * DIM + dim, (head < heads) & (dim < DIM)
+    at = tl.program_id(0).to(tl.int64) * ((HEADS + 2 * KV_HEADS) * DIM) + column
+    x = tl.load(qkv + at, mask=inside, other=0.0).to(tl.float32)
+    if part < 2:
+        mean_square = tl.sum(x * x, 1)[:, None] / DIM
+        if not PER_HEAD:
+            mean_square = tl.sum(mean_square, 0)[:, None] / heads
+        x *= tl.rsqrt(mean_square + EPS) * tl.load(weight + column, mask=inside, other=0.0)
+    tl.store(out + at, x, mask=inside)
+
+
+def norm_heads(qkv: Tensor, weight: Tensor, per_head: bool, kv_heads: int, eps: float) -> Tensor:
+    """`weight` is float32 [heads + kv heads, head dim]."""
+    out, heads, dim = torch.empty_like(qkv), len(weight) - kv_heads, weight.shape[1]
+    blocks = map(triton.next_power_of_2, (heads, dim))
+    norm_heads_kernel[(len(qkv), 3)](
+        qkv, weight, out, eps, per_head, heads, kv_heads, dim, *blocks, num_warps=8
+    )
+    return out
