@@ -23,6 +23,7 @@ from icl_engine.runtime.gains import HasGains
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.template import Chat
 from icl_engine.runtime.tokenizer import Tokenizer
+from icl_engine.runtime.tokenizer_files import has_tokenizer
 from icl_engine.runtime.tree import MaskedPrompt
 
 Prompt = str | Chat | Sequence[int] | Indices
@@ -94,7 +95,7 @@ class Engine:
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
         folder = self.checkpoint.tokenizer_folder
-        return Tokenizer(folder, self.name) if folder and any(folder.glob("tokenizer*")) else None
+        return Tokenizer(folder, self.name) if folder and has_tokenizer(folder) else None
 
     @property
     def tokenizer(self) -> Tokenizer:

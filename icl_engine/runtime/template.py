@@ -55,7 +55,8 @@ class ChatTemplate:
         while pieces:
             index, before = int(pieces.pop()), pieces.pop()
             content = chat[index]["content"]
-            forms = (content, content.rstrip(), content.lstrip(), content.strip())  # templates may trim
+            # Templates may trim.
+            forms = (content, content.rstrip(" "), content.rstrip(), content.lstrip(), content.strip())
             found = next((form for form in forms if text.endswith(before + form, 0, end)), None)
             if found is None:
                 raise PromptError(

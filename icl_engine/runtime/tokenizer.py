@@ -9,8 +9,9 @@ from typing import Any
 
 import tokenizers
 
-from icl_engine.errors import ModelError, PromptError
+from icl_engine.errors import PromptError
 from icl_engine.runtime.template import Chat, ChatTemplate
+from icl_engine.runtime.tokenizer_files import load_tokenizer
 
 # Noncharacters. One breaks up a control token in data while the template is rendered. The other
 # spells the aliases of the template's own control tokens.
@@ -19,16 +20,9 @@ _BREAK, _ALIAS = "\ufdd0", "\ufdd2"
 
 class Tokenizer:
     def __init__(self, folder: Path, model: str) -> None:
-        from transformers import AutoTokenizer
-
         self.model = model
-        try:
-            self.source: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            added = self.source.backend_tokenizer.get_added_tokens_decoder()
-        except Exception as error:  # transformers raises many types
-            raise ModelError(f"cannot read the tokenizer of {model}: {error}") from error
-        if self.source.backend_tokenizer.get_vocab_size() <= len(added):  # transformers makes up an empty one
-            raise ModelError(f"the tokenizer of {model} has no vocabulary: its tokenizer.json is missing")
+        self.source = load_tokenizer(folder, model)
+        added = self.source.backend_tokenizer.get_added_tokens_decoder()
         template = str(self.source.chat_template)
         self.controls = {
             token.content: index
