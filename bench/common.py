@@ -24,7 +24,9 @@ def parser_for(description: str | None, prompts: int = 96) -> argparse.ArgumentP
 
 
 def setup_from(args: argparse.Namespace) -> AbstractContextManager[Setup]:
-    return open_setup(options.task_from(args), args.model, args.shape, None, args.device, args.dtype)
+    return open_setup(
+        options.task_from(args), args.model, args.shape, None, args.device, args.dtype, args.template_options
+    )
 
 
 def save(path: Path | None, data: Any) -> None:

@@ -10,7 +10,7 @@ from common import parser_for, save, setup_from
 
 from icl_engine.benchmark.machine import Measured, measure
 from icl_engine.benchmark.suite import describe
-from icl_engine.benchmark.workloads import Setup, chats
+from icl_engine.benchmark.workloads import Setup
 from icl_engine.cli.flags import comma_list
 from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.engine import Engine
@@ -54,7 +54,7 @@ def masks(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
 
 def ten_times(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
     engine = setup.engine
-    many = engine.tokenise(chats(setup.task, take([*setup.task.test, *setup.task.train], 10 * prompts, 0)))
+    many = engine.tokenise(setup.prompts(take([*setup.task.test, *setup.task.train], 10 * prompts, 0)))
     few = many[: len(many) // 10]
     rows = {"prompts": [len(few), len(many)], "tokens": [sum(map(len, few)), sum(map(len, many))]}
     return rows | alternate(engine, rounds, lambda: engine.generate(few, 2), lambda: engine.generate(many, 2))
@@ -62,7 +62,7 @@ def ten_times(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
 
 def bfloat16(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
     wide, narrow = setup.engine, Engine(setup.engine.checkpoint, setup.engine.device, "bfloat16")
-    asked = wide.tokenise(chats(setup.task, setup.queries(prompts), 5))
+    asked = wide.tokenise(setup.prompts(setup.queries(prompts), 5))
     narrow.generate(asked[:1])
     return {"prompts": len(asked)} | alternate(
         wide, rounds, lambda: wide.generate(asked), lambda: narrow.generate(asked)

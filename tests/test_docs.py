@@ -13,6 +13,7 @@ from speakers import make_speaker, sentences
 import icl_engine as icl
 from icl_engine.cli.main import build_parser, main
 from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.folder import Folder
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,7 +32,7 @@ def speaker(tmp_path_factory):
 def workplace(speaker, tmp_path, monkeypatch):
     """A folder with the files that the examples speak of."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(Checkpoint, "_download", lambda *_, **__: speaker)
+    monkeypatch.setattr(Folder, "_download", lambda *_, **__: speaker)
     rows = [f"{text},{('yes', 'no')[i % 2]},a,{text},{i % 3 + 1}\n" for i, text in enumerate(sentences(40))]
     Path("tickets.csv").write_text("text,label,subject,body,queue\n" + "".join(rows))
     Path("RUN").mkdir()

@@ -19,6 +19,7 @@ from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.families import read_config
 from icl_engine.model.shapes import RandomCheckpoint, shape_config
 from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.template_options import TemplateOptions
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Task
@@ -37,6 +38,7 @@ def open_setup(
     layers: int | None = None,
     device: str = "auto",
     dtype: str = "auto",
+    template_options: TemplateOptions | None = None,
 ) -> Iterator[Setup]:
     """With a `shape`, nothing is downloaded."""
     task = replace(task, train=take(task.train, RETRIEVAL_POOL, 0))
@@ -51,7 +53,7 @@ def open_setup(
             checkpoint = Checkpoint(model)
             config = AutoConfig.from_pretrained(checkpoint.base.path).get_text_config()
             config.update({"vocab_size": checkpoint.config.vocab, "tie_word_embeddings": checkpoint.tied})
-        engine = Engine(checkpoint, device, dtype)
+        engine = Engine(checkpoint, device, dtype, template_options=template_options)
         _check_room(engine)
         yield Setup(engine, Transformers(engine, config), task, None if shape else Retriever())
 

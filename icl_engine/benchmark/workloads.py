@@ -18,7 +18,7 @@ from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 from icl_engine.tasks.demonstrations import choose_demonstrations
-from icl_engine.tasks.prompts import Messages, build_prompt
+from icl_engine.tasks.prompts import Messages
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Example, Task
@@ -29,10 +29,6 @@ RETRIEVAL_POOL = 1000  # training rows: embedding them is not what is timed
 # By dtype: how close two logits must be for either to win, and how far scores may differ.
 NEAR_TIE = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5}
 SCORE_ERROR = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.25}
-
-
-def chats(task: Task, queries: Sequence[Example], shots: int = 0) -> list[Messages]:
-    return DemonstrationPlan.choose(task, queries, shots).chats()
 
 
 class Peer(Protocol):
@@ -52,6 +48,13 @@ class Setup:
 
     def queries(self, count: int) -> Sequence[Example]:
         return take(self.task.test, count, 0)
+
+    @property
+    def placement(self) -> str:
+        return "turns" if self.engine.tokenizer.has_template else "plain"
+
+    def prompts(self, queries: Sequence[Example], shots: int = 0) -> list[Messages | str]:
+        return list(DemonstrationPlan.choose(self.task, queries, shots).prompts(self.placement))
 
 
 def disagreement(what: str) -> ModelError:
@@ -105,10 +108,10 @@ class GridCell(Generation):
     def __init__(self, setup: Setup, count: int) -> None:
         rows, queries = take(setup.task.train, min(count, 16), 0), setup.queries(count)
         self.scores = neuron_scores(
-            setup.engine, chats(setup.task, rows), "attribution", [row.answers for row in rows]
+            setup.engine, setup.prompts(rows), "attribution", [row.answers for row in rows]
         )
         self.answers = [query.answers for query in queries]
-        super().__init__(setup, chats(setup.task, queries), mask=Mask.top(self.scores, *CELL))
+        super().__init__(setup, setup.prompts(queries), mask=Mask.top(self.scores, *CELL))
 
     def ours(self) -> Any:
         return (
@@ -136,7 +139,7 @@ class GridCell(Generation):
 
 class Scoring(Generation):
     def __init__(self, setup: Setup, count: int) -> None:
-        self.chats = chats(setup.task, take(setup.task.train, max(2, count // 4), 0), SHOTS)
+        self.chats = setup.prompts(take(setup.task.train, max(2, count // 4), 0), SHOTS)
         self.targets = template_targets(setup.engine, self.chats, final_only=True)
         super().__init__(setup, self.chats)
 
@@ -166,7 +169,7 @@ class Scoring(Generation):
 
 
 def _shared(setup: Setup, count: int) -> Generation:
-    return Generation(setup, chats(setup.task, setup.queries(count), SHOTS))
+    return Generation(setup, setup.prompts(setup.queries(count), SHOTS))
 
 
 def _retrieved(setup: Setup, count: int) -> Generation:
@@ -178,7 +181,7 @@ def _retrieved(setup: Setup, count: int) -> Generation:
             choose_demonstrations(task, [query], "random", SHOTS, seed)[0]
             for seed, query in enumerate(queries)
         ]
-    return Generation(setup, [build_prompt(task, *pair) for pair in zip(queries, shown, strict=True)])
+    return Generation(setup, list(DemonstrationPlan(task, queries, shown).prompts(setup.placement)))
 
 
 def _long(setup: Setup, count: int) -> Generation:

@@ -4,7 +4,7 @@ import argparse
 
 from icl_engine.cli import flags, options
 from icl_engine.errors import ArgumentError
-from icl_engine.execution.remote import RemoteModel
+from icl_engine.execution.remote import NO_REMOTE_TEMPLATE, RemoteModel
 from icl_engine.experiments.options import CompareOptions
 from icl_engine.options import options_of
 
@@ -25,6 +25,8 @@ def run(args: argparse.Namespace) -> None:
         raise ArgumentError("--api needs --api-base, the address of the server")
     if args.rewriter_api_base and not args.rewriter:
         raise ArgumentError("--rewriter-api-base needs --rewriter, the name of the model")
+    if args.api_base and args.template_options and (args.rewriter_api_base or not args.rewriter):
+        raise ArgumentError(NO_REMOTE_TEMPLATE)
     task = options.task_from(args)
 
     from icl_engine.execution.opening import Model

@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from icl_engine.cli.flags import json_object
+
 if TYPE_CHECKING:
     from icl_engine.execution.cluster import Cluster
     from icl_engine.results.folder import AnyResults
@@ -56,6 +58,12 @@ def add_model_options(
         default="auto",
         help="auto (float32 on a CPU, bfloat16 on CUDA), float32, bfloat16 or float16",
     )
+    group.add_argument(
+        "--template-options",
+        type=json_object,
+        metavar="JSON",
+        help="""variables for the chat template, such as '{"enable_thinking": true, "date": "2025-06-01"}'""",
+    )
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -95,8 +103,8 @@ def engine_from(args: argparse.Namespace, name: str | None = None) -> "Engine":
     from icl_engine.runtime.engine import Engine
 
     # Under Ray this engine only tokenises, and the device and dtype are the workers'.
-    placed = ("cpu",) if getattr(args, "ray", None) else (args.device, args.dtype)
-    return Engine(Checkpoint(name or args.model), *placed)
+    device, dtype = ("cpu", "auto") if getattr(args, "ray", None) else (args.device, args.dtype)
+    return Engine(Checkpoint(name or args.model), device, dtype, template_options=args.template_options)
 
 
 def cluster_from(args: argparse.Namespace) -> "Cluster | None":

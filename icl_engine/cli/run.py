@@ -62,7 +62,8 @@ def _study_from(args: argparse.Namespace) -> "StudyFile":
     given |= {name: tuple(dict.fromkeys(value)) for name, value in given.items() if isinstance(value, list)}
     seed = given.pop("seed", None)
     models = [ModelEntry.model_construct(model=name, **remote) for name in args.model or ()]
-    return read_study(args.study).changed(models, seed, given)
+    study = read_study(args.study).changed(models, seed, given)
+    return study if args.template_options is None else study.with_template_options(args.template_options)
 
 
 def _list_studies(as_json: bool) -> None:

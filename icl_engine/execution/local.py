@@ -34,13 +34,14 @@ def complete(
     """The fields of each `Answer`."""
     answers = []
     for prompt, made in zip(prompts, engine.complete(prompts, gains, decoding), strict=True):
-        text = response_text(engine, prompt.tokens, made.token_ids)
+        # A stop may begin within a token, so the ids alone do not give the text.
+        text = made.text if decoding.stop else response_text(engine, prompt.tokens, made.token_ids)
         answers.append([text, made.finish_reason, len(prompt.tokens), len(made.token_ids), made.token_ids])
     return answers
 
 
 class EngineSession(Runner):
-    takes_chats, is_paid = True, False
+    is_paid = False
     notes: Sequence[str] = ()
 
     def __init__(
@@ -53,9 +54,19 @@ class EngineSession(Runner):
         self.backend, self.dtype = computing.backend, computing.dtype
         self.on_gpu = self.on_gpu or self.backend == "cuda"
 
+    @property
+    def takes_chats(self) -> bool:
+        return self.engine.tokenizer.has_template
+
     @cached_property
     def identity(self) -> dict[str, Any]:
-        identity = {"digest": self.engine.checkpoint.digest, "backend": self.backend, "dtype": self.dtype}
+        identity: dict[str, Any] = {
+            "digest": self.engine.checkpoint.digest,
+            "backend": self.backend,
+            "dtype": self.dtype,
+        }
+        if options := self.engine.tokenizer.template_options:
+            identity["template_options"] = options
         if (self.backend, self.dtype) != ("cpu-native", "bfloat16"):
             return identity
         return identity | {"rounds_inputs": self.workers.round_inputs() if self.workers else rounds_inputs()}

@@ -23,6 +23,7 @@ APIS = ("chat", "completions")
 OPENAI_URL = "https://api.openai.com/v1"
 NEWER_LIMIT = "max_completion_tokens"
 _OWN_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens", NEWER_LIMIT)
+NO_REMOTE_TEMPLATE = "template options are for a local model; a server takes its own through extra_body"
 _FLAGS = "remote model, named by --model"
 
 

@@ -15,6 +15,7 @@ from icl_engine.execution.store import Store, key_of
 from icl_engine.runtime.sampling import Decoding
 
 CHARACTERS_A_TOKEN = 4  # stands in for the model's tokenizer
+_IN_THE_KEY = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")  # all that a request is sent
 
 
 class RemoteSession:
@@ -39,7 +40,8 @@ class RemoteSession:
         return -(-sum(map(len, texts)) // CHARACTERS_A_TOKEN)
 
     def _key(self, ask: Ask, decoding: Decoding) -> str:
-        return key_of(self.identity, ask.prompt, effective(decoding))
+        settings = effective(decoding)
+        return key_of(self.identity, ask.prompt, {name: getattr(settings, name) for name in _IN_THE_KEY})
 
     def _stored(self, key: str) -> Answer | None:
         match self.store.get(key):

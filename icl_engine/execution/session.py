@@ -38,8 +38,10 @@ class Session(Protocol):
     name: str
     backend: str
     folder: Path | None  # of the run
-    takes_chats: bool
     is_paid: bool
+
+    @property
+    def takes_chats(self) -> bool: ...
 
     @property
     def identity(self) -> Mapping[str, Any]:
@@ -61,4 +63,4 @@ class Session(Protocol):
 
 def effective(decoding: Decoding) -> Decoding:
     """Greedy decoding ignores the rest, so runs that differ only there are one run."""
-    return decoding if decoding.temperature else Decoding(decoding.max_new_tokens)
+    return decoding if decoding.temperature else Decoding(decoding.max_new_tokens, stop=decoding.stop)

@@ -20,6 +20,7 @@ from icl_engine.experiments import notes
 from icl_engine.experiments.control import control_masks
 from icl_engine.experiments.finders import Found, find_mask
 from icl_engine.experiments.options import AmplifyOptions
+from icl_engine.experiments.placement import plain_note
 from icl_engine.experiments.recording import (
     asked_as,
     config_of,
@@ -31,15 +32,15 @@ from icl_engine.experiments.recording import (
 )
 from icl_engine.experiments.results import Results
 from icl_engine.experiments.token_limit import TokenLimit, token_limit
-from icl_engine.experiments.training import Training
+from icl_engine.experiments.training import Form, Training
 from icl_engine.files import PathLike
 from icl_engine.methods import Labels
 from icl_engine.neurons.mask import Mask, chosen_layers
+from icl_engine.neurons.targets import Texts
 from icl_engine.options import called_with, values_of
 from icl_engine.results.folder import mask_file
 from icl_engine.results.run import AMPLIFY_ROWS, AmplifyResults, AmplifyRow, MaskRecord, stamp
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.template import Chat
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.sampling import take, take_each_label
@@ -64,7 +65,7 @@ def amplify(call: _AmplifyCall) -> Results:
     """What `icl-engine amplify` does. With `out`, write that run folder, or go on with the run in it.
 
     `method` may also be your own scores [layers, neurons], or a `function(engine, chats, answers)` that gives them
-    from the zero-shot chats of the training rows. `ray` is the address of a Ray cluster to compute on. A count of
+    from the zero-shot prompts of the training rows. `ray` is the address of a Ray cluster to compute on. A count of
     rows may be None, for all.
     """
     model = with_weights(call.engine)
@@ -123,31 +124,36 @@ class Amplification:
         self.notes += notes.warned(notes.missing_labels(task, rows, pool, test))
         return Training(task, rows, self.options)
 
-    def training_chats(self) -> list[Chat]:
+    def form(self, session: Session) -> Form:
+        return Form.of(session, self.task, self.options)
+
+    def training_prompts(self, session: Session) -> Texts:
         """The few-shot prompts, which are this task's group when a method contrasts the tasks of a study."""
-        return [chat for training in self.training.values() for chat in training.few_shot.chats()]
+        form = self.form(session)
+        return [prompt for training in self.training.values() for prompt in form.prompts(training.few_shot)]
 
     def token_limit(self, session: Session) -> TokenLimit:
         return token_limit(session, self.task, self.task.test, self.options.max_new_tokens)
 
-    def asks(self, row: str, limit: TokenLimit, masks: Masks | None = None) -> Iterator[Ask]:
+    def asks(self, form: Form, row: str, limit: TokenLimit, masks: Masks | None = None) -> Iterator[Ask]:
         plan = self.few_shot if row == "few-shot" else self.zero_shot
-        for index, (example, prompt) in enumerate(zip(self.test, plan.prompts("turns"), strict=True)):
+        decoding = Decoding(limit.tokens, stop=form.stops)
+        for index, (example, prompt) in enumerate(zip(self.test, plan.prompts(form.placement), strict=True)):
             mask = masks[category_of(self.task, example)] if masks else None
-            yield Ask(f"{asked_as('test', index, example)}, {row}", prompt, Decoding(limit.tokens), mask)
+            yield Ask(f"{asked_as('test', index, example)}, {row}", prompt, decoding, mask)
 
     def check(self, session: EngineSession) -> None:
         """What needs the model's config and tokenizer, and no weight."""
         chosen_layers(self.options.each_layer, session.engine.config.layers)
-        for ask in self.asks("few-shot", TokenLimit(1)):
+        for ask in self.asks(self.form(session), "few-shot", TokenLimit(1)):
             session.prompt_length(ask)
 
     def run(self, session: EngineSession, others: Sequence["Amplification"] = ()) -> Results:
         """`others` are the runs whose tasks the method contrasts this one with."""
         self.check(session)
         limit = self.token_limit(session)
-        said = self.notes + notes.warned(limit.note)
-        groups = [other.training_chats() for other in others] or None
+        said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note)
+        groups = [other.training_prompts(session) for other in others] or None
         found = {category: find_mask(session, each, groups) for category, each in self.training.items()}
         said += notes.warned(*(each.note for each in found.values()))
         said += [_no_winner(category) for category, each in found.items() if not each.mask]
@@ -195,7 +201,7 @@ class Amplification:
         return Results(record, responses, saved)
 
     def _tested(self, session: EngineSession, limit: TokenLimit, found: Mapping[str, Found]) -> Answers:
-        seed, layers = self.options.seed, self.options.each_layer
+        seed, layers, form = self.options.seed, self.options.each_layer, self.form(session)
         controls = {name: control_masks(session, each.mask, seed, layers) for name, each in found.items()}
         runs: dict[str, list[Masks | None]] = {
             "zero-shot": [None],
@@ -205,7 +211,7 @@ class Amplification:
                 {category: masks[draw] for category, masks in controls.items()} for draw in range(DRAWS)
             ],
         }
-        asks = (ask for row in runs for masks in runs[row] for ask in self.asks(row, limit, masks))
+        asks = (ask for row in runs for masks in runs[row] for ask in self.asks(form, row, limit, masks))
         answers = iter(session.answer(asks, "Testing"))
         return {row: [list(islice(answers, len(self.test))) for _ in runs[row]] for row in runs}
 
@@ -229,6 +235,7 @@ class Amplification:
 
     def _config(self, session: EngineSession, others: Sequence["Amplification"]) -> dict[str, Any]:
         options = values_of(self.options) | {"method": self.method.name, "train": self.train_rows}
+        options["placement"] = self.form(session).placement
         config = config_of(session, self.task, options)
         return config | {"others": [other.task.name for other in others]} if others else config
 

@@ -17,7 +17,7 @@ from icl_engine.execution.store import open_store
 from icl_engine.experiments import notes
 from icl_engine.experiments.conditions import ZERO_SHOT, Condition, conditions_of, seeds_of
 from icl_engine.experiments.options import CompareOptions
-from icl_engine.experiments.placement import try_placements
+from icl_engine.experiments.placement import placement_for, plain_note, try_placements
 from icl_engine.experiments.recording import (
     asked_as,
     config_of,
@@ -118,14 +118,11 @@ class Comparison:
 
     def placement(self, session: Session) -> str:
         """Before any trial."""
-        placement = self.options.placement or ("system" if session.takes_chats else "plain")
-        if not session.takes_chats and placement != "plain":
-            raise ArgumentError(f"a completions API takes the placement plain, not {placement}")
-        return placement
+        return placement_for(session, self.options.placement, "system")
 
     def _placement_trial(self, session: Session, limit: TokenLimit) -> PlacementTrial | None:
         options = self.options
-        if options.placement or session.is_paid:
+        if options.placement or session.is_paid or not session.takes_chats:
             return None
         # So that a prompt too long stops the run before any work.
         session.prompt_length(max(self.asks("system", limit), key=lambda x: len(str(x.prompt))))
@@ -171,7 +168,7 @@ class Comparison:
 
     def run(self, session: Session, rewrites: Rewrites | None = None) -> Results:
         task, limit = self.task, self.token_limit(session)
-        said = self.notes + notes.warned(limit.note)
+        said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note)
         trial = self._placement_trial(session, limit)
         placement = "turns" if trial and trial.is_clear else self.placement(session)
         flat = session.answer(self.asks(placement, limit, rewrites or self.rewrites(session)), "Answering")

@@ -11,15 +11,14 @@ from icl_engine.methods import METHODS, Axes
 from icl_engine.neurons.grid import search_grid
 from icl_engine.neurons.mask import Mask, ranks, tie_at_cut, top_gains
 from icl_engine.neurons.scores import Scoring, score
-from icl_engine.neurons.targets import Target, answer_targets, continuation_target
+from icl_engine.neurons.targets import Target, Texts, answer_targets, continuation_target
 from icl_engine.neurons.tuning import tune
 from icl_engine.results.run import CellRecord, GridRecord, TuningRecord
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.template import Chat
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 
 FIXED_CELL = (0.25, 1.7)  # the paper's random baseline
-Groups = Sequence[Sequence[Chat]]  # other tasks' prompts, for a method that contrasts tasks
+Groups = Sequence[Texts]  # other tasks' prompts, for a method that contrasts tasks
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class Found:
 
 
 def find_mask(session: EngineSession, training: Training, others: Groups | None = None) -> Found:
-    for ask in training.few_shot_asks():  # so that a row too long is named before any work
+    for ask in training.few_shot_asks(session):  # so that a row too long is named before any work
         session.prompt_length(ask)
     if axes := training.options.grid:
         return _searched(session, training, axes, others)
@@ -39,13 +38,22 @@ def find_mask(session: EngineSession, training: Training, others: Groups | None 
 
 
 def _searched(session: EngineSession, training: Training, axes: Axes, others: Groups | None) -> Found:
-    options, zero_shot = training.options, training.zero_shot.chats()
-    chats = training.few_shot.chats() if training.reads_few_shot else zero_shot
-    scoring = Scoring(chats, training.answers, options.statistic, options.weight, others, options.seed)
+    options, form = training.options, training.form(session)
+    zero_shot = form.prompts(training.zero_shot)
+    prompts = form.prompts(training.few_shot) if training.reads_few_shot else zero_shot
+    scoring = Scoring(
+        prompts,
+        training.answers,
+        options.statistic,
+        options.weight,
+        others or [zero_shot],
+        options.seed,
+        form.end_of_answer,
+    )
     scores, search = score(session, training.method, scoring), options.search or "exact"
     ranked = ranks(scores, options.each_layer)
     grid = search_grid(
-        session, zero_shot, training.answers, ranked, *axes, search, training.token_limit(session)
+        session, zero_shot, training.answers, ranked, *axes, search, training.token_limit(session), form.stops
     )
     cells = [CellRecord(p=cell.p, alpha=cell.alpha, accuracy=cell.accuracy) for cell in grid.cells]
     record = GridRecord(search=search, loss_bound=grid.loss_bound, trials=grid.trials, cells=cells)
@@ -58,7 +66,10 @@ def _searched(session: EngineSession, training: Training, axes: Axes, others: Gr
 
 
 def tuned(session: EngineSession, training: Training) -> Found:
-    targets = answer_targets(session.engine, training.zero_shot.chats(), training.answers)
+    form = training.form(session)
+    targets = answer_targets(
+        session.engine, form.prompts(training.zero_shot), training.answers, form.end_of_answer
+    )
     labels = [answers[0] for answers in training.answers] if training.task.kind == "labels" else []
     return _tuned_on(session, targets, training.options.seed, labels)
 
@@ -68,19 +79,29 @@ def distilled(session: EngineSession, training: Training) -> Found:
     engine, task, shown = session.engine, training.task, training.demonstrations
     unlabelled = [row for row in training.rows if row.text not in {example.text for example in shown}]
     few_shot = DemonstrationPlan(task, unlabelled, [shown] * len(unlabelled))
-    decoding = Decoding(training.token_limit(session))
+    form = training.form(session)
+    decoding = Decoding(training.token_limit(session), stop=form.stops)
     asks = [
         Ask(asked_as("training", index, row), chat, decoding)
-        for index, (row, chat) in enumerate(zip(unlabelled, few_shot.chats(), strict=True))
+        for index, (row, chat) in enumerate(zip(unlabelled, form.prompts(few_shot), strict=True))
     ]
     taught = session.answer(asks, "Predicting with demonstrations")
-    targets = answer_targets(
-        engine, DemonstrationPlan.choose(task, shown).chats(), [x.answers for x in shown]
-    )
-    prompts = engine.tokenise(DemonstrationPlan.choose(task, unlabelled).chats())
-    for index, (prompt, answer) in enumerate(zip(prompts, taught, strict=True)):
-        ending = engine.end_tokens[:1] if answer.finish_reason == "stop" else []
-        targets.append(continuation_target(engine, prompt, [*answer.token_ids, *ending], index))
+    shown_alone = form.prompts(DemonstrationPlan.choose(task, shown))
+    targets = answer_targets(engine, shown_alone, [x.answers for x in shown], form.end_of_answer)
+    end_of_turn = targets[0].tokens[-1:].tolist()  # the template's, which need not be the tokenizer's EOS
+    prompts = form.prompts(DemonstrationPlan.choose(task, unlabelled))
+    for index, (prompt, tokens, answer) in enumerate(
+        zip(prompts, engine.tokenise(prompts), taught, strict=True)
+    ):
+        ended = answer.finish_reason == "stop"
+        if isinstance(prompt, str) and ended:
+            said = engine.tokenizer.decode(answer.token_ids)
+            ending = engine.tokenizer.encode_after(
+                prompt + said, str(answer.text).removeprefix(said) + form.end_of_answer
+            )
+        else:
+            ending = end_of_turn if ended else []
+        targets.append(continuation_target(engine, tokens, [*answer.token_ids, *ending], index))
     return _tuned_on(session, targets, training.options.seed)
 
 

@@ -59,6 +59,12 @@ class AmplifyOptions:
     layers: int | Sequence[int] | None = Option(
         None, "the layers whose neurons the grid ranks", int, several=True, least=0, unset="all"
     ).field()
+    placement: str | None = Option(
+        None,
+        "the form of the prompt",
+        choices=choices.PLACEMENTS,
+        unset="turns, or plain for a model with no chat template",
+    ).field()
     max_new_tokens: int | None = _TOKEN_LIMIT.field()
 
     def __post_init__(self) -> None:
@@ -139,7 +145,7 @@ class CompareOptions:
         None,
         "the form of the prompt",
         choices=choices.PLACEMENTS,
-        unset="system, or turns if a local model does clearly better so on training rows; plain for a completions API",
+        unset="system, or turns if a local model does clearly better so on training rows; plain for a base model",
         group=_CONDITIONS,
     ).field()
     max_new_tokens: int | None = _TOKEN_LIMIT.field()

@@ -1,10 +1,10 @@
-"""Trying a second placement on training rows, since some small models do not follow examples in a system message."""
+"""Choosing the placement: by what the model takes, and by a trial, since small models may ignore a system message."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from icl_engine.analysis.summary import summarise
-from icl_engine.errors import PromptError, TaskError
+from icl_engine.errors import ArgumentError, PromptError, TaskError
 from icl_engine.execution.session import Ask, Session
 from icl_engine.experiments.conditions import Condition
 from icl_engine.experiments.recording import asked_as
@@ -18,6 +18,21 @@ from icl_engine.tasks.task import Task, unseen_in_test
 
 TRIAL_ROWS = 24
 _PLACEMENTS = ("system", "turns")
+
+
+def placement_for(session: Session, given: str | None, usual: str) -> str:
+    if session.takes_chats:
+        return given or usual
+    if given in (None, "plain"):
+        return "plain"
+    taker = "a completions API" if session.is_paid else f"{session.name} has no chat template, so it"
+    raise ArgumentError(f"{taker} takes the placement plain, not {given}")
+
+
+def plain_note(session: Session, given: str | None) -> str | None:
+    if given or session.takes_chats or session.is_paid:
+        return None
+    return f"{session.name} has no chat template, so its prompts are plain text (the placement plain)."
 
 
 def try_placements(

@@ -20,10 +20,9 @@ from icl_engine.experiments.averages import amplify_rows, decompose_rows, paper_
 from icl_engine.experiments.results import Results
 from icl_engine.experiments.rewrites import Rewrites
 from icl_engine.experiments.study_counts import check_plan
-from icl_engine.experiments.study_plan import Lineup, Plan
+from icl_engine.experiments.study_plan import Lineup, LocalSource, Plan
 from icl_engine.files import PathLike
 from icl_engine.model.backends import choose_device, choose_dtype
-from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.results.folder import short_digest
 from icl_engine.results.run import DecomposeResults
 from icl_engine.results.study import ListedRun, StudyResults, TaskRow
@@ -74,13 +73,13 @@ class _Running:
         results.save(self.folder)
         return results
 
-    def _engine(self, checkpoint: Checkpoint) -> Engine:
+    def _engine(self, source: LocalSource) -> Engine:
         gc.collect()  # the model before this one
         torch.cuda.empty_cache()
-        return Engine(checkpoint, self.device, self.dtype)
+        return source.engine(self.device, self.dtype)
 
-    def _rewrite(self, source: Checkpoint | RemoteModel) -> None:
-        rewriter = self._engine(source) if isinstance(source, Checkpoint) else source
+    def _rewrite(self, source: LocalSource | RemoteModel) -> None:
+        rewriter = self._engine(source) if isinstance(source, LocalSource) else source
         with open_session(rewriter, self.store, self.progress, self.ray) as session:
             for lineup in self.plan.lineups:
                 for runs in lineup.runs.values():

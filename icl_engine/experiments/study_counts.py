@@ -11,12 +11,10 @@ from icl_engine.execution.opening import open_session
 from icl_engine.execution.remote import RemoteModel
 from icl_engine.execution.session import Ask, Session, effective
 from icl_engine.execution.store import key_of, open_store
-from icl_engine.experiments.study_plan import Plan, Runs
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.experiments.study_plan import LocalSource, Plan, Runs
 from icl_engine.neurons.mask import chosen_layers
 from icl_engine.results.run import AMPLIFY_ROWS
 from icl_engine.results.study import Counts, DryRun, TaskCounts
-from icl_engine.runtime.engine import Engine
 
 _TRAINING = "training"
 
@@ -30,15 +28,15 @@ def check_plan(plan: Plan) -> None:
             )
     dry_run(plan, retrieve=True)
     for source in plan.sources:
-        if isinstance(source, Checkpoint):
-            source.stored  # noqa: B018 (downloads the weights, and reads their headers)
+        if isinstance(source, LocalSource):
+            source.checkpoint.stored  # noqa: B018 (downloads the weights, and reads their headers)
 
 
 def dry_run(plan: Plan, retrieve: bool = False) -> DryRun:
     """A prompt that several runs share counts once, and one that is too long is refused."""
     counts = []
     for lineup in plan.lineups:
-        model = Engine(lineup.source, "cpu") if isinstance(lineup.source, Checkpoint) else lineup.source
+        model = lineup.source if isinstance(lineup.source, RemoteModel) else lineup.source.engine("cpu")
         server = model.api_base if isinstance(model, RemoteModel) else None
         with open_store(None) as store, open_session(model, store) as session:
             for task, runs in lineup.runs.items():
@@ -55,13 +53,13 @@ def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashab
     for number, run in enumerate(runs.amplify):
         assert isinstance(session, EngineSession)
         chosen_layers(run.options.each_layer, session.engine.config.layers)
-        limit = run.token_limit(session)
+        form, limit = run.form(session), run.token_limit(session)
         for row in AMPLIFY_ROWS:
             for draw in range(DRAWS if row == "random" else 1):
                 mask = (number, row, draw) if row in ("amplified", "random") else None
-                yield from ((mask, ask) for ask in run.asks(row, limit))
+                yield from ((mask, ask) for ask in run.asks(form, row, limit))
         for training in run.training.values():
-            yield from ((_TRAINING, ask) for ask in training.few_shot_asks())
+            yield from ((_TRAINING, ask) for ask in training.few_shot_asks(session))
     if comparison := runs.decompose:
         conditions = (condition for condition, _ in comparison.runs for _ in comparison.test)
         asks = comparison.asks(

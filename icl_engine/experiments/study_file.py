@@ -5,16 +5,17 @@ from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, FiniteFloat, StrictInt, model_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, JsonValue, StrictInt, model_validator
 
 from icl_engine.arguments import suggestion
 from icl_engine.errors import ArgumentError, TaskError
-from icl_engine.execution.remote import RemoteModel
+from icl_engine.execution.remote import NO_REMOTE_TEMPLATE, RemoteModel
 from icl_engine.experiments.options import AmplifyOptions, CompareOptions
 from icl_engine.experiments.study_keys import Several, with_keys_of
 from icl_engine.methods import METHOD_OPTIONS, methods_taking
 from icl_engine.options import options_of
 from icl_engine.results.study import Measure
+from icl_engine.runtime.template_options import checked_options
 from icl_engine.tasks.documents import Section, read_document
 from icl_engine.tasks.task_file import Text, Word, Words
 
@@ -40,6 +41,7 @@ class ModelEntry(Section):
     model: Word
     name: Word | None = None
     placement: Word | None = None
+    template_options: dict[str, JsonValue] | None = None
     without: Words = ()  # tasks
 
     @property
@@ -50,11 +52,14 @@ class ModelEntry(Section):
         options = {key: value for key, value in self if key in _REMOTE_KEYS and value is not None}
         if options and "api_base" not in options:
             raise ArgumentError(f"{next(iter(options))} needs api_base, the address of the server")
+        if options and self.template_options:
+            raise ArgumentError(NO_REMOTE_TEMPLATE)
         return RemoteModel(self.model, **options) if options else None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.remote()
+        checked_options(self.template_options)
         CompareOptions(placement=self.placement)
         return self
 
@@ -164,6 +169,16 @@ class StudyFile(Section):
                 f"--{key.replace('_', '-')} is for an experiment that this study does not have"
             )
         return self.model_copy(update=changes)
+
+    def with_template_options(self, options: Mapping[str, Any]) -> Self:
+        """For each local model, over its own."""
+        if all(entry.remote() for entry in self.models):
+            raise ArgumentError(NO_REMOTE_TEMPLATE)
+        given, models = checked_options(options), []
+        for entry in self.models:
+            merged = (entry.template_options or {}) | given
+            models.append(entry if entry.remote() else entry.model_copy(update={"template_options": merged}))
+        return self.model_copy(update={"models": tuple(models)})
 
 
 def builtin_studies() -> dict[str, Path]:

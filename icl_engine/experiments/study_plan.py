@@ -16,9 +16,20 @@ from icl_engine.files import PathLike
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.results.run import stamp
 from icl_engine.results.study import OfAStudy, Skipped
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.template_options import TemplateOptions
 from icl_engine.tasks.loading import builtin_names, load_task
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.task import MissingDataError, Task
+
+
+@dataclass(frozen=True)
+class LocalSource:
+    checkpoint: Checkpoint
+    template_options: TemplateOptions | None
+
+    def engine(self, device: str, dtype: str = "auto") -> Engine:
+        return Engine(self.checkpoint, device, dtype, template_options=self.template_options)
 
 
 @dataclass(frozen=True)
@@ -37,7 +48,7 @@ class Lineup:
     """One model, and the runs that it makes of each task."""
 
     name: str
-    source: Checkpoint | RemoteModel
+    source: LocalSource | RemoteModel
     runs: dict[str, Runs]
 
     def counterparts(self, run: Amplification) -> list[Amplification]:
@@ -132,7 +143,7 @@ class Plan:
         return Comparison(task, options, self.retriever)
 
     @property
-    def sources(self) -> list[Checkpoint | RemoteModel]:
+    def sources(self) -> list[LocalSource | RemoteModel]:
         """The models', then the rewriter's."""
         return [lineup.source for lineup in self.lineups] + ([self.rewriter] if self.rewriter else [])
 
@@ -153,8 +164,8 @@ class Plan:
         )
 
 
-def _source(entry: ModelEntry) -> Checkpoint | RemoteModel:
-    return entry.remote() or Checkpoint(entry.model)
+def _source(entry: ModelEntry) -> LocalSource | RemoteModel:
+    return entry.remote() or LocalSource(Checkpoint(entry.model), entry.template_options)
 
 
 def _refuse_twins(what: str, names: Iterable[str]) -> None:

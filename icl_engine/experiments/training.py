@@ -1,16 +1,37 @@
 """The training rows that a mask is found on, and what a method reads of them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from icl_engine.execution.session import Ask, Session
 from icl_engine.experiments.options import AmplifyOptions
+from icl_engine.experiments.placement import placement_for
 from icl_engine.experiments.recording import asked_as
 from icl_engine.experiments.token_limit import token_limit
 from icl_engine.methods import Labels, Prompts
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
+from icl_engine.tasks.prompts import Messages, end_of_answer
 from icl_engine.tasks.task import Example, Task
+
+
+@dataclass(frozen=True)
+class Form:
+    """How one model is asked, in training and in the test alike."""
+
+    placement: str
+    end_of_answer: str  # in plain text
+
+    @classmethod
+    def of(cls, session: Session, task: Task, options: AmplifyOptions) -> "Form":
+        return cls(placement_for(session, options.placement, "turns"), end_of_answer(task))
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return (self.end_of_answer,) if self.placement == "plain" else ()
+
+    def prompts(self, plan: DemonstrationPlan) -> list[Messages | str]:
+        return list(plan.prompts(self.placement))
 
 
 class Training:
@@ -44,6 +65,11 @@ class Training:
         """It fits the answers that the method reads, so that no test row has a say in the mask."""
         return token_limit(session, self.task, list(self.labelled), self.options.max_new_tokens).tokens
 
-    def few_shot_asks(self) -> Iterator[Ask]:
-        for index, (row, chat) in enumerate(zip(self.rows, self.few_shot.chats(), strict=True)):
-            yield Ask(asked_as("training", index, row), chat, Decoding())
+    def form(self, session: Session) -> Form:
+        return Form.of(session, self.task, self.options)
+
+    def few_shot_asks(self, session: Session) -> Iterator[Ask]:
+        for index, (row, prompt) in enumerate(
+            zip(self.rows, self.form(session).prompts(self.few_shot), strict=True)
+        ):
+            yield Ask(asked_as("training", index, row), prompt, Decoding())

@@ -122,7 +122,7 @@ class Checkpoint:
         digest = xxh3_128()
         for name in sorted(self.stored):
             if name.endswith((".weight", ".bias")) and not (name == HEAD and self.tied):
-                digest.update(self.read(name).bfloat16().view(torch.int16).numpy())
+                digest.update(self.read(name).bfloat16().view(torch.int16).numpy().data)
         return digest.hexdigest()
 
     @cached_property

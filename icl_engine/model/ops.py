@@ -10,7 +10,9 @@ from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
 from icl_engine.model.step import Indices
 
 # Each backend has its own form of these, which nothing else looks into.
-Weight, Plan, BackwardPlan = TypeVar("Weight"), TypeVar("Plan"), TypeVar("BackwardPlan")
+Weight = TypeVar("Weight")
+Plan = TypeVar("Plan")
+BackwardPlan = TypeVar("BackwardPlan")
 
 
 @dataclass(frozen=True)

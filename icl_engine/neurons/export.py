@@ -73,14 +73,15 @@ def _write_checkpoint(gains: Tensor, source: Checkpoint, folder: Path, dtype: st
         shutil.copyfile(file, folder / file.name)
     _write_json(folder / "config.json", _folded_config(source, dtype))
 
-    size, shards, columns = 0, {}, {down_proj(layer): row for layer, row in enumerate(gains)}
+    shards: dict[str, str] = {}
+    size, columns = 0, {down_proj(layer): row for layer, row in enumerate(gains)}
     for name in columns:
         source.tensor(name, source.config.hidden, source.config.neurons)  # refuses a missing or quantised one
     for shard in source.shards:
         tensors = _adapted(source, shard)
         for stored, tensor in tensors.items():
-            name = text_name(stored)
-            tensors[stored] = _cast(stored, tensor * columns[name] if name in columns else tensor, dtype)
+            gain = columns.get(str(text_name(stored)))
+            tensors[stored] = _cast(stored, tensor if gain is None else tensor * gain, dtype)
         size += sum(tensor.nbytes for tensor in tensors.values())
         shards |= dict.fromkeys(tensors, shard.name)
         _write_tensors(folder / shard.name, tensors, like=folder / "config.json")

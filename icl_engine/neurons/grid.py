@@ -19,6 +19,8 @@ from icl_engine.neurons.targets import Answers, accepted
 from icl_engine.neurons.trials import Trials
 from icl_engine.runtime.engine import Engine, Prompt
 from icl_engine.runtime.runner import Runner
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.runtime.stops import Stop, checked_stops
 
 
 class Cell(NamedTuple):
@@ -46,14 +48,18 @@ def grid_search(
     *,
     max_new_tokens: int | None = None,
     layers: Layers = None,
+    stop: Stop = None,
 ) -> Grid:
     """Score `Mask.top(scores, p, alpha, layers=layers)` by greedy exact match.
 
     An answer is a string, or all the accepted ones. By default `max_new_tokens` is 20, or what the longest needs.
+    A response ends before the first `stop` text, as in `generate`.
     """
     scores = per_neuron(scores, "scores")
     ranked = ranks(scores, layers)
-    grid = search_grid(Runner(engine), prompts, answers, ranked, ps, alphas, search, max_new_tokens)
+    grid = search_grid(
+        Runner(engine), prompts, answers, ranked, ps, alphas, search, max_new_tokens, checked_stops(stop)
+    )
     ties = (tie_at_cut(scores, ranked, p) for p in sorted({cell.p for cell in grid.cells}))
     if tie := next(filter(None, ties), None):
         warnings.warn(tie, stacklevel=2)
@@ -81,6 +87,7 @@ def search_grid(
     alphas: Sequence[float],
     search: str,
     max_new_tokens: int | None,
+    stops: tuple[str, ...] = (),
 ) -> Grid:
     engine = runner.engine
     check_choice("search", search, SEARCHES)
@@ -95,7 +102,7 @@ def search_grid(
     if max_new_tokens is None:
         max_new_tokens = fitting_limit(longest_answer(chain(*wanted), engine.tokenizer.count))
     check_count("max_new_tokens", max_new_tokens)
-    trials = Trials(runner, tokenised, wanted, ranked, cells, max_new_tokens)
+    trials = Trials(runner, tokenised, wanted, ranked, cells, Decoding(max_new_tokens, stop=stops))
     SEARCHES[search](trials, len(alphas))
 
     right = np.where(trials.untried == 0, trials.right, -1)

@@ -16,12 +16,20 @@ from icl_engine.methods import METHODS, PAPER_GRID, Method, Prompts
 from icl_engine.model.step import Indices
 from icl_engine.model.tape import Tape
 from icl_engine.neurons.mask import per_neuron
-from icl_engine.neurons.targets import Answers, Target, answer_targets, gain_gradient, template_targets, trees
+from icl_engine.neurons.targets import (
+    Answers,
+    Target,
+    Texts,
+    answer_targets,
+    gain_gradient,
+    template_targets,
+    trees,
+)
 from icl_engine.neurons.variance import abs_sum_shard, variance_scores
 from icl_engine.runtime.decoder import not_finite
 from icl_engine.runtime.engine import Engine, is_chat
 from icl_engine.runtime.runner import Job, Runner
-from icl_engine.runtime.template import Chat
+from icl_engine.runtime.stops import LINE_BREAK
 from icl_engine.runtime.tree import MaskedPrompt
 
 SHARD_PROMPTS = 24
@@ -30,26 +38,30 @@ STAGE = "Scoring neurons"
 
 @dataclass(frozen=True)
 class Scoring:
-    chats: Sequence[Chat]
+    chats: Texts
     answers: Answers | None = None
     statistic: str = "variance"
     weight: str = "gate"
-    others: Sequence[Sequence[Chat]] | None = None
+    others: Sequence[Texts] | None = None
     seed: int = 0
+    stop: str = LINE_BREAK
 
 
 def neuron_scores(
     engine: Engine,
-    chats: Sequence[Chat],
+    chats: Texts,
     method: str = "final-word",
     answers: Answers | None = None,
     *,
     statistic: str = "variance",
     weight: str = "gate",
-    others: Sequence[Sequence[Chat]] | None = None,
+    others: Sequence[Texts] | None = None,
     seed: int = 0,
 ) -> Tensor:
     """float32 [layers, neurons] on the CPU; higher is more salient.
+
+    Each of `chats` is a list of messages or a string. A string's final special word is its last word, and its
+    answer ends in a line break.
 
     `answers` serves "attribution"; `statistic` and `weight` serve "final-word" and "cgvst"; `others` (the
     groups to contrast with, by default these chats without their demonstrations) serves "lape".
@@ -65,10 +77,13 @@ def neuron_scores(
 
 def score(runner: Runner, method: Method, scoring: Scoring) -> Tensor:
     chats = scoring.chats
-    has_chats = isinstance(chats, Sequence) and chats and all(map(is_chat, chats))
-    if method.prompts is not Prompts.NONE and not has_chats:
+    is_list = isinstance(chats, Sequence) and not isinstance(chats, str) and len(chats) > 0
+    if method.prompts is not Prompts.NONE and not (
+        is_list and all(isinstance(x, str) or is_chat(x) for x in chats)
+    ):
         raise PromptError(
-            f"{method.name} scores need one or more chats, each a list of messages with a role and content"
+            f"{method.name} scores need a list of one or more strings or chats. "
+            "A chat is a list of messages with a role and content"
         )
     scores = method.load()(runner, scoring)
     if not scores.isfinite().all():
@@ -108,7 +123,7 @@ def attribution_shard(engine: Engine, targets: Sequence[Target]) -> dict[str, Te
 
 
 def attribution(runner: Runner, scoring: Scoring) -> Tensor:
-    shards = _shards(answer_targets(runner.engine, scoring.chats, scoring.answers))
+    shards = _shards(answer_targets(runner.engine, scoring.chats, scoring.answers, scoring.stop))
     return _summed(runner, [Job(attribution_shard, (shard,), len(shard)) for shard in shards])
 
 
@@ -126,12 +141,17 @@ def activity_shard(engine: Engine, prompts: Sequence[Indices]) -> dict[str, Tens
     return {"scores": counts.cpu()}
 
 
-def lape(runner: Runner, scoring: Scoring) -> Tensor:
-    bare = [[m for m in chat[:-1] if m["role"] == "system"] + list(chat[-1:]) for chat in scoring.chats]
-    if not scoring.others and bare == [list(chat) for chat in scoring.chats]:
+def _without_demonstrations(prompts: Texts) -> Texts:
+    chats = [list(each) for each in prompts if not isinstance(each, str)]
+    bare = [[m for m in chat[:-1] if m["role"] == "system"] + chat[-1:] for chat in chats]
+    if len(chats) < len(prompts) or bare == chats:
         raise ArgumentError("lape contrasts groups of prompts: give chats with demonstrations, or `others`")
+    return bare
+
+
+def lape(runner: Runner, scoring: Scoring) -> Tensor:
     shares = []
-    for group in (scoring.chats, *(scoring.others or [bare])):
+    for group in (scoring.chats, *(scoring.others or [_without_demonstrations(scoring.chats)])):
         if not (prompts := runner.engine.tokenise(group)):
             raise ArgumentError("each group of prompts in `others` needs at least one")
         shards = [prompts[first : first + SHARD_PROMPTS] for first in range(0, len(prompts), SHARD_PROMPTS)]

@@ -13,10 +13,12 @@ from icl_engine.model.tape import Tape, saved_per_row
 from icl_engine.runtime import memory
 from icl_engine.runtime.decoder import not_finite
 from icl_engine.runtime.engine import Engine, naming_prompt
+from icl_engine.runtime.stops import LINE_BREAK
 from icl_engine.runtime.template import Chat
 from icl_engine.runtime.tree import MaskedPrompt, PrefixTree, in_groups
 
 Answers = Sequence[str | Sequence[str]]
+Texts = Sequence[Chat | str]  # prompts whose text is known
 
 
 @dataclass(frozen=True)
@@ -57,27 +59,38 @@ def continuation_target(engine: Engine, prompt: Indices, continuation: Sequence[
     return Target(indices([*prompt, *continuation]), indices(np.arange(len(prompt), length)))
 
 
-def answer_targets(engine: Engine, chats: Sequence[Chat], answers: Answers | None) -> list[Target]:
-    """Each chat with its first accepted answer and the end of the turn to predict."""
+def answer_targets(
+    engine: Engine, chats: Texts, answers: Answers | None, stop: str = LINE_BREAK
+) -> list[Target]:
+    """Each prompt with its first accepted answer to predict, and then the end of the turn, or in plain text `stop`."""
     targets = []
     for index, (prompt, given) in enumerate(
         zip(engine.tokenise(chats), accepted(answers, len(chats)), strict=True)
     ):
         with naming_prompt(index):
-            tokens = engine.tokenizer.encode_answer(chats[index], given[0]) + engine.end_tokens[:1]
-        end = next((i + 1 for i, token in enumerate(tokens) if token in engine.end_tokens), None)
-        targets.append(continuation_target(engine, prompt, tokens[:end], index))
+            tokens = _answer_tokens(engine, chats[index], given[0], stop)
+        targets.append(continuation_target(engine, prompt, tokens, index))
     return targets
 
 
-def template_targets(engine: Engine, chats: Sequence[Chat], final_only: bool) -> list[Target]:
-    """Each chat with its final special word to predict, or every token that the template adds."""
+def _answer_tokens(engine: Engine, prompt: Chat | str, answer: str, stop: str) -> list[int]:
+    if isinstance(prompt, str):
+        space = "" if prompt[-1:].isspace() or answer[0].isspace() else " "
+        return engine.tokenizer.encode_after(prompt, space + answer + stop)
+    tokens = engine.tokenizer.encode_answer(prompt, answer) + engine.end_tokens[:1]
+    return tokens[: next((i + 1 for i, token in enumerate(tokens) if token in engine.end_tokens), None)]
+
+
+def template_targets(engine: Engine, chats: Texts, final_only: bool) -> list[Target]:
+    """Each prompt with its final special word to predict, or every token that the template adds."""
     targets = []
     for index, tokens in enumerate(engine.tokenise(chats)):
         with naming_prompt(index):
             predicted = [at for at in engine.tokenizer.template_tokens(chats[index], final_only) if at]
             if not predicted:
-                raise PromptError("the chat template adds no token after the last user message")
+                raise PromptError(
+                    "it has no final special word: no token follows its last user message or data"
+                )
         targets.append(Target(tokens, indices(predicted)))
     return targets
 

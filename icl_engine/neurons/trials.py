@@ -14,6 +14,7 @@ from icl_engine.neurons.responses import response_text
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
+from icl_engine.runtime.stops import before_each_begun_stop, before_stop
 from icl_engine.runtime.tree import MaskedPrompt
 
 UNTRIED = -1
@@ -25,23 +26,31 @@ class Trial(NamedTuple):
     answers: tuple[str, ...]
 
 
-def run_trials(engine: Engine, ranked: Tensor, trials: Sequence[Trial], max_new_tokens: int) -> list[bool]:
+def run_trials(engine: Engine, ranked: Tensor, trials: Sequence[Trial], decoding: Decoding) -> list[bool]:
     """Whether each greedy response is an exact match. One that can no longer match stops at once."""
     rows = {cell: row for row, cell in enumerate(dict.fromkeys(trial.cell for trial in trials))}
-    ends = set(engine.end_tokens)
+    ends, stops = set(engine.end_tokens), decoding.stop
 
     def text(index: int, tokens: list[int]) -> str:
-        return response_text(engine, trials[index].prompt, [token for token in tokens if token not in ends])
+        return response_text(
+            engine, trials[index].prompt, [token for token in tokens if token not in ends], stops
+        )
 
     def go_on(index: int, tokens: list[int]) -> bool:
-        return tokens[-1] not in ends and can_still_match(text(index, tokens), trials[index].answers)
+        if tokens[-1] in ends:
+            return False
+        so_far = text(index, tokens)
+        readings = (so_far, *before_each_begun_stop(so_far, stops))
+        return before_stop(so_far, stops) == so_far and any(
+            can_still_match(x, trials[index].answers) for x in readings
+        )
 
     with engine.computing() as decoder:
         masked = [MaskedPrompt(rows[trial.cell], trial.prompt) for trial in trials]
         gains = [top_gains(ranked, *cell) for cell in rows]
-        made = decoder.generate(masked, gains, Decoding(max_new_tokens), go_on)
+        made = decoder.generate(masked, gains, decoding, go_on)
     return [
-        exact_match(without_thinking(text(index, tokens)), trials[index].answers)
+        exact_match(without_thinking(before_stop(text(index, tokens), stops)), trials[index].answers)
         for index, tokens in enumerate(made)
     ]
 
@@ -56,10 +65,10 @@ class Trials:
         answers: Sequence[tuple[str, ...]],
         ranked: Tensor,
         cells: Sequence[tuple[float, float]],
-        max_new_tokens: int,
+        decoding: Decoding,
     ) -> None:
         self.runner, self.prompts, self.answers = runner, prompts, answers
-        self.ranked, self.cells, self.max_new_tokens = ranked, cells, max_new_tokens
+        self.ranked, self.cells, self.decoding = ranked, cells, decoding
         self.outcomes = np.full((len(cells), len(prompts)), UNTRIED, np.int8)
         shared = min(MaskedPrompt(0, tokens).shared(MaskedPrompt(0, prompts[0])) for tokens in prompts)
         self.prefix_rows = shared  # computed again each time that a cell is visited
@@ -82,7 +91,7 @@ class Trials:
             trials = [
                 Trial(self.cells[cell], self.prompts[prompt], self.answers[prompt]) for cell, prompt in batch
             ]
-            jobs.append(Job(run_trials, (self.ranked, trials, self.max_new_tokens), len(batch)))
+            jobs.append(Job(run_trials, (self.ranked, trials, self.decoding), len(batch)))
         for batch, results in zip(batches, self.runner.map(jobs), strict=True):
             self.outcomes[tuple(zip(*batch, strict=True))] = results
 

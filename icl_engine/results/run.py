@@ -183,7 +183,7 @@ class AmplifyResults(_OfOneTask):
 
     @property
     def placement(self) -> str:
-        return "turns"
+        return self.config.get("placement", "turns")
 
     @property
     def shots(self) -> int:

@@ -21,7 +21,9 @@ from icl_engine.runtime.decoder import Decoder
 from icl_engine.runtime.forks import Turns
 from icl_engine.runtime.gains import HasGains
 from icl_engine.runtime.sampling import Decoding
+from icl_engine.runtime.stops import Stop, before_stop, checked_stops
 from icl_engine.runtime.template import Chat
+from icl_engine.runtime.template_options import TemplateOptions, checked_options
 from icl_engine.runtime.tokenizer import Tokenizer
 from icl_engine.runtime.tokenizer_files import has_tokenizer
 from icl_engine.runtime.tree import MaskedPrompt
@@ -34,7 +36,9 @@ Masks = HasGains | Sequence[HasGains | None] | None
 class Completion:
     text: str
     token_ids: list[int]
-    finish_reason: str  # "stop" at the end of the turn; "length" at `max_new_tokens` or a full context
+    finish_reason: (
+        str  # "stop" at the end of the turn or a `stop` text; "length" at `max_new_tokens` or a full context
+    )
 
 
 class Engine:
@@ -46,6 +50,7 @@ class Engine:
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
         backend: str = "auto",
+        template_options: TemplateOptions | None = None,
     ) -> None:
         """Reads no weight yet: they load when first needed."""
         self.checkpoint, self.name, self.config = checkpoint, checkpoint.name, checkpoint.config
@@ -53,6 +58,7 @@ class Engine:
         self.dtype = choose_dtype(dtype, self.device)
         self.ops = choose_ops(self.config, self.device, self.dtype, backend)
         self.backend = self.ops.name
+        self._template_options = checked_options(template_options)
         self._turns = Turns(self.device)
 
     @classmethod
@@ -63,9 +69,13 @@ class Engine:
         dtype: str | torch.dtype = "auto",
         *,
         backend: str = "auto",
+        template_options: TemplateOptions | None = None,
     ) -> "Engine":
-        """`backend="reference"` runs the plain PyTorch operations in place of the compiled ones."""
-        engine = cls(Checkpoint(hub_id_or_folder), device, dtype, backend)
+        """`backend="reference"` runs the plain PyTorch operations in place of the compiled ones.
+
+        `template_options` are variables for the chat template, such as `{"enable_thinking": True}`.
+        """
+        engine = cls(Checkpoint(hub_id_or_folder), device, dtype, backend, template_options)
         with engine.computing():
             return engine
 
@@ -95,7 +105,9 @@ class Engine:
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:
         folder = self.checkpoint.tokenizer_folder
-        return Tokenizer(folder, self.name) if folder and has_tokenizer(folder) else None
+        if folder is None or not has_tokenizer(folder):
+            return None
+        return Tokenizer(folder, self.name, self._template_options)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -178,24 +190,39 @@ class Engine:
         top_k: int = 0,
         top_p: float = 1.0,
         seed: int = 0,
+        stop: Stop = None,
     ) -> list[Completion]:
-        """Greedy at temperature 0. The end-of-turn token is in neither the text nor the ids."""
-        decoding = Decoding(max_new_tokens, temperature, top_k, top_p, seed)
+        """Greedy at temperature 0. The end of the turn, or the first `stop`, is in neither the text nor the ids."""
+        decoding = Decoding(max_new_tokens, temperature, top_k, top_p, seed, checked_stops(stop))
         return self.complete(*self._masked_prompts(prompts, mask), decoding)
 
     def complete(
         self, masked: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], decoding: Decoding
     ) -> list[Completion]:
         """`generate`, for prompts and masks that are already checked."""
-        ends, completions = set(self.end_tokens), []
+        ends, stops = set(self.end_tokens), decoding.stop
+        # A token is a byte or more, and the first in a stretch may lose its space.
+        reach = max((len(stop.encode(errors="replace")) for stop in stops), default=0) + 2
+
+        def go_on(_: int, tokens: list[int]) -> bool:
+            if tokens[-1] in ends:
+                return False
+            newest = self.tokenizer.decode(tokens[-reach:], stops) if stops else ""
+            return before_stop(newest, stops) == newest
+
         with self.computing() as decoder:
-            made = decoder.generate(masked, gains, decoding, lambda _, tokens: tokens[-1] not in ends)
-        for tokens in made:
-            stopped = bool(tokens) and tokens[-1] in ends
-            tokens = tokens[:-1] if stopped else tokens
-            text = self._tokenizer.decode(tokens) if self._tokenizer else ""
-            completions.append(Completion(text, tokens, "stop" if stopped else "length"))
-        return completions
+            made = decoder.generate(masked, gains, decoding, go_on)
+        return [self._completion(tokens, stops) for tokens in made]
+
+    def _completion(self, tokens: list[int], stops: Sequence[str]) -> Completion:
+        ended = bool(tokens) and tokens[-1] in self.end_tokens
+        tokens = tokens[:-1] if ended else tokens
+        whole = self._tokenizer.decode(tokens, stops) if self._tokenizer else ""
+        if (text := before_stop(whole, stops)) == whole:
+            return Completion(text, tokens, "stop" if ended else "length")
+        while not text.startswith(self.tokenizer.decode(tokens, stops)):
+            tokens = tokens[:-1]
+        return Completion(text, tokens, "stop")
 
 
 def check_mask(mask: HasGains, checkpoint: Checkpoint | RandomCheckpoint) -> None:

@@ -20,6 +20,7 @@ class Decoding:
     top_k: int = 0
     top_p: float = 1.0
     seed: int = 0
+    stop: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         check_count("max_new_tokens", self.max_new_tokens, 0)

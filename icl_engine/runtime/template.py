@@ -7,22 +7,25 @@ from itertools import groupby
 from typing import Any
 
 from icl_engine.errors import PromptError
+from icl_engine.runtime.template_options import TemplateOptions, call_arguments
 
 Chat = Sequence[Mapping[str, str]]
 _PLACEHOLDER = re.compile("\ufdd1(\\d+)\ufdd1")  # a noncharacter, which Unicode keeps for internal use
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, model: str) -> None:
+    def __init__(self, tokenizer: Any, model: str, options: TemplateOptions) -> None:
         if not tokenizer.chat_template:
             raise PromptError(
                 f"{model} has no chat template: give it plain text, or use its instruct version"
             )
-        self.tokenizer = tokenizer
+        self.tokenizer, self.arguments = tokenizer, call_arguments(options, tokenizer)
 
     def _apply(self, chat: Chat, reply: bool) -> str:
         try:
-            return self.tokenizer.apply_chat_template(list(chat), tokenize=False, add_generation_prompt=reply)
+            return self.tokenizer.apply_chat_template(
+                list(chat), tokenize=False, add_generation_prompt=reply, **self.arguments
+            )
         except Exception as error:  # a template is a program, and can raise anything
             raise PromptError(f"the model's chat template refuses these messages: {error}") from error
 

@@ -10,18 +10,23 @@ from typing import Any
 import tokenizers
 
 from icl_engine.errors import PromptError
+from icl_engine.runtime.plain import PlainPrompt, data_in
 from icl_engine.runtime.template import Chat, ChatTemplate
+from icl_engine.runtime.template_options import TemplateOptions, in_effect
 from icl_engine.runtime.tokenizer_files import load_tokenizer
 
 # Noncharacters. One breaks up a control token in data while the template is rendered. The other
 # spells the aliases of the template's own control tokens.
 _BREAK, _ALIAS = "\ufdd0", "\ufdd2"
+Offsets = Sequence[tuple[int, int]]  # each token's start and end in the text
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, model: str) -> None:
+    def __init__(self, folder: Path, model: str, template_options: TemplateOptions) -> None:
         self.model = model
         self.source = load_tokenizer(folder, model)
+        self.has_template = bool(self.source.chat_template)
+        self.template_options = in_effect(template_options, self.source, model)
         added = self.source.backend_tokenizer.get_added_tokens_decoder()
         template = str(self.source.chat_template)
         self.controls = {
@@ -36,10 +41,11 @@ class Tokenizer:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.source, self.model)
+        return ChatTemplate(self.source, self.model, self.template_options)
 
     def decode(self, tokens: Sequence[int], kept: Collection[str] = ()) -> str:
-        """Without special tokens, but for those that are `kept` (in lower case)."""
+        """Without special tokens, but for those that are `kept`, in any case."""
+        kept = [text.casefold() for text in kept]
         shown = [token for token in tokens if token not in self._special or self._special[token] in kept]
         return self.source.backend_tokenizer.decode(shown, skip_special_tokens=False)
 
@@ -48,19 +54,22 @@ class Tokenizer:
         return len(self.source(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def encode_text(self, text: str) -> list[int]:
-        """As it stands: control tokens are read, and the tokenizer adds its own."""
-        _check_unicode(text)
-        return self.source(text, verbose=False)["input_ids"]
+        """As it stands: control tokens are read, but in a `PlainPrompt`, and the tokenizer adds its own."""
+        return self._encode_plain(text, isinstance(text, PlainPrompt))[0]
 
     def encode_data(self, text: str) -> list[int]:
         """The same, but all of it is text."""
+        return self._encode_plain(text, as_data=True)[0]
+
+    def _encode_plain(self, text: str, as_data: bool) -> tuple[list[int], Offsets]:
         _check_unicode(text)
-        if self._escape(text) == text:
-            return self.encode_text(text)
+        if not as_data or self._escape(text) == text:
+            plain = self.source(str(text), return_offsets_mapping=True, verbose=False)
+            return plain["input_ids"], plain["offset_mapping"]
         tokenizer, original = self._aliased
-        encoding = tokenizer.encode(text)
-        added = encoding.special_tokens_mask
-        return [t if own else original.get(t, t) for t, own in zip(encoding.ids, added, strict=True)]
+        encoding = tokenizer.encode(str(text))
+        pairs = zip(encoding.ids, encoding.special_tokens_mask, strict=True)
+        return [token if added else original.get(token, token) for token, added in pairs], encoding.offsets
 
     def encode_chat(self, chat: Chat) -> list[int]:
         return self._encode_rendered(self.template.render(self._escaped(chat)))[0]
@@ -79,8 +88,23 @@ class Tokenizer:
             after[len(before) :] if after.startswith(before) else self._escape(answer)
         )[0]
 
-    def template_tokens(self, chat: Chat, final_only: bool) -> list[int]:
-        """The positions of the tokens that the template adds, or of those after the last user message."""
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """The tokens of the data `text` where it goes on from `before`, as near as those of `before` allow."""
+        # Where the two merge, another lead stands in. With none, some tokenizers would put a space in front.
+        for lead in (before, "\n", "0"):
+            start, whole = (self._encode_rendered(self._escape(each))[0] for each in (lead, lead + text))
+            if whole[: len(start)] == start:
+                return whole[len(start) :]
+        return self._encode_rendered(self._escape(text))[0]
+
+    def template_tokens(self, chat: Chat | str, final_only: bool) -> list[int]:
+        """The positions of the tokens that the template adds, or of those after the last user message.
+
+        In plain text, those of the cues, or of the last cue.
+        """
+        if isinstance(chat, str):
+            offsets, data = self._encode_plain(chat, isinstance(chat, PlainPrompt))[1], data_in(chat)
+            return _after(offsets, data[-1].end) if final_only else _outside(offsets, data)
         users = [i for i, message in enumerate(chat) if message["role"] == "user"]
         if not users:
             raise PromptError("a chat needs a user message to be scored")
@@ -90,13 +114,11 @@ class Tokenizer:
         for index, *bounds in self.template.locate(chat, text):
             start, end = (at - text.count(_BREAK, 0, at) for at in bounds)
             if final_only and index == users[-1]:
-                return [i for i, (first, _) in enumerate(offsets) if first >= end]
+                return _after(offsets, end)
             messages.append((start, end))
         if final_only:
             raise PromptError("the chat template leaves out the last user message")
-        return [
-            i for i, (a, b) in enumerate(offsets) if not any(a < end and start < b for start, end in messages)
-        ]
+        return _outside(offsets, messages)
 
     def _escape(self, text: str) -> str:
         if re.search("[\ufdd0-\ufdd2]", text):
@@ -106,7 +128,7 @@ class Tokenizer:
     def _escaped(self, chat: Chat) -> Chat:
         return [{**message, "content": self._escape(message["content"])} for message in chat]
 
-    def _encode_rendered(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+    def _encode_rendered(self, text: str) -> tuple[list[int], Offsets]:
         """Ids and character offsets. The whole prompt is tokenised at once, so tokens merge as they would."""
         _check_unicode(text)
         if _BREAK not in text:
@@ -132,6 +154,14 @@ class Tokenizer:
             real[token["content"]] = token["id"]
         tokenizer: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
         return tokenizer, {tokenizer.token_to_id(content): index for content, index in real.items()}
+
+
+def _after(offsets: Offsets, end: int) -> list[int]:
+    return [i for i, (first, _) in enumerate(offsets) if first >= end]
+
+
+def _outside(offsets: Offsets, spans: Sequence[tuple[int, int]]) -> list[int]:
+    return [i for i, (a, b) in enumerate(offsets) if not any(a < end and start < b for start, end in spans)]
 
 
 def _check_unicode(text: str) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from icl_engine.tasks.demonstrations import choose_demonstrations, redrawn, with_wrong_labels
-from icl_engine.tasks.prompts import Messages, as_turns, build_prompt
+from icl_engine.tasks.prompts import Messages, build_prompt
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.task import Example, Task
 
@@ -45,8 +45,3 @@ class DemonstrationPlan:
     def prompts(self, placement: str, detailed: bool = False) -> Iterator[Messages | str]:
         for query, shown in zip(self.queries, self.shown, strict=True):
             yield build_prompt(self.task, query, shown, placement, detailed)
-
-    def chats(self) -> list[Messages]:
-        """The prompts in the placement "turns"."""
-        pairs = zip(self.queries, self.shown, strict=True)
-        return [as_turns(self.task.instruction, query, shown) for query, shown in pairs]

@@ -121,7 +121,7 @@ def test_cgvst_is_no_copy_of_final_word(engine, task):
     shared = [icl.neuron_scores(engine, chats(task, rows, 2), method) for method in ("final-word", "cgvst")]
     assert shared[0].allclose(shared[1], rtol=0.01, atol=1e-3 * shared[0].mean())
     options = AmplifyOptions(method="cgvst", shots=2)
-    own = icl.neuron_scores(engine, Training(task, rows, options).few_shot.chats(), "cgvst")
+    own = icl.neuron_scores(engine, list(Training(task, rows, options).few_shot.prompts("turns")), "cgvst")
     assert not top_gains(own, 0.1, 2).equal(top_gains(shared[0], 0.1, 2))
 
 

@@ -92,7 +92,7 @@ def write(folder, contents, **settings):
 
 
 def load(folder, contents, **settings):
-    return Tokenizer(write(folder, contents, **settings), "model")
+    return Tokenizer(write(folder, contents, **settings), "model", {})
 
 
 def listed(tokens, **flags):
@@ -249,12 +249,12 @@ from transformers.utils import is_mistral_common_available
 from icl_engine.runtime.tokenizer import Tokenizer
 assert not is_mistral_common_available()
 texts, chats = json.load(sys.stdin)
-loaded = [Tokenizer(pathlib.Path(folder), "model") for folder in sys.argv[1:]]
+loaded = [Tokenizer(pathlib.Path(folder), "model", {}) for folder in sys.argv[1:]]
 print(json.dumps([[list(map(t.encode_data, texts)), list(map(t.encode_chat, chats))] for t in loaded]))
 """
     command = [sys.executable, "-c", script, alone, beside, pieces]
     without = json.loads(subprocess.check_output(command, input=json.dumps([TEXTS, CHATS]), text=True))
-    assert without == [ids(Tokenizer(folder, "model")) for folder in (alone, beside, pieces)]
+    assert without == [ids(Tokenizer(folder, "model", {})) for folder in (alone, beside, pieces)]
 
 
 @pytest.mark.parametrize(

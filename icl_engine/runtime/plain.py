@@ -1,0 +1,45 @@
+"""Prompts in plain text, and which parts of one are data. The rest is to it what a template is to a chat."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple, Self
+
+from icl_engine.errors import PromptError
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+
+
+class Cue(str):
+    """A piece of a prompt that is no data, such as a field's name."""
+
+
+class PlainPrompt(str):
+    """A string that was joined from data and cues. No control token is read in it."""
+
+    data: tuple[Span, ...]
+
+    @classmethod
+    def joined(cls, pieces: Iterable[str]) -> Self:
+        text, data = "", []
+        for piece in pieces:
+            if not isinstance(piece, Cue):
+                data.append(Span(len(text), len(text) + len(piece)))
+            text += piece
+        prompt = cls(text)
+        prompt.data = tuple(data)
+        return prompt
+
+
+def data_in(text: str) -> tuple[Span, ...]:
+    """In any other string the cue is the last word with the white space before it, wherever that occurs."""
+    if isinstance(text, PlainPrompt):
+        return text.data
+    if not (trimmed := text.rstrip()):
+        raise PromptError("it has no last word, which is what a prompt in plain text is scored on")
+    before = trimmed.removesuffix(trimmed.split()[-1]).rstrip()
+    cues = list(re.finditer(re.escape(trimmed[len(before) :]) + r"(?!\S)", before))
+    starts, ends = [0, *(cue.end() for cue in cues)], [*(cue.start() for cue in cues), len(before)]
+    return tuple(map(Span, starts, ends))

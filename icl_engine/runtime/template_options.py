@@ -1,0 +1,68 @@
+"""The variables that a chat template is given besides the messages."""
+
+import inspect
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from icl_engine.errors import ArgumentError
+
+TemplateOptions = Mapping[str, Any]
+DATE = "date"  # what the template's strftime_now takes for today
+DEFAULTS: dict[str, Any] = {"enable_thinking": False, DATE: "2024-07-26"}
+_DATE_FIELDS = [f"%{letter}" for letter in "aAbBcCdDeFhHIjmMpRSTuUVwWxXyYzZ"] + [
+    f"%-{letter}" for letter in "dHIjm"
+]
+
+
+def checked_options(given: TemplateOptions | None) -> dict[str, Any]:
+    """A copy, as JSON data, which is how it is recorded."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise ArgumentError(
+            f"template options are names with values, such as {json.dumps(DEFAULTS)}, not {given!r}"
+        )
+    try:
+        options = json.loads(
+            json.dumps({k: str(v) if k == DATE else v for k, v in given.items()}, allow_nan=False)
+        )
+        datetime.fromisoformat((DEFAULTS | options)[DATE])
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"template options must be JSON data, and a date is YYYY-MM-DD: {error}"
+        ) from error
+    return options
+
+
+def in_effect(given: TemplateOptions, tokenizer: Any, model: str) -> dict[str, Any]:
+    """Of those given and the defaults, the ones that the template reads."""
+    # These are arguments of the call, but for two that it hands on to the template.
+    reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {
+        "tools",
+        "documents",
+    }
+    if clashing := sorted(reserved & given.keys()):
+        raise ArgumentError(f"{clashing[0]} is the engine's to set, and is no template option")
+    read = set(re.findall(r"\w+", str(tokenizer.chat_template or ""))) - {DATE}
+    if "strftime_now" in read:
+        read.add(DATE)
+    if unread := sorted(given.keys() - read):
+        warnings.warn(
+            f"No chat template of {model} reads {', '.join(unread)}, so that has no effect.", stacklevel=2
+        )
+    return {name: value for name, value in (DEFAULTS | dict(given)).items() if name in read}
+
+
+def call_arguments(options: TemplateOptions, tokenizer: Any) -> dict[str, Any]:
+    """For `apply_chat_template`. It hands the template no function, so a macro takes the place of its clock."""
+    arguments = {name: value for name, value in options.items() if name != DATE}
+    if DATE in options:
+        day = datetime.fromisoformat(options[DATE])
+        filled = "".join(f"|replace('{field}', {json.dumps(day.strftime(field))})" for field in _DATE_FIELDS)
+        macro = "{% macro strftime_now(format) %}{{ format" + filled + " }}{% endmacro %}\n"
+        arguments["chat_template"] = macro + tokenizer.get_chat_template(tools=options.get("tools"))
+    return arguments
