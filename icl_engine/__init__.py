@@ -1,4 +1,4 @@
-"""A compiled Llama/Mistral engine for studying in-context learning."""
+"""A compiled inference engine for studying in-context learning."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,0 +1,81 @@
+"""Builds with GCC 11, with clang and for aarch64, and compares each one's kernels with the default compiler's.
+
+The tests compare those with PyTorch. Debian's packages: g++-11 clang libomp-dev g++-aarch64-linux-gnu qemu-user.
+"""
+
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+import pybind11
+
+ROOT = Path(__file__).parents[2]
+MODULE = {"Python_EXECUTABLE": sys.executable, "pybind11_DIR": pybind11.get_cmake_dir()}
+
+
+class Build(NamedTuple):
+    options: dict[str, str]
+    emulator: tuple[str, ...] = ()
+
+
+DEFAULT = Build({"ICL_MODULE": "OFF", "ICL_X86": "OFF"})
+BUILDS = {
+    "GCC 11": Build(MODULE | {"CMAKE_CXX_COMPILER": "g++-11"}),
+    "clang": Build(MODULE | {"CMAKE_CXX_COMPILER": "clang++"}),
+    "aarch64": Build(
+        {
+            "CMAKE_CXX_COMPILER": "aarch64-linux-gnu-g++",
+            "CMAKE_SYSTEM_NAME": "Linux",
+            "CMAKE_SYSTEM_PROCESSOR": "aarch64",
+            "ICL_MODULE": "OFF",
+        },
+        ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"),
+    ),
+}
+
+
+def outputs_of(build):
+    """For each table of kernels, its outputs in order, with their names."""
+    options = {"CMAKE_BUILD_TYPE": "Release", "ICL_RUN_KERNELS": "ON", "ICL_CUDA": "OFF"} | build.options
+    with TemporaryDirectory() as folder:
+        for command in (
+            [
+                "cmake",
+                "-GNinja",
+                "-S",
+                ROOT,
+                "-B",
+                folder,
+                *(f"-D{name}={value}" for name, value in options.items()),
+            ],
+            ["cmake", "--build", folder],
+            [*build.emulator, Path(folder, "run_kernels")],
+        ):
+            done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+            if done.returncode:
+                sys.exit(f"{done.stdout[-8000:]}\nThis failed: {command}")
+    tables = defaultdict(list)
+    for table, name, *values in map(str.split, done.stdout.splitlines()):
+        tables[table].append((name, np.array(values, float)))
+    return tables
+
+
+def main():
+    expected = outputs_of(DEFAULT)["generic"]
+    assert expected and all(np.isfinite(values).all() and values.std() > 0 for _, values in expected)
+    for title, build in BUILDS.items():
+        tables = outputs_of(build)
+        assert "generic" in tables
+        for table, outputs in tables.items():
+            for (name, found), (_, wanted) in zip(outputs, expected, strict=True):
+                tolerance = 2e-5 * np.abs(wanted).max()
+                np.testing.assert_allclose(found, wanted, 0, tolerance, err_msg=f"{title}, {table}, {name}")
+        print(f"{title}: {len(expected)} outputs agree in {', '.join(tables)}")
+
+
+if __name__ == "__main__":
+    main()

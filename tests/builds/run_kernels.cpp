@@ -1,0 +1,126 @@
+// Runs every kernel of every table that this CPU has on the same seeded inputs, with no Python.
+// Prints a line for each output: the table, the output's name, and its values.
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+#include "cpu/kernels.h"
+
+using namespace icl::cpu;
+using Floats = std::vector<float>;
+
+// Sizes that fill no vector, tile or panel.
+constexpr int64_t kRows = 37, kHidden = 75, kNeurons = 53;
+constexpr Heads kHeads{6, 2, 22};
+constexpr int64_t kWidth = (kHeads.query + 2 * kHeads.kv) * kHeads.dim;
+
+class Run {
+ public:
+  explicit Run(const Kernels& kernels) : kernels_(kernels) {}
+
+  void products() {
+    int64_t depth = (kHidden + kDepthStep - 1) / kDepthStep * kDepthStep, panels = (kNeurons + kPanel - 1) / kPanel;
+    for (bool bfloat16 : {false, true})
+      for (int64_t rows : {kRows, int64_t{170}}) {
+        // Read as pairs of bfloat16, a word's low half must be a small number too.
+        Floats words = random(panels * depth * kPanel), x = random(rows * kHidden), bias = random(kNeurons);
+        for (size_t i = 1; i < words.size(); ++i) memcpy(&words[i - 1], reinterpret_cast<char*>(&words[i]) + 2, 2);
+        Matrix weight{words.data(), kNeurons, kHidden, bfloat16};
+        Floats y(rows * kNeurons);
+        kernels_.linear(x.data(), rows, weight, bias.data(), false, y.data());
+        print("linear", y);
+        kernels_.linear_backward(y.data(), rows, weight, x.data());
+        print("linear_backward", x);
+      }
+  }
+
+  void norms() {
+    Floats x = random(kRows * kWidth), grad = random(x.size()), weight = random(kWidth), out(x.size());
+    kernels_.add_norm(x.data(), grad.data(), weight.data(), kRows, kWidth, 1e-2f, out.data());
+    print("add_norm", out);
+    kernels_.norm_backward(grad.data(), x.data(), weight.data(), kRows, kWidth, 1e-2f, out.data());
+    print("norm_backward", out);
+    for (bool per_head : {false, true}) {
+      kernels_.norm_heads(x.data(), {weight.data(), per_head, 1e-2f}, kRows, kHeads, out.data());
+      print("norm_heads", out);
+      kernels_.norm_heads_backward(grad.data(), x.data(), {weight.data(), per_head, 1e-2f}, kRows, kHeads);
+      print("norm_heads_backward", grad);
+    }
+  }
+
+  // One sequence, and a last row that also has keys of its own, as in decoding.
+  void attention(int64_t pairs, int64_t window, float cap) {
+    Floats qkv = random(kRows * kWidth), angles = random(kRows * 2 * pairs), grad_qkv(qkv.size());
+    Floats keys(kHeads.kv * kRows * kHeads.dim), values(keys.size()), log_sum_exp(kRows * kHeads.query);
+    Floats output(kRows * kHeads.query * kHeads.dim), grad = random(output.size());
+    std::vector<int32_t> positions(kRows);
+    std::iota(positions.begin(), positions.end(), 0);
+    Cache cache{keys.data(), values.data(), kRows};
+    kernels_.rope_store(qkv.data(), {angles.data(), pairs}, positions.data(), kRows, kHeads, cache);
+    print("rope_store", keys);
+    Span spans[] = {{0, kRows - 1, 0, 0, kRows}, {kRows - 1, 1, kRows - 1, kRows - 1, kRows}};
+    int32_t offsets[] = {0, 2};
+    Attention call{qkv.data(), kWidth, kRows,  kHeads, cache, positions.data(), spans,
+                   offsets,    kRows,  window, 0.7f,   cap,   output.data(),    log_sum_exp.data()};
+    kernels_.attention(call);
+    print("attention", output);
+    kernels_.attention_backward(call, grad.data(), {angles.data(), pairs}, grad_qkv.data());
+    print("attention_backward", grad_qkv);
+  }
+
+  void gates(bool gelu) {
+    Floats gate_up = random(kRows * 2 * kNeurons), table = random(2 * kNeurons), grad = random(kRows * kNeurons);
+    Floats out(grad.size()), grad_gate_up(gate_up.size()), grad_gains(kNeurons);
+    std::vector<int32_t> rows(kRows);
+    std::fill(rows.begin() + 5, rows.end(), 1);
+    Gains gains{table.data(), rows.data()};
+    kernels_.swiglu(gate_up.data(), gains, gelu, kRows, kNeurons, out.data());
+    print("swiglu", out);
+    kernels_.swiglu_backward(grad.data(), gate_up.data(), gains, gelu, kRows, kNeurons, grad_gate_up.data(),
+                             grad_gains.data());
+    print("swiglu_backward", grad_gate_up);
+    print("swiglu_backward", grad_gains);
+  }
+
+  void variance() {
+    Floats g = random(kRows * kNeurons), h = random(kRows * kHidden), squares(kNeurons);
+    Floats mean = random(kNeurons * kHidden), added = random(mean.size());
+    kernels_.update_variance(g.data(), kNeurons, h.data(), kRows, kNeurons, kHidden, 2, mean.data(), squares.data());
+    print("update_variance", squares);
+    kernels_.merge_variance(added.data(), kNeurons, kHidden, 3, 2, mean.data(), squares.data());
+    print("merge_variance", squares);
+    print("merge_variance", mean);
+  }
+
+ private:
+  // From -2 to 2, the same on every platform.
+  Floats random(size_t count) {
+    Floats values(count);
+    for (float& value : values) value = ((state_ = state_ * 1664525u + 1013904223u) >> 8) / 4194304.f - 2;
+    return values;
+  }
+
+  void print(const char* name, const Floats& values) const {
+    printf("%s %s", kernels_.name, name);
+    for (float value : values) printf(" %.8g", value);
+    printf("\n");
+  }
+
+  const Kernels& kernels_;
+  uint32_t state_ = 1;
+};
+
+int main() {
+  for (const Kernels* const* table = supported_kernels(); *table; ++table) {
+    Run run(**table);
+    run.products();
+    run.norms();
+    run.attention(kHeads.dim / 2, kRows, 0);
+    run.attention(3, 9, 2);
+    run.gates(false);
+    run.gates(true);
+    run.variance();
+  }
+}
