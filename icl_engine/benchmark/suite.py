@@ -16,12 +16,9 @@ CHECK_PROMPTS = 3
 
 def weight_bytes(engine: Engine) -> int:
     model = engine.decoder.model
-    weights = [
-        model.embedding,
-        model.head,
-        *(each for layer in model.layers for each in vars(layer).values()),
-    ]
-    return sum({id(weight): getattr(weight, "panels", weight).nbytes for weight in weights}.values())
+    held = [model.embedding, model.head, *(each for layer in model.layers for each in vars(layer).values())]
+    tensors = {id(each): getattr(each, "panels", each) for each in held}
+    return sum(each.nbytes for each in tensors.values() if hasattr(each, "nbytes"))
 
 
 def time_workload(work: Generation, peer: Peer, rounds: int, progress: Progress) -> dict[str, Any]:

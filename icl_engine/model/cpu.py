@@ -14,6 +14,7 @@ from icl_engine.model.pointers import address
 from icl_engine.model.step import Indices, by_block
 
 _native = import_module("icl_engine._native")
+_NO_GAINS = _native.Gains(0, 0)
 
 BLOCK_ROWS = 16
 PACK_ROWS = 64 * _native.PANEL  # packed at a time, so that no whole second copy is made
@@ -200,7 +201,7 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
 
     def _gains(self, gains: Gains | None, rows: int, neurons: int) -> Any:
         if gains is None:
-            return _native.Gains(0, 0)
+            return _NO_GAINS
         table = address(gains.table, gains.table.shape[0], neurons)
         return _native.Gains(table, address(gains.rows, rows, dtype=torch.int32))
 

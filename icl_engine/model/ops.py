@@ -1,7 +1,7 @@
 """What a backend is: the operations that the block is written in."""
 
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,14 +15,12 @@ Plan = TypeVar("Plan")
 BackwardPlan = TypeVar("BackwardPlan")
 
 
-@dataclass(frozen=True)
-class Gains:
+class Gains(NamedTuple):
     table: Tensor  # float32 [masks, neurons]
     rows: Tensor  # int32 [rows], into the table
 
 
-@dataclass(frozen=True)
-class Attended:
+class Attended(NamedTuple):
     output: Tensor  # [rows, heads * head dim]
     log_sum_exp: Tensor | None = None  # [rows, heads], where the backend's backward pass reads it
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from icl_engine.model.block import Batch, Block, Saved, Stream
-from icl_engine.model.config import EMBEDDING, FINAL_NORM, HEAD, Rope
+from icl_engine.model.config import EMBEDDING, FINAL_NORM, HEAD
 from icl_engine.model.ops import BackwardPlan, Ops, Plan, Weight
 from icl_engine.model.step import Step, keep_rows
 from icl_engine.model.weights import Tensors, read_norm
@@ -26,11 +26,15 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
         self.layers = [Block(source, ops, index) for index in range(config.layers)]
         # Rounded to the activations' type, as in transformers.
         self.embedding_scale = torch.tensor(config.embedding_scale, dtype=ops.dtype).item()
-        self.frequencies = {
-            (rope, long): torch.tensor(values, dtype=torch.float32, device=ops.device)
-            for rope in {spec.rope for spec in config.specs}
-            for long, values in ((False, rope.frequencies), (True, rope.long_frequencies or rope.frequencies))
-        }
+        self.ropes = list(dict.fromkeys(spec.rope for spec in config.specs))
+        self.rope_of_layer = [self.ropes.index(spec.rope) for spec in config.specs]
+        self.frequencies = [self._floats(rope.frequencies) for rope in self.ropes]
+        self.long_frequencies = [
+            self._floats(rope.long_frequencies or rope.frequencies) for rope in self.ropes
+        ]
+
+    def _floats(self, values: tuple[float, ...]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.ops.device)
 
     def new_cache(self, capacity: int) -> Tensor:
         config = self.config
@@ -39,11 +43,14 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
 
     def rotations(self, positions: Tensor, long: bool) -> list[Tensor]:
         """Each layer's. Layers with the same RoPE share one."""
-        made: dict[Rope, Tensor] = {}
-        for rope in {spec.rope for spec in self.config.specs}:
-            angles = positions[:, None].float() * self.frequencies[rope, long]
-            made[rope] = torch.cat([angles.cos(), angles.sin()], -1).mul_(rope.scale)
-        return [made[spec.rope] for spec in self.config.specs]
+        made = []
+        for rope, frequencies in zip(
+            self.ropes, self.long_frequencies if long else self.frequencies, strict=True
+        ):
+            angles = positions[:, None].float() * frequencies
+            rotation = torch.cat([angles.cos(), angles.sin()], -1)
+            made.append(rotation if rope.scale == 1 else rotation * rope.scale)
+        return [made[index] for index in self.rope_of_layer]
 
     def prepare(self, step: Step) -> Batch[Plan]:
         ops = self.ops
@@ -63,9 +70,12 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
         stream = Stream(self.ops.embed(batch.tokens, self.embedding), None)
         if self.embedding_scale != 1:
             stream.residual.mul_(self.embedding_scale)
-        for index, rotation in enumerate(self.rotations(batch.positions, batch.long)):
-            gains, last = None if table is None else table[index], index == len(self.layers) - 1
-            stream = self.layers[index].forward(stream, batch, rotation, cache[index], gains, last, tape)
+        rotations = self.rotations(batch.positions, batch.long)
+        tables = [None] * len(self.layers) if table is None else table.unbind()
+        for block, rotation, stored, gains in zip(
+            self.layers, rotations, cache.unbind(), tables, strict=True
+        ):
+            stream = block.forward(stream, batch, rotation, stored, gains, block is self.layers[-1], tape)
         return stream
 
     def forward(self, batch: Batch[Plan], cache: Tensor, table: Tensor | None) -> Tensor:

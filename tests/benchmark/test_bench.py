@@ -95,7 +95,7 @@ def test_bad_flags(flags, named, capsys):
 @pytest.mark.parametrize(
     ("script", "flags", "count"),
     [
-        ("cpu_kernels", [], 11),
+        ("cpu_kernels", [], 12),
         ("scaling", [], 3),
         ("race", ["--loss"], 1),
         ("peers", ["--peers", "transformers"], 1),

@@ -44,7 +44,9 @@ def test_a_limit_that_the_user_chose_stands_with_a_warning(engine, monkeypatch, 
 
 def test_a_search_fits_its_answers_too(engine, monkeypatch):
     limits, trials = [], grid.Trials
-    monkeypatch.setattr(grid, "Trials", lambda *given: limits.append(given[-1]) or trials(*given))
+    monkeypatch.setattr(
+        grid, "Trials", lambda *given: limits.append(given[-1].max_new_tokens) or trials(*given)
+    )
     scores = icl.neuron_scores(engine, [], "random")
     icl.grid_search(engine, [chat("a")], ["x" * 30], scores, [0.1], [2])
     icl.amplify(engine, LONG, method=scores, shots=1, ps=0.1, alphas=2)

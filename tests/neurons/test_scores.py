@@ -173,7 +173,7 @@ def test_smollm2(smol_engine, smol_reference):
         (CHATS[:1], {}, ArgumentError, "at least 2"),
         ([], {}, PromptError, "chats"),
         (None, {}, PromptError, "chats"),
-        (["the film", "was good"], {}, PromptError, "chats"),
+        ([[5, 6], [7, 8]], {}, PromptError, "chats"),
         (CHATS[0], {}, PromptError, "chats"),
         ([CHATS[0], CHATS[0][:1]], {}, PromptError, "prompt 1.*user message"),
         (CHATS, {"method": "attribution"}, ArgumentError, "answers"),
