@@ -187,9 +187,8 @@ def _retrieved(setup: Setup, count: int) -> Generation:
 def _long(setup: Setup, count: int) -> Generation:
     """A third as many prompts. Responses are shorter below 96, so that the default stays quick."""
     texts = [f"Write a long story that begins: {query.text}" for query in setup.queries(-(-count // 3))]
-    return Generation(
-        setup, [[{"role": "user", "content": text}] for text in texts], min(LONG_TOKENS, 2 * count)
-    )
+    chats = [[{"role": "user", "content": text}] for text in texts]
+    return Generation(setup, texts if setup.placement == "plain" else chats, min(LONG_TOKENS, 2 * count))
 
 
 WORKLOADS: dict[str, Callable[[Setup, int], Generation]] = {

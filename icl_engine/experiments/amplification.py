@@ -168,9 +168,7 @@ class Amplification:
         ]
         rows = [self._row(row, answers) for row in AMPLIFY_ROWS]
         said += notes.warned(
-            notes.few_labels_given(
-                self.task, responses, ["few-shot"], "Check the instruction and the label words."
-            ),
+            notes.few_labels_given(self.task, responses, ["few-shot"], notes.CHECK_THE_TASK),
             notes.unfinished_thinking(rows),
         )
         saved = {category: self._labelled_mask(session, each) for category, each in found.items()}

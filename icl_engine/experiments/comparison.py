@@ -182,9 +182,9 @@ class Comparison:
             responses += response_records(task, condition.name, seed, self.test, run, strict=False)
         rows = {condition: self._row(condition, answers) for condition in answers}
         few_shot = [condition.name for condition in answers if condition.shots]
-        advice = (
-            f"The model may not follow demonstrations in the placement {placement}: try another --placement."
-        )
+        advice = notes.CHECK_THE_TASK
+        if session.takes_chats:
+            advice = f"The model may not follow demonstrations in the placement {placement}: try another --placement."
         said += notes.warned(
             notes.few_labels_given(task, responses, few_shot, advice),
             notes.unfinished_thinking(rows.values()),

@@ -7,6 +7,7 @@ from icl_engine.analysis.reading import OOS
 from icl_engine.results.run import Response, Row
 from icl_engine.tasks.task import Example, Task, text_key
 
+CHECK_THE_TASK = "Check the instruction and the label words."
 _MANY_REPEATS = 0.1  # of the test rows
 _LABELS_NAMED = 3
 

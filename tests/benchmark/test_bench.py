@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from families import make_family
 
 import icl_engine as icl
 from icl_engine.benchmark import machine
@@ -41,6 +42,14 @@ def test_the_table_on_a_checkpoint(tiny, capsys):
         main(["bench", "--model", str(tiny), "--workloads", "grid", "--prompts", "2", "--rounds", "1"]) == 0
     )
     assert "The outputs agree." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("family", ["gemma2", "phi3"])
+def test_a_base_model_with_capped_scores_or_fused_weights(tmp_path, family):
+    short = {"original_max_position_embeddings": 2000}  # transformers goes by the longest prompt of a batch
+    (make_family(tmp_path, family, **short) / "chat_template.jinja").unlink()
+    flags = ["--workloads", "shared,scoring,generation", "--prompts", "2", "--rounds", "1"]
+    assert main(["bench", "--model", str(tmp_path), *flags]) == 0
 
 
 def test_a_peer_without_the_mask_is_caught(setup):
