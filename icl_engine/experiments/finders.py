@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from icl_engine.execution.local import EngineSession
-from icl_engine.execution.session import Ask
+from icl_engine.execution.session import Answer, Ask
 from icl_engine.experiments.recording import asked_as
-from icl_engine.experiments.training import Training
+from icl_engine.experiments.training import Form, Training
 from icl_engine.methods import METHODS, Axes
 from icl_engine.neurons.grid import search_grid
 from icl_engine.neurons.mask import Mask, ranks, tie_at_cut, top_gains
@@ -14,6 +14,7 @@ from icl_engine.neurons.scores import Scoring, score
 from icl_engine.neurons.targets import Target, Texts, answer_targets, continuation_target
 from icl_engine.neurons.tuning import tune
 from icl_engine.results.run import CellRecord, GridRecord, TuningRecord
+from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 
@@ -90,19 +91,20 @@ def distilled(session: EngineSession, training: Training) -> Found:
     targets = answer_targets(engine, shown_alone, [x.answers for x in shown], form.end_of_answer)
     end_of_turn = targets[0].tokens[-1:].tolist()  # the template's, which need not be the tokenizer's EOS
     prompts = form.prompts(DemonstrationPlan.choose(task, unlabelled))
-    for index, (prompt, tokens, answer) in enumerate(
-        zip(prompts, engine.tokenise(prompts), taught, strict=True)
-    ):
-        ended = answer.finish_reason == "stop"
-        if isinstance(prompt, str) and ended:
-            said = engine.tokenizer.decode(answer.token_ids)
-            ending = engine.tokenizer.encode_after(
-                prompt + said, str(answer.text).removeprefix(said) + form.end_of_answer
-            )
-        else:
-            ending = end_of_turn if ended else []
+    for index, tokens in enumerate(engine.tokenise(prompts)):
+        prompt, answer = prompts[index], taught[index]
+        ending = []
+        if answer.finish_reason == "stop":
+            ending = _plain_ending(engine, prompt, answer, form) if isinstance(prompt, str) else end_of_turn
         targets.append(continuation_target(engine, tokens, [*answer.token_ids, *ending], index))
     return _tuned_on(session, targets, training.options.seed)
+
+
+def _plain_ending(engine: Engine, prompt: str, answer: Answer, form: Form) -> list[int]:
+    """The end of the answer, after any text that shared a token with the stop."""
+    said = engine.tokenizer.decode(answer.token_ids)
+    rest = str(answer.text).removeprefix(said)
+    return engine.tokenizer.encode_after(prompt + said, rest + form.end_of_answer)
 
 
 def _tuned_on(session: EngineSession, targets: list[Target], seed: int, labels: Sequence[str] = ()) -> Found:

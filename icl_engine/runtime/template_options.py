@@ -13,9 +13,8 @@ from icl_engine.errors import ArgumentError
 TemplateOptions = Mapping[str, Any]
 DATE = "date"  # what the template's strftime_now takes for today
 DEFAULTS: dict[str, Any] = {"enable_thinking": False, DATE: "2024-07-26"}
-_DATE_FIELDS = [f"%{letter}" for letter in "aAbBcCdDeFhHIjmMpRSTuUVwWxXyYzZ"] + [
-    f"%-{letter}" for letter in "dHIjm"
-]
+_DATE_FIELDS = [f"%{field}" for field in (*"aAbBcCdDeFhHIjmMpRSTuUVwWxXyYzZ", "-d", "-H", "-I", "-j", "-m")]
+_HANDED_ON = {"tools", "documents"}  # of apply_chat_template's own arguments
 
 
 def checked_options(given: TemplateOptions | None) -> dict[str, Any]:
@@ -40,11 +39,7 @@ def checked_options(given: TemplateOptions | None) -> dict[str, Any]:
 
 def in_effect(given: TemplateOptions, tokenizer: Any, model: str) -> dict[str, Any]:
     """Of those given and the defaults, the ones that the template reads."""
-    # These are arguments of the call, but for two that it hands on to the template.
-    reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - {
-        "tools",
-        "documents",
-    }
+    reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - _HANDED_ON
     if clashing := sorted(reserved & given.keys()):
         raise ArgumentError(f"{clashing[0]} is the engine's to set, and is no template option")
     read = set(re.findall(r"\w+", str(tokenizer.chat_template or ""))) - {DATE}
