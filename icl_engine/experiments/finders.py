@@ -93,7 +93,7 @@ def distilled(session: EngineSession, training: Training) -> Found:
     prompts = form.prompts(DemonstrationPlan.choose(task, unlabelled))
     for index, tokens in enumerate(engine.tokenise(prompts)):
         prompt, answer = prompts[index], taught[index]
-        ending = []
+        ending: list[int] = []
         if answer.finish_reason == "stop":
             ending = _plain_ending(engine, prompt, answer, form) if isinstance(prompt, str) else end_of_turn
         targets.append(continuation_target(engine, tokens, [*answer.token_ids, *ending], index))
