@@ -12,6 +12,7 @@ from icl_engine.benchmark.machine import matrix_rate, measure
 from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import GridCell
 
+PREFILL = ("_prefill", "_logits_after_prompts")
 OPERATIONS = ("linear", "attention", "swiglu", "add_norm", "rope_store", "embed", "argmax")
 
 
@@ -37,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             setattr(owner, name, timed)
 
-        watch(decoder, "_prefill")
+        for name in PREFILL:
+            watch(decoder, name)
         for name in OPERATIONS:
             watch(engine.ops, name)
         work.ours()
@@ -46,6 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             seconds.clear()
             flops.clear()
             whole = measure(work.ours, engine.device).seconds
+            seconds["_prefill"] = sum(seconds.pop(name) for name in PREFILL)
             shares = {name.strip("_"): spent / whole for name, spent in seconds.items()}
             prefill_rate = flops["_prefill"] / seconds["_prefill"]
             rate = (before + matrix_rate(engine)) / 2

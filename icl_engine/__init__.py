@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from icl_engine.neurons.mask import Mask
     from icl_engine.neurons.scores import neuron_scores
     from icl_engine.runtime.engine import Completion, Engine
+    from icl_engine.runtime.likelihood import Likelihood
     from icl_engine.tasks.loading import load_task
     from icl_engine.tasks.task import Example, Task
 
@@ -26,6 +27,7 @@ __all__ = [
     "Engine",
     "Error",
     "Example",
+    "Likelihood",
     "Mask",
     "Reading",
     "RemoteModel",
@@ -46,6 +48,7 @@ _MODULES = {
     "Completion": "runtime.engine",
     "Engine": "runtime.engine",
     "Example": "tasks.task",
+    "Likelihood": "runtime.likelihood",
     "Mask": "neurons.mask",
     "Reading": "analysis.reading",
     "RemoteModel": "execution.remote",

@@ -44,3 +44,32 @@ def distance(first, second):
 def edit_json(path, *removed, **changes):
     content = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in content.items() if key not in removed}))
+
+
+@torch.no_grad()
+def reference_logprobs(model, prompt, continuation, gains=None):
+    """Of each token of the continuation, and whether each is the likeliest. Its last token is not fed."""
+    with hooked(model, gains):
+        logits = model(
+            torch.tensor([[*prompt, *continuation[:-1]]]), logits_to_keep=len(continuation)
+        ).logits[0]
+    tokens = torch.tensor(continuation)
+    return logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0], bool((logits.argmax(-1) == tokens).all())
+
+
+def likelihood_error(found, model, pairs, gains=None):
+    """The largest distance from transformers, of a token or of a whole continuation."""
+    errors = []
+    for each, pair in zip(found, pairs, strict=True):
+        expected, _ = reference_logprobs(model, *pair, gains)
+        errors += [
+            distance(torch.tensor(each.token_logprobs), expected),
+            abs(each.logprob - expected.sum().item()),
+        ]
+    return max(errors)
+
+
+def branching_pairs():
+    """After some of `branching_prompts`: one token, a choice that starts another, a fork, a long one and a repeat."""
+    choices = [[5], [5, 6], [5, 6, 7], [5, 9, 7], [8], random_tokens(14, 4), [5, 6]]
+    return [(prompt, choice) for prompt in branching_prompts()[1:] for choice in choices]

@@ -17,7 +17,8 @@ from icl_engine.neurons.mask import Layers, check_cell, per_neuron, ranks, tie_a
 from icl_engine.neurons.searches import SEARCHES, loss_bound
 from icl_engine.neurons.targets import Answers, accepted
 from icl_engine.neurons.trials import Trials
-from icl_engine.runtime.engine import Engine, Prompt
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.prompt_tokens import Prompt
 from icl_engine.runtime.runner import Runner
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.stops import Stop, checked_stops

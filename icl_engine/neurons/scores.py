@@ -27,7 +27,8 @@ from icl_engine.neurons.targets import (
 )
 from icl_engine.neurons.variance import abs_sum_shard, variance_scores
 from icl_engine.runtime.decoder import not_finite
-from icl_engine.runtime.engine import Engine, is_chat
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.prompt_tokens import is_chat
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.stops import LINE_BREAK
 from icl_engine.runtime.tree import MaskedPrompt

@@ -12,7 +12,8 @@ from icl_engine.model.step import Indices, indices
 from icl_engine.model.tape import Tape, saved_per_row
 from icl_engine.runtime import memory
 from icl_engine.runtime.decoder import not_finite
-from icl_engine.runtime.engine import Engine, naming_prompt
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.prompt_tokens import naming_prompt
 from icl_engine.runtime.stops import LINE_BREAK
 from icl_engine.runtime.template import Chat
 from icl_engine.runtime.tree import MaskedPrompt, PrefixTree, in_groups

@@ -1,7 +1,7 @@
 """The token loop: prompts run in waves that fit the KV memory, and finished rows leave the batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from icl_engine.model.step import Indices, Step, indices, keep_rows
 from icl_engine.model.transformer import Transformer
 from icl_engine.runtime import memory
 from icl_engine.runtime.gains import gain_table
+from icl_engine.runtime.logprobs import TokenScores, score_tokens
 from icl_engine.runtime.sampling import Decoding, sample
 from icl_engine.runtime.tree import MaskedPrompt, PrefixTree, in_groups
 
@@ -20,11 +21,14 @@ MOST_SEQUENCES = 256  # in a wave: bounds the logits and the table of gains
 
 # Given a prompt's index and its tokens so far, whether to go on.
 Watcher = Callable[[int, list[int]], bool]
+# Is given a prompt's index, and the scores of the tokens that its branches predict.
+Scored = Callable[[int, TokenScores], None]
 
 
 @dataclass(frozen=True)
 class Wave:
     members: list[int]  # indices of the prompts, in the tree's order
+    prompts: list[MaskedPrompt]  # of each member
     tree: PrefixTree
     gain_rows: Indices  # of each member, into `table`
     table: Tensor | None
@@ -37,6 +41,8 @@ class Response(NamedTuple):
 
     @property
     def so_far(self) -> MaskedPrompt:
+        if not self.made:
+            return self.prompt
         return MaskedPrompt(self.prompt.gain_row, np.concatenate([self.prompt.tokens, indices(self.made)]))
 
 
@@ -57,23 +63,25 @@ class Decoder:
             self.release()
             self.cache = self.model.new_cache(slots)
 
+    @property
+    def budget(self) -> int:
+        """The slots of a wave. Free memory is not asked about while a cache holds it."""
+        if self.cache is None:
+            self._budget = memory.cache_slots(self.model.ops)
+        return self._budget
+
     def _waves(
         self, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], extra: int
     ) -> Iterator[Wave]:
-        if self.cache is None:
-            self.budget = memory.cache_slots(self.model.ops)
-        is_long = self.model.config.is_long
-        for members in in_groups(prompts, self.budget, MOST_SEQUENCES, extra, is_long):
+        budget, is_long = self.budget, self.model.config.is_long
+        for members in in_groups(prompts, budget, MOST_SEQUENCES, extra, is_long):
             used, gain_rows = np.unique([prompts[i].gain_row for i in members], return_inverse=True)
-            tree = PrefixTree(
-                [MaskedPrompt(row, prompts[i].tokens) for row, i in zip(gain_rows, members, strict=True)],
-                is_long,
-            )
+            own = [replace(prompts[i], gain_row=row) for row, i in zip(gain_rows, members, strict=True)]
+            tree = PrefixTree(own, is_long)
             slots = tree.rows + extra * len(members)
-            self.reserve(max(slots, min(self.budget, 1 << slots.bit_length())))  # room to spare: it is kept
-            yield Wave(
-                members, tree, indices(gain_rows), gain_table([gains[i] for i in used], self.model.ops.device)
-            )
+            self.reserve(max(slots, min(budget, 1 << slots.bit_length())))  # room to spare: it is kept
+            table = gain_table([gains[i] for i in used], self.model.ops.device)
+            yield Wave(members, own, tree, indices(gain_rows), table)
 
     def _run(self, step: Step, table: Tensor | None) -> Tensor:
         assert self.cache is not None
@@ -84,19 +92,39 @@ class Decoder:
         return self.model.logits(self._run(step, table))
 
     def _prefill(self, wave: Wave) -> Tensor:
-        """The logits after each member's prompt."""
+        """The hidden state of the tree's outputs."""
         tree, ops = wave.tree, self.model.ops
         hidden = torch.cat([self._run(step, wave.table) for step in tree.steps(memory.step_rows(ops))])
         self.rows_computed += tree.rows
         self.outputs_computed += len(hidden)
-        return self.model.logits(
-            hidden[ops.upload(indices(np.searchsorted(tree.step.outputs, tree.last_rows)))]
-        )
+        return hidden
+
+    def _logits_after_prompts(self, wave: Wave, hidden: Tensor) -> Tensor:
+        rows = np.searchsorted(wave.tree.step.outputs, wave.tree.last_rows)
+        return self.model.logits(hidden[self.model.ops.upload(indices(rows))])
+
+    def _score_branches(self, wave: Wave, hidden: Tensor) -> Iterator[tuple[int, TokenScores]]:
+        """For each prompt that has branches, by its index."""
+        if not (sources := wave.tree.sources):
+            return
+        rows = np.searchsorted(wave.tree.step.outputs, np.concatenate(list(sources.values())))
+        tokens = np.concatenate([prompt.branches.predicted for prompt in wave.prompts if prompt.branches])
+        scores, start = score_tokens(self.model, hidden, indices(rows), tokens), 0
+        if not np.isfinite(scores.logprobs).all():
+            raise not_finite()
+        for member, own in sources.items():
+            yield wave.members[member], scores.part(start, start + len(own))
+            start += len(own)
+
+    def score(self, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], scored: Scored) -> None:
+        for wave in self._waves(prompts, gains, 0):
+            for index, scores in self._score_branches(wave, self._prefill(wave)):
+                scored(index, scores)
 
     def next_logits(self, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None]) -> Tensor:
         logits = torch.empty(len(prompts), self.model.config.vocab, dtype=torch.float32)
         for wave in self._waves(prompts, gains, 0):
-            logits[wave.members] = found = self._prefill(wave).cpu()
+            logits[wave.members] = found = self._logits_after_prompts(wave, self._prefill(wave)).cpu()
             if not found.amax(-1).isfinite().all():
                 raise not_finite()
         return logits
@@ -107,8 +135,12 @@ class Decoder:
         gains: Sequence[Tensor | None],
         decoding: Decoding,
         go_on: Watcher,
+        scored: Scored | None = None,
     ) -> list[list[int]]:
-        """Each prompt's new tokens, until `go_on` says no, `max_new_tokens` are made or the context is full."""
+        """Each prompt's new tokens, until `go_on` says no, `max_new_tokens` are made or the context is full.
+
+        Branches are `scored` on the way.
+        """
         made: list[list[int]] = [[] for _ in prompts]
         waiting = list(range(len(prompts))) if decoding.max_new_tokens else []
         while waiting:  # a second time for those that outgrow LongRoPE's short frequencies
@@ -117,17 +149,28 @@ class Decoder:
             room = min(decoding.max_new_tokens - 1, self.model.config.context)
             waiting = []
             for wave in self._waves([each.so_far for each in responses], gains, room):
-                waiting += self._extend(wave, [responses[i] for i in wave.members], room, decoding, go_on)
+                hidden = self._prefill(wave)
+                if scored:
+                    for index, scores in self._score_branches(wave, hidden):
+                        scored(responses[index].prompt_index, scores)
+                members = [responses[i] for i in wave.members]
+                waiting += self._extend(wave, hidden, members, room, decoding, go_on)
         return made
 
     def _extend(
-        self, wave: Wave, responses: Sequence[Response], room: int, decoding: Decoding, go_on: Watcher
+        self,
+        wave: Wave,
+        hidden: Tensor,
+        responses: Sequence[Response],
+        room: int,
+        decoding: Decoding,
+        go_on: Watcher,
     ) -> list[int]:
         """Add to each member's response. Gives the prompts that became long, whose keys must be made anew."""
         config, outgrown = self.model.config, []
         # Each token takes `vocab` numbers of its prompt's stream.
         streams = np.array([decoding.stream(x.prompt.tokens) + len(x.made) * config.vocab for x in responses])
-        alive, logits, count = list(range(len(responses))), self._prefill(wave), 0
+        alive, logits, count = list(range(len(responses))), self._logits_after_prompts(wave, hidden), 0
         while True:
             going = []
             for member, token in zip(

@@ -1,10 +1,9 @@
-"""The engine: prompts and masks in, logits or completions out."""
+"""The engine: prompts and masks in, logits, likelihoods or completions out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -15,20 +14,20 @@ from icl_engine.files import PathLike
 from icl_engine.model.backends import choose_device, choose_dtype, choose_ops
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.shapes import RandomCheckpoint
-from icl_engine.model.step import Indices, indices
+from icl_engine.model.step import Indices
 from icl_engine.model.transformer import Transformer
-from icl_engine.runtime.decoder import Decoder
+from icl_engine.runtime.decoder import Decoder, Scored
 from icl_engine.runtime.forks import Turns
 from icl_engine.runtime.gains import HasGains
+from icl_engine.runtime.likelihood import Continued, Likelihood, Weighing
+from icl_engine.runtime.prompt_tokens import Continuation, Prompt, PromptTokens, as_list, naming_prompt
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.stops import Stop, before_stop, checked_stops
-from icl_engine.runtime.template import Chat
 from icl_engine.runtime.template_options import TemplateOptions, checked_options
 from icl_engine.runtime.tokenizer import Tokenizer
 from icl_engine.runtime.tokenizer_files import has_tokenizer
 from icl_engine.runtime.tree import MaskedPrompt
 
-Prompt = str | Chat | Sequence[int] | Indices
 Masks = HasGains | Sequence[HasGains | None] | None
 
 
@@ -36,9 +35,8 @@ Masks = HasGains | Sequence[HasGains | None] | None
 class Completion:
     text: str
     token_ids: list[int]
-    finish_reason: (
-        str  # "stop" at the end of the turn or a `stop` text; "length" at `max_new_tokens` or a full context
-    )
+    # "stop" at the end of the turn or a `stop` text; "length" at `max_new_tokens` or a full context.
+    finish_reason: str
 
 
 class Engine:
@@ -121,39 +119,18 @@ class Engine:
         own = self._tokenizer.source.eos_token_id if self._tokenizer else None
         return list(dict.fromkeys(([] if own is None else [own]) + self.checkpoint.end_tokens))
 
+    def _prompt_tokens(self) -> PromptTokens:
+        return PromptTokens(self.config, lambda: self.tokenizer)
+
     def tokenise(self, prompts: Sequence[Prompt]) -> list[Indices]:
-        if isinstance(prompts, str | Mapping) or not hasattr(prompts, "__iter__"):
-            raise PromptError("prompts must be a list; put a single prompt in one")
         tokenised = []
-        for index, prompt in enumerate(prompts):
+        for index, prompt in enumerate(as_list(prompts, "prompt")):
             with naming_prompt(index):
                 tokenised.append(self.tokens_of(prompt))
         return tokenised
 
     def tokens_of(self, prompt: Any) -> Indices:
-        prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-        if isinstance(prompt, str):
-            tokens = self.tokenizer.encode_text(prompt)
-        elif isinstance(prompt, list | tuple) and all(
-            type(t) is int or isinstance(t, Integral) for t in prompt
-        ):
-            tokens = list(prompt)
-        elif is_chat(prompt):
-            tokens = self.tokenizer.encode_chat(prompt)
-        else:
-            raise PromptError(
-                "a prompt is a string, a list of token ids, or a list of messages with a role and content"
-            )
-        if not tokens:
-            raise PromptError("it is empty")
-        if len(tokens) > self.config.context:
-            raise PromptError(
-                f"it has {len(tokens)} tokens, and the model's context is {self.config.context}"
-            )
-        if min(tokens) < 0 or max(tokens) >= self.config.vocab:
-            outside = min(tokens) if min(tokens) < 0 else max(tokens)
-            raise PromptError(f"token id {outside} is outside the vocabulary of {self.config.vocab}")
-        return indices(tokens)
+        return self._prompt_tokens().prompt(prompt)
 
     def gains_of(self, mask: HasGains | None) -> Tensor | None:
         if mask is None:
@@ -164,9 +141,8 @@ class Engine:
         return mask.gains
 
     def _masked_prompts(
-        self, prompts: Sequence[Prompt], mask: Masks
+        self, tokenised: Sequence[Indices], mask: Masks
     ) -> tuple[list[MaskedPrompt], list[Tensor | None]]:
-        tokenised = self.tokenise(prompts)
         masks: Sequence[Any] = mask if isinstance(mask, list | tuple) else [mask] * len(tokenised)
         if len(masks) != len(tokenised):
             raise MaskError(f"there are {len(masks)} masks for {len(tokenised)} prompts")
@@ -177,9 +153,28 @@ class Engine:
 
     def next_token_logits(self, prompts: Sequence[Prompt], mask: Masks = None) -> Tensor:
         """float32 [prompts, vocab] on the CPU. `mask` is one for all, or a Mask or None for each prompt."""
-        masked, gains = self._masked_prompts(prompts, mask)
+        masked, gains = self._masked_prompts(self.tokenise(prompts), mask)
         with self.computing() as decoder:
             return decoder.next_logits(masked, gains)
+
+    def loglikelihood(
+        self, prompts: Sequence[Prompt], continuations: Sequence[Continuation], mask: Masks = None
+    ) -> list[Likelihood]:
+        """Of each continuation after its prompt. `mask` is one for all, or a Mask or None for each pair.
+
+        After a string the two are tokenised together. After a chat, the continuation opens the assistant's turn.
+        """
+        prompts, continuations = as_list(prompts, "prompt"), as_list(continuations, "continuation")
+        if len(prompts) != len(continuations):
+            raise PromptError(f"there are {len(continuations)} continuations for {len(prompts)} prompts")
+        tokens, tokenised = self._prompt_tokens(), []
+        for index, (prompt, continuation) in enumerate(zip(prompts, continuations, strict=True)):
+            with naming_prompt(index):
+                tokenised.append(tokens.pair(prompt, continuation))
+        masked, gains = self._masked_prompts([given for given, _ in tokenised], mask)
+        pairs = [Continued(prompt, scored) for prompt, (_, scored) in zip(masked, tokenised, strict=True)]
+        with self.computing() as decoder:
+            return Weighing(decoder, pairs).finish(gains)
 
     def generate(
         self,
@@ -194,10 +189,14 @@ class Engine:
     ) -> list[Completion]:
         """Greedy at temperature 0. The end of the turn, or the first `stop`, is in neither the text nor the ids."""
         decoding = Decoding(max_new_tokens, temperature, top_k, top_p, seed, checked_stops(stop))
-        return self.complete(*self._masked_prompts(prompts, mask), decoding)
+        return self.complete(*self._masked_prompts(self.tokenise(prompts), mask), decoding)
 
     def complete(
-        self, masked: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], decoding: Decoding
+        self,
+        masked: Sequence[MaskedPrompt],
+        gains: Sequence[Tensor | None],
+        decoding: Decoding,
+        scored: Scored | None = None,
     ) -> list[Completion]:
         """`generate`, for prompts and masks that are already checked."""
         ends, stops = set(self.end_tokens), decoding.stop
@@ -211,7 +210,7 @@ class Engine:
             return before_stop(newest, stops) == newest
 
         with self.computing() as decoder:
-            made = decoder.generate(masked, gains, decoding, go_on)
+            made = decoder.generate(masked, gains, decoding, go_on, scored)
         return [self._completion(tokens, stops) for tokens in made]
 
     def _completion(self, tokens: list[int], stops: Sequence[str]) -> Completion:
@@ -239,18 +238,3 @@ def check_mask(mask: HasGains, checkpoint: Checkpoint | RandomCheckpoint) -> Non
         )
     if not mask.gains.isfinite().all():
         raise MaskError("the mask holds a NaN or an infinite gain")
-
-
-def is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and all(
-        isinstance(m, Mapping) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str)
-        for m in prompt
-    )
-
-
-@contextmanager
-def naming_prompt(index: int) -> Iterator[None]:
-    try:
-        yield
-    except PromptError as error:
-        raise PromptError(f"prompt {index}: {error}") from error

@@ -25,6 +25,12 @@ def cache_slots(ops: Ops) -> int:
     return working_bytes(ops) // (config.layers * 2 * config.kv_heads * config.head_dim * ops.dtype.itemsize)
 
 
+def logit_rows(ops: Ops) -> int:
+    """How many rows' logits are held at once, where only a few of each are read."""
+    room = 256 * MIB if ops.device.type == "cuda" else 30 * MIB  # malloc maps anything larger anew each time
+    return max(64, room // (4 * ops.config.vocab))
+
+
 def step_rows(ops: Ops) -> int:
     """Enough rows for full matrix speed, and on a CPU few enough to stay in cache."""
     return 4096 if ops.device.type == "cuda" else 512

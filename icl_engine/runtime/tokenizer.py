@@ -43,6 +43,14 @@ class Tokenizer:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.source, self.model, self.template_options)
 
+    @property
+    def first_token(self) -> int:
+        """What stands before a text that has no context: BOS, or else EOS."""
+        for token in (self.source.bos_token_id, self.source.eos_token_id):
+            if token is not None:
+                return token
+        raise PromptError(f"it is empty, and {self.model} has no BOS or EOS token to stand in for it")
+
     def decode(self, tokens: Sequence[int], kept: Collection[str] = ()) -> str:
         """Without special tokens, but for those that are `kept`, in any case."""
         kept = [text.casefold() for text in kept]
@@ -88,10 +96,25 @@ class Tokenizer:
             after[len(before) :] if after.startswith(before) else self._escape(answer)
         )[0]
 
+    def encode_reply(self, text: str) -> list[int]:
+        """The tokens of the data `text` where it opens the assistant's turn."""
+        opening, tokens, space = self._reply_opening
+        text = text if text[:1].isspace() else space + text
+        whole = self._encode_rendered(opening + self._escape(text))[0]
+        return whole[len(tokens) :] if whole[: len(tokens)] == tokens else self.encode_after("", text)
+
+    @cached_property
+    def _reply_opening(self) -> tuple[str, list[int], str]:
+        """A rendered prompt, its tokens, and the space that some templates put before an answer."""
+        chat = [{"role": "user", "content": "x"}]
+        opening = self.template.render(chat)
+        answered = self.template.render([*chat, {"role": "assistant", "content": "x"}], reply=False)
+        return opening, self._encode_rendered(opening)[0], " " if answered.startswith(opening + " x") else ""
+
     def encode_after(self, before: str, text: str) -> list[int]:
         """The tokens of the data `text` where it goes on from `before`, as near as those of `before` allow."""
         # Where the two merge, another lead stands in. With none, some tokenizers would put a space in front.
-        for lead in (before, "\n", "0"):
+        for lead in filter(None, (before, "\n", "0")):
             start, whole = (self._encode_rendered(self._escape(each))[0] for each in (lead, lead + text))
             if whole[: len(start)] == start:
                 return whole[len(start) :]

@@ -1,11 +1,39 @@
 """The prefix tree: each token that prompts share under one mask is one row."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from icl_engine.model.step import LENGTH, ROW_BEGIN, SLOT, Indices, Step, indices, keep_rows, ranges
+from icl_engine.model.step import LENGTH, POSITION, ROW_BEGIN, SLOT, Indices, Step, indices, keep_rows, ranges
+
+
+@dataclass(frozen=True)
+class Branches:
+    """Continuations of a prompt, as a tree whose root, row 0, stands for the prompt's last token."""
+
+    step: Step
+    predicted: Indices  # the continuations' tokens, end to end
+    sources: Indices  # the row that predicts each
+
+    @staticmethod
+    def fed(continuation: Indices) -> "MaskedPrompt":
+        """The root, and all but the last token, which predicts nothing."""
+        return MaskedPrompt(0, indices(np.concatenate([[0], continuation[:-1]])))
+
+    @classmethod
+    def of(cls, continuations: Sequence[Indices]) -> "Branches":
+        """They are sorted by what is `fed` of them."""
+        tree = PrefixTree([cls.fed(each) for each in continuations])
+        sources = [tree.rows_of(index) for index in range(len(continuations))]
+        return cls(tree.step, np.concatenate(continuations), np.concatenate(sources))
+
+    def spans_after(self, root_row: int, root_position: int) -> Indices:
+        """Those of its rows but the root, where they follow that row of a larger tree."""
+        spans = self.step.spans.copy()
+        spans[0, [SLOT, POSITION, ROW_BEGIN]] += 1
+        spans[0, LENGTH] -= 1
+        return indices(spans[spans[:, LENGTH] > 0] + [root_row, 0, root_position, root_row, root_row])
 
 
 @dataclass(frozen=True)
@@ -14,6 +42,16 @@ class MaskedPrompt:
 
     gain_row: int
     tokens: Indices
+    branches: Branches | None = None
+
+    @property
+    def branch_rows(self) -> int:
+        return len(self.branches.step.tokens) - 1 if self.branches else 0
+
+    @property
+    def longest(self) -> int:
+        """The tokens that are fed along its longest branch."""
+        return len(self.tokens) + (int(self.branches.step.positions.max()) if self.branches else 0)
 
     def order(self) -> tuple[int, bytes]:
         """Sorting by this puts prompts with a common prefix side by side, a prefix before its extensions."""
@@ -23,9 +61,13 @@ class MaskedPrompt:
         # A mask changes keys and values, so nothing is shared across masks.
         if other is None or other.gain_row != self.gain_row:
             return 0
-        length = min(len(self.tokens), len(other.tokens))
-        differing = np.flatnonzero(self.tokens[:length] != other.tokens[:length])
-        return int(differing[0]) if len(differing) else length
+        return common_length(self.tokens, other.tokens)
+
+
+def common_length(first: Indices, second: Indices) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
 
 
 def in_groups(
@@ -39,11 +81,11 @@ def in_groups(
 
     Under LongRoPE a long prompt's keys are not those of a short one, so no run holds both.
     """
-    long = [is_long(len(prompt.tokens)) for prompt in prompts]
+    long = [is_long(prompt.longest) for prompt in prompts]
     group: list[int] = []
     used = 0
     for index in sorted(range(len(prompts)), key=lambda i: (long[i], prompts[i].order())):
-        alone = len(prompts[index].tokens) + extra
+        alone = len(prompts[index].tokens) + prompts[index].branch_rows + extra
         added = alone - prompts[index].shared(prompts[group[-1]] if group else None)
         if group and (used + added > rows or len(group) == count or long[index] != long[group[0]]):
             yield group
@@ -73,6 +115,7 @@ class PrefixTree:
     """Built from sorted prompts. Rows are in depth-first order, and row i has slot i.
 
     The readers of any run of keys are therefore consecutive, whether counted in rows or in prompts.
+    A prompt's branches follow its own rows.
     """
 
     def __init__(
@@ -81,9 +124,11 @@ class PrefixTree:
         shared = indices([prompt.shared(prompts[i - 1] if i else None) for i, prompt in enumerate(prompts)])
         lengths = indices([len(prompt.tokens) for prompt in prompts])
         own = lengths - shared
-        starts = indices([0, *np.cumsum(own)])
+        sizes = own + indices([prompt.branch_rows for prompt in prompts])
+        starts = indices([0, *np.cumsum(sizes)])
         self.rows = int(starts[-1])
-        self.last_rows = starts[1:] - 1  # a repeated prompt adds no row, and ends where its twin does
+        # A repeated prompt adds no row, and ends where its twin does.
+        self.last_rows = np.maximum.accumulate(np.where(own, starts[:-1] + own - 1, 0))
         self.lengths = lengths
 
         runs: list[_Run] = []
@@ -106,16 +151,35 @@ class PrefixTree:
         spans = self.prompt_spans.copy()
         spans[:, ROW_BEGIN:] = np.stack([spans[:, SLOT], starts[spans[:, -1]]], 1)
         self.step = Step(
-            tokens=np.concatenate(
-                [prompt.tokens[depth:] for prompt, depth in zip(prompts, shared, strict=True)]
-            ),
-            positions=ranges(shared, own),
+            tokens=indices(np.zeros(self.rows)),
+            positions=ranges(shared, sizes),
             slots=indices(np.arange(self.rows)),
-            gain_rows=indices(np.repeat([prompt.gain_row for prompt in prompts], own)),
+            gain_rows=indices(np.repeat([prompt.gain_row for prompt in prompts], sizes)),
             spans=spans,
             outputs=np.unique(self.last_rows),
-            long=is_long(int(lengths[0])),
+            long=is_long(prompts[0].longest),
         )
+        self.step.tokens[ranges(starts[:-1], own)] = np.concatenate(
+            [prompt.tokens[depth:] for prompt, depth in zip(prompts, shared, strict=True)]
+        )
+        self.sources: dict[int, Indices] = {}  # by prompt: the row that predicts each token of its branches
+        self._graft(prompts, starts[:-1] + own)
+
+    def _graft(self, prompts: Sequence[MaskedPrompt], first_rows: Indices) -> None:
+        """Fill in the branches' rows. They already read their prompt's spans."""
+        step, spans = self.step, [self.step.spans]
+        for index, (prompt, first) in enumerate(zip(prompts, first_rows.tolist(), strict=True)):
+            if not (branches := prompt.branches):
+                continue
+            rows, root_position = slice(first, first + prompt.branch_rows), len(prompt.tokens) - 1
+            step.tokens[rows] = branches.step.tokens[1:]
+            step.positions[rows] = branches.step.positions[1:] + root_position
+            spans.append(branches.spans_after(first - 1, root_position))
+            self.sources[index] = np.where(
+                branches.sources, branches.sources + first - 1, self.last_rows[index]
+            )
+        outputs = np.unique(np.concatenate([step.outputs, *self.sources.values()]))
+        self.step = replace(step, spans=np.concatenate(spans), outputs=outputs)
 
     def rows_of(self, prompt: int) -> Indices:
         """The row of each token of a prompt."""

@@ -9,9 +9,11 @@ from checkpoints import layers_of, load_reference
 from families import FAMILIES, SHORT_CONTEXT, YARN, make_family
 from gradients import answer_target, assert_close, gain_gradient, template_positions, weight_statistics
 from oracle import (
+    branching_pairs,
     branching_prompts,
     distance,
     edit_json,
+    likelihood_error,
     random_gains,
     random_tokens,
     reference_logits,
@@ -68,6 +70,16 @@ def test_logits_with_a_mask_for_each_row(engines, reference):
     masks = [mask for each in gains for mask in [None if each is None else icl.Mask(each)] * len(PROMPTS)]
     for engine in engines:
         assert distance(engine.next_token_logits(PROMPTS * 3, masks), torch.cat(expected)) < 1e-3
+
+
+def test_likelihoods_with_a_mask_for_each_row(engines, reference):
+    pairs, gains = branching_pairs()[::2], random_gains(engines[0].config)
+    masks = [None] * len(pairs) + [icl.Mask(gains)] * len(pairs)
+    for engine in engines:
+        found = engine.loglikelihood(*zip(*pairs * 2, strict=True), masks)
+        assert likelihood_error(found[: len(pairs)], reference, pairs) < 1e-3
+        assert likelihood_error(found[len(pairs) :], reference, pairs, gains) < 1e-3
+    assert likelihood_error(found[:3], reference, pairs[:3], gains) > 0.05
 
 
 def test_generation_past_a_window_and_past_the_short_context(engines, reference):
