@@ -1,5 +1,6 @@
 """The engine beside its strongest peers. Folding a mask into a peer's weights is not timed."""
 
+import argparse
 import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,16 +8,18 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 from urllib.parse import urlsplit
 
 import torch
 from common import parser_for, save, setup_from
 from torch import Tensor
 
+from icl_engine.arguments import check_choice
 from icl_engine.benchmark.baseline import before_end
 from icl_engine.benchmark.machine import measure
 from icl_engine.benchmark.suite import describe, time_workload
-from icl_engine.benchmark.workloads import NEAR_TIE, WORKLOADS, Generation, GridCell, Peer
+from icl_engine.benchmark.workloads import NEAR_TIE, WORKLOADS, Generation, GridCell, Peer, Setup
 from icl_engine.cli.flags import comma_list
 from icl_engine.execution.progress import Progress
 from icl_engine.model.checkpoint import Checkpoint
@@ -24,6 +27,7 @@ from icl_engine.model.step import Indices
 from icl_engine.neurons.export import export
 from icl_engine.report.speed import print_speed
 
+HARNESS = "harness"
 SLOTS = (8, 32)  # llama.cpp's parallel requests: each is tried, and the faster kept
 
 
@@ -134,27 +138,47 @@ def fewest_tokens(cell: GridCell) -> int:
     )
 
 
+def beside_the_harness(setup: Setup, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    import harness_work
+
+    for name in args.benchmarks or harness_work.WORKLOADS:
+        check_choice("benchmarks", name, harness_work.WORKLOADS)
+        work = harness_work.WORKLOADS[name](setup, args.prompts, Path(args.data_dir))
+        with harness_work.hflm(work) as peer:
+            yield {"workload": name} | time_workload(work, peer, args.rounds, Progress(False))
+
+
+def beside_a_server(setup: Setup, args: argparse.Namespace, peer_name: str) -> Iterator[dict[str, Any]]:
+    for name in args.workloads:
+        work = WORKLOADS[name](setup, args.prompts)
+        if isinstance(work, GridCell):
+            work.max_new_tokens = fewest_tokens(work)
+        elif peer_name == "transformers":
+            continue  # the same as in `icl-engine bench`
+        with PEERS[peer_name](work) as peer:
+            yield {"workload": name} | time_workload(work, peer, args.rounds, Progress(False))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = parser_for(__doc__)
     parser.add_argument(
-        "--peers", type=comma_list(str), default=["transformers", "llama.cpp"], help=", ".join(PEERS)
+        "--peers",
+        type=comma_list(str),
+        default=["transformers", "llama.cpp"],
+        help=", ".join([*PEERS, HARNESS]),
     )
     parser.add_argument("--workloads", type=comma_list(str), default=["grid", "shared", "generation"])
-    args, results = parser.parse_args(argv), []
-    if "scoring" in args.workloads:
-        parser.error("these peers cannot score neurons")
+    parser.add_argument("--benchmarks", type=comma_list(str), help="the harness's workloads (default: all)")
+    args, results = parser.parse_args(argv), list[dict[str, Any]]()
+    if {"scoring", "likelihood"} & set(args.workloads):
+        parser.error("these peers only generate; `--peers harness` times likelihoods")
+    if HARNESS in args.peers and not args.data_dir:
+        parser.error("the harness's workloads need --data-dir, the publishers' files")
     with setup_from(args) as setup:
-        for peer_name in args.peers:
-            for name in args.workloads:
-                work = WORKLOADS[name](setup, args.prompts)
-                if isinstance(work, GridCell):
-                    work.max_new_tokens = fewest_tokens(work)
-                elif peer_name == "transformers":
-                    continue  # the same as in `icl-engine bench`
-                with PEERS[peer_name](work) as peer:
-                    results.append(
-                        {"workload": name} | time_workload(work, peer, args.rounds, Progress(False))
-                    )
+        for name in args.peers:
+            results += (
+                beside_the_harness(setup, args) if name == HARNESS else beside_a_server(setup, args, name)
+            )
         data = describe(setup, results)
     print_speed(data)
     save(args.save, data)

@@ -35,3 +35,7 @@ class StorageError(Error):
 
 class RemoteError(Error):
     """A remote model or worker did not answer."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional package is not installed."""

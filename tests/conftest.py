@@ -1,9 +1,19 @@
+import os
+from pathlib import Path
+
 import pytest
 from checkpoints import SMOL, load_reference, make_checkpoint
 
 import icl_engine as icl
 
 pytest_plugins = ["devices"]
+
+
+@pytest.fixture
+def publishers_files():
+    if not os.environ.get("ICL_ENGINE_DATA"):
+        pytest.skip("ICL_ENGINE_DATA does not name a folder of the publishers' files")
+    return Path(os.environ["ICL_ENGINE_DATA"])
 
 
 @pytest.fixture(scope="session")

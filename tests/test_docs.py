@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A command with one of these needs a server, a cluster, a GPU, a download or minutes. It is only parsed.
 OUT_OF_REACH = re.compile(
-    r"--api-base|--ray|cuda|--data-dir|run (decomposition|amplification)-|^icl-engine bench"
+    r"--api-base|--ray|cuda|--data-dir|run (decomposition|amplification)-|^icl-engine (bench|eval)"
 )
 
 

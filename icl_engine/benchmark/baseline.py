@@ -53,16 +53,33 @@ class Transformers:
         )
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
         for batch in (order[first : first + BATCH] for first in range(0, len(order), BATCH)):
-            rows = [torch.tensor(prompts[index], dtype=torch.long, device=self.device) for index in batch]
-            ids = torch.nn.utils.rnn.pad_sequence(
-                rows, batch_first=True, padding_value=-1, padding_side="left"
-            )
+            ids, mask = self._padded([prompts[index] for index in batch])
             with self._hooked(gains), torch.inference_mode():
-                output = self.model.generate(
-                    ids.clamp_min(0), attention_mask=(ids >= 0).long(), generation_config=settings
-                )
+                output = self.model.generate(ids, attention_mask=mask, generation_config=settings)
             made |= zip(batch, output[:, ids.shape[1] :].tolist(), strict=True)
         return [before_end(made[index], self.ends) for index in range(len(prompts))]
+
+    def loglikelihood(self, pairs: Sequence[tuple[Indices, Indices]]) -> list[float]:
+        """In batches sorted by length. Choices that are fed the same tokens share a row."""
+        fed = [(*prompt.tolist(), *choice[:-1].tolist()) for prompt, choice in pairs]
+        rows, kept = sorted(set(fed), key=len), max(len(choice) for _, choice in pairs)
+        found: dict[int, float] = {}
+        for batch in (rows[first : first + BATCH] for first in range(0, len(rows), BATCH)):
+            ids, mask = self._padded(batch)
+            with torch.inference_mode():
+                positions = (mask.cumsum(1) - 1).clamp_min(0)
+                output = self.model(ids, mask, positions, logits_to_keep=kept, use_cache=False)
+            logprobs = dict(zip(batch, output.logits.float().log_softmax(-1), strict=True))
+            for index, (_, choice) in enumerate(pairs):
+                if fed[index] in logprobs:
+                    found[index] = float(logprobs[fed[index]][range(-len(choice), 0), choice.tolist()].sum())
+        return [found[index] for index in range(len(pairs))]
+
+    def _padded(self, prompts: Sequence[Any]) -> tuple[Tensor, Tensor]:
+        """The ids, padded on the left, and the attention mask."""
+        rows = [torch.tensor(prompt, dtype=torch.long, device=self.device) for prompt in prompts]
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        return ids.clamp_min(0), (ids >= 0).long()
 
     def next_logits(self, tokens: Sequence[int], gains: Tensor | None) -> Tensor:
         with self._hooked(gains), torch.inference_mode():

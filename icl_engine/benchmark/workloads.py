@@ -9,7 +9,7 @@ from torch import Tensor
 from icl_engine.analysis.matching import exact_match
 from icl_engine.benchmark.baseline import Transformers
 from icl_engine.errors import ModelError
-from icl_engine.model.step import Indices
+from icl_engine.model.step import Indices, indices
 from icl_engine.neurons.grid import grid_search
 from icl_engine.neurons.mask import Mask
 from icl_engine.neurons.scores import neuron_scores
@@ -25,10 +25,12 @@ from icl_engine.tasks.task import Example, Task
 
 SHOTS, NEW_TOKENS, LONG_TOKENS = 5, 20, 128
 CELL = (0.1, 1.1)
+MOST_CHOICES = 8  # the peer's time grows with them
 RETRIEVAL_POOL = 1000  # training rows: embedding them is not what is timed
-# By dtype: how close two logits must be for either to win, and how far scores may differ.
+# By dtype: how close two logits must be for either to win, and how far scores and a token's log-probability may differ.
 NEAR_TIE = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5}
 SCORE_ERROR = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.25}
+LOGPROB_ERROR = {"float32": 1e-3, "float16": 0.1, "bfloat16": 0.75}
 
 
 class Peer(Protocol):
@@ -168,6 +170,35 @@ class Scoring(Generation):
         return 2 * (PrefixTree(masked).rows * weights + sum(len(each.tokens) for each in masked) * backward)
 
 
+class Ranking(Generation):
+    """The likelihood of each of a few answers, after each few-shot prompt."""
+
+    def __init__(self, setup: Setup, count: int) -> None:
+        queries = setup.queries(count)
+        super().__init__(setup, setup.prompts(queries, SHOTS), max_new_tokens=0)
+        answers = list(dict.fromkeys(setup.task.labels or (x.answers[0] for x in queries)))[:MOST_CHOICES]
+        choices = [
+            indices(self.engine.tokenizer.encode_after("", answer) + self.engine.end_tokens[:1])
+            for answer in answers
+        ]
+        self.pairs = [(prompt, choice) for prompt in self.prompts for choice in choices]
+
+    def ours(self) -> Any:
+        return [each.logprob for each in self.engine.loglikelihood(*zip(*self.pairs, strict=True))]
+
+    def theirs(self, peer: Peer) -> Any:
+        return self.baseline.loglikelihood(self.pairs)
+
+    def check(self, ours: Any, theirs: Any) -> int:
+        for index, (mine, other, (_, choice)) in enumerate(zip(ours, theirs, self.pairs, strict=True)):
+            if not abs(mine - other) <= LOGPROB_ERROR[self.engine.dtype] * len(choice) ** 0.5:
+                raise disagreement(f"likelihood {index}")
+        return 0
+
+    def tokens(self, ours: Any) -> int:
+        return super().tokens([choice for _, choice in self.pairs])
+
+
 def _shared(setup: Setup, count: int) -> Generation:
     return Generation(setup, setup.prompts(setup.queries(count), SHOTS))
 
@@ -197,4 +228,5 @@ WORKLOADS: dict[str, Callable[[Setup, int], Generation]] = {
     "retrieved": _retrieved,
     "scoring": Scoring,
     "generation": _long,
+    "likelihood": Ranking,
 }

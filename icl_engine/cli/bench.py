@@ -7,7 +7,7 @@ from icl_engine.cli import options
 from icl_engine.cli.flags import comma_list
 from icl_engine.errors import ArgumentError
 
-_WORKLOADS = ["grid", "shared", "retrieved", "scoring", "generation"]
+_WORKLOADS = ["grid", "shared", "retrieved", "scoring", "generation", "likelihood"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

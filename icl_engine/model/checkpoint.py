@@ -115,6 +115,12 @@ class Checkpoint:
         return tokens
 
     @cached_property
+    def repetition_penalty(self) -> float:
+        """That transformers would generate with. The engine applies none."""
+        path = self.base.path / "generation_config.json"
+        return (read_json(path).get("repetition_penalty") if path.is_file() else None) or 1.0
+
+    @cached_property
     def fingerprint(self) -> str:
         """Names all the weights, wherever they lie and however they are sharded. A bfloat16 copy has the same."""
         from xxhash import xxh3_128  # several times as fast as a cryptographic hash

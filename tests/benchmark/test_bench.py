@@ -31,7 +31,7 @@ def test_every_workload_on_a_shape(capsys):
     assert main(["bench", *TINY, "--prompts", "4", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["results"]
     assert [row["workload"] for row in rows] == list(WORKLOADS)
-    assert [row["examples"] for row in rows] == [4, 4, 4, 2, 2]
+    assert [row["examples"] for row in rows] == [4, 4, 4, 2, 2, 4]
     for row in rows:
         assert row["ratio"] == row["peer_seconds"][0] / row["seconds"][0]
         assert row["near_ties"] == 0
@@ -48,7 +48,7 @@ def test_the_table_on_a_checkpoint(tiny, capsys):
 def test_a_base_model_with_capped_scores_or_fused_weights(tmp_path, family):
     short = {"original_max_position_embeddings": 2000}  # transformers goes by the longest prompt of a batch
     (make_family(tmp_path, family, **short) / "chat_template.jinja").unlink()
-    flags = ["--workloads", "shared,scoring,generation", "--prompts", "2", "--rounds", "1"]
+    flags = ["--workloads", "shared,scoring,generation,likelihood", "--prompts", "2", "--rounds", "1"]
     assert main(["bench", "--model", str(tmp_path), *flags]) == 0
 
 
@@ -69,6 +69,30 @@ def test_other_scores_are_caught(setup):
     work = WORKLOADS["scoring"](setup, 8)
     with pytest.raises(icl.Error, match="disagree"):
         work.check(work.ours() * 1.02, work.theirs(setup.baseline))
+
+
+def test_other_likelihoods_are_caught(setup):
+    work = WORKLOADS["likelihood"](setup, 2)
+    with pytest.raises(icl.Error, match="disagree on likelihood 0"):
+        work.check([logprob + 0.01 for logprob in work.ours()], work.theirs(setup.baseline))
+
+
+@pytest.mark.filterwarnings("ignore:.*lose their start")
+def test_beside_the_harness(tiny, publishers_files, tmp_path, monkeypatch):
+    monkeypatch.setattr("harness_work.BATCH_SIZES", (1,))
+    flags = [
+        "--peers",
+        "harness",
+        "--benchmarks",
+        "mmlu,story-cloze,perplexity-2k",
+        "--prompts",
+        "1",
+        "--rounds",
+        "1",
+    ]
+    flags += ["--model", str(tiny), "--data-dir", str(publishers_files), "--save", str(tmp_path / "r.json")]
+    importlib.import_module("peers").main(flags)
+    assert [row["examples"] for row in json.loads((tmp_path / "r.json").read_text())["results"]] == [4, 2, 1]
 
 
 def test_only_products_that_ran_are_counted(setup, monkeypatch):

@@ -1,16 +1,6 @@
-import os
-from pathlib import Path
-
 import pytest
 
 from icl_engine import load_task
-
-
-@pytest.fixture
-def publishers_files():
-    if not os.environ.get("ICL_ENGINE_DATA"):
-        pytest.skip("ICL_ENGINE_DATA does not name a folder of the publishers' files")
-    return Path(os.environ["ICL_ENGINE_DATA"])
 
 
 @pytest.fixture

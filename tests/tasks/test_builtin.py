@@ -18,6 +18,7 @@ SIZES = {  # train, test
     "hate18": (9703, 1000),
     "ag-news": (4000, 1000),
     "trec": (5452, 500),
+    "banking77": (10003, 3080),
     "conll03": (2000, 3453),
     "wnut17": (2000, 1287),
     "rest14": (3041, 800),
@@ -68,6 +69,12 @@ def test_the_publishers_files_give_every_row_and_gold_answers_are_right(name, pu
 )
 def test_labels_are_the_right_way_round(name, counts, publishers_files):
     assert Counter(x.answers[0] for x in load_task(name, publishers_files).test) == counts
+
+
+def test_banking77_keeps_its_intents_as_published(publishers_files):
+    task = load_task("banking77", publishers_files)
+    assert Counter(x.answers[0] for x in task.test) == dict.fromkeys(task.labels, 40)
+    assert len(task.labels) == 77 and {"reverted_card_payment?", "Refund_not_showing_up"} < set(task.labels)
 
 
 def test_ag_news_counts_its_classes_from_one(write, tmp_path):

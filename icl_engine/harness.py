@@ -1,0 +1,296 @@
+"""The engine as a model of lm-evaluation-harness. It tokenises and truncates as the harness's `HFLM` does."""
+
+import json
+import math
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import jinja2
+import torch
+from tqdm.auto import tqdm
+
+from icl_engine.arguments import check_count
+from icl_engine.errors import ArgumentError, MissingExtraError, PromptError, StorageError
+from icl_engine.execution.store import key_of
+from icl_engine.files import PathLike
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.step import Indices, indices
+from icl_engine.neurons.mask import Mask
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.joining import Joiner
+from icl_engine.runtime.likelihood import Continued, Likelihood, Weighing
+from icl_engine.runtime.prompt_tokens import check_pair, naming_prompt
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.runtime.tree import MaskedPrompt
+
+try:
+    import lm_eval.models  # noqa: F401 (the harness lists its own models only while none is registered)
+    from lm_eval import utils
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import CacheHook, TemplateLM
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.utils import normalize_gen_kwargs
+except ImportError as error:
+    raise MissingExtraError(
+        f"lm-evaluation-harness cannot be imported ({error}): install icl-engine with its extra `eval`"
+    ) from error
+
+__all__ = ["EngineLM"]
+
+MODEL_NAME = "icl-engine"
+_MODEL_ARGUMENTS = (
+    "pretrained",
+    "mask",
+    "device",
+    "dtype",
+    "max_length",
+    "add_bos_token",
+    "chat_template_args",
+)
+_NOT_NEEDED = ("batch_size", "max_batch_size", "trust_remote_code")
+_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1.0}
+_PROMPTS_A_CALL = 256  # between updates of the progress bar and of the harness's cache
+_CACHE_OWNER = "icl-engine: whose results these are"
+Tokens = Sequence[int] | Indices
+
+
+@register_model(MODEL_NAME)
+class EngineLM(TemplateLM):
+    """`mask` is a `Mask` or its file. The keyword-only arguments are `HFLM`'s."""
+
+    def __init__(
+        self,
+        hub_id_or_folder: PathLike | Engine,
+        mask: Mask | PathLike | None = None,
+        device: str | torch.device = "auto",
+        dtype: str | torch.dtype = "auto",
+        *,
+        max_length: int | None = None,
+        add_bos_token: bool | None = None,
+        chat_template_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        given = hub_id_or_folder
+        self.engine = given if isinstance(given, Engine) else Engine(Checkpoint(given), device, dtype)
+        self.mask = mask if isinstance(mask, Mask | None) else Mask.load(mask)
+        self._gains, self._device = [self.engine.gains_of(self.mask)], self.engine.device
+        self.tokenizer: Any = self.engine.tokenizer.source
+        self.add_bos_token, self.chat_template_args = add_bos_token, dict(chat_template_args or {})
+        context = self.engine.config.context
+        self.max_length = context if max_length is None else max_length
+        check_count("max_length", self.max_length)
+        if self.max_length > context:
+            raise ArgumentError(f"max_length is {max_length}, and the model's context is {context}")
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: Mapping[str, Any], additional_config: Mapping[str, Any] | None = None
+    ) -> Self:
+        merged = {**(additional_config or {}), **arg_dict}
+        given = {
+            name: value for name, value in merged.items() if value is not None and name not in _NOT_NEEDED
+        }
+        if unknown := [name for name in given if name not in _MODEL_ARGUMENTS]:
+            raise ArgumentError(
+                f"the engine has no model argument {unknown[0]}; it takes {', '.join(_MODEL_ARGUMENTS)}"
+            )
+        if "pretrained" not in given:
+            raise ArgumentError("the model arguments need pretrained, a Hub id or a folder")
+        return cls(str(given.pop("pretrained")), **given)
+
+    @classmethod
+    def create_from_arg_string(
+        cls, arg_string: str, additional_config: Mapping[str, Any] | None = None
+    ) -> Self:
+        return cls.create_from_arg_obj(utils.simple_parse_args_string(arg_string), additional_config)
+
+    def get_model_info(self) -> dict[str, Any]:
+        """For the harness's results file."""
+        return {
+            "model_dtype": self.engine.dtype,
+            "model_backend": self.engine.backend,
+            "model_fingerprint": self.engine.checkpoint.fingerprint,
+            "mask_digest": key_of(self.mask.gains) if self.mask else None,
+        }
+
+    def set_cache_hook(self, cache_hook: CacheHook) -> None:
+        """The harness keys its cache by the request alone, so one mask's results would serve another."""
+        if (cache := cache_hook.dbdict) is not None:
+            owner = key_of(self.get_model_info(), self.max_length, self.add_bos_token)
+            if len(cache) and cache.get(_CACHE_OWNER) != owner:
+                raise StorageError(
+                    "the cache holds the results of another model, mask or setting: give --use_cache another path"
+                )
+            cache[_CACHE_OWNER] = owner
+        super().set_cache_hook(cache_hook)
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.engine.tokenizer.first_token
+
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness caches rendered prompts under it."""
+        return f"{MODEL_NAME}-{key_of(self.tokenizer.chat_template, self.engine.name, self.chat_template_args)[:16]}"
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        def rendered(chat: list[dict[str, str]]) -> str:
+            return self.tokenizer.apply_chat_template(
+                chat,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+                **self.chat_template_args,
+            )
+
+        if not self.tokenizer.chat_template:
+            raise PromptError(f"{self.engine.name} has no chat template: leave out --apply_chat_template")
+        try:
+            return rendered(chat_history)
+        except jinja2.TemplateError:
+            warnings.warn("the chat template refuses a system message, so it is left out", stacklevel=1)
+            return rendered([message for message in chat_history if message["role"] != "system"])
+
+    @cached_property
+    def _prefix_text(self) -> str:
+        return self.tokenizer.decode(self.prefix_token_id)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:  # a chat template has written BOS already
+            add_special_tokens = self.add_bos_token is not False and not string.startswith(self._prefix_text)
+        tokens = self.tokenizer.encode(string, add_special_tokens=add_special_tokens, verbose=False)
+        bos = self.tokenizer.bos_token_id if add_special_tokens and self.add_bos_token else None
+        return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        self._joiner = Joiner(self.tok_encode)
+        try:
+            return super().loglikelihood(requests, disable_tqdm)
+        finally:
+            del self._joiner
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[Indices, Indices]:
+        """The context keeps the tokens that it has alone, and the spaces at its end go to the continuation."""
+        stripped = context.rstrip()
+        tokens, kept, rest = self._joiner.join(stripped, context[len(stripped) :] + continuation)
+        return tokens, rest[len(tokens) - kept :]
+
+    def _loglikelihood_tokens(
+        self, requests: Sequence[tuple[Any, Tokens, Tokens]], disable_tqdm: bool = False, **_: Any
+    ) -> list[tuple[float, bool]]:
+        def keep(index: int, found: Likelihood) -> None:
+            self.cache_hook.add_partial("loglikelihood", requests[index][0], (found.logprob, found.greedy))
+
+        found = self._weigh([request[1:] for request in requests], disable_tqdm, keep)
+        return [(each.logprob, each.greedy) for each in found]
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        windows = [
+            list(
+                utils.get_rolling_token_windows(
+                    self.tok_encode(each.args[0]), self.prefix_token_id, self.max_length, 1
+                )
+            )
+            for each in requests
+        ]
+        found = iter(
+            self._weigh([utils.make_disjoint_window(x) for own in windows for x in own], disable_tqdm)
+        )
+        return [math.fsum(next(found).logprob for _ in own) for own in windows]
+
+    def _weigh(
+        self,
+        pairs: Sequence[tuple[Tokens, Tokens]],
+        disable_tqdm: bool,
+        keep: Callable[[int, Likelihood], None] = lambda *_: None,
+    ) -> list[Likelihood]:
+        for index, (_, continuation) in enumerate(pairs):
+            with naming_prompt(index):
+                check_pair(1, len(continuation), self.max_length)
+        prompts = self._fitted([(given, self.max_length + 1 - len(scored)) for given, scored in pairs])
+        continued = [
+            Continued(prompt, indices(scored)) for prompt, (_, scored) in zip(prompts, pairs, strict=True)
+        ]
+        with (
+            self.engine.computing() as decoder,
+            tqdm(total=len(pairs), disable=disable_tqdm, desc="Likelihoods") as bar,
+        ):
+
+            def found(index: int, likelihood: Likelihood) -> None:
+                keep(index, likelihood)
+                bar.update()
+
+            return Weighing(decoder, continued, found).finish(self._gains)
+
+    def _fitted(self, contexts: Sequence[tuple[Tokens, int]]) -> list[MaskedPrompt]:
+        """Each context comes with the room that it has, and loses its beginning if it is longer."""
+        if cut := sum(len(tokens) > room for tokens, room in contexts):
+            warnings.warn(
+                f"{cut:,} of {len(contexts):,} requests do not fit {self.max_length:,} tokens, and lose their start",
+                stacklevel=1,
+            )
+        first = [self.prefix_token_id]
+        return [
+            MaskedPrompt(0, indices(tokens[-room:] if len(tokens) else first)) for tokens, room in contexts
+        ]
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        self._warn_of_penalty()
+        decodings, repeats = [], Counter[str]()
+        for request in requests:  # a request that is repeated is to be sampled anew
+            decodings.append(
+                self._decoding(request.args[1], repeats[key := json.dumps(request.args, default=str)])
+            )
+            repeats[key] += 1
+        rooms = [self.max_length - decoding.max_new_tokens for decoding in decodings]
+        prompts = self._fitted(
+            [(self.tok_encode(x.args[0]), room) for x, room in zip(requests, rooms, strict=True)]
+        )
+        groups: dict[Decoding, list[int]] = defaultdict(list)
+        for index in sorted(range(len(requests)), key=lambda index: prompts[index].order()):
+            groups[decodings[index]].append(index)
+        texts = [""] * len(requests)
+        with tqdm(total=len(requests), disable=disable_tqdm, desc="Generating") as bar:
+            for decoding, members in groups.items():
+                for start in range(0, len(members), _PROMPTS_A_CALL):
+                    some = members[start : start + _PROMPTS_A_CALL]
+                    made = self.engine.complete([prompts[index] for index in some], self._gains, decoding)
+                    for index, completion in zip(some, made, strict=True):
+                        texts[index] = completion.text
+                        self.cache_hook.add_partial("generate_until", requests[index].args, completion.text)
+                    bar.update(len(some))
+        return texts
+
+    def _decoding(self, given: dict[str, Any], repeat: int) -> Decoding:
+        settings = dict(normalize_gen_kwargs(given))
+        limit, stops = settings.pop("max_gen_toks"), tuple(filter(None, settings.pop("until")))
+        temperature, top_k, top_p = (settings.pop(name, None) for name in ("temperature", "top_k", "top_p"))
+        samples = settings.pop("do_sample") and temperature
+        if unknown := [name for name, value in settings.items() if value != _NEUTRAL.get(name)]:
+            raise ArgumentError(f"the engine cannot generate with {unknown[0]}={settings[unknown[0]]!r}")
+        if limit >= self.max_length:
+            raise ArgumentError(
+                f"max_gen_toks is {limit}, which leaves a prompt none of the {self.max_length} tokens"
+            )
+        if not samples:
+            return Decoding(limit, stop=stops)
+        seed = (torch.initial_seed() << 32) + repeat  # the harness's --seed sets torch's
+        return Decoding(limit, float(temperature), top_k or 0, top_p or 1.0, seed, stops)
+
+    def _warn_of_penalty(self) -> None:
+        checkpoint = self.engine.checkpoint
+        if isinstance(checkpoint, Checkpoint) and checkpoint.repetition_penalty != 1:
+            warnings.warn(
+                f"{self.engine.name} has a repetition penalty in its generation config. The engine applies none, "
+                "so its text is that of the harness's hf model with --gen_kwargs repetition_penalty=1.0",
+                stacklevel=1,
+            )
