@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from icl_engine.tasks.loading import load_task
     from icl_engine.tasks.task import Example, Task
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Cell",
     "Completion",

@@ -29,7 +29,10 @@ class Scripted(icl.RemoteModel):
 
 
 def script_engines(monkeypatch, script):
-    """Every engine's session answers with `script(ask)`, cut at the ask's limit. Gives the asks by stage."""
+    """Every engine's session answers with `script(ask)`, cut at the ask's limit, which is its likeliest label too.
+
+    Gives the asks by stage.
+    """
     asked = {}
 
     def answer(session, asks, stage):
@@ -37,9 +40,9 @@ def script_engines(monkeypatch, script):
         for ask in asks:
             asked.setdefault(stage, []).append(ask)
             tokens, limit = tokenizer.encode_text(script(ask)), ask.decoding.max_new_tokens
-            answers.append(
-                Answer(tokenizer.decode(tokens[:limit]), "length" if len(tokens) >= limit else "stop", 1, 1)
-            )
+            ending = "length" if len(tokens) >= limit else "stop"
+            logprobs = [0.0 if label == script(ask) else -1.0 for label in ask.labels]
+            answers.append(Answer(tokenizer.decode(tokens[:limit]), ending, 1, 1, label_logprobs=logprobs))
         return answers
 
     monkeypatch.setattr(EngineSession, "answer", answer)

@@ -42,7 +42,13 @@ def can_still_match(beginning: str, answers: Iterable[str]) -> bool:
     return any(normalise(answer).startswith(_without_ending(text) or text) for answer in answers)
 
 
-def majority_rate(answers: Sequence[Sequence[str]]) -> float:
-    """The accuracy of always giving the commonest answer. Each example has a list of accepted ones."""
+def commonest_answer(answers: Sequence[Sequence[str]]) -> str:
+    """Each example has a list of accepted ones."""
     ((commonest, _),) = Counter(accepted[0] for accepted in answers).most_common(1)
+    return commonest
+
+
+def majority_rate(answers: Sequence[Sequence[str]]) -> float:
+    """The accuracy of always giving the commonest answer."""
+    commonest = commonest_answer(answers)
     return sum(exact_match(commonest, accepted) for accepted in answers) / len(answers)

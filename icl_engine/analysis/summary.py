@@ -81,6 +81,11 @@ class Summary(Record):
         assert self.gain is not None and self.gain_interval
         return Gain(gain=self.gain, gain_interval=self.gain_interval)
 
+    def without_forms(self) -> Self:
+        """For answers that no model gave, whose form says nothing."""
+        forms = (*FACTORS, "factor_intervals", "isif", "new_isif", "transitions", "flow")
+        return self.model_copy(update=dict.fromkeys(forms))
+
 
 class Judgement(NamedTuple):
     score: float | None  # from 0 to 1
@@ -112,7 +117,7 @@ def summarise(
     baseline: Runs | None = None,
     strict: bool = False,
 ) -> Summary:
-    """`runs` holds one list of responses for each seed, and `baseline` one list or as many.
+    """`runs` and `baseline` hold a list of responses for each seed. A single list serves every seed of the other.
 
     An example that lacks a response under any seed is left out.
     """
@@ -121,8 +126,12 @@ def summarise(
     before = _verdicts(task, examples, baseline, strict) if baseline is not None else {}
     paired = [index for index in after if index in before]
 
-    def gather(verdicts: dict[int, list[Verdict]], indices: Sequence[int]) -> _Judged:
-        rows = [verdicts[index] * (len(runs) // len(verdicts[index])) for index in indices]
+    most_seeds = max(len(runs), len(baseline or ()))
+
+    def gather(
+        verdicts: dict[int, list[Verdict]], indices: Sequence[int], seeds: int = most_seeds
+    ) -> _Judged:
+        rows = [verdicts[index] * (seeds // len(verdicts[index])) for index in indices]
         return _Judged(
             np.array([[each.counts for each in row] for row in rows], float),
             np.array([[each.category for each in row] for row in rows], object),
@@ -133,7 +142,7 @@ def summarise(
     if baseline is not None:
         summary["n_paired"] = len(paired)
     if after:
-        summary.update(_level(task, gather(after, list(after))))
+        summary.update(_level(task, gather(after, list(after), len(runs))))
     if after and task.kind == "open":
         found = [
             contains_answer(without_thinking(run[i] or ""), examples[i].answers)
@@ -161,7 +170,7 @@ def summarise(
 def _check_shapes(size: int, runs: Runs, baseline: Runs | None) -> None:
     if not runs:
         raise ArgumentError("there is no run to summarise")
-    if baseline is not None and len(baseline) not in (1, len(runs)):
+    if baseline is not None and (not baseline or (len(runs) > 1 and len(baseline) not in (1, len(runs)))):
         raise ArgumentError(f"the baseline needs 1 or {len(runs)} lists of responses, not {len(baseline)}")
     if any(isinstance(run, str) or len(run) != size for run in (*runs, *(baseline or ()))):
         raise ArgumentError(f"each run must be a list with a response for each of the {size} examples")

@@ -14,7 +14,7 @@ from icl_engine.options import Option, options_of
 if TYPE_CHECKING:
     from icl_engine.experiments.study_file import StudyFile
 
-_FLAGS = ("test", "train", "seed", "seeds", "shots", "methods", "ps", "alphas", "encoder")
+_FLAGS = ("test", "train", "seed", "seeds", "shots", "methods", "ps", "alphas", "encoder", "reading")
 
 
 def _overrides() -> dict[str, Option]:

@@ -3,15 +3,23 @@
 import json
 import sqlite3
 from collections.abc import Iterator
-from itertools import groupby, islice
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from icl_engine.execution.labels import LabelTokens
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.tree import MaskedPrompt, in_groups
 
 BATCH_PROMPTS, REQUEST_PROMPTS = 256, 2048
+
+
+class Wanted(NamedTuple):
+    """What is asked of a prompt."""
+
+    decoding: Decoding
+    labels: LabelTokens = LabelTokens()
 
 
 class Backlog:
@@ -19,8 +27,8 @@ class Backlog:
 
     def __init__(self) -> None:
         self.database = sqlite3.connect("")  # a temporary file, which goes however the process ends
-        self.database.execute("CREATE TABLE waiting (key TEXT UNIQUE, decoding, gain_row, prompt)")
-        self.decodings: dict[Decoding, int] = {}
+        self.database.execute("CREATE TABLE waiting (key TEXT UNIQUE, wanted, gain_row, prompt)")
+        self.numbers: dict[Wanted, int] = {}
 
     def close(self) -> None:
         self.database.close()
@@ -28,21 +36,22 @@ class Backlog:
     def __len__(self) -> int:
         return self.database.execute("SELECT count(*) FROM waiting").fetchone()[0]
 
-    def add(self, key: str, decoding: Decoding, prompt: Any) -> None:
-        number = self.decodings.setdefault(decoding, len(self.decodings))
+    def add(self, key: str, wanted: Wanted, prompt: Any) -> None:
+        number = self.numbers.setdefault(wanted, len(self.numbers))
         row, content = prompt.order() if isinstance(prompt, MaskedPrompt) else (0, json.dumps(prompt))
         self.database.execute(
             "INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?)", (key, number, row, content)
         )
 
-    def _by_decoding(self, order: str) -> Iterator[tuple[Decoding, Iterator[Any]]]:
-        rows = self.database.execute(f"SELECT * FROM waiting ORDER BY decoding, {order}")
-        for number, members in groupby(rows, lambda row: row[1]):
-            yield list(self.decodings)[number], members
+    def _grouped(self, order: str) -> Iterator[tuple[Wanted, Iterator[Any]]]:
+        query = f"SELECT * FROM waiting WHERE wanted = ? ORDER BY {order}"
+        for wanted in sorted(self.numbers, key=lambda wanted: wanted.decoding.max_new_tokens > 0):
+            yield wanted, self.database.execute(query, [self.numbers[wanted]])
 
-    def batches(self, most_rows: int) -> Iterator[tuple[Decoding, list[str], list[MaskedPrompt]]]:
+    def batches(self, most_rows: int) -> Iterator[tuple[Wanted, list[str], list[MaskedPrompt]]]:
         """Cut from sorted prompts. If they are stored in order, a resumed run forms the same ones."""
-        for decoding, rows in self._by_decoding("gain_row, prompt"):
+        for wanted, rows in self._grouped("gain_row, prompt"):
+            extra = wanted.decoding.max_new_tokens + wanted.labels.rows
             keys: list[str] = []
             prompts: list[MaskedPrompt] = []
             while True:
@@ -51,11 +60,12 @@ class Backlog:
                     prompts.append(MaskedPrompt(gain_row, np.frombuffer(tokens, np.int32).copy()))
                 if not keys:
                     break
-                size = len(next(in_groups(prompts, most_rows, BATCH_PROMPTS, decoding.max_new_tokens)))
-                yield decoding, keys[:size], prompts[:size]
+                size = len(next(in_groups(prompts, most_rows, BATCH_PROMPTS, extra)))
+                yield wanted, keys[:size], prompts[:size]
                 del keys[:size], prompts[:size]
 
     def requests(self) -> Iterator[tuple[Decoding, list[str], list[Any]]]:
-        for decoding, rows in self._by_decoding("rowid"):
+        """Echoes first, so that a server that has none says so before any response is paid for."""
+        for wanted, rows in self._grouped("rowid"):
             while some := list(islice(rows, REQUEST_PROMPTS)):
-                yield decoding, [row[0] for row in some], [json.loads(row[3]) for row in some]
+                yield wanted.decoding, [row[0] for row in some], [json.loads(row[3]) for row in some]

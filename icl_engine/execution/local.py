@@ -4,39 +4,52 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cache, cached_property, partial
+from itertools import islice
 from typing import Any
 
 from torch import Tensor
 
 from icl_engine.errors import PromptError
-from icl_engine.execution.backlog import Backlog
+from icl_engine.execution.backlog import Backlog, Wanted
 from icl_engine.execution.code import build_digest, code_version
+from icl_engine.execution.labels import LabelTokens
 from icl_engine.execution.progress import Progress
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
 from icl_engine.execution.workers import Workers
 from icl_engine.model.backends import rounds_inputs
-from icl_engine.model.step import Indices
+from icl_engine.model.step import Indices, indices
 from icl_engine.neurons.mask import Mask
 from icl_engine.neurons.responses import response_text
 from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.likelihood import Continued, Weighing
+from icl_engine.runtime.prompt_tokens import check_pair
 from icl_engine.runtime.runner import Job, Runner
-from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.tree import MaskedPrompt
 
 SAVE_SECONDS = 5  # between saves of a running sum, and at least ten times what a save takes
 
 
 def complete(
-    engine: Engine, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], decoding: Decoding
+    engine: Engine, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], wanted: Wanted
 ) -> list[Any]:
-    """The fields of each `Answer`."""
+    """The fields of each `Answer`. A prompt is computed once, for its response and its labels."""
+    decoding, responses = wanted.decoding, [indices(tokens) for tokens in wanted.labels.responses]
+    with engine.computing() as decoder:
+        weighing = Weighing(
+            decoder, [Continued(prompt, tokens) for prompt in prompts for tokens in responses]
+        )
+        completions = engine.complete(weighing.carried_by(prompts), gains, decoding, weighing.take)
+        logprobs = (each.logprob for each in weighing.finish(gains))
     answers = []
-    for prompt, made in zip(prompts, engine.complete(prompts, gains, decoding), strict=True):
+    for prompt, made in zip(prompts, completions, strict=True):
         # A stop may begin within a token, so the ids alone do not give the text.
         text = made.text if decoding.stop else response_text(engine, prompt.tokens, made.token_ids)
-        answers.append([text, made.finish_reason, len(prompt.tokens), len(made.token_ids), made.token_ids])
+        totals = wanted.labels.totals(list(islice(logprobs, len(responses))))
+        answers.append(
+            [text, made.finish_reason, len(prompt.tokens), len(made.token_ids), made.token_ids, totals]
+        )
     return answers
 
 
@@ -53,6 +66,7 @@ class EngineSession(Runner):
         computing = workers or engine
         self.backend, self.dtype = computing.backend, computing.dtype
         self.on_gpu = self.on_gpu or self.backend == "cuda"
+        self._label_tokens = cache(partial(LabelTokens.of, engine))
 
     @property
     def takes_chats(self) -> bool:
@@ -109,11 +123,19 @@ class EngineSession(Runner):
         self.store.drop_partial(key)
         return self.store.get(key)
 
+    def _labels(self, ask: Ask) -> LabelTokens:
+        cue = ask.prompt.rpartition("\n")[2] if isinstance(ask.prompt, str) else None
+        return self._label_tokens(ask.labels, cue)
+
     def _tokens(self, ask: Ask) -> Indices:
         engine = self.engine
         try:
             prompt = engine.tokenizer.encode_data(ask.prompt) if isinstance(ask.prompt, str) else ask.prompt
-            return engine.tokens_of(prompt)
+            tokens = engine.tokens_of(prompt)
+            check_pair(
+                len(tokens), max(map(len, self._labels(ask).responses), default=1), engine.config.context
+            )
+            return tokens
         except PromptError as error:
             raise PromptError(f"{ask.name}: {error}") from error
 
@@ -122,6 +144,9 @@ class EngineSession(Runner):
 
     def prompt_length(self, ask: Ask) -> int:
         return len(self._tokens(ask))
+
+    def requests_for(self, ask: Ask) -> int:
+        return 1
 
     def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
         """All asks go to the engine together: prefixes are shared, and a repeated ask runs once."""
@@ -135,25 +160,27 @@ class EngineSession(Runner):
                     rows[ask.mask] = len(gains)
                     gains.append(self.engine.gains_of(ask.mask))
                     mask_keys.append(key_of(gains[-1]))
-                row, tokens, decoding = rows[ask.mask], self._tokens(ask), effective(ask.decoding)
-                keys.append(self._key(tokens, mask_keys[row], decoding))
+                row, tokens = rows[ask.mask], self._tokens(ask)
+                wanted = Wanted(effective(ask.decoding), self._labels(ask))
+                keys.append(self._key(tokens, mask_keys[row], wanted))
                 if keys[-1] not in self.store:
-                    backlog.add(keys[-1], decoding, MaskedPrompt(row, tokens))
+                    backlog.add(keys[-1], wanted, MaskedPrompt(row, tokens))
             self._complete(backlog, gains, stage)
         return [Answer(*self.store.get(key)) for key in keys]
 
     def _complete(self, backlog: Backlog, gains: Sequence[Tensor | None], stage: str) -> None:
         most_rows, sent = 131072 if self.on_gpu else 12288, deque[tuple[list[str], int]]()
 
-        def work(batch: list[MaskedPrompt]) -> int:
-            return sum(len(b.tokens) + 4 - b.shared(a) for a, b in zip([None, *batch], batch, strict=False))
+        def work(wanted: Wanted, batch: list[MaskedPrompt]) -> int:
+            own = sum(len(b.tokens) - b.shared(a) for a, b in zip([None, *batch], batch, strict=False))
+            return own + len(batch) * (4 + wanted.labels.rows)
 
         def jobs() -> Iterator[Job]:
-            for decoding, keys, batch in backlog.batches(most_rows):
-                sent.append((keys, work(batch)))
-                yield Job(complete, (batch, gains, decoding))
+            for wanted, keys, batch in backlog.batches(most_rows):
+                sent.append((keys, work(wanted, batch)))
+                yield Job(complete, (batch, gains, wanted))
 
-        self.stage(stage, sum(work(batch) for _, _, batch in backlog.batches(most_rows)))
+        self.stage(stage, sum(work(wanted, batch) for wanted, _, batch in backlog.batches(most_rows)))
         for results in self._execute(jobs()):
             keys, done = sent.popleft()
             self.store.update(dict(zip(keys, results, strict=True)))

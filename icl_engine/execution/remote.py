@@ -17,6 +17,7 @@ from icl_engine.execution.replies import Reply, read_reply
 from icl_engine.options import Option, check_options
 
 if TYPE_CHECKING:
+    from icl_engine.execution.echoes import Echo
     from icl_engine.runtime.sampling import Decoding
 
 APIS = ("chat", "completions")
@@ -24,6 +25,7 @@ OPENAI_URL = "https://api.openai.com/v1"
 NEWER_LIMIT = "max_completion_tokens"
 _OWN_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens", NEWER_LIMIT)
 NO_REMOTE_TEMPLATE = "template options are for a local model; a server takes its own through extra_body"
+_REFUSALS = (400, 422, 500, 501)  # the statuses that servers give a field which they do not support
 _FLAGS = "remote model, named by --model"
 
 
@@ -140,6 +142,32 @@ class RemoteModel:
                 lambda index: self._ask(client, inputs[index], decoding, index), len(inputs), self.concurrency
             )
 
+    def echoes(self, texts: Sequence[str]) -> Iterator[tuple[int, "Echo"]]:
+        """Each text's index and echo, as they arrive. The first goes alone, in case the server has none."""
+        from icl_engine.execution.echoes import ECHO_FIELDS, NEEDS_AN_ECHO, read_echo
+
+        def echo(index: int) -> "Echo":
+            fields = {
+                field: value for field, value in (self._extra | ECHO_FIELDS).items() if value is not None
+            }
+            try:
+                return read_echo(
+                    client.completions.create(model=self.name, prompt=texts[index], extra_body=fields),
+                    texts[index],
+                )
+            except Exception as error:  # the client's own, or a body that is not the API's
+                message = self._cause(error)
+                if isinstance(error, ValueError) or getattr(error, "status_code", None) in _REFUSALS:
+                    message += f"; {NEEDS_AN_ECHO}"
+            raise UnansweredError(f"{self.name} at {self.api_base}", index, message)
+
+        with self._client() as client:
+            yield 0, echo(0)
+            for index, found in as_they_arrive(
+                lambda index: echo(index + 1), len(texts) - 1, self.concurrency
+            ):
+                yield index + 1, found
+
     def _input(self, index: int, prompt: Any) -> dict[str, Any]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
         if not isinstance(prompt, str | list | tuple) or not prompt:
@@ -209,15 +237,18 @@ class RemoteModel:
                 is_greedy = fields.get("temperature") == 0 and "temperature" not in self._extra
                 if is_greedy and "temperature" in str(error).lower():
                     return self._ask(client, given, decoding, index, may_sample=True)
-            cause = f"{error} ({error.__cause__})" if str(error.__cause__ or "") else str(error)
-            cause = " ".join(self._without_secrets(cause).split())
-            message = f"{type(error).__name__}: {cause[:1000]}{_hint(error, self.api_key_env)}"
+            message = self._cause(error)
         else:
             if may_sample:  # only now is it known that the temperature was the cause
                 self.refuses_greedy = True
             return reply
         # Raised out here, so that it has no link to the first error, which may quote a secret.
         raise UnansweredError(f"{self.name} at {self.api_base}", index, message)
+
+    def _cause(self, error: Exception) -> str:
+        cause = f"{error} ({error.__cause__})" if str(error.__cause__ or "") else str(error)
+        cause = " ".join(self._without_secrets(cause).split())
+        return f"{type(error).__name__}: {cause[:1000]}{_hint(error, self.api_key_env)}"
 
     def _without_secrets(self, text: str) -> str:
         url = self._url

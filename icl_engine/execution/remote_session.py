@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import astuple, replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
-from icl_engine.errors import RemoteError
-from icl_engine.execution.backlog import Backlog
+from icl_engine.errors import ArgumentError, RemoteError
+from icl_engine.execution.backlog import Backlog, Wanted
+from icl_engine.execution.echoes import NEEDS_AN_ECHO, Echo, label_logprobs, responses_to_echo
 from icl_engine.execution.progress import Progress
 from icl_engine.execution.remote import RemoteModel, UnansweredError
 from icl_engine.execution.replies import token_count
@@ -16,6 +17,14 @@ from icl_engine.runtime.sampling import Decoding
 
 CHARACTERS_A_TOKEN = 4  # stands in for the model's tokenizer
 _IN_THE_KEY = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")  # all that a request is sent
+
+
+class _Keys(NamedTuple):
+    """Where the store has the parts of an answer."""
+
+    response: str | None
+    labels: tuple[str, ...]
+    echoes: list[list[str]]  # for each label
 
 
 class RemoteSession:
@@ -65,23 +74,67 @@ class RemoteSession:
         )
 
     def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
-        keys: list[str] = []
+        waiting: list[_Keys] = []
         with closing(Backlog()) as backlog:
             for ask in asks:
-                self._asked_greedily |= not ask.decoding.temperature
-                if not (key := self._paid_for(ask)):
-                    key = self._key(ask, ask.decoding)
-                    backlog.add(key, effective(ask.decoding), [ask.name, ask.prompt])
-                keys.append(key)
+                waiting.append(
+                    _Keys(self._response_key(ask, backlog), ask.labels, self._echo_keys(ask, backlog))
+                )
             self.progress.stage(stage, len(backlog))
-            for decoding, waiting, named_prompts in backlog.requests():
+            for decoding, keys, named_prompts in backlog.requests():
                 names, prompts = zip(*named_prompts, strict=True)
                 try:
-                    self._ask(waiting, prompts, decoding)
+                    if decoding.max_new_tokens:
+                        self._ask(keys, prompts, decoding)
+                    else:
+                        self._ask_for_echoes(keys, prompts)
                 except UnansweredError as error:
                     raise RemoteError(error.naming(names[error.index])) from None
         self.progress.finish()
-        return [cast(Answer, self._stored(key)) for key in keys]
+        return [self._answer(keys) for keys in waiting]
+
+    def _response_key(self, ask: Ask, backlog: Backlog) -> str | None:
+        """What is not stored joins the backlog."""
+        if not ask.decoding.max_new_tokens:
+            return None
+        self._asked_greedily |= not ask.decoding.temperature
+        if not (key := self._paid_for(ask)):
+            key = self._key(ask, ask.decoding)
+            backlog.add(key, Wanted(effective(ask.decoding)), [ask.name, ask.prompt])
+        return key
+
+    def _echo_keys(self, ask: Ask, backlog: Backlog) -> list[list[str]]:
+        """For each label. What is not stored joins the backlog."""
+        keys: list[list[str]] = []
+        for responses in self._to_echo(ask):
+            keys.append([key_of(self.identity, "echo", ask.prompt, response) for response in responses])
+            for key, response in zip(keys[-1], responses, strict=True):
+                if key not in self.store:
+                    backlog.add(key, Wanted(Decoding(0)), [ask.name, [ask.prompt, response]])
+        return keys
+
+    def _to_echo(self, ask: Ask) -> list[list[str]]:
+        if ask.labels and self.takes_chats:
+            raise ArgumentError(
+                f"{self.name} is asked through the chat API, and {NEEDS_AN_ECHO}: try --api completions"
+            )
+        return responses_to_echo(str(ask.prompt), ask.labels)
+
+    def requests_for(self, ask: Ask) -> int:
+        return sum(map(len, self._to_echo(ask))) + (1 if ask.decoding.max_new_tokens else 0)
+
+    def _answer(self, keys: _Keys) -> Answer:
+        answer = cast(Answer, self._stored(keys.response)) if keys.response else Answer("", "length", 0, 0)
+        if not keys.labels:
+            return answer
+        echoes = [[Echo(*self.store.get(key)) for key in own] for own in keys.echoes]
+        sent = sum(echo.end for own in echoes for echo in own)
+        return replace(answer, label_logprobs=label_logprobs(keys.labels, echoes), echoed_tokens=sent)
+
+    def _ask_for_echoes(self, keys: Sequence[str], pairs: Sequence[Sequence[str]]) -> None:
+        for index, echo in self.model.echoes([prompt + response for prompt, response in pairs]):
+            self.store.update({keys[index]: echo.tail(pairs[index][1])})
+            self.progress.advance(1)
 
     def _ask(self, keys: Sequence[str], prompts: Sequence[Any], decoding: Decoding) -> None:
         for index, reply in self.model.stream(prompts, decoding):

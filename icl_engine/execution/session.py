@@ -16,6 +16,7 @@ class Ask:
     decoding: Decoding
     mask: Mask | None = None
     usual_limit: int | None = None  # the task's, where `decoding` has a higher one to fit long answers
+    labels: tuple[str, ...] = ()  # whose likelihoods are wanted; with a limit of 0 tokens, nothing else is
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,8 @@ class Answer:
     prompt_tokens: int
     completion_tokens: int
     token_ids: Sequence[int] = ()
+    label_logprobs: Sequence[float] = ()  # of each being the whole response, but for a constant
+    echoed_tokens: int = 0  # sent to a remote model to learn those
     went_on: bool = False  # to a further example, which is left out of `text`
 
     @property
@@ -56,6 +59,9 @@ class Session(Protocol):
 
     def prompt_length(self, ask: Ask) -> int:
         """In tokens; an estimate where the tokenizer is out of reach. A prompt known to be too long is refused."""
+
+    def requests_for(self, ask: Ask) -> int:
+        """How many times its prompt is sent."""
 
     def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
         """In order. A repeated ask runs once."""

@@ -2,32 +2,33 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from icl_engine.analysis.control import DRAWS, gain_over_control, summarise_control
+from icl_engine.analysis.control import DRAWS, gain_over_control
 from icl_engine.analysis.matching import majority_rate
-from icl_engine.analysis.summary import Runs, Summary, summarise
-from icl_engine.errors import TaskError
+from icl_engine.analysis.ranking import CALIBRATION_ROWS
+from icl_engine.choices import ReadingName
+from icl_engine.errors import PromptError, TaskError
 from icl_engine.execution.cluster import Cluster
 from icl_engine.execution.local import EngineSession
 from icl_engine.execution.opening import Model, open_engine_session, with_weights
 from icl_engine.execution.session import Answer, Ask, Session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments import notes
+from icl_engine.experiments.baselines import Baselines
 from icl_engine.experiments.control import control_masks
 from icl_engine.experiments.finders import Found, find_mask
+from icl_engine.experiments.judging import MASKED, WITHOUT_A_MODEL, Judge, ReadRuns, read_runs
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.experiments.placement import plain_note
+from icl_engine.experiments.readings import Answered, Readings, rows_of_each_category
 from icl_engine.experiments.recording import (
     asked_as,
     config_of,
     endings_of,
-    response_records,
     task_record,
-    texts_of,
     usage_of,
 )
 from icl_engine.experiments.results import Results
@@ -39,15 +40,24 @@ from icl_engine.neurons.mask import Mask, chosen_layers
 from icl_engine.neurons.targets import Texts
 from icl_engine.options import called_with, values_of
 from icl_engine.results.folder import mask_file
-from icl_engine.results.run import AMPLIFY_ROWS, AmplifyResults, AmplifyRow, MaskRecord, stamp
+from icl_engine.results.run import AmplifyResults, AmplifyRow, MaskRecord, Response, stamp
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 from icl_engine.tasks.loading import load_task
+from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take, take_each_label
 from icl_engine.tasks.task import Task, category_of, unseen_in_test
 
 Masks = Mapping[str, Mask | None]  # by category
-Answers = Mapping[str, Sequence[Sequence[Answer]]]  # by row, [draws][examples]
+Answers = dict[str, list[Answered]]  # by row, for each draw
+
+
+class _Plans(NamedTuple):
+    test: DemonstrationPlan
+    training: DemonstrationPlan  # of the reference rows
+
+
+Prompted = Mapping[str, _Plans]  # by row
 
 
 @dataclass(frozen=True)
@@ -80,7 +90,13 @@ def amplify(call: _AmplifyCall) -> Results:
 class Amplification:
     """Making one checks all that can be checked with no model."""
 
-    def __init__(self, task: Task, options: AmplifyOptions, test_seed: int | None = None) -> None:
+    def __init__(
+        self,
+        task: Task,
+        options: AmplifyOptions,
+        test_seed: int | None = None,
+        retriever: Retriever | None = None,
+    ) -> None:
         """`test_seed` draws the test rows, where runs with different seeds share them."""
         if task.kind not in ("labels", "open"):
             raise TaskError(
@@ -102,11 +118,23 @@ class Amplification:
             ),
             notes.repeated_test_rows(self.test),
         )
-        self.zero_shot = DemonstrationPlan.choose(self.task, self.test)
         self.few_shot = DemonstrationPlan.choose(self.task, self.test, options.shots, options.seed)
         self.train_rows = options.training_rows(len(task.labels))
         categories = sorted({category_of(task, example) for example in self.test})
         self.training = {category: self._training(category) for category in categories}
+        self.judge, self.readings = Judge(self.task, self.test), self._readings()
+        retriever = retriever or Retriever(options.encoder)
+        self.baselines = (
+            Baselines(self.task, self.test, options, retriever) if task.kind == "labels" else None
+        )
+
+    def _readings(self) -> Readings:
+        task, names = self.task, self.options.each_reading
+        if task.kind != "labels" or names == ("free",):
+            return Readings(task, ("free",), strict=True)
+        count = min(CALIBRATION_ROWS, self.train_rows or CALIBRATION_ROWS)
+        rows = rows_of_each_category(task, task.train, self.test, count, self.options.seed)
+        return Readings(task, names, strict=True, reference_rows=rows)
 
     def _ignored_search(self) -> str | None:
         if self.options.search and not self.method.grid:
@@ -135,44 +163,80 @@ class Amplification:
     def token_limit(self, session: Session) -> TokenLimit:
         return token_limit(session, self.task, self.task.test, self.options.max_new_tokens)
 
-    def asks(self, form: Form, row: str, limit: TokenLimit, masks: Masks | None = None) -> Iterator[Ask]:
-        plan = self.few_shot if row == "few-shot" else self.zero_shot
-        decoding = Decoding(limit.tokens, stop=form.stops)
-        for index, (example, prompt) in enumerate(zip(self.test, plan.prompts(form.placement), strict=True)):
-            mask = masks[category_of(self.task, example)] if masks else None
-            yield Ask(f"{asked_as('test', index, example)}, {row}", prompt, decoding, mask)
+    def prompted(self, session: Session, retrieve: bool = True) -> tuple[Prompted, str | None]:
+        """The rows that the model answers, and why retrieval is not among them, if so."""
+        task, options, splits = self.task, self.options, (self.test, self.readings.reference_rows)
+        zero_shot = _Plans(*(DemonstrationPlan.choose(task, rows) for rows in splits))
+        few_shot = _Plans(
+            *(DemonstrationPlan.choose(task, rows, options.shots, options.seed) for rows in splits)
+        )
+        rows = {"zero-shot": zero_shot, "few-shot": few_shot, "amplified": zero_shot, "random": zero_shot}
+        if not self.baselines:
+            return rows, None
+        if retrieve and self.baselines.encoder_note:
+            return rows, self.baselines.encoder_note
+        try:
+            retrieved = _Plans(*(self.baselines.retrieved(each, retrieve) for each in splits))
+            self._check_lengths(session, "retrieval", retrieved)
+        except (PromptError, TaskError) as error:
+            return rows, f"The baseline retrieval is left out: {error}"
+        return rows | {"retrieval": retrieved}, None
+
+    def asks(
+        self, form: Form, row: str, plans: _Plans, limit: TokenLimit, masks: Masks | None = None
+    ) -> Iterator[Ask]:
+        """The test rows, then the reference rows, where only a baseline writes: its reading is chosen on them."""
+        for split, plan in zip(plans._fields, plans, strict=True):
+            writes = split == "test" or row not in MASKED
+            decoding = Decoding(limit.tokens, stop=form.stops) if writes else Decoding(0)
+            for index, (example, prompt) in enumerate(
+                zip(plan.queries, plan.prompts(form.placement), strict=True)
+            ):
+                mask = masks[category_of(self.task, example)] if masks else None
+                yield Ask(
+                    f"{asked_as(split, index, example)}, {row}",
+                    prompt,
+                    decoding,
+                    mask,
+                    labels=self.readings.labels,
+                )
+
+    def _check_lengths(self, session: Session, row: str, plans: _Plans) -> None:
+        for ask in self.asks(self.form(session), row, plans, TokenLimit(1)):
+            session.prompt_length(ask)
 
     def check(self, session: EngineSession) -> None:
         """What needs the model's config and tokenizer, and no weight."""
         chosen_layers(self.options.each_layer, session.engine.config.layers)
-        for ask in self.asks(self.form(session), "few-shot", TokenLimit(1)):
-            session.prompt_length(ask)
+        self._check_lengths(session, "few-shot", self.prompted(session, retrieve=False)[0]["few-shot"])
 
     def run(self, session: EngineSession, others: Sequence["Amplification"] = ()) -> Results:
         """`others` are the runs whose tasks the method contrasts this one with."""
         self.check(session)
-        limit = self.token_limit(session)
-        said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note)
+        limit, (prompted, left_out) = self.token_limit(session), self.prompted(session)
+        said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note, left_out)
         groups = [other.training_prompts(session) for other in others] or None
         found = {category: find_mask(session, each, groups) for category, each in self.training.items()}
         said += notes.warned(*(each.note for each in found.values()))
         said += [_no_winner(category) for category, each in found.items() if not each.mask]
-        answers = self._tested(session, limit, found)
-        responses = [
-            record
-            for row, runs in answers.items()
-            for draw, run in enumerate(runs)
-            for record in response_records(
-                self.task, row, draw if row == "random" else None, self.test, run, strict=True
-            )
-        ]
-        rows = [self._row(row, answers) for row in AMPLIFY_ROWS]
+        answers = self._tested(session, prompted, limit, found)
+        for row, labels in (self.baselines.answers() if self.baselines else {}).items():
+            answers[row] = [Answered([Answer(label, "stop", 0, 0) for label in labels], [])]
+        responses = self._responses(answers)
+        runs = {row: read_runs(responses, row) for row in answers}
+        rows = {row: self._row(row, answers[row], runs) for row in answers}
+        results = [rows[row] for row in prompted]
+        beside = [row for name, row in rows.items() if name not in prompted]
         said += notes.warned(
             notes.few_labels_given(self.task, responses, ["few-shot"], notes.CHECK_THE_TASK),
-            notes.unfinished_thinking(rows),
+            notes.unfinished_thinking(results),
         )
         saved = {category: self._labelled_mask(session, each) for category, each in found.items()}
-        zero_shot, few_shot, amplified, _ = rows
+        zero_shot, few_shot, amplified = results[:3]
+        masked, rivals = (
+            runs["amplified"]["free"],
+            [(rows[row], runs[row]) for row in rows if row not in MASKED],
+        )
         record = AmplifyResults(
             **stamp(),
             kind="amplify",
@@ -183,53 +247,73 @@ class Amplification:
             method=self.method.name,
             p=saved[""].p if "" in saved else None,
             alpha=saved[""].alpha if "" in saved else None,
-            accuracy={row.condition: row.accuracy for row in rows},
+            accuracy={row.condition: row.accuracy for row in results},
+            ranked=self._accuracies(results, "ranked"),
+            calibrated=self._accuracies(results, "calibrated"),
+            baselines={row.condition: row.accuracy for row in beside} or None,
             majority=majority_rate([example.answers for example in self.test]),
             max_new_tokens=limit.tokens,
             repeated_rows=self.repeated_rows,
             gap_closed=amplified.gain / few_shot.gain if few_shot.gain > 0 else None,
-            versus_random=gain_over_control(
-                self.task, self.test, texts_of(answers["amplified"]), texts_of(answers["random"])
-            ),
+            versus_random=gain_over_control(self.task, self.test, masked, runs["random"]["free"]),
+            versus_baseline=self.judge.rivalry(masked, rivals),
             prompt_tokens_saved=1 - zero_shot.prompt_tokens / few_shot.prompt_tokens,
-            results=rows,
+            results=results,
+            baseline_results=beside,
             masks=[self._mask_record(category, saved[category], each) for category, each in found.items()],
             notes=list(dict.fromkeys(said)),
         )
         return Results(record, responses, saved)
 
-    def _tested(self, session: EngineSession, limit: TokenLimit, found: Mapping[str, Found]) -> Answers:
+    def _tested(
+        self, session: EngineSession, prompted: Prompted, limit: TokenLimit, found: Mapping[str, Found]
+    ) -> Answers:
         seed, layers, form = self.options.seed, self.options.each_layer, self.form(session)
         controls = {name: control_masks(session, each.mask, seed, layers) for name, each in found.items()}
-        runs: dict[str, list[Masks | None]] = {
-            "zero-shot": [None],
-            "few-shot": [None],
-            "amplified": [{category: each.mask for category, each in found.items()}],
-            "random": [
-                {category: masks[draw] for category, masks in controls.items()} for draw in range(DRAWS)
-            ],
-        }
-        asks = (ask for row in runs for masks in runs[row] for ask in self.asks(form, row, limit, masks))
+        draws: dict[str, list[Masks | None]] = {row: [None] for row in prompted}
+        draws["amplified"] = [{category: each.mask for category, each in found.items()}]
+        draws["random"] = [
+            {category: masks[draw] for category, masks in controls.items()} for draw in range(DRAWS)
+        ]
+        asks = (
+            ask
+            for row in draws
+            for masks in draws[row]
+            for ask in self.asks(form, row, prompted[row], limit, masks)
+        )
         answers = iter(session.answer(asks, "Testing"))
-        return {row: [list(islice(answers, len(self.test))) for _ in runs[row]] for row in runs}
+        return {row: [Answered.taken(answers, self.test, self.readings) for _ in draws[row]] for row in draws}
 
-    def _row(self, row: str, answers: Answers) -> AmplifyRow:
+    def _responses(self, answers: Answers) -> list[Response]:
+        responses = []
+        for row, draws in answers.items():
+            readings = replace(self.readings, names=("free",)) if row in WITHOUT_A_MODEL else self.readings
+            for draw, answered in enumerate(draws):
+                responses += readings.responses(row, draw if row == "random" else None, self.test, *answered)
+        return responses
+
+    def _row(self, row: str, draws: Sequence[Answered], runs: Mapping[str, ReadRuns]) -> AmplifyRow:
         labels = {"few-shot": len(self.few_shot.demonstrations)}
         labels["amplified"] = sum(len(training.labelled) for training in self.training.values())
-        summary = self.summary(row, texts_of(answers[row]), texts_of(answers["zero-shot"]))
-        every = [answer for run in answers[row] for answer in run]
+        if self.baselines:
+            labels |= {"retrieval": len(self.baselines.pool), "embeddings": len(self.baselines.rows)}
+        every, reference = [answer for draw in draws for answer in draw.test], draws[0].reference
         return AmplifyRow(
             condition=row,
             labels_used=labels.get(row, 0),
-            **dict(summary),
+            **dict(self.judge.summary(row, runs[row]["free"], runs["zero-shot"]["free"])),
             **dict(usage_of(every)),
             **endings_of(every),
+            readings=self.judge.readings(row, runs[row], runs["zero-shot"]),
+            training_accuracy=self.readings.training_accuracy(reference)
+            if reference and row not in MASKED
+            else None,
         )
 
-    def summary(self, row: str, runs: Runs, zero_shot: Runs) -> Summary:
-        if row == "random":
-            return summarise_control(self.task, self.test, runs, zero_shot)
-        return summarise(self.task, self.test, runs, zero_shot, strict=True)
+    def _accuracies(self, rows: Sequence[AmplifyRow], reading: ReadingName) -> dict[str, float] | None:
+        if reading not in self.readings.names:
+            return None
+        return {row.condition: row.read_as(reading).accuracy for row in rows}
 
     def _config(self, session: EngineSession, others: Sequence["Amplification"]) -> dict[str, Any]:
         options = values_of(self.options) | {"method": self.method.name, "train": self.train_rows}

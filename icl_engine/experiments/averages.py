@@ -2,15 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 from icl_engine.analysis.control import gain_over_control
 from icl_engine.analysis.intervals import Interval
-from icl_engine.analysis.summary import Runs
+from icl_engine.choices import ReadingName
 from icl_engine.experiments.amplification import Amplification
+from icl_engine.experiments.judging import MASKED, WITHOUT_A_MODEL, Judge, ReadRuns, read_runs
 from icl_engine.experiments.results import Results
 from icl_engine.experiments.study_file import Paper
 from icl_engine.results.run import AmplifyResults, AmplifyRow, DecomposeResults
@@ -19,6 +20,7 @@ from icl_engine.results.study import (
     AmplifyTaskRow,
     DecomposeMean,
     DecomposeTaskRow,
+    Level,
     MeanRow,
     PaperFigure,
     PaperRecord,
@@ -38,12 +40,12 @@ class _Condition:
 
     @classmethod
     def of(cls, run: Amplification, row: str) -> "_Condition":
-        masked = row in ("amplified", "random")
-        return cls(row, run.method.name if masked else None, 0 if row == "zero-shot" else run.options.shots)
+        shots = 0 if row in ("zero-shot", *WITHOUT_A_MODEL) else run.options.shots
+        return cls(row, run.method.name if row in MASKED else None, shots)
 
     @property
     def name(self) -> str:
-        if self.row == "zero-shot":
+        if not self.shots:
             return self.row
         name = f"{self.method or self.row} k={self.shots}"
         return f"{name} control" if self.row == "random" else name
@@ -51,7 +53,7 @@ class _Condition:
 
 class _Answered(NamedTuple):
     row: AmplifyRow
-    draws: Runs  # one, but for the control
+    runs: ReadRuns
 
 
 def amplify_rows(model: str, finished: Iterable[tuple[Amplification, Results]]) -> list[AmplifyTaskRow]:
@@ -59,40 +61,61 @@ def amplify_rows(model: str, finished: Iterable[tuple[Amplification, Results]]) 
     by_seed: dict[_Condition, dict[int, _Answered]] = defaultdict(dict)
     for run, results in finished:
         assert isinstance(results.record, AmplifyResults)
-        for row in results.record.rows:
-            said = [each.response for each in results.response_records if each.condition == row.condition]
-            draws = [said[start : start + len(run.test)] for start in range(0, len(said), len(run.test))]
-            by_seed[_Condition.of(run, row.condition)][run.options.seed] = _Answered(row, draws)
+        for row in results.record.conditions:
+            answered = _Answered(row, read_runs(results.response_records, row.condition))
+            by_seed[_Condition.of(run, row.condition)][run.options.seed] = answered
+    if not by_seed:
+        return []
+    judge, zero_shot = run.judge, by_seed[_Condition.of(run, "zero-shot")]
+    # Retrieval may have been left out under some seeds.
+    by_seed = {condition: seeds for condition, seeds in by_seed.items() if len(seeds) == len(zero_shot)}
+    runs = {condition: _pooled(seeds) for condition, seeds in by_seed.items()}
+    rows = {
+        condition: _task_row(model, judge, condition, seeds, _pooled(zero_shot))
+        for condition, seeds in by_seed.items()
+    }
+    for condition in (condition for condition in by_seed if condition.row == "amplified"):
+        masked, control = runs[condition]["free"], runs[replace(condition, row="random")]["free"]
+        rivals = [
+            (rows[x], runs[x]) for x in by_seed if x.row not in MASKED and x.shots in (0, condition.shots)
+        ]
+        versus = {
+            "versus_random": gain_over_control(judge.task, judge.test, masked, control),
+            "versus_baseline": judge.rivalry(masked, rivals),
+        }
+        rows[condition] = rows[condition].model_copy(update=versus)
+    return _with_gap_closed(list(rows.values()))
 
-    def responses(condition: _Condition) -> Runs:
-        return [draw for answered in by_seed[condition].values() for draw in answered.draws]
 
-    rows = []
-    for condition, seeds in by_seed.items():
-        summary = run.summary(condition.row, responses(condition), responses(_Condition.of(run, "zero-shot")))
-        versus_random = None
-        if condition.row == "amplified":
-            control = replace(condition, row="random")
-            versus_random = gain_over_control(run.task, run.test, responses(condition), responses(control))
-        rows.append(
-            AmplifyTaskRow(
-                model=model,
-                task=run.task.name,
-                experiment="amplify",
-                kind=run.task.kind,
-                condition=condition.name,
-                row=condition.row,
-                method=condition.method,
-                shots=condition.shots,
-                seeds=list(seeds),
-                **dict(summary),
-                cut=sum(each.row.cut or 0 for each in seeds.values()),
-                unfinished_thinking=sum(each.row.unfinished_thinking or 0 for each in seeds.values()),
-                versus_random=versus_random,
-                gap_closed=None,
-            )
-        )
-    return _with_gap_closed(rows)
+def _pooled(seeds: Mapping[int, _Answered]) -> ReadRuns:
+    readings = next(iter(seeds.values())).runs
+    return {reading: [draw for each in seeds.values() for draw in each.runs[reading]] for reading in readings}
+
+
+def _task_row(
+    model: str, judge: Judge, condition: _Condition, seeds: Mapping[int, _Answered], zero_shot: ReadRuns
+) -> AmplifyTaskRow:
+    runs, rows = _pooled(seeds), [each.row for each in seeds.values()]
+    trained = [row.training_accuracy for row in rows if row.training_accuracy]
+    return AmplifyTaskRow(
+        model=model,
+        task=judge.task.name,
+        experiment="amplify",
+        kind=judge.task.kind,
+        condition=condition.name,
+        row=condition.row,
+        method=condition.method,
+        shots=condition.shots,
+        seeds=list(seeds),
+        **dict(judge.summary(condition.row, runs["free"], zero_shot["free"])),
+        cut=sum(row.cut or 0 for row in rows),
+        unfinished_thinking=sum(row.unfinished_thinking or 0 for row in rows),
+        readings=judge.readings(condition.row, runs, zero_shot),
+        training_accuracy={name: fmean(each[name] for each in trained) for name in runs} if trained else None,
+        versus_random=None,
+        versus_baseline=None,
+        gap_closed=None,
+    )
 
 
 def _with_gap_closed(rows: list[Masked]) -> list[Masked]:
@@ -119,7 +142,7 @@ def summary_rows(rows: Sequence[TaskRow]) -> list[AmplifyMean | DecomposeMean]:
     groups: dict[tuple[str, str, str], dict[str, list[TaskRow]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         if row.gain is not None:  # else every response is missing
-            groups[row.model, row.experiment, row.metric][row.condition].append(row)
+            groups[row.model, row.experiment, row.metric][row.name].append(row)
     summary: list[AmplifyMean | DecomposeMean] = []
     for conditions in groups.values():
         means = [_mean_of_its_kind(members) for members in conditions.values()]
@@ -140,7 +163,18 @@ def _mean_of_its_kind(rows: Sequence[TaskRow]) -> AmplifyMean | DecomposeMean:
         total_diff=math.fsum(row.gain for row in rows if row.gain is not None),
         total_diff_interval=(low * len(rows), high * len(rows)),
         gap_closed=None,
+        readings=_mean_readings(
+            [row for row in rows if isinstance(row, AmplifyTaskRow) and row.kind == "labels"]
+        ),
     )
+
+
+def _mean_readings(rows: Sequence[AmplifyTaskRow]) -> dict[ReadingName, Level] | None:
+    levels = {}
+    for alike in zip(*(row.each_reading for row in rows), strict=True):
+        accuracy, interval = _mean_with_interval([(row.accuracy, row.interval) for row in alike])
+        levels[alike[0].reading] = Level(accuracy=accuracy, interval=interval)
+    return levels or None
 
 
 def _mean_row(rows: Sequence[TaskRow]) -> MeanRow:
@@ -152,6 +186,8 @@ def _mean_row(rows: Sequence[TaskRow]) -> MeanRow:
         experiment=first.experiment,
         metric=first.metric,
         condition=first.condition,
+        reading=first.reading,
+        measured_from=first.measured_from,
         shots=first.shots,
         tasks=[row.task for row in rows],
         n=sum(row.n for row in rows),

@@ -1,13 +1,13 @@
-"""The decomposition experiment: each condition against zero-shot, on the same test rows."""
+"""The decomposition experiment: each condition against a baseline, on the same test rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
-from itertools import islice
 from pathlib import Path
 
 from icl_engine.analysis.matching import majority_rate
+from icl_engine.analysis.ranking import CALIBRATION_ROWS
 from icl_engine.analysis.summary import summarise
-from icl_engine.choices import ORIGINAL
+from icl_engine.choices import ORIGINAL, ReadingName
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.execution.cluster import Cluster
 from icl_engine.execution.opening import Model, open_session
@@ -15,16 +15,15 @@ from icl_engine.execution.remote import RemoteModel
 from icl_engine.execution.session import Answer, Ask, Session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments import notes
-from icl_engine.experiments.conditions import ZERO_SHOT, Condition, conditions_of, seeds_of
+from icl_engine.experiments.conditions import Condition, baseline_of, conditions_of, seeds_of
 from icl_engine.experiments.options import CompareOptions
 from icl_engine.experiments.placement import placement_for, plain_note, try_placements
+from icl_engine.experiments.readings import Answered, Readings, rows_of_each_category, runs_of
 from icl_engine.experiments.recording import (
     asked_as,
     config_of,
     endings_of,
-    response_records,
     task_record,
-    texts_of,
     usage_of,
 )
 from icl_engine.experiments.results import Results
@@ -39,9 +38,9 @@ from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.prompts import cut_continuation
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take
-from icl_engine.tasks.task import Task, unseen_in_test
+from icl_engine.tasks.task import Example, Task, category_of, unseen_in_test
 
-Answers = Mapping[Condition, Sequence[Sequence[Answer]]]  # [seeds][examples]
+Answers = Mapping[tuple[Condition, int], Answered]  # by condition and seed
 
 
 @dataclass(frozen=True)
@@ -85,6 +84,10 @@ class Comparison:
             raise TaskError(f"the task {task.name} is empty: it has no test examples")
         if listed(options.styles) != (ORIGINAL,) and task.kind != "generation":
             raise ArgumentError(f"styles apply to generation tasks, and {task.name} is of kind {task.kind}")
+        if options.each_reading != ("free",) and task.kind != "labels":
+            raise ArgumentError(
+                f"ranked and calibrated reading need a task with labels, and {task.name} is of kind {task.kind}"
+            )
         self.task = replace(task, train=take(task.train, options.train, options.seed))
         self.options = options
         self.rewrites_file = Path(options.rewrites).expanduser() if options.rewrites else None
@@ -92,13 +95,17 @@ class Comparison:
         self.test = take(task.test, options.test, options.seed)
         self.repeated_rows = len(self.task.train) - len(unseen_in_test(self.task))
         self.retriever = retriever or Retriever(options.encoder)
-        self._plans: dict[tuple[str, int, int], DemonstrationPlan] = {}  # by choice, shots and seed
-        self.conditions = conditions_of(options)
-        conditions = dict.fromkeys([ZERO_SHOT, *self.conditions])
+        self._plans: dict[
+            tuple[str, int, int, str], DemonstrationPlan
+        ] = {}  # by choice, shots, seed and split
+        self.conditions, self.baseline = conditions_of(options), baseline_of(options)
+        conditions = dict.fromkeys([self.baseline, *self.conditions])
         self.runs = [(condition, seed) for condition in conditions for seed in seeds_of(condition, options)]
         for condition in conditions:
             plan = self._plan(condition, options.each_seed[0], retrieve=False)
             next(plan.prompts("turns", condition.lists_labels))
+        reference = self._reference_rows(task) if "calibrated" in options.each_reading else ()
+        self.readings = Readings(self.task, options.each_reading, strict=False, reference_rows=reference)
         self.notes = notes.warned(notes.repeated_test_rows(self.test))
         if any(condition.shots for condition in conditions):
             self.notes += notes.warned(
@@ -106,12 +113,41 @@ class Comparison:
                 notes.missing_labels(task, self.task.train, task.train, self.test),
             )
 
-    def _plan(self, condition: Condition, seed: int, retrieve: bool = True) -> DemonstrationPlan:
+    def _reference_rows(self, task: Task) -> list[Example]:
+        """From all the training rows, since `train` may leave none besides the demonstrations."""
+        choices = {(str(x.demos).replace("retrieval", "random"), x.shots) for x, _ in self.runs if x.shots}
+
+        def have_demonstrations(rows: Sequence[Example]) -> bool:
+            try:
+                for choice, shots in choices:
+                    DemonstrationPlan.choose(self.task, rows, shots, 0, choice)
+            except TaskError:  # no row is left to take a query's own place
+                return False
+            return True
+
+        rows = rows_of_each_category(
+            task, unseen_in_test(task), self.test, CALIBRATION_ROWS, self.options.seed
+        )
+        if not have_demonstrations(rows):
+            rows = [row for row in rows if have_demonstrations([row])]
+        for lacking in sorted(
+            {category_of(task, x) for x in self.test} - {category_of(task, x) for x in rows}
+        ):
+            where = f"{lacking} in {task.name}" if lacking else task.name
+            raise TaskError(
+                f"calibrated reading needs training inputs besides the demonstrations, and {where} has none"
+            )
+        return rows
+
+    def _plan(
+        self, condition: Condition, seed: int, retrieve: bool = True, split: str = "test"
+    ) -> DemonstrationPlan:
         choice = condition.demos or "random"
         choice = choice if retrieve else choice.replace("retrieval", "random")
-        if (key := (choice, condition.shots, seed)) not in self._plans:
+        if (key := (choice, condition.shots, seed, split)) not in self._plans:
+            queries = self.test if split == "test" else self.readings.reference_rows
             self._plans[key] = DemonstrationPlan.choose(
-                self.task, self.test, condition.shots, seed, choice, self.retriever
+                self.task, queries, condition.shots, seed, choice, self.retriever
             )
         plan = self._plans[key]
         return plan.with_wrong_labels(seed) if condition.setting == "wrong-labels" else plan
@@ -125,9 +161,16 @@ class Comparison:
         if options.placement or session.is_paid or not session.takes_chats:
             return None
         # So that a prompt too long stops the run before any work.
-        session.prompt_length(max(self.asks("system", limit), key=lambda x: len(str(x.prompt))))
+        session.prompt_length(
+            max((ask for _, ask in self.asks("system", limit)), key=lambda x: len(str(x.prompt)))
+        )
         return try_placements(
-            session, self.task, self.conditions, options.seed, self.retriever, options.max_new_tokens
+            session,
+            self.task,
+            [self.baseline, *self.conditions],
+            options.seed,
+            self.retriever,
+            options.max_new_tokens,
         )
 
     def token_limit(self, session: Session) -> TokenLimit:
@@ -136,19 +179,30 @@ class Comparison:
 
     def asks(
         self, placement: str, limit: TokenLimit, rewrites: Rewrites | None = None, retrieve: bool = True
-    ) -> Iterator[Ask]:
-        """Every run's, one after another. Without `retrieve`, random demonstrations stand in, for counting."""
-        options = self.options
+    ) -> Iterator[tuple[Condition, Ask]]:
+        """Each run's test rows, then its reference rows. Without `retrieve`, random demonstrations stand in."""
+        options, labels = self.options, self.readings.labels
         for condition, seed in self.runs:
             decoding = Decoding(limit.tokens, options.temperature, options.top_k, options.top_p, seed)
-            plan = self._plan(condition, seed, retrieve)
-            if rewrites and condition.style != ORIGINAL:
-                plan = plan.with_answers(
-                    {x: new for (style, x), new in rewrites.items() if style == condition.style}
-                )
-            for index, prompt in enumerate(plan.prompts(placement, condition.lists_labels)):
-                name = f"{asked_as('test', index, self.test[index])}, {condition.name}"
-                yield Ask(name, prompt, decoding, usual_limit=limit.usual)
+            for split in ("test", "training"):
+                plan = self._plan(condition, seed, retrieve, split)
+                if rewrites and condition.style != ORIGINAL:
+                    plan = plan.with_answers(
+                        {x: new for (style, x), new in rewrites.items() if style == condition.style}
+                    )
+                writes = split == "test" and "free" in self.readings.names
+                for index, prompt in enumerate(plan.prompts(placement, condition.lists_labels)):
+                    name = f"{asked_as(split, index, plan.queries[index])}, {condition.name}"
+                    yield (
+                        condition,
+                        Ask(
+                            name,
+                            prompt,
+                            decoding if writes else Decoding(0),
+                            usual_limit=limit.usual,
+                            labels=labels,
+                        ),
+                    )
 
     def rewrites(self, session: Session) -> Rewrites:
         """A file that the user names serves whoever wrote it. The run folder's serves its writer alone."""
@@ -166,22 +220,31 @@ class Comparison:
         path = session.folder / "rewrites.yaml" if session.folder else None
         return rewrite(session, wanted, path, self.task.max_new_tokens)
 
+    def _answers(self, session: Session, placement: str, limit: TokenLimit, rewrites: Rewrites) -> Answers:
+        flat = session.answer((ask for _, ask in self.asks(placement, limit, rewrites)), "Answering")
+        if placement == "plain":
+            flat = [_without_continuation(self.task, answer) for answer in flat]
+        remaining = iter(flat)
+        return {run: Answered.taken(remaining, self.test, self.readings) for run in self.runs}
+
     def run(self, session: Session, rewrites: Rewrites | None = None) -> Results:
-        task, limit = self.task, self.token_limit(session)
+        task, limit, readings = self.task, self.token_limit(session), self.readings
         said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note)
         trial = self._placement_trial(session, limit)
         placement = "turns" if trial and trial.is_clear else self.placement(session)
-        flat = session.answer(self.asks(placement, limit, rewrites or self.rewrites(session)), "Answering")
-        if placement == "plain":
-            flat = [_without_continuation(task, answer) for answer in flat]
-        answers: dict[Condition, list[list[Answer]]] = {}
-        responses: list[Response] = []
-        remaining = iter(flat)
-        for condition, seed in self.runs:
-            answers.setdefault(condition, []).append(run := list(islice(remaining, len(self.test))))
-            responses += response_records(task, condition.name, seed, self.test, run, strict=False)
-        rows = {condition: self._row(condition, answers) for condition in answers}
-        few_shot = [condition.name for condition in answers if condition.shots]
+        answers = self._answers(session, placement, limit, rewrites or self.rewrites(session))
+        responses = [
+            response
+            for (condition, seed), answered in answers.items()
+            for response in readings.responses(condition.name, seed, self.test, *answered)
+        ]
+        conditions = dict.fromkeys(condition for condition, _ in self.runs)
+        rows = {
+            (condition, reading): self._row(condition, reading, placement, answers, responses)
+            for reading in readings.names
+            for condition in conditions
+        }
+        few_shot = [condition.name for condition in conditions if condition.shots]
         advice = notes.CHECK_THE_TASK
         if session.takes_chats:
             advice = f"The model may not follow demonstrations in the placement {placement}: try another --placement."
@@ -190,6 +253,8 @@ class Comparison:
             notes.unfinished_thinking(rows.values()),
             *session.notes,
         )
+        every = [answer for answered in answers.values() for part in answered for answer in part]
+        baseline, *baseline_readings = (rows[self.baseline, reading] for reading in readings.names)
         record = DecomposeResults(
             **stamp(),
             kind="decompose",
@@ -197,27 +262,40 @@ class Comparison:
             backend=session.backend,
             task=task_record(task),
             config=config_of(session, task, values_of(self.options) | {"placement": placement}),
-            baseline=rows[ZERO_SHOT],
-            results=[rows[condition] for condition in self.conditions],
+            baseline=baseline,
+            baseline_readings=baseline_readings,
+            results=[rows[condition, reading] for reading in readings.names for condition in self.conditions],
             majority=majority_rate([x.answers for x in self.test]) if task.kind == "labels" else None,
             max_new_tokens=limit.tokens,
             repeated_rows=self.repeated_rows,
             placement_trial=trial,
-            usage=usage_of(flat),
-            notes=_reading_notes(self.conditions, flat) + said,
+            usage=usage_of(every, with_echoes=True),
+            notes=_reading_notes(list(conditions), every) + said,
         )
         return Results(record, responses)
 
-    def _row(self, condition: Condition, answers: Answers) -> DecomposeRow:
-        every = [answer for run in answers[condition] for answer in run]
+    def _row(
+        self,
+        condition: Condition,
+        reading: ReadingName,
+        placement: str,
+        answers: Answers,
+        responses: Sequence[Response],
+    ) -> DecomposeRow:
+        seeds = seeds_of(condition, self.options)
+        every = [answer for seed in seeds for answer in answers[condition, seed].test]
+        if reading != "free":  # nothing that the model wrote counts
+            every = [Answer("", "stop", answer.echoed_tokens or answer.prompt_tokens, 0) for answer in every]
+        runs, baseline = (runs_of(responses, each.name, reading) for each in (condition, self.baseline))
         return DecomposeRow(
             condition=condition.name,
+            reading=reading,
+            measured_from=self.baseline.name,
+            placement=placement,
             **asdict(condition),
-            seeds=list(seeds_of(condition, self.options)),
+            seeds=list(seeds),
             uses_gold_label=condition.uses_gold_label,
-            **dict(
-                summarise(self.task, self.test, texts_of(answers[condition]), texts_of(answers[ZERO_SHOT]))
-            ),
+            **dict(summarise(self.task, self.test, runs, baseline)),
             **dict(usage_of(every)),
             **endings_of(every),
         )

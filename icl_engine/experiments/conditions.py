@@ -1,9 +1,11 @@
 """The conditions that the options of the decomposition experiment expand to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
-from icl_engine.choices import ORIGINAL
+from icl_engine.arguments import suggestion
+from icl_engine.choices import ORIGINAL, SETTINGS
+from icl_engine.errors import ArgumentError
 from icl_engine.experiments.options import CompareOptions
 from icl_engine.options import listed
 
@@ -33,9 +35,6 @@ class Condition:
         return str(self.demos).startswith(("homo", "hetero"))
 
 
-ZERO_SHOT = Condition("zero-shot")
-
-
 def conditions_of(options: CompareOptions) -> list[Condition]:
     conditions = []
     for setting in listed(options.settings):
@@ -45,6 +44,20 @@ def conditions_of(options: CompareOptions) -> list[Condition]:
             shown = product(listed(options.demos), listed(options.shots), listed(options.styles))
             conditions += [Condition(setting, demos, shots, style) for demos, shots, style in shown]
     return conditions
+
+
+def baseline_of(options: CompareOptions) -> Condition:
+    """It is named in full, or by a setting that has one condition. It need not be among the settings."""
+    known = conditions_of(replace(options, settings=SETTINGS))
+    found = [each for each in known if options.baseline in (each.name, each.setting)]
+    if len(found) > 1:
+        raise ArgumentError(
+            f"the baseline {options.baseline} is several conditions; name one: {', '.join(x.name for x in found)}"
+        )
+    if not found:
+        advice = suggestion(str(options.baseline), [each.name for each in known])
+        raise ArgumentError(f"the baseline {options.baseline!r} is no condition; {advice}")
+    return found[0]
 
 
 def seeds_of(condition: Condition, options: CompareOptions) -> tuple[int, ...]:

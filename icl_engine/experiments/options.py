@@ -1,7 +1,7 @@
 """The options of both experiments. Nothing heavy is imported, since `--help` reads them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from icl_engine import choices
@@ -21,6 +21,11 @@ _CONDITIONS, _DECODING, _STYLES = "conditions", "decoding", "styles, for generat
 _TOKEN_LIMIT = Option(
     None, "the longest response", int, unset="the task's, or what its longest answer needs", group=_DECODING
 )
+_ENCODER = Option(choices.DEFAULT_ENCODER, "the sentence-transformers model for retrieval", metavar="MODEL")
+
+
+def _in_order(readings: str | Sequence[str]) -> tuple[choices.ReadingName, ...]:
+    return tuple(reading for reading in choices.READINGS if reading in listed(readings))
 
 
 def _for_methods(option: str, about: str) -> str:
@@ -66,6 +71,13 @@ class AmplifyOptions:
         unset="turns, or plain for a model with no chat template",
     ).field()
     max_new_tokens: int | None = _TOKEN_LIMIT.field()
+    reading: str | Sequence[str] = Option(
+        choices.READINGS,
+        "of a task with labels, where free is always among them",
+        several=True,
+        choices=choices.READINGS,
+    ).field()
+    encoder: str = _ENCODER.field()
 
     def __post_init__(self) -> None:
         if not isinstance(self.method, str | Method | None):
@@ -89,6 +101,10 @@ class AmplifyOptions:
     @property
     def each_layer(self) -> tuple[int, ...] | None:
         return None if self.layers is None else listed(self.layers)
+
+    @property
+    def each_reading(self) -> tuple[choices.ReadingName, ...]:
+        return _in_order(["free", *listed(self.reading)])
 
     def training_rows(self, labels: int) -> int | None:
         return max(LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL * labels) if self.train == AUTO else self.train
@@ -135,10 +151,18 @@ class CompareOptions:
         None, "rows to draw demonstrations from", int, rows=True, unset="all", group=_CONDITIONS
     ).field()
     seed: int = Option(0, "for samples of rows, and the first of the default seeds", int, least=0).field()
-    encoder: str = Option(
-        choices.DEFAULT_ENCODER,
-        "the sentence-transformers model for retrieval",
-        metavar="MODEL",
+    encoder: str = replace(_ENCODER, group=_CONDITIONS).field()
+    reading: str | Sequence[str] = Option(
+        ("free",),
+        "how an answer is had from the model",
+        several=True,
+        choices=choices.READINGS,
+        group=_CONDITIONS,
+    ).field()
+    baseline: str = Option(
+        "zero-shot",
+        "the condition that gains and factors are measured from",
+        metavar="CONDITION",
         group=_CONDITIONS,
     ).field()
     placement: str | None = Option(
@@ -173,3 +197,7 @@ class CompareOptions:
     def each_seed(self) -> tuple[int, ...]:
         assert self.seeds is not None
         return listed(self.seeds)
+
+    @property
+    def each_reading(self) -> tuple[choices.ReadingName, ...]:
+        return _in_order(self.reading)

@@ -1,13 +1,12 @@
 """The parts of the results that both experiments record alike."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
-from icl_engine.analysis.summary import Runs, judge
 from icl_engine.analysis.thinking import is_unfinished
 from icl_engine.execution.session import Answer, Session
-from icl_engine.results.run import Response, TaskRecord, Usage
+from icl_engine.results.run import TaskRecord, Usage
 from icl_engine.tasks.task import Example, Task
 
 
@@ -20,38 +19,10 @@ def config_of(session: Session, task: Task, options: Mapping[str, Any]) -> dict[
     return json.loads(json.dumps(config, default=str))
 
 
-def response_records(
-    task: Task,
-    condition: str,
-    seed: int | None,
-    examples: Sequence[Example],
-    answers: Sequence[Answer],
-    strict: bool,
-) -> Iterator[Response]:
-    for index, (example, answer) in enumerate(zip(examples, answers, strict=True)):
-        judged = judge(task, example, answer.text, strict)
-        yield Response(
-            condition=condition,
-            seed=seed,
-            index=index,
-            text=example.text,
-            answers=list(example.answers),
-            group=example.group,
-            response=answer.text,
-            finish_reason=answer.finish_reason,
-            score=judged.score,
-            category=judged.category,
-            label=judged.label,
-        )
-
-
-def texts_of(runs: Sequence[Sequence[Answer]]) -> Runs:
-    return [[answer.text for answer in run] for run in runs]
-
-
-def usage_of(answers: Sequence[Answer]) -> Usage:
+def usage_of(answers: Sequence[Answer], with_echoes: bool = False) -> Usage:
+    echoed = sum(answer.echoed_tokens for answer in answers) if with_echoes else 0
     return Usage(
-        prompt_tokens=sum(answer.prompt_tokens for answer in answers),
+        prompt_tokens=echoed + sum(answer.prompt_tokens for answer in answers),
         completion_tokens=sum(answer.completion_tokens for answer in answers),
     )
 

@@ -1,7 +1,7 @@
 """What an experiment hands its caller."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,7 +31,7 @@ class Results:
     @cached_property
     def responses(self) -> list[dict[str, Any]]:
         """What responses.jsonl holds."""
-        return [asdict(response) for response in self.response_records]
+        return [response.as_json() for response in self.response_records]
 
     @property
     def mask(self) -> Mask | None:

@@ -11,9 +11,9 @@ from icl_engine.execution.opening import open_session
 from icl_engine.execution.remote import RemoteModel
 from icl_engine.execution.session import Ask, Session, effective
 from icl_engine.execution.store import key_of, open_store
+from icl_engine.experiments.judging import MASKED
 from icl_engine.experiments.study_plan import LocalSource, Plan, Runs
 from icl_engine.neurons.mask import chosen_layers
-from icl_engine.results.run import AMPLIFY_ROWS
 from icl_engine.results.study import Counts, DryRun, TaskCounts
 
 _TRAINING = "training"
@@ -54,18 +54,19 @@ def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashab
         assert isinstance(session, EngineSession)
         chosen_layers(run.options.each_layer, session.engine.config.layers)
         form, limit = run.form(session), run.token_limit(session)
-        for row in AMPLIFY_ROWS:
+        for row, plans in run.prompted(session, retrieve)[0].items():
             for draw in range(DRAWS if row == "random" else 1):
-                mask = (number, row, draw) if row in ("amplified", "random") else None
-                yield from ((mask, ask) for ask in run.asks(form, row, limit))
+                apart: Hashable = (number, row, draw) if row in MASKED else None
+                if row == "retrieval":  # its prompts may be stand-ins
+                    apart = (row, run.options.seed)
+                yield from ((apart, ask) for ask in run.asks(form, row, plans, limit))
         for training in run.training.values():
             yield from ((_TRAINING, ask) for ask in training.few_shot_asks(session))
     if comparison := runs.decompose:
-        conditions = (condition for condition, _ in comparison.runs for _ in comparison.test)
         asks = comparison.asks(
             comparison.placement(session), comparison.token_limit(session), retrieve=retrieve
         )
-        for condition, ask in zip(conditions, asks, strict=True):
+        for condition, ask in asks:
             # Their prompts are stand-ins, which may equal another condition's.
             stands_in = condition.style != ORIGINAL or "retrieval" in str(condition.demos)
             yield condition if stands_in else None, ask
@@ -78,13 +79,16 @@ def _count(session: Session, runs: Runs, retrieve: bool) -> Counts:
     for apart, ask in _asks(session, runs, retrieve):
         if (key := key_of(ask.prompt)) not in lengths:
             lengths[key] = session.prompt_length(ask)
-        if (whole := hash((key, effective(ask.decoding), apart))) in seen:
+        if (whole := hash((key, effective(ask.decoding), ask.labels, apart))) in seen:
             continue
         seen.add(whole)
         if apart == _TRAINING:
             counted.update(training_prompts=1, training_tokens=lengths[key])
         else:
-            counted.update(prompts=1, prompt_tokens=lengths[key], new_tokens=ask.decoding.max_new_tokens)
+            sent = session.requests_for(ask)
+            counted.update(
+                prompts=sent, prompt_tokens=sent * lengths[key], new_tokens=ask.decoding.max_new_tokens
+            )
     for run in runs.amplify:
         if axes := run.options.grid:
             rows = sum(len(training.rows) for training in run.training.values())

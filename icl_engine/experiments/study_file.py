@@ -215,6 +215,9 @@ def read_study(name_or_file: str) -> StudyFile:
             for entry in study.tasks
         ),
     }
+    if study.amplify:
+        encoder = folder(study.amplify.options(study.seed)[0].encoder)
+        changes["amplify"] = study.amplify.model_copy(update={"encoder": encoder})
     if section := study.decompose:
         options = section.options(study.seed)
         changes["decompose"] = section.model_copy(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from icl_engine.arguments import suggestion
@@ -73,10 +74,8 @@ class Plan:
         self.notes: list[str] = []
         _refuse_twins("models", [entry.label for entry in study.models])
         self.tasks = self._load_tasks(data_dir, only)
+        self._retriever = cache(lambda encoder: Retriever(encoder, device))
         self.amplifications = {name: self._amplifications(task) for name, task in self.tasks.items()}
-        self.retriever = (
-            Retriever(study.decompose.options(study.seed).encoder, device) if study.decompose else None
-        )
         self.lineups = [self._lineup(entry) for entry in study.models]
         rewriter = study.decompose.rewriter if study.decompose else None
         self.rewriter = _source(rewriter) if rewriter else None
@@ -115,7 +114,10 @@ class Plan:
         if not (section := self.study.amplify):
             return []
         # Every seed gets the same test rows, so that seeds can be averaged within each example.
-        return [Amplification(task, each, self.study.seed) for each in section.options(self.study.seed)]
+        return [
+            Amplification(task, each, self.study.seed, self._retriever(each.encoder))
+            for each in section.options(self.study.seed)
+        ]
 
     def _lineup(self, entry: ModelEntry) -> Lineup:
         source = _source(entry)
@@ -140,7 +142,7 @@ class Plan:
         options = replace(options, placement=entry.placement or options.placement)
         if remote and remote.is_openai:  # which has no top-k
             options = replace(options, top_k=0)
-        return Comparison(task, options, self.retriever)
+        return Comparison(task, options, self._retriever(options.encoder))
 
     @property
     def sources(self) -> list[LocalSource | RemoteModel]:

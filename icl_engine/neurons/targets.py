@@ -69,12 +69,12 @@ def answer_targets(
         zip(engine.tokenise(chats), accepted(answers, len(chats)), strict=True)
     ):
         with naming_prompt(index):
-            tokens = _answer_tokens(engine, chats[index], given[0], stop)
+            tokens = answer_tokens(engine, chats[index], given[0], stop)
         targets.append(continuation_target(engine, prompt, tokens, index))
     return targets
 
 
-def _answer_tokens(engine: Engine, prompt: Chat | str, answer: str, stop: str) -> list[int]:
+def answer_tokens(engine: Engine, prompt: Chat | str, answer: str, stop: str) -> list[int]:
     if isinstance(prompt, str):
         space = "" if prompt[-1:].isspace() or answer[0].isspace() else " "
         return engine.tokenizer.encode_after(prompt, space + answer + stop)

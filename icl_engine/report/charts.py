@@ -21,6 +21,7 @@ from icl_engine.report.canvas import (
 )
 from icl_engine.report.figures import (
     FACTOR_NAMES,
+    compared,
     leading_row,
     metric_name,
     percent,
@@ -39,7 +40,7 @@ _WIDTH, _BAR = 5.6, 0.32  # inches
 
 def accuracy_chart(runs: Sequence[Run]) -> list[Chart]:
     """The runs' bars stand together under each condition."""
-    bars = [(row, number) for number, run in enumerate(runs) for row in run.data.rows if row.interval]
+    bars = [(row, number) for number, run in enumerate(runs) for row in _charted(run.data)]
     conditions = list(dict.fromkeys(row.marked_name for row, _ in bars))
     bars.sort(key=lambda bar: conditions.index(bar[0].marked_name))
     gap, data = 0.5 if len(runs) > 1 else 0, runs[0].data
@@ -77,6 +78,39 @@ def accuracy_chart(runs: Sequence[Run]) -> list[Chart]:
     return [chart("accuracy", title, (_WIDTH, _BAR * (places[-1] + 1.2)), draw)] if bars else []
 
 
+def _charted(data: RunResults) -> list[Row]:
+    """The commonest answer is a line, not a bar."""
+    return [row for row in data.conditions if row.interval and row.condition != "majority"]
+
+
+def reading_chart(data: RunResults) -> list[Chart]:
+    if not isinstance(data, AmplifyResults) or not data.rows[0].readings:
+        return []
+    readings, places = (
+        list(zip(*(row.each_reading for row in data.rows), strict=True)),
+        np.arange(len(data.rows)),
+    )
+
+    def draw(axes: Axes) -> None:
+        entries: dict[str, object] = {}
+        for number, (rows, colour, marker) in enumerate(zip(readings, PALETTE, "osD", strict=False)):
+            values, errors = _levels(rows)
+            shift = 0.24 * (number - (len(readings) - 1) / 2)
+            drawn = axes.errorbar(
+                values, places + shift, xerr=errors, fmt=marker, color=colour, ms=4.5, lw=1, clip_on=False
+            )
+            entries[rows[0].reading] = drawn[0]
+        for row, style in zip(reversed(data.baseline_results), (":", "--"), strict=False):
+            entries[row.condition] = axes.axvline(100 * row.accuracy, color=INK, ls=style, lw=1)
+        axes.set_yticks(places, [row.condition for row in data.rows])
+        axes.set(xlim=(0, 100), ylim=(len(places) - 0.5, -0.5), xlabel="Accuracy (%)")
+        axes.tick_params(axis="y", length=0, pad=8)
+        legend(axes, entries, 5)
+
+    title = "Accuracy in each reading, with its 95% interval, beside the baselines with no language model."
+    return [chart("readings", title, (_WIDTH, 1.5 * _BAR * len(places)), draw)]
+
+
 def _metric(runs: Sequence[Run]) -> str:
     return " or ".join(dict.fromkeys(metric_name(run.data, capital=True) for run in runs))
 
@@ -91,7 +125,7 @@ def _levels(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def factor_chart(data: RunResults) -> list[Chart]:
-    rows = [row for row in data.rows[1:] if row.label_space is not None]
+    rows = [row for row in compared(data) if row.label_space is not None]
     spans, places = data.task.kind == "spans", range(len(rows))
 
     def draw(axes: Axes) -> None:
@@ -109,7 +143,9 @@ def factor_chart(data: RunResults) -> list[Chart]:
         margin = max(1, 0.05 * (right.max() - left.min()))
         axes.set(xlim=(left.min() - margin, right.max() + margin), ylim=(len(rows) - 0.4, -0.6))
         axes.set_xlabel(
-            "Faults removed per 100 sentences" if spans else "Change in accuracy from zero-shot (points)"
+            "Faults removed per 100 sentences"
+            if spans
+            else f"Change in accuracy from {rows[0].measured_from} (points)"
         )
         axes.tick_params(axis="y", length=0)
         axes.spines.left.set_visible(False)
@@ -120,7 +156,7 @@ def factor_chart(data: RunResults) -> list[Chart]:
 
 
 def flow_charts(data: RunResults) -> list[Chart]:
-    rows = [row for row in data.rows[1:] if row.flow]
+    rows = [row for row in compared(data) if row.flow and row.reading == "free"]
     rows.sort(key=lambda row: row is not leading_row(data))
     return [_flow_chart(row) for row in rows[:_MOST_FLOWS]]
 
@@ -144,7 +180,7 @@ def _flow_chart(row: Row) -> Chart:
             axes.text(
                 1.08 * side - 0.04,
                 -0.08,
-                label(row.marked_name, 20) if side else "zero-shot",
+                label(row.marked_name if side else row.measured_from, 20),
                 ha="center",
                 weight="bold",
             )
@@ -158,12 +194,12 @@ def _flow_chart(row: Row) -> Chart:
         axes.set(xlim=(-0.1, 1.1), ylim=(1.02 + 2 * gap, -0.04))
         axes.set_axis_off()
 
-    return chart(f"flow-{row.condition}", f"From zero-shot to {row.condition}.", (1.9, 1.9), draw)
+    return chart(f"flow-{row.condition}", f"From {row.measured_from} to {row.condition}.", (1.9, 1.9), draw)
 
 
 def _design(run: Run) -> tuple[object, ...]:
     """All that a run's figures depend on, besides what its conditions are named after."""
-    named = ("settings", "demos", "shots", "styles")
+    named = ("settings", "demos", "shots", "styles", "reading", "baseline")
     config = {key: value for key, value in run.data.config.items() if key not in named}
     return run.data.model, run.data.task, config, run.test_set
 
@@ -172,7 +208,7 @@ def _swept(data: RunResults) -> list[tuple[str, int, Row]]:
     """Each row that a number of shots bears on: its name without that number, and the number."""
     if isinstance(data, AmplifyResults):
         return [(name, data.shots, data.row(name)) for name in ("few-shot", "amplified")]
-    return [(row.marked_name.replace(f" {row.shots}-shot", ""), row.shots, row) for row in data.rows[1:]]
+    return [(row.marked_name.replace(f" {row.shots}-shot", ""), row.shots, row) for row in data.rows]
 
 
 def shot_chart(runs: Sequence[Run]) -> list[Chart]:
@@ -196,8 +232,8 @@ def shot_chart(runs: Sequence[Run]) -> list[Chart]:
             entries[name] = axes.errorbar(
                 shots, values, errors, marker=marker, color=colour, ms=4, capsize=2, elinewidth=0.7
             )[0]
-        if len(runs) == 1 and (zero_shot := runs[0].data.rows[0].accuracy) is not None:
-            entries["zero-shot"] = axes.axhline(100 * zero_shot, color=INK, ls=":", lw=1.2)
+        if len(runs) == 1 and (baseline := runs[0].data.rows[0]).accuracy is not None:
+            entries[baseline.name] = axes.axhline(100 * baseline.accuracy, color=INK, ls=":", lw=1.2)
         axes.set(xlabel="Demonstrations in the prompt", ylabel=f"{_metric(runs)} (%)")
         axes.set_xticks(sorted({count for line in lines.values() for count, _ in line}))
         axes.yaxis.set_major_locator(MaxNLocator(5))

@@ -8,10 +8,9 @@ import numpy as np
 from icl_engine.analysis.control import margin
 from icl_engine.analysis.intervals import Interval, difference_interval, widened
 from icl_engine.records import Record
-from icl_engine.report.figures import leading_row, metric_name, percent, points
+from icl_engine.report.figures import leading_row, metric_name, percent, points, verdict
 from icl_engine.report.runs import Run
 from icl_engine.report.tables import Table
-from icl_engine.results.run import AmplifyResults
 
 
 class Difference(Record):
@@ -31,7 +30,9 @@ class Pairing(Record):
 
 
 def side_by_side(runs: Sequence[Run]) -> Table:
-    cells = [{row.marked_name: percent(row.accuracy, row.interval) for row in run.data.rows} for run in runs]
+    cells = [
+        {row.marked_name: percent(row.accuracy, row.interval) for row in run.data.every_row} for run in runs
+    ]
     conditions = dict.fromkeys(condition for each in cells for condition in each)
     rows = [
         ["Task", *(run.data.task.name for run in runs)],
@@ -79,7 +80,7 @@ def _measure(run: Run) -> str:
 def _pairs(first: Run, second: Run) -> list[tuple[str, str]]:
     """The conditions that both have, and the two that their findings are about."""
     shared = [(name, name) for name in second.responses if name in first.responses]
-    leading = leading_row(first.data).condition, leading_row(second.data).condition
+    leading = leading_row(first.data).name, leading_row(second.data).name
     return shared if leading[0] in second.responses and leading[1] in first.responses else [*shared, leading]
 
 
@@ -98,9 +99,8 @@ def _difference(first: Run, second: Run, against: str, condition: str) -> Differ
 
 def _margin(run: Run, condition: str) -> float:
     """What the random control's draws add to an interval."""
-    if isinstance(run.data, AmplifyResults) and condition == "random":
-        return margin(run.data.row(condition).seed_accuracies or ())
-    return 0.0
+    row = next(row for row in run.data.every_row if row.name == condition)
+    return margin(row.seed_accuracies or ()) if row.condition == "random" else 0.0
 
 
 def _scores(run: Run, condition: str) -> np.ndarray:
@@ -111,10 +111,8 @@ def _scores(run: Run, condition: str) -> np.ndarray:
 
 def difference_tables(paired: Sequence[Pairing]) -> list[Table]:
     def line(each: Difference) -> list[str]:
-        low, high = each.interval or (0, 0)
-        verdict = "higher" if low > 0 else "lower" if high < 0 else "not clear"
         names = " minus ".join(dict.fromkeys([each.condition, each.against]))
-        return [names, points(each.difference, each.interval), verdict, f"{each.n:,}"]
+        return [names, points(each.difference, each.interval), verdict(each.interval), f"{each.n:,}"]
 
     return [
         Table(

@@ -26,7 +26,7 @@ def pack_examples(runs: Sequence[Run]) -> dict[str, Any]:
                 columns.append(
                     {
                         "name": f"{run.name}: {name}" if len(runs) > 1 else name,
-                        "leading": condition == leading_row(run.data).condition,
+                        "leading": condition == leading_row(run.data).name,
                         "set": number,
                         "binary": run.data.task.metric == "accuracy",
                         "responses": [texts.setdefault(each.response, len(texts)) for each in ordered],

@@ -30,6 +30,23 @@ _CONDITIONS = {
         for style in ("active", "passive", "formal")
     },
 }
+_BASELINES = {
+    "retrieval": _CONDITIONS["retrieval"],
+    "embeddings": "No language model: a logistic regression on sentence embeddings of the training rows.",
+    "majority": "Always giving the commonest answer of the test examples.",
+}
+_READINGS = [
+    ("free", "The model writes its answer."),
+    ("ranked", "The answer is the label that is likeliest to be the whole response."),
+    (
+        "calibrated",
+        "The same, once the model's bias for each label, measured on training inputs, is taken out.",
+    ),
+]
+_STRONGEST = (
+    "Strongest baseline",
+    "The highest score without a mask, each prompt in the reading that was best on training rows.",
+)
 _FACTORS = {
     "labels": [
         ("Label space", "Right answers won by giving one of the task's labels, where before there was none."),
@@ -69,11 +86,11 @@ _CATEGORIES = {
 
 def explanations(data: RunResults) -> dict[str, Terms]:
     """The terms of each section of this run's page."""
-    kind = data.task.kind
+    kind, baseline = data.task.kind, data.rows[0].condition
     accuracy = [
         *_conditions(data),
         _METRICS[data.task.metric],
-        ("Gain", "The change from zero-shot on the same n examples, in percentage points."),
+        ("Gain", f"The change from {baseline} on the same n examples, in percentage points."),
         (
             "95% interval",
             "The range that the true figure is likely to lie in. A gain whose interval includes 0 may be chance.",
@@ -88,7 +105,10 @@ def explanations(data: RunResults) -> dict[str, Terms]:
                 "The mask's gain as a share of few-shot's: at 100% the mask matches the demonstrations.",
             ),
         ]
-    new = [("New ISIF", "ISIF now, and not under zero-shot.")]
+        accuracy += [_STRONGEST] if data.versus_baseline else []
+    elif any(row.reading != "free" for row in data.rows):
+        accuracy += _READINGS
+    new = [("New ISIF", f"ISIF now, and not under {baseline}.")]
     forms = _CATEGORIES[kind] + new if kind in _CATEGORIES else []
     if kind == "open":
         forms = [("Contains", "The answer is somewhere in the response, as whole words.")]
@@ -111,6 +131,7 @@ def explanations(data: RunResults) -> dict[str, Terms]:
         ]
     return {
         "accuracy": accuracy,
+        "readings": _READINGS,
         "factors": _FACTORS.get(kind, []),
         "flow": forms + cut,
         "mask": mask,
@@ -132,6 +153,11 @@ def _conditions(data: RunResults) -> Terms:
             (
                 "random",
                 "The same multipliers, on neurons drawn at random. A mask that found something must beat such draws.",
+            ),
+            *(
+                (row.condition, _BASELINES[row.condition])
+                for row in data.conditions
+                if row.condition in _BASELINES
             ),
         ]
     names = " ".join(row.condition for row in data.rows)

@@ -18,11 +18,18 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\
 
 
 def leading_row(data: RunResults) -> Row:
-    """What the run is about: the mask, or the highest gain, where possible without the gold label."""
+    """What the run is about: the mask, or the first reading's highest gain, if possible without the gold label."""
     if isinstance(data, AmplifyResults):
         return data.row("amplified")
-    measured = [row for row in data.rows[1:] if row.gain is not None]
+    measured = [
+        row for row in compared(data) if row.gain is not None and row.reading == data.baseline.reading
+    ]
     return max(measured, key=lambda row: (not row.is_probe, row.gain), default=data.baseline)
+
+
+def compared(data: RunResults) -> list[Row]:
+    """The model's rows that have a gain over another."""
+    return [row for row in data.rows if not row.is_baseline]
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -44,6 +51,12 @@ def percent(value: float | None, interval: Sequence[float] | None = None) -> str
 def points(value: float | None, interval: Sequence[float] | None = None) -> str:
     """A difference in percentage points, with its sign."""
     return _hundredths(value, interval, "+z.1f")
+
+
+def verdict(interval: Sequence[float] | None) -> str:
+    """On a difference."""
+    low, high = interval or (0, 0)
+    return "higher" if low > 0 else "lower" if high < 0 else "not clear"
 
 
 def _hundredths(value: float | None, interval: Sequence[float] | None, spec: str) -> str:

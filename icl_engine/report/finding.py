@@ -1,44 +1,93 @@
 """A run's finding in words. It claims a difference only where the 95% interval excludes 0."""
 
 from icl_engine.analysis.summary import Gain
-from icl_engine.report.figures import FACTOR_NAMES, leading_row, metric_name, percent, points
-from icl_engine.results.run import AmplifyResults, DecomposeResults, Row, RunResults
+from icl_engine.report.figures import FACTOR_NAMES, compared, leading_row, metric_name, percent, points
+from icl_engine.results.run import AmplifyResults, DecomposeResults, Rivalry, Row, RunResults
 
 _FACTOR_MEANINGS = {
     "label_space": "answering with one of the task's labels at all",
     "format": "writing the label in the expected form",
     "discrimination": "choosing the right label",
 }
+_READ_BY = {
+    "free": "read freely",
+    "ranked": "read by ranked likelihood",
+    "calibrated": "read by calibrated likelihood",
+}
+_BASELINE_NAMES = {
+    "embeddings": "a classifier on sentence embeddings",
+    "majority": "always giving the commonest answer",
+}
 
 
 def finding(data: RunResults) -> list[str]:
     """The finding in one sentence, then the sentences that back it."""
-    baseline, row = data.rows[0], leading_row(data)
-    opening, metric = f"On {data.task.name},", metric_name(data)
-    if row is baseline and len(data.rows) == 1 and row.accuracy is not None:
+    first, *rest = _of_a_mask(data) if isinstance(data, AmplifyResults) else _of_demonstrations(data)
+    return [f"On {data.task.name}, {first}", *rest]
+
+
+def _of_demonstrations(data: DecomposeResults) -> list[str]:
+    baseline, row, metric = data.baseline, leading_row(data), metric_name(data)
+    read = "" if row.reading == "free" else f"{_READ_BY[row.reading]}, "
+    if row is baseline and not compared(data) and row.accuracy is not None:
         return [
-            f"{opening} zero-shot {metric} is {percent(row.accuracy)}%{_doubts(data, row, ', which is')}.",
+            f"{read}{row.condition} {metric} is {percent(row.accuracy)}%{_doubts(data, row, ', which is')}.",
             "No other condition was run, so there is no gain to split.",
         ]
     if row is baseline:
-        return [f"{opening} too many responses are missing to compare any condition with zero-shot."]
-    if isinstance(data, DecomposeResults):
-        subject, context = row.condition, _decompose_context(data, row)
+        return [f"too many responses are missing to compare any condition with {row.condition}."]
+    return [*_gain(data, row, read + row.condition), *_decompose_context(data, row)]
+
+
+def _of_a_mask(data: AmplifyResults) -> list[str]:
+    row, subject = data.row("amplified"), f"the {data.method} mask"
+    if all(mask.grid and mask.p is None for mask in data.masks):
+        stays = (
+            f"the search found no mask that helps, so {metric_name(data)} stays at {percent(row.accuracy)}%"
+        )
+        if data.versus_baseline:
+            return [f"{stays}, which {_standing(data, data.versus_baseline)}.", *_amplify_context(data)]
+        return [f"{stays}{_doubts(data, row, ', which is')}.", *_amplify_context(data)]
+    if not (rivalry := data.versus_baseline):
+        return [*_gain(data, row, subject), *_amplify_context(data)]
+    return [
+        f"{subject} scores {percent(row.accuracy)}% and {_standing(data, rivalry)}.",
+        *_like_for_like(data, rivalry),
+        *_gain(data, row, "The mask"),
+        *_amplify_context(data),
+    ]
+
+
+def _standing(data: AmplifyResults, rivalry: Rivalry) -> str:
+    if rivalry.is_clear:
+        verdict = "beats"
+    elif rivalry.gain_interval[1] < 0:
+        verdict = "loses to"
     else:
-        subject, context = f"the {data.method} mask", _amplify_context(data)
-        if all(mask.grid and mask.p is None for mask in data.masks):
-            return [
-                f"{opening} the search found no mask that helps, so {metric} stays at "
-                f"{percent(row.accuracy)}%{_doubts(data, row, ', which is')}.",
-                *context,
-            ]
+        verdict = "is behind, though not clearly," if rivalry.gain < -1e-9 else "is not clearly better than"
+    prompt = f"{data.shots}-shot" if rivalry.condition == "few-shot" else rivalry.condition
+    name = _BASELINE_NAMES.get(rivalry.condition, f"{prompt} {_READ_BY[rivalry.reading]}")
+    return (
+        f"{verdict} the strongest baseline, {name}, at {percent(rivalry.accuracy)}%: {_difference(rivalry)}"
+    )
+
+
+def _like_for_like(data: AmplifyResults, rivalry: Rivalry) -> list[str]:
+    mask, rival, said = data.row("amplified"), data.row(rivalry.condition), []
+    if rivalry.reading != "free":
+        said.append(f"Read the same way, the mask scores {percent(mask.read_as(rivalry.reading).accuracy)}%.")
+    if rival.labels_used != mask.labels_used:
+        said.append(f"Labels used: {rival.labels_used:,} by that baseline, {mask.labels_used:,} by the mask.")
+    return said
+
+
+def _gain(data: RunResults, row: Row, subject: str) -> list[str]:
     gain = row.as_gain()
     joint = ", but is" if gain.is_clear else ", and is"
     return [
-        f"{opening} {subject} {_change(baseline, row, metric)}{_doubts(data, row, joint)}.",
-        f"The change from zero-shot is {_difference(gain)} on {row.n_paired:,} test examples.",
+        f"{subject} {_change(data.rows[0], row, metric_name(data))}{_doubts(data, row, joint)}.",
+        f"The change from {row.measured_from} is {_difference(gain)} on {row.n_paired:,} test examples.",
         *_main_factor(data, row),
-        *context,
     ]
 
 
@@ -47,7 +96,7 @@ def _change(baseline: Row, row: Row, metric: str) -> str:
     before, after, gain = percent(baseline.accuracy), percent(row.accuracy), row.as_gain()
     (low, high), complete = gain.gain_interval, not (row.missing or baseline.missing)
     if low <= 0 <= high:
-        levels = f" ({after}% against {before}% zero-shot)" if complete else ""
+        levels = f" ({after}% against {before}% {baseline.condition})" if complete else ""
         return f"made no clear difference to {metric}{levels}"
     amount = f"from {before}% to {after}%" if complete else f"by {percent(abs(gain.gain))} points"
     return f"{'raised' if low > 0 else 'lowered'} {metric} {amount}"
@@ -83,15 +132,21 @@ def _main_factor(data: RunResults, row: Row) -> list[str]:
 
 def _amplify_context(data: AmplifyResults) -> list[str]:
     rivals = "a random mask" if data.row("random").runs == 1 else "random masks"
+    few_shot = data.row("few-shot")
+    others = "".join(f", {percent(row.accuracy)}% {row.reading}" for row in few_shot.each_reading[1:])
     return [
         f"Against {rivals} the difference is {_difference(data.versus_random)}.",
-        f"The {data.shots}-shot prompt scores {percent(data.row('few-shot').accuracy)}%.",
+        f"The {data.shots}-shot prompt scores {percent(few_shot.accuracy)}%{others}.",
     ]
 
 
 def _decompose_context(data: DecomposeResults, row: Row) -> list[str]:
-    rivals = [each for each in data.rows[1:] if each.is_probe == row.is_probe]
-    context = []
+    rivals = [each for each in compared(data) if (each.is_probe, each.reading) == (row.is_probe, row.reading)]
+    context = [
+        f"{_READ_BY[each.reading].capitalize()}, the change is {_difference(each.as_gain())}."
+        for each in compared(data)
+        if each.condition == row.condition and each is not row
+    ]
     if len(rivals) > 1:
         context.append(f"It is the highest of {len(rivals)} conditions, which tends to flatter its gain.")
     if row.is_probe:

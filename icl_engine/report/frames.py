@@ -3,13 +3,14 @@
 from html import escape
 from typing import TYPE_CHECKING, Any
 
+from icl_engine.choices import READINGS
 from icl_engine.report.figures import FACTOR_NAMES, TRANSITIONS
 from icl_engine.report.finding import finding
 from icl_engine.report.tables import facts, notes, summary_tables
 from icl_engine.report.templates import render
 from icl_engine.report.terminal import results_text
 from icl_engine.results.folder import AnyResults
-from icl_engine.results.run import Row
+from icl_engine.results.run import AmplifyResults, ReadRow, Rivalry, Row
 from icl_engine.results.study import StudyResults
 
 if TYPE_CHECKING:
@@ -17,26 +18,37 @@ if TYPE_CHECKING:
 
 _NOT_ONE_VALUE = {
     *("interval", "gain_interval", "factor_intervals", "transitions", "flow", "groups"),
-    *("seeds", "seed_accuracies", "versus_random"),
+    *("seeds", "seed_accuracies", "versus_random", "versus_baseline", "readings", "training_accuracy"),
 }
 
 
 def results_frame(data: AnyResults) -> "pandas.DataFrame":
-    """One row for each condition, zero-shot first. Figures are fractions, and NaN where they do not apply."""
+    """One row for each condition, the baseline first. Figures are fractions, and NaN where they do not apply."""
     import pandas
 
     if isinstance(data, StudyResults):
-        return pandas.DataFrame(map(_flat_row, data.results))
+        return pandas.DataFrame(_flat_row(row, getattr(row, "versus_baseline", None)) for row in data.results)
+    rivalries = {"amplified": data.versus_baseline} if isinstance(data, AmplifyResults) else {}
     return pandas.DataFrame(
-        {"model": data.model, "task": data.task.name} | _flat_row(row) for row in data.rows
+        {"model": data.model, "task": data.task.name} | _flat_row(row, rivalries.get(row.condition))
+        for row in data.conditions
     )
 
 
-def _flat_row(row: Row) -> dict[str, Any]:
+def _flat_row(row: Row, rivalry: Rivalry | None) -> dict[str, Any]:
     """One value in each column, and the same columns for every kind of task."""
     flat = row.model_dump(exclude=_NOT_ONE_VALUE)
     intervals = {"accuracy": row.interval, "gain": row.gain_interval}
     intervals |= {key: (row.factor_intervals or {}).get(key) for key in FACTOR_NAMES}
+    if isinstance(row, ReadRow):
+        for reading in READINGS[1:]:
+            read = (row.readings or {}).get(reading)
+            flat[reading], intervals[reading] = (read.accuracy, read.interval) if read else (None, None)
+        flat["chosen_reading"] = row.chosen_reading if row.training_accuracy else None
+        flat["strongest_baseline"], flat["versus_baseline"] = (
+            (rivalry.name, rivalry.gain) if rivalry else (None, None)
+        )
+        intervals["versus_baseline"] = rivalry.gain_interval if rivalry else None
     for key, limits in intervals.items():
         flat[f"{key}_low"], flat[f"{key}_high"] = limits or (None, None)
     flat |= {key: (row.transitions or {}).get(key) for key in TRANSITIONS}

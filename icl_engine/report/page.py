@@ -106,6 +106,7 @@ def _sections(run: Run, prefix: str) -> list[Section]:
             tables.facts(data),
             tables.notes(data),
         ),
+        Section("Readings", named(charts.reading_chart(data)), tables.reading_table(data), terms["readings"]),
         Section(
             "Where the gain comes from",
             named(charts.factor_chart(data)),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from icl_engine.files import PathLike
+from icl_engine.report.figures import grouped
 from icl_engine.results.folder import read_responses
 from icl_engine.results.run import Response, RunResults
 
@@ -22,7 +23,7 @@ class Run:
     name: str
     data: RunResults
     examples: tuple[Example, ...]  # in the run's order
-    responses: dict[str, dict[int | None, list[Response]]]  # by condition and seed, one for each example
+    responses: dict[str, dict[int | None, list[Response]]]  # by row name and seed, one for each example
 
     @cached_property
     def order(self) -> list[int]:
@@ -36,10 +37,14 @@ class Run:
 
 
 def read_run(folder: PathLike, data: RunResults, name: str) -> Run:
-    responses: dict[str, dict[int | None, list[Response]]] = {}
-    for response in read_responses(folder, data):
-        responses.setdefault(response.condition, {}).setdefault(response.seed, []).append(response)
-    first = next(iter(responses[data.rows[0].condition].values()))
+    stored = grouped(read_responses(folder, data), lambda response: response.condition)
+    responses = {
+        row.name: grouped(
+            (each.read_as(row.reading) for each in stored[row.condition]), lambda each: each.seed
+        )
+        for row in data.every_row
+    }
+    first = next(iter(responses[data.rows[0].name].values()))
     return Run(name, data, tuple(Example(x.text, tuple(x.answers), x.group) for x in first), responses)
 
 

@@ -19,7 +19,7 @@ def study_page(data: StudyResults, folder: Path, home: Path) -> str:
         "study.html",
         data=data,
         notes=tables.notes(data),
-        overall=[*tables.summary_tables(data), *tables.paper_tables(data)],
+        overall=[*tables.rivalry_tables(data), *tables.summary_tables(data), *tables.paper_tables(data)],
         charts=list(shot_charts(data)),
         by_task=[*by_task, *tables.ending_tables(data)],
         runs=[(run, quote(page.as_posix())) for run, page in zip(data.runs, pages, strict=True)],

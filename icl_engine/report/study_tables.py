@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from icl_engine.choices import READINGS, ReadingName
 from icl_engine.report.figures import (
     ABSENT,
     FACTOR_NAMES,
@@ -11,6 +12,7 @@ from icl_engine.report.figures import (
     grouped,
     percent,
     points,
+    verdict,
 )
 from icl_engine.report.tables import Columns, Table, by_condition
 from icl_engine.results.study import (
@@ -46,20 +48,20 @@ def _written(measure: str, value: float | None) -> str:
 
 
 def _cell(row: TaskRow | MeanRow, measure: str) -> str:
-    if measure not in ("accuracy", "isif") and row.condition == "zero-shot":
+    if measure not in ("accuracy", "isif") and row.is_baseline:
         return ABSENT
     value = (row.transitions or {}).get(measure) if measure in TRANSITIONS else getattr(row, measure)
     return _written(measure, value)
 
 
 def _total_diff(row: MeanRow, interval: bool = True) -> str:
-    if row.condition == "zero-shot" or not isinstance(row, AmplifyMean):
+    if row.is_baseline or not isinstance(row, AmplifyMean):
         return ABSENT
     return points(row.total_diff, row.total_diff_interval if interval else None)
 
 
 def _mean_gain(row: MeanRow) -> str:
-    return ABSENT if row.condition == "zero-shot" else points(row.gain, row.gain_interval)
+    return ABSENT if row.is_baseline else points(row.gain, row.gain_interval)
 
 
 def _gap_closed(row: MeanRow) -> str:
@@ -85,13 +87,43 @@ def summary_tables(data: StudyResults) -> Iterator[Table]:
         if any(len(row.tasks) < most for row in rows):
             columns["Tasks"] = lambda row: str(len(row.tasks))
         yield from by_condition(f"{model}, {_tasks(most)}: % and points, with 95% intervals", rows, columns)
+        yield from _reading_means(model, [row for row in rows if isinstance(row, AmplifyMean)])
         names = FACTOR_NAMES | {"indistinguishable": "Right pairs"}
         unit = "faults removed per 100 sentences" if metric == "f1" else "points"
         yield from by_condition(
             f"{model}: mean gain by factor on {_tasks(len(rows[0].factor_tasks))} with labels ({unit})",
-            [row for row in rows if row.condition != "zero-shot"],
+            [row for row in rows if not row.is_baseline and row.factor_tasks],
             {name: _factor(key) for key, name in names.items()},
         )
+
+
+def _reading_means(model: str, rows: Sequence[AmplifyMean]) -> list[Table]:
+    def cell(reading: ReadingName) -> Callable[[AmplifyMean], str]:
+        return lambda row: (
+            percent(x.accuracy, x.interval) if (x := (row.readings or {}).get(reading)) else ABSENT
+        )
+
+    if all(len(row.readings or ()) < 2 for row in rows):
+        return []
+    title = f"{model}: mean accuracy in each reading on {_tasks(len(rows[0].factor_tasks))} with labels (%)"
+    return by_condition(title, rows, {reading.capitalize(): cell(reading) for reading in READINGS})
+
+
+def rivalry_tables(data: StudyResults) -> Iterator[Table]:
+    rivalries = [
+        (x, x.versus_baseline) for x in data.results if isinstance(x, AmplifyTaskRow) and x.versus_baseline
+    ]
+    for model, some in grouped(rivalries, lambda pair: pair[0].model).items():
+        lines = [
+            [
+                f"{row.task}: {row.name} against {rival.name}",
+                points(rival.gain, rival.gain_interval),
+                verdict(rival.gain_interval),
+            ]
+            for row, rival in some
+        ]
+        title = f"{model}: each mask against the strongest baseline (points)"
+        yield Table(title, ["Mask", "Difference", "Verdict"], lines)
 
 
 def _tasks(count: int) -> str:
@@ -108,8 +140,8 @@ def paper_tables(data: StudyResults, across: int | None = None) -> Iterator[Tabl
     columns, printed = {heading(x): x for x in figures}, {figure.condition for figure in figures}
     cells: _Cells = defaultdict(lambda: defaultdict(dict))
     for row in data.summary:
-        if row.condition in printed:
-            cells[row.condition][f"{row.model} ({_tasks(len(row.tasks))})"] |= {
+        if row.name in printed:
+            cells[row.name][f"{row.model} ({_tasks(len(row.tasks))})"] |= {
                 name: _total_diff(row, interval=False) if x.column == "total" else _cell(row, x.measure)
                 for name, x in columns.items()
             }
@@ -122,9 +154,9 @@ def task_tables(data: StudyResults, measure: str, across: int | None = None) -> 
     figures = [x for x in _figures(data) if x.measure == measure and x.column not in _OVER_TASKS]
     for (experiment, metric), rows in grouped(data.results, lambda x: (x.experiment, x.metric)).items():
         cells: _Cells = defaultdict(lambda: defaultdict(dict))
-        for row in rows:
+        for row in (each for whole in rows for each in _in_each_reading(whole, measure)):
             if (cell := _cell(row, measure)) != ABSENT:
-                cells[row.condition][row.model][row.task] = cell
+                cells[row.name][row.model][row.task] = cell
         tasks = list(dict.fromkeys(row.task for row in rows))
         beside = [figure for figure in figures if figure.column in tasks and figure.condition in cells]
         _add_paper(cells, beside, lambda figure: figure.column)
@@ -138,13 +170,18 @@ def task_tables(data: StudyResults, measure: str, across: int | None = None) -> 
         yield from _side_by_side(title, cells, tasks, across)
 
 
+def _in_each_reading(row: TaskRow, measure: str) -> Sequence[TaskRow]:
+    """Under a ranking every answer is a label, so only the score and the gain say anything."""
+    return row.each_reading if isinstance(row, AmplifyTaskRow) and measure in ("accuracy", "gain") else [row]
+
+
 def ending_tables(data: StudyResults, across: int | None = None) -> Iterator[Table]:
     """Of the conditions and tasks that have a cut response."""
     rows = [row for row in data.results if row.cut]
     for experiment, some in grouped(rows, lambda row: row.experiment).items():
         cells: _Cells = defaultdict(lambda: defaultdict(dict))
         for row in some:
-            cells[row.condition][row.model][row.task] = f"{row.cut:,} of {(row.n + row.missing) * row.runs:,}"
+            cells[row.name][row.model][row.task] = f"{row.cut:,} of {(row.n + row.missing) * row.runs:,}"
         tasks = list(dict.fromkeys(row.task for row in some))
         yield from _side_by_side(f"Responses cut at the token limit, {experiment}", cells, tasks, across)
 

@@ -6,7 +6,15 @@ from typing import TypeVar
 
 from icl_engine.analysis.reading import Category
 from icl_engine.analysis.summary import Group
-from icl_engine.report.figures import ABSENT, FACTOR_NAMES, TRANSITIONS, metric_name, percent, points
+from icl_engine.report.figures import (
+    ABSENT,
+    FACTOR_NAMES,
+    TRANSITIONS,
+    compared,
+    metric_name,
+    percent,
+    points,
+)
 from icl_engine.results.run import AmplifyResults, AmplifyRow, Named, Row, RunResults
 
 Line = TypeVar("Line", bound=Named)
@@ -35,6 +43,7 @@ def summary_tables(data: RunResults) -> list[Table]:
     """What fits 80 columns."""
     return [
         *accuracy_table(data),
+        *reading_table(data),
         *factor_table(data),
         *response_table(data),
         *ending_table(data),
@@ -43,16 +52,26 @@ def summary_tables(data: RunResults) -> list[Table]:
 
 
 def accuracy_table(data: RunResults) -> list[Table]:
-    rows = data.rows
+    rows = data.conditions
     columns: Columns[Row] = {
         metric_name(data, capital=True): lambda row: percent(row.accuracy, row.interval),
-        "Gain": lambda row: ABSENT if row is rows[0] else points(row.gain, row.gain_interval),
+        "Gain": lambda row: ABSENT if row.is_baseline else points(row.gain, row.gain_interval),
         "Labels used": lambda row: f"{row.labels_used:,}" if isinstance(row, AmplifyRow) else ABSENT,
         "n": lambda row: f"{row.n:,}",
         "Missing": lambda row: f"{row.missing:,}" if row.missing else ABSENT,
     }
-    title = f"{metric_name(data, capital=True)} (%) and gain over zero-shot (points), with 95% intervals"
-    return by_condition(title, rows, columns)
+    over = f"gain over {rows[0].condition} (points)"
+    return by_condition(
+        f"{metric_name(data, capital=True)} (%) and {over}, with 95% intervals", rows, columns
+    )
+
+
+def reading_table(data: RunResults) -> list[Table]:
+    if not isinstance(data, AmplifyResults) or not data.rows[0].readings:
+        return []
+    headings = [row.reading.capitalize() for row in data.rows[0].each_reading]
+    lines = [[row.name, *(percent(x.accuracy, x.interval) for x in row.each_reading)] for row in data.rows]
+    return [Table("Accuracy in each reading (%), with 95% intervals", ["Condition", *headings], lines)]
 
 
 def factor_table(data: RunResults, intervals: bool = False) -> list[Table]:
@@ -66,18 +85,18 @@ def factor_table(data: RunResults, intervals: bool = False) -> list[Table]:
     title = (
         "Faults removed and right pairs gained, per 100 sentences" if spans else "The gain by factor (points)"
     )
-    return by_condition(title, data.rows[1:], {name: cell(key) for key, name in names.items()})
+    return by_condition(title, compared(data), {name: cell(key) for key, name in names.items()})
 
 
 def response_table(data: RunResults) -> list[Table]:
     rows = data.rows
 
     def transition(key: str) -> Callable[[Row], str]:
-        return lambda row: percent(None if row is rows[0] else (row.transitions or {}).get(key))
+        return lambda row: percent(None if row.is_baseline else (row.transitions or {}).get(key))
 
     columns: Columns[Row] = {
         "ISIF": lambda row: percent(row.isif),
-        "New ISIF": lambda row: percent(None if row is rows[0] else row.new_isif),
+        "New ISIF": lambda row: percent(None if row.is_baseline else row.new_isif),
         **{key.upper(): transition(key) for key in TRANSITIONS},
         "Contains": lambda row: percent(row.contains),
     }
@@ -98,25 +117,26 @@ def ending_table(data: RunResults) -> list[Table]:
         ),
         "Responses": lambda row: f"{(row.n + row.missing) * row.runs:,}",
     }
-    return by_condition(f"Responses cut at the limit of {data.max_new_tokens} tokens", data.rows, columns)
+    written = [row for row in data.rows if row.reading == "free"]
+    return by_condition(f"Responses cut at the limit of {data.max_new_tokens} tokens", written, columns)
 
 
 def flow_table(data: RunResults) -> list[Table]:
     def cell(old: Category, new: Category) -> Callable[[Row], str]:
         return lambda row: percent(row.flow[old][new] if row.flow else None)
 
-    rows = [row for row in data.rows[1:] if row.flow]
+    rows = [row for row in compared(data) if row.flow]
     kinds = list(rows[0].flow or ()) if rows else []
     columns = {f"{old} → {new}".upper(): cell(old, new) for old in kinds for new in kinds}
-    return by_condition("Each move from zero-shot (% of examples)", rows, columns)
+    return by_condition(f"Each move from {data.rows[0].condition} (% of examples)", rows, columns)
 
 
 def group_tables(data: RunResults) -> Iterator[Table]:
-    columns = [(row, row.groups) for row in data.rows if row.groups]
+    columns = [(row, row.groups) for row in data.conditions if row.groups]
     size = 4 if isinstance(data, AmplifyResults) else 3  # as many conditions as fit 80 columns
 
     def cell(row: Row, figures: Group) -> str:
-        no_gain = row is data.rows[0] or figures.gain is None
+        no_gain = row.is_baseline or figures.gain is None
         return percent(figures.accuracy) + ("" if no_gain else f" ({points(figures.gain)})")
 
     for some in (columns[start : start + size] for start in range(0, len(columns), size)):
@@ -160,6 +180,8 @@ def _placement_reason(data: RunResults) -> str:
 
 
 def _amplify_facts(data: AmplifyResults) -> Iterator[tuple[str, str]]:
+    if chosen := [f"{row.chosen_reading} for {row.condition}" for row in data.rows if row.training_accuracy]:
+        yield "Best on training rows", ", ".join(chosen)
     few_shot = data.row("few-shot")
     gap = "undefined, as few-shot is no better than zero-shot"
     if data.gap_closed is not None:
@@ -198,4 +220,19 @@ def marks(*results: RunResults) -> list[str]:
 
 
 def notes(data: RunResults) -> list[str]:
-    return marks(data) + data.notes
+    return marks(data) + _baseline_advice(data) + data.notes
+
+
+def _baseline_advice(data: RunResults) -> list[str]:
+    first = data.rows[0]
+    if (
+        isinstance(data, AmplifyResults)
+        or data.task.kind != "labels"
+        or first.isif != 0
+        or not compared(data)
+    ):
+        return []
+    return [
+        f"Under {first.condition} no response is a label in the expected form, so no gain can show as "
+        "discrimination. Measure from another condition with --baseline, or add --reading free,ranked."
+    ]

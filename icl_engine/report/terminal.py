@@ -52,7 +52,11 @@ def _study_text(data: StudyResults | DryRun) -> str:
     if isinstance(data, DryRun):
         shown = list(study_tables.count_tables(data))
     else:
-        shown = [*study_tables.summary_tables(data), *study_tables.paper_tables(data, _TASKS_ACROSS)]
+        shown = [
+            *study_tables.rivalry_tables(data),
+            *study_tables.summary_tables(data),
+            *study_tables.paper_tables(data, _TASKS_ACROSS),
+        ]
         shown += study_tables.task_tables(data, study_tables.measures(data)[0], _TASKS_ACROSS)
         shown += study_tables.ending_tables(data, _TASKS_ACROSS)
     opening = printable(": ".join(filter(None, (data.name, data.about))))

@@ -6,7 +6,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
@@ -16,7 +15,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from icl_engine.errors import StorageError
 from icl_engine.files import PathLike, write_files
-from icl_engine.results.run import FORMAT_VERSION, Response, RunResults
+from icl_engine.results.run import FORMAT_VERSION, Response, RunResults, named
 from icl_engine.results.study import StudyResults
 
 RESULTS, RESPONSES, PAGE = "results.json", "responses.jsonl", "report.html"
@@ -44,7 +43,7 @@ def write_run(
     text = json.dumps(data, indent=1, allow_nan=False) + "\n"
     contents: dict[Path, Iterable[bytes]] = {folder / mask_file(name): [file] for name, file in masks.items()}
     if responses:
-        contents[folder / RESPONSES] = (json.dumps(asdict(each)).encode() + b"\n" for each in responses)
+        contents[folder / RESPONSES] = (json.dumps(each.as_json()).encode() + b"\n" for each in responses)
     contents[folder / RESULTS] = [text.encode()]
     make_room = partial(_set_aside, folder, text, [mask_file(category) for category in masks])
     if (folder / RESULTS).exists():  # that run stays until all of this one is on the disk
@@ -105,10 +104,12 @@ def read_responses(folder: PathLike, results: RunResults) -> list[Response]:
     except (ValueError, RecursionError) as error:
         raise StorageError(f"cannot use {path}, line {len(responses) + 1}: {_cause(error)}") from error
     indices = defaultdict(list)
+    readings = {row.reading for row in results.every_row}
     for response in responses:
-        indices[response.condition, response.seed].append(response.index)
-    first, runs = results.rows[0], Counter(condition for condition, _ in indices)
-    if runs != Counter({row.condition: row.runs for row in results.rows}) or any(
+        for reading in filter(response.has, readings):
+            indices[named(response.condition, reading), response.seed].append(response.index)
+    first, runs = results.rows[0], Counter(name for name, _ in indices)
+    if runs != Counter({row.name: row.runs for row in results.every_row}) or any(
         each != list(range(first.n + first.missing)) for each in indices.values()
     ):
         raise StorageError(f"cannot use {path}: it does not hold the responses that {RESULTS} describes")

@@ -1,19 +1,31 @@
 """The results of `amplify` and `decompose`: what results.json and responses.jsonl hold."""
 
 import platform
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import ConfigDict, Field, model_validator, with_config
 
 import icl_engine
-from icl_engine.analysis.reading import Category
+from icl_engine.analysis.reading import ISIF, Category
 from icl_engine.analysis.summary import Gain, Summary
+from icl_engine.choices import READINGS, ReadingName
 from icl_engine.records import Record
 
 FORMAT_VERSION = 1
 AMPLIFY_ROWS = ("zero-shot", "few-shot", "amplified", "random")
+
+
+@with_config(ConfigDict(allow_inf_nan=False))
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    """An answer that was read by likelihood."""
+
+    label: str
+    score: float
+    probabilities: dict[str, float]
 
 
 @with_config(ConfigDict(allow_inf_nan=False))
@@ -30,6 +42,21 @@ class Response:
     score: float | None
     category: Category | None
     label: str | None
+    ranked: Ranking | None = None
+    calibrated: Ranking | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not None or key not in READINGS}
+
+    def has(self, reading: ReadingName) -> bool:
+        return reading == "free" or getattr(self, reading) is not None
+
+    def read_as(self, reading: ReadingName) -> "Response":
+        """With the likeliest label in the place of what the model wrote."""
+        if reading == "free":
+            return self
+        found: Ranking = getattr(self, reading)
+        return replace(self, response=found.label, score=found.score, category=ISIF, label=found.label)
 
 
 class Usage(Record):
@@ -37,8 +64,22 @@ class Usage(Record):
     completion_tokens: int
 
 
+def named(condition: str, reading: str) -> str:
+    return condition if reading == "free" else f"{condition}, {reading}"
+
+
 class Named(Record):
     condition: str
+    reading: ReadingName = "free"
+    measured_from: str = "zero-shot"  # the condition, in the same reading
+
+    @property
+    def name(self) -> str:
+        return named(self.condition, self.reading)
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.condition == self.measured_from
 
     @property
     def is_probe(self) -> bool:
@@ -47,7 +88,7 @@ class Named(Record):
 
     @property
     def marked_name(self) -> str:
-        return f"{self.condition}*" if self.is_probe else self.condition
+        return named(f"{self.condition}*" if self.is_probe else self.condition, self.reading)
 
 
 class Row(Summary, Named):
@@ -62,10 +103,45 @@ class Row(Summary, Named):
         return len(self.seed_accuracies) if self.seed_accuracies else 1
 
 
-class AmplifyRow(Usage, Row):
-    labels_used: int
+class ReadRow(Row):
+    """A row of `amplify`, which holds its other readings."""
+
     accuracy: float
     gain: float
+    readings: dict[ReadingName, Summary] | None = None
+    training_accuracy: dict[ReadingName, float] | None = None  # of a baseline, in each reading
+
+    def read_as(self, reading: ReadingName) -> Self:
+        if reading == "free":
+            return self
+        assert self.readings
+        return self.model_copy(update={**dict(self.readings[reading]), "reading": reading, "readings": None})
+
+    @property
+    def each_reading(self) -> list[Self]:
+        return [self, *map(self.read_as, self.readings or ())]
+
+    @property
+    def chosen_reading(self) -> ReadingName:
+        """The best on training rows. A tie goes to the later, which is the kinder."""
+        scores = self.training_accuracy or {}
+        return max(reversed(scores), key=scores.__getitem__, default="free")
+
+
+class AmplifyRow(Usage, ReadRow):
+    labels_used: int
+
+
+class Rivalry(Gain):
+    """A mask, read freely, against the strongest baseline in that baseline's chosen reading."""
+
+    condition: str
+    reading: ReadingName
+    accuracy: float  # the baseline's
+
+    @property
+    def name(self) -> str:
+        return named(self.condition, self.reading)
 
 
 class DecomposeRow(Usage, Row):
@@ -75,6 +151,7 @@ class DecomposeRow(Usage, Row):
     style: str
     seeds: list[int]
     uses_gold_label: bool
+    placement: str | None = None
 
     @property
     def is_probe(self) -> bool:
@@ -167,10 +244,15 @@ class AmplifyResults(_OfOneTask):
     p: float | None
     alpha: float | None
     accuracy: dict[str, float]
+    ranked: dict[str, float] | None = None
+    calibrated: dict[str, float] | None = None
+    baselines: dict[str, float] | None = None  # those with no language model
+    versus_baseline: Rivalry | None = None
     gap_closed: float | None
     versus_random: Gain
     prompt_tokens_saved: float
     results: list[AmplifyRow]
+    baseline_results: list[AmplifyRow] = Field(default_factory=list)
     masks: Annotated[list[MaskRecord], Field(min_length=1)]
 
     @model_validator(mode="after")
@@ -179,6 +261,8 @@ class AmplifyResults(_OfOneTask):
             raise ValueError("one of the four rows is missing")
         if not isinstance(self.config.get("shots"), int):
             raise ValueError("its config lacks the shots")
+        if self.versus_baseline and self.versus_baseline.name not in {row.name for row in self.every_row}:
+            raise ValueError("its strongest baseline has no row")
         return self
 
     @property
@@ -193,13 +277,24 @@ class AmplifyResults(_OfOneTask):
     def rows(self) -> list[AmplifyRow]:
         return self.results
 
+    @property
+    def conditions(self) -> Sequence[AmplifyRow]:
+        """With the baselines that use no language model."""
+        return [*self.results, *self.baseline_results]
+
+    @property
+    def every_row(self) -> Sequence[AmplifyRow]:
+        """One for each condition and reading."""
+        return [each for row in self.conditions for each in row.each_reading]
+
     def row(self, condition: str) -> AmplifyRow:
-        return next(row for row in self.results if row.condition == condition)
+        return next(row for row in self.conditions if row.condition == condition)
 
 
 class DecomposeResults(_OfOneTask):
     kind: Literal["decompose"]
-    baseline: DecomposeRow
+    baseline: DecomposeRow  # in the first reading
+    baseline_readings: list[DecomposeRow] = Field(default_factory=list)  # in the others
     results: list[DecomposeRow]
     usage: Usage
     placement_trial: PlacementTrial | None = None
@@ -210,8 +305,17 @@ class DecomposeResults(_OfOneTask):
 
     @property
     def rows(self) -> list[DecomposeRow]:
-        """Zero-shot comes first, asked for or not, since every gain is measured from it."""
-        return [self.baseline, *(row for row in self.results if row.condition != self.baseline.condition)]
+        """In each reading the baseline comes first, asked for or not, since every gain is measured from it."""
+        rows = [self.baseline, *self.baseline_readings, *(row for row in self.results if not row.is_baseline)]
+        return sorted(rows, key=lambda row: READINGS.index(row.reading))
+
+    @property
+    def conditions(self) -> Sequence[DecomposeRow]:
+        return self.rows
+
+    @property
+    def every_row(self) -> Sequence[DecomposeRow]:
+        return self.rows
 
 
 RunResults = AmplifyResults | DecomposeResults

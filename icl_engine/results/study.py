@@ -7,8 +7,9 @@ from pydantic import Field
 
 from icl_engine.analysis.intervals import Interval
 from icl_engine.analysis.summary import Gain
+from icl_engine.choices import ReadingName
 from icl_engine.records import Record
-from icl_engine.results.run import DecomposeRow, Named, Row, Stamped
+from icl_engine.results.run import DecomposeRow, Named, ReadRow, Rivalry, Stamped
 
 Measure = Literal[
     "accuracy", "gain", "label_space", "format", "discrimination", "isif", "new_isif", "r2r", "w2w", "w2r", "r2w"
@@ -22,18 +23,17 @@ class Where(Record):
     kind: str  # of the task
 
 
-class AmplifyTaskRow(Row, Where):
+class AmplifyTaskRow(ReadRow, Where):
     """With its seeds averaged."""
 
     experiment: Literal["amplify"]
-    accuracy: float
     interval: Interval
-    gain: float
     row: str  # which of `amplify`'s
     method: str | None
     shots: int
     seeds: list[int]
     versus_random: Gain | None
+    versus_baseline: Rivalry | None = None
     gap_closed: float | None
 
 
@@ -67,6 +67,11 @@ class MeanRow(Named):
     transitions: dict[str, float] | None
 
 
+class Level(Record):
+    accuracy: float
+    interval: Interval
+
+
 class AmplifyMean(MeanRow):
     experiment: Literal["amplify"]
     row: str
@@ -74,6 +79,7 @@ class AmplifyMean(MeanRow):
     total_diff: float
     total_diff_interval: Interval
     gap_closed: float | None
+    readings: dict[ReadingName, Level] | None = None  # over the tasks with labels
 
 
 class DecomposeMean(MeanRow):

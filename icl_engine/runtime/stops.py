@@ -6,6 +6,8 @@ from icl_engine.errors import ArgumentError
 
 Stop = str | Sequence[str] | None
 LINE_BREAK = "\n"  # what ends an answer in plain text, unless an answer holds one
+# A tokenizer may have one token for a line break, and another for a blank line before more text.
+LINE_ENDINGS = (LINE_BREAK, "\n\nx")
 
 
 def checked_stops(stop: Stop) -> tuple[str, ...]:

@@ -7,11 +7,12 @@ import pytest
 
 from icl_engine.analysis.summary import summarise
 from icl_engine.execution.session import Answer
-from icl_engine.experiments.conditions import ZERO_SHOT, Condition
-from icl_engine.experiments.recording import response_records
+from icl_engine.experiments.conditions import Condition
+from icl_engine.experiments.readings import Readings
 from icl_engine.results.run import stamp
 from icl_engine.tasks.task import Example, Task
 
+ZERO_SHOT = Condition("zero-shot")
 USAGE = {"prompt_tokens": 1234567, "completion_tokens": 890}
 
 
@@ -110,16 +111,14 @@ class Script:
             | data
         )
         records = [
-            json.dumps(asdict(record)) + "\n"
+            json.dumps(record.as_json()) + "\n"
             for condition, runs in said.items()
             for seed, texts in enumerate(runs)
-            for record in response_records(
-                task,
+            for record in Readings(task, ("free",), strict=kind == "amplify").responses(
                 condition,
                 seed,
                 task.test,
                 [Answer(text, "stop", 1, 1) for text in texts],
-                kind == "amplify",
             )
         ]
         folder = self.root / name

@@ -1,0 +1,59 @@
+"""The responses that count as giving a label, as an engine's tokens, and their likelihoods together."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from icl_engine.analysis.ranking import spellings, total_logprob
+from icl_engine.neurons.targets import answer_tokens
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.stops import LINE_BREAK, LINE_ENDINGS
+
+Tokens = tuple[int, ...]
+_ANY_CHAT = [{"role": "user", "content": "x"}]
+
+
+class LabelTokens(NamedTuple):
+    by_label: tuple[tuple[Tokens, ...], ...] = ()  # each spelling with each ending
+
+    @classmethod
+    def of(cls, engine: Engine, labels: Sequence[str], cue: str | None) -> "LabelTokens":
+        """`cue` is the last line of a prompt in plain text, and None stands for a chat."""
+        by_label = []
+        for forms in spellings(labels):
+            ended = (
+                x
+                for form in forms
+                for x in (_in_chat(engine, form) if cue is None else _in_text(engine, cue, form))
+            )
+            by_label.append(tuple(dict.fromkeys(ended)))
+        return cls(tuple(by_label))
+
+    @property
+    def responses(self) -> list[Tokens]:
+        return [tokens for own in self.by_label for tokens in own]
+
+    @property
+    def rows(self) -> int:
+        """That they add to a prompt, at most."""
+        return sum(map(len, {tokens[:-1] for tokens in self.responses}))
+
+    def totals(self, logprobs: Sequence[float]) -> list[float]:
+        """Each label's, from those of the `responses`."""
+        remaining = iter(logprobs)
+        return [total_logprob(list(islice(remaining, len(own)))) for own in self.by_label]
+
+
+def _in_chat(engine: Engine, label: str) -> list[Tokens]:
+    tokens = answer_tokens(engine, _ANY_CHAT, label, LINE_BREAK)
+    return [(*tokens[:-1], end) for end in engine.end_tokens] or [tuple(tokens)]
+
+
+def _in_text(engine: Engine, cue: str, label: str) -> list[Tokens]:
+    def to_the_break(tokens: list[int]) -> Tokens:
+        breaks = label.count(LINE_BREAK)
+        while engine.tokenizer.decode(tokens[:-1]).count(LINE_BREAK) > breaks:
+            tokens = tokens[:-1]
+        return tuple(tokens)
+
+    return [to_the_break(answer_tokens(engine, cue, label, ending)) for ending in LINE_ENDINGS]
