@@ -1,35 +1,29 @@
 """The amplification experiment: find a mask on training rows, then test it beside its baselines."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from icl_engine.analysis.control import DRAWS, gain_over_control
+from icl_engine.analysis.control import gain_over_control
 from icl_engine.analysis.matching import majority_rate
-from icl_engine.analysis.ranking import CALIBRATION_ROWS
 from icl_engine.choices import ReadingName
-from icl_engine.errors import PromptError, TaskError
+from icl_engine.errors import TaskError
 from icl_engine.execution.cluster import Cluster
 from icl_engine.execution.local import EngineSession
 from icl_engine.execution.opening import Model, open_engine_session, with_weights
-from icl_engine.execution.session import Answer, Ask, Session
+from icl_engine.execution.session import Session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments import notes
-from icl_engine.experiments.baselines import Baselines
-from icl_engine.experiments.control import control_masks
+from icl_engine.experiments.evaluation import Evaluation
 from icl_engine.experiments.finders import Found, find_mask
-from icl_engine.experiments.judging import MASKED, WITHOUT_A_MODEL, Judge, ReadRuns, read_runs
+from icl_engine.experiments.judging import MASKED, read_runs
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.experiments.placement import plain_note
-from icl_engine.experiments.readings import Answered, Readings, rows_of_each_category
 from icl_engine.experiments.recording import (
-    asked_as,
     config_of,
-    endings_of,
     task_record,
-    usage_of,
 )
 from icl_engine.experiments.results import Results
 from icl_engine.experiments.token_limit import TokenLimit, token_limit
@@ -40,24 +34,11 @@ from icl_engine.neurons.mask import Mask, chosen_layers
 from icl_engine.neurons.targets import Texts
 from icl_engine.options import called_with, values_of
 from icl_engine.results.folder import mask_file
-from icl_engine.results.run import AmplifyResults, AmplifyRow, MaskRecord, Response, stamp
-from icl_engine.runtime.sampling import Decoding
-from icl_engine.tasks.demonstration_plan import DemonstrationPlan
+from icl_engine.results.run import AmplifyResults, AmplifyRow, MaskRecord, stamp
 from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take, take_each_label
 from icl_engine.tasks.task import Task, category_of, unseen_in_test
-
-Masks = Mapping[str, Mask | None]  # by category
-Answers = dict[str, list[Answered]]  # by row, for each draw
-
-
-class _Plans(NamedTuple):
-    test: DemonstrationPlan
-    training: DemonstrationPlan  # of the reference rows
-
-
-Prompted = Mapping[str, _Plans]  # by row
 
 
 @dataclass(frozen=True)
@@ -118,23 +99,10 @@ class Amplification:
             ),
             notes.repeated_test_rows(self.test),
         )
-        self.few_shot = DemonstrationPlan.choose(self.task, self.test, options.shots, options.seed)
+        self.evaluation = Evaluation(self.task, self.test, options, retriever or Retriever(options.encoder))
         self.train_rows = options.training_rows(len(task.labels))
         categories = sorted({category_of(task, example) for example in self.test})
         self.training = {category: self._training(category) for category in categories}
-        self.judge, self.readings = Judge(self.task, self.test), self._readings()
-        retriever = retriever or Retriever(options.encoder)
-        self.baselines = (
-            Baselines(self.task, self.test, options, retriever) if task.kind == "labels" else None
-        )
-
-    def _readings(self) -> Readings:
-        task, names = self.task, self.options.each_reading
-        if task.kind != "labels" or names == ("free",):
-            return Readings(task, ("free",), strict=True)
-        count = min(CALIBRATION_ROWS, self.train_rows or CALIBRATION_ROWS)
-        rows = rows_of_each_category(task, task.train, self.test, count, self.options.seed)
-        return Readings(task, names, strict=True, reference_rows=rows)
 
     def _ignored_search(self) -> str | None:
         if self.options.search and not self.method.grid:
@@ -163,68 +131,27 @@ class Amplification:
     def token_limit(self, session: Session) -> TokenLimit:
         return token_limit(session, self.task, self.task.test, self.options.max_new_tokens)
 
-    def prompted(self, session: Session, retrieve: bool = True) -> tuple[Prompted, str | None]:
-        """The rows that the model answers, and why retrieval is not among them, if so."""
-        task, options, splits = self.task, self.options, (self.test, self.readings.reference_rows)
-        zero_shot = _Plans(*(DemonstrationPlan.choose(task, rows) for rows in splits))
-        few_shot = _Plans(
-            *(DemonstrationPlan.choose(task, rows, options.shots, options.seed) for rows in splits)
-        )
-        rows = {"zero-shot": zero_shot, "few-shot": few_shot, "amplified": zero_shot, "random": zero_shot}
-        if not self.baselines:
-            return rows, None
-        if retrieve and self.baselines.encoder_note:
-            return rows, self.baselines.encoder_note
-        try:
-            retrieved = _Plans(*(self.baselines.retrieved(each, retrieve) for each in splits))
-            self._check_lengths(session, "retrieval", retrieved)
-        except (PromptError, TaskError) as error:
-            return rows, f"The baseline retrieval is left out: {error}"
-        return rows | {"retrieval": retrieved}, None
-
-    def asks(
-        self, form: Form, row: str, plans: _Plans, limit: TokenLimit, masks: Masks | None = None
-    ) -> Iterator[Ask]:
-        """The test rows, then the reference rows, where only a baseline writes: its reading is chosen on them."""
-        for split, plan in zip(plans._fields, plans, strict=True):
-            writes = split == "test" or row not in MASKED
-            decoding = Decoding(limit.tokens, stop=form.stops) if writes else Decoding(0)
-            for index, (example, prompt) in enumerate(
-                zip(plan.queries, plan.prompts(form.placement), strict=True)
-            ):
-                mask = masks[category_of(self.task, example)] if masks else None
-                yield Ask(
-                    f"{asked_as(split, index, example)}, {row}",
-                    prompt,
-                    decoding,
-                    mask,
-                    labels=self.readings.labels,
-                )
-
-    def _check_lengths(self, session: Session, row: str, plans: _Plans) -> None:
-        for ask in self.asks(self.form(session), row, plans, TokenLimit(1)):
-            session.prompt_length(ask)
-
     def check(self, session: EngineSession) -> None:
         """What needs the model's config and tokenizer, and no weight."""
         chosen_layers(self.options.each_layer, session.engine.config.layers)
-        self._check_lengths(session, "few-shot", self.prompted(session, retrieve=False)[0]["few-shot"])
+        self.evaluation.check(session)
 
     def run(self, session: EngineSession, others: Sequence["Amplification"] = ()) -> Results:
         """`others` are the runs whose tasks the method contrasts this one with."""
         self.check(session)
-        limit, (prompted, left_out) = self.token_limit(session), self.prompted(session)
+        evaluation, limit = self.evaluation, self.token_limit(session)
+        prompted, left_out = evaluation.prompted(session)
         said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note, left_out)
         groups = [other.training_prompts(session) for other in others] or None
         found = {category: find_mask(session, each, groups) for category, each in self.training.items()}
         said += notes.warned(*(each.note for each in found.values()))
         said += [_no_winner(category) for category, each in found.items() if not each.mask]
-        answers = self._tested(session, prompted, limit, found)
-        for row, labels in (self.baselines.answers() if self.baselines else {}).items():
-            answers[row] = [Answered([Answer(label, "stop", 0, 0) for label in labels], [])]
-        responses = self._responses(answers)
+        masks = {category: each.mask for category, each in found.items()}
+        answers = evaluation.answers(session, prompted, limit, masks)
+        responses = evaluation.responses(answers)
         runs = {row: read_runs(responses, row) for row in answers}
-        rows = {row: self._row(row, answers[row], runs) for row in answers}
+        mask_labels = sum(len(training.labelled) for training in self.training.values())
+        rows = {row: evaluation.row(row, answers[row], runs, mask_labels) for row in answers}
         results = [rows[row] for row in prompted]
         beside = [row for name, row in rows.items() if name not in prompted]
         said += notes.warned(
@@ -233,10 +160,8 @@ class Amplification:
         )
         saved = {category: self._labelled_mask(session, each) for category, each in found.items()}
         zero_shot, few_shot, amplified = results[:3]
-        masked, rivals = (
-            runs["amplified"]["free"],
-            [(rows[row], runs[row]) for row in rows if row not in MASKED],
-        )
+        masked = runs["amplified"]["free"]
+        rivals = [(rows[row], runs[row]) for row in rows if row not in MASKED]
         record = AmplifyResults(
             **stamp(),
             kind="amplify",
@@ -256,7 +181,7 @@ class Amplification:
             repeated_rows=self.repeated_rows,
             gap_closed=amplified.gain / few_shot.gain if few_shot.gain > 0 else None,
             versus_random=gain_over_control(self.task, self.test, masked, runs["random"]["free"]),
-            versus_baseline=self.judge.rivalry(masked, rivals),
+            versus_baseline=evaluation.judge.rivalry(masked, rivals),
             prompt_tokens_saved=1 - zero_shot.prompt_tokens / few_shot.prompt_tokens,
             results=results,
             baseline_results=beside,
@@ -265,53 +190,8 @@ class Amplification:
         )
         return Results(record, responses, saved)
 
-    def _tested(
-        self, session: EngineSession, prompted: Prompted, limit: TokenLimit, found: Mapping[str, Found]
-    ) -> Answers:
-        seed, layers, form = self.options.seed, self.options.each_layer, self.form(session)
-        controls = {name: control_masks(session, each.mask, seed, layers) for name, each in found.items()}
-        draws: dict[str, list[Masks | None]] = {row: [None] for row in prompted}
-        draws["amplified"] = [{category: each.mask for category, each in found.items()}]
-        draws["random"] = [
-            {category: masks[draw] for category, masks in controls.items()} for draw in range(DRAWS)
-        ]
-        asks = (
-            ask
-            for row in draws
-            for masks in draws[row]
-            for ask in self.asks(form, row, prompted[row], limit, masks)
-        )
-        answers = iter(session.answer(asks, "Testing"))
-        return {row: [Answered.taken(answers, self.test, self.readings) for _ in draws[row]] for row in draws}
-
-    def _responses(self, answers: Answers) -> list[Response]:
-        responses = []
-        for row, draws in answers.items():
-            readings = replace(self.readings, names=("free",)) if row in WITHOUT_A_MODEL else self.readings
-            for draw, answered in enumerate(draws):
-                responses += readings.responses(row, draw if row == "random" else None, self.test, *answered)
-        return responses
-
-    def _row(self, row: str, draws: Sequence[Answered], runs: Mapping[str, ReadRuns]) -> AmplifyRow:
-        labels = {"few-shot": len(self.few_shot.demonstrations)}
-        labels["amplified"] = sum(len(training.labelled) for training in self.training.values())
-        if self.baselines:
-            labels |= {"retrieval": len(self.baselines.pool), "embeddings": len(self.baselines.rows)}
-        every, reference = [answer for draw in draws for answer in draw.test], draws[0].reference
-        return AmplifyRow(
-            condition=row,
-            labels_used=labels.get(row, 0),
-            **dict(self.judge.summary(row, runs[row]["free"], runs["zero-shot"]["free"])),
-            **dict(usage_of(every)),
-            **endings_of(every),
-            readings=self.judge.readings(row, runs[row], runs["zero-shot"]),
-            training_accuracy=self.readings.training_accuracy(reference)
-            if reference and row not in MASKED
-            else None,
-        )
-
     def _accuracies(self, rows: Sequence[AmplifyRow], reading: ReadingName) -> dict[str, float] | None:
-        if reading not in self.readings.names:
+        if reading not in self.evaluation.readings.names:
             return None
         return {row.condition: row.read_as(reading).accuracy for row in rows}
 

@@ -14,7 +14,7 @@ from icl_engine.experiments.amplification import Amplification
 from icl_engine.experiments.judging import MASKED, WITHOUT_A_MODEL, Judge, ReadRuns, read_runs
 from icl_engine.experiments.results import Results
 from icl_engine.experiments.study_file import Paper
-from icl_engine.results.run import AmplifyResults, AmplifyRow, DecomposeResults
+from icl_engine.results.run import AMPLIFY_ROWS, AmplifyResults, AmplifyRow, DecomposeResults
 from icl_engine.results.study import (
     AmplifyMean,
     AmplifyTaskRow,
@@ -66,7 +66,7 @@ def amplify_rows(model: str, finished: Iterable[tuple[Amplification, Results]]) 
             by_seed[_Condition.of(run, row.condition)][run.options.seed] = answered
     if not by_seed:
         return []
-    judge, zero_shot = run.judge, by_seed[_Condition.of(run, "zero-shot")]
+    judge, zero_shot = run.evaluation.judge, by_seed[_Condition.of(run, "zero-shot")]
     # Retrieval may have been left out under some seeds.
     by_seed = {condition: seeds for condition, seeds in by_seed.items() if len(seeds) == len(zero_shot)}
     runs = {condition: _pooled(seeds) for condition, seeds in by_seed.items()}
@@ -84,7 +84,7 @@ def amplify_rows(model: str, finished: Iterable[tuple[Amplification, Results]]) 
             "versus_baseline": judge.rivalry(masked, rivals),
         }
         rows[condition] = rows[condition].model_copy(update=versus)
-    return _with_gap_closed(list(rows.values()))
+    return _with_gap_closed(sorted(rows.values(), key=lambda row: row.row not in AMPLIFY_ROWS))
 
 
 def _pooled(seeds: Mapping[int, _Answered]) -> ReadRuns:

@@ -54,12 +54,12 @@ def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashab
         assert isinstance(session, EngineSession)
         chosen_layers(run.options.each_layer, session.engine.config.layers)
         form, limit = run.form(session), run.token_limit(session)
-        for row, plans in run.prompted(session, retrieve)[0].items():
+        for row, plans in run.evaluation.prompted(session, retrieve)[0].items():
             for draw in range(DRAWS if row == "random" else 1):
                 apart: Hashable = (number, row, draw) if row in MASKED else None
                 if row == "retrieval":  # its prompts may be stand-ins
                     apart = (row, run.options.seed)
-                yield from ((apart, ask) for ask in run.asks(form, row, plans, limit))
+                yield from ((apart, ask) for ask in run.evaluation.asks(form, row, plans, limit))
         for training in run.training.values():
             yield from ((_TRAINING, ask) for ask in training.few_shot_asks(session))
     if comparison := runs.decompose:

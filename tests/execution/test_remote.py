@@ -10,7 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import llama_cpp
 import pytest
 import torch
-from checkpoints import SMOL
+from checkpoints import SMOL, load_reference, make_checkpoint, make_tokenizer
+from oracle import reference_logprobs
+from scripted import numbered_task
 from speakers import skip_charts, write_task
 
 import icl_engine as icl
@@ -513,3 +515,67 @@ def test_what_a_remote_model_cannot_do(mock, decompose, tmp_path):
         icl.amplify(RemoteModel("m", mock.url), out=tmp_path / "run")
     assert "placement plain" in decompose(mock.url, "--api", "completions", "--placement", "system")[1]
     assert not mock.requests
+
+
+def echoing(model, tokenizer):
+    """As vLLM answers `echo` with no new token."""
+
+    def respond(request):
+        if not request.get("echo"):
+            return answer(" yes")
+        assert (request["max_tokens"], request["logprobs"]) == (0, 1)
+        ids = tokenizer.encode(request["prompt"])
+        logprobs = [None, *reference_logprobs(model, ids[:1], ids[1:])[0].tolist()]
+        echo = {"tokens": [tokenizer.decode(token) for token in ids], "token_logprobs": logprobs}
+        return 200, {"choices": [{"text": request["prompt"], "logprobs": echo, "finish_reason": "length"}]}
+
+    return respond
+
+
+@pytest.mark.parametrize("added", [[], ["\n\n"]])
+def test_a_server_that_echoes_is_read_as_the_engine_is(mock, tmp_path, monkeypatch, added):
+    skip_charts(monkeypatch)
+    (tokenizer := make_tokenizer()).add_tokens(added)
+    folder = make_checkpoint(tmp_path / "model", tokenizer=tokenizer)
+    mock.respond = echoing(load_reference(folder), tokenizer)
+    task = numbered_task(("it is good", "it is"), train=2, test=1)
+    options = {"reading": ["free", "ranked", "calibrated"], "shots": 1, "seeds": 0, "placement": "plain"}
+    model = RemoteModel("m", mock.url, "completions", concurrency=2)
+    remote, local = (
+        icl.compare(model, task, out=tmp_path / "run", **options),
+        icl.compare(folder, task, **options),
+    )
+    for found, expected in zip(remote.responses, local.responses, strict=True):
+        for reading in ("ranked", "calibrated"):
+            assert found[reading]["probabilities"] == pytest.approx(
+                expected[reading]["probabilities"], rel=1e-3
+            )
+    echoed = sum(len(tokenizer.encode(each["prompt"])) for each in mock.requests if each.get("echo"))
+    assert remote.usage["prompt_tokens"] == echoed + 2 * 7
+    mock.requests.clear()
+    assert icl.compare(model, task, out=tmp_path / "run", **options).data == remote.data and not mock.requests
+
+
+def with_logprobs_of_its_own(request):
+    echo = {"tokens": ["a", "\n"], "token_logprobs": [-1.0, -1.0]}
+    return 200, {"choices": [{"text": request["prompt"], "logprobs": echo | {"token_logprobs": [-1.0]}}]}
+
+
+@pytest.mark.parametrize(
+    "respond",
+    [
+        lambda _: answer("yes"),
+        lambda request: answer(query(request)),
+        with_logprobs_of_its_own,
+        lambda _: failure(400),
+    ],
+)
+def test_a_server_that_cannot_echo_is_refused_after_one_request(mock, decompose, respond):
+    mock.respond = respond
+    data, said = decompose(mock.url, "--api", "completions", "--reading", "free,ranked")
+    assert data is None and "echoes the log-probabilities" in said and len(mock.requests) == 1
+
+
+def test_a_real_server_with_no_echo_and_the_chat_api_are_refused(llama, mock, decompose):
+    assert "as vLLM does" in decompose(llama, "--api", "completions", "--reading", "ranked")[1]
+    assert "try --api completions" in decompose(mock.url, "--reading", "free,ranked")[1] and not mock.requests

@@ -79,7 +79,7 @@ def test_each_row_and_its_factors(run, task, respond):
     assert said(run, "zero-shot") == respond(zero_shot)
     assert said(run, "few-shot") == respond(chats(task, task.test, 2))
     assert said(run, "amplified") == respond(zero_shot, run.mask.gains)
-    assert [row["condition"] for row in run.results] == list(run.accuracy) == ROWS
+    assert [row["condition"] for row in run.results] == list(run.accuracy) == [*ROWS, "retrieval"]
     for row in run.results:
         draws, responses = 5 if row["condition"] == "random" else 1, said(run, row["condition"])
         gold = [x.answers[0] for x in task.test] * draws
@@ -89,7 +89,7 @@ def test_each_row_and_its_factors(run, task, respond):
         gain = row["label_space"] + row["format"] + row["discrimination"]
         assert gain == pytest.approx(row["gain"]) == row["accuracy"] - run.accuracy["zero-shot"]
         assert row["interval"][0] <= row["accuracy"] <= row["interval"][1] and row["n"] == 16
-    zero, few, amplified, _ = run.accuracy.values()
+    zero, few, amplified, *_ = run.accuracy.values()
     assert run.gap_closed == (pytest.approx((amplified - zero) / (few - zero)) if few > zero else None)
     assert run.majority == 11 / 16
 
@@ -97,7 +97,7 @@ def test_each_row_and_its_factors(run, task, respond):
 def test_the_mask_is_the_methods_own(run, engine, task, respond):
     answers, zero_shot = [x.answers for x in task.train], chats(task, task.train)
     labels = [row["labels_used"] for row in run.results]
-    assert labels == [0, 2, {"distilled": 2, "random-fixed": 0}.get(run.method, 14), 0]
+    assert labels == [0, 2, {"distilled": 2, "random-fixed": 0}.get(run.method, 14), 0, 14]
     if run.method == "random-fixed":
         assert run.mask.gains.equal(top_gains(icl.neuron_scores(engine, [], "random"), 0.25, 1.7))
     elif run.method in SCORED:
@@ -165,7 +165,7 @@ def test_the_random_row_has_the_same_gains_on_other_neurons(engine, task, respon
 
 def test_train_and_test_limit_the_rows(engine, task):
     run = amplify(engine, task, "attribution", train=9, test=5)
-    assert run.results[2]["labels_used"] == 9 and len(run.responses) == (3 + 5) * 5
+    assert run.results[2]["labels_used"] == 9 and len(run.responses) == (6 + 5) * 5
 
 
 def test_no_winner_and_open_answers(engine, task, respond):
@@ -229,7 +229,10 @@ def test_the_run_folder_and_a_repeat_that_computes_nothing(engine, task, tmp_pat
         patch.setattr(engine, "computing", None)
         assert amplify(engine, task, "final-word", out=tmp_path).data == run.data
     other = amplify(engine, task, "attribution", out=tmp_path)
-    assert other.responses == amplify(engine, task, "attribution").responses != run.responses
+    written = [
+        [x["response"] for x in each.responses] for each in (other, amplify(engine, task, "attribution"), run)
+    ]
+    assert written[0] == written[1] != written[2]
 
 
 def test_a_method_with_no_grid_ignores_the_search_with_a_warning(engine, task):

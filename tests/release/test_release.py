@@ -118,7 +118,9 @@ def test_paid_responses_are_not_asked_for_again(command, monkeypatch, name):
 def test_a_command_goes_on_in_its_folder_to_the_same_figures(command, name):
     data, stored = command(name)[0], results_in(RELEASE / name)
     assert keys_of(stored) <= keys_of(data)
-    for new, old in zip(data["results"], stored["results"], strict=True):
+    added = ("retrieval", "embeddings", "majority")
+    released = [row for row in data["results"] if row.get("row", row["condition"]) not in added]
+    for new, old in zip(released, stored["results"], strict=True):
         # A control has more draws than it had.
         if old["condition"] != "random" and old.get("row") != "random":
             old.pop("versus_random", None)
@@ -136,7 +138,8 @@ def test_a_program():
     assert found.mask.gains.equal(icl.Mask.load("amplify/mask.safetensors").gains)
     assert found.masks == {"": found.mask} and found.data["masks"] == stored["masks"]
     assert found.accuracy["amplified"] == found["results"][2]["accuracy"] == stored["accuracy"]["amplified"]
-    assert found.responses[:12] == responses_in("amplify")[:12]
+    for new, old in zip(found.responses[:12], responses_in("amplify")[:12], strict=True):
+        assert old.items() <= new.items()
     assert stored["config"].items() <= found.config.items()
 
     options = {"settings": ["icl", "wrong-labels"], "demos": "random", "shots": 2, "seeds": range(2)}

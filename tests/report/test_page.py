@@ -7,7 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 from playwright.sync_api import sync_playwright
+from speakers import write_task
 
+import icl_engine as icl
 from icl_engine.report.page import write_report
 
 ICL = ("icl", "random", 5)
@@ -106,3 +108,22 @@ def test_responses_are_compared_across_runs_on_the_same_examples_only(visit, scr
     assert column(page, 5) == ["wrongb0", "wrongb1", "wrongb2"]
     page.select_option("#before", label="c: zero-shot")
     assert column(page, 5) == ["wrongc0"]
+
+
+@pytest.mark.filterwarnings("ignore:.*hold no label")
+def test_readings_and_baselines_are_on_the_page(visit, tiny_engine, tmp_path):
+    task = icl.load_task(write_task(tmp_path, test=6))
+    run = icl.amplify(
+        tiny_engine, task, method="random-fixed", shots=1, max_new_tokens=3, out=tmp_path / "run"
+    )
+    page = visit(tmp_path / "run")
+    assert "the strongest baseline" in page.inner_text("h1")
+    assert page.locator("[data-save='readings.svg']").count() == 1
+    table = page.locator("table", has_text="in each reading").locator("tbody td:last-child")
+    assert [cell.split()[0] for cell in table.all_text_contents()] == [
+        f"{100 * x:.1f}" for x in run.calibrated.values()
+    ]
+    page.select_option("#before", label="embeddings")
+    page.select_option("#after", label="retrieval, calibrated")
+    expected = [x["calibrated"]["label"] for x in run.responses if x["condition"] == "retrieval"]
+    assert page.locator("#rows td:nth-child(5) div").all_text_contents() == expected
