@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 from checkpoints import SMOL, load_reference, make_checkpoint
@@ -40,3 +41,9 @@ def smol_engine():
 @pytest.fixture(scope="session")
 def smol_reference():
     return load_reference(SMOL)
+
+
+@pytest.fixture
+def no_hub(monkeypatch):
+    """For a test that stands in for `snapshot_download`."""
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", MagicMock(side_effect=OSError))

@@ -28,6 +28,16 @@ class _NoBar(tqdm):
         super().__init__(*args, **options | {"disable": True})
 
 
+def _commit_of(name: str, revision: str | None) -> str | None:
+    """From the config file, as transformers finds it: a mirror's index can name a commit that it does not hold."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, "config.json", revision=revision, tqdm_class=_NoBar)).parent.name
+    except Exception:  # an adapter has none, and the download that follows names any other cause
+        return revision
+
+
 class Folder:
     def __init__(self, source: PathLike, small_files: Sequence[str], revision: str | None = None) -> None:
         self.name = str(source)
@@ -35,9 +45,10 @@ class Folder:
         self.on_hub = not local.is_dir()
         if self.on_hub and (local.exists() or local.is_absolute() or self.name.startswith(".")):
             raise ModelError(f"{self.name} is not a folder; a model is a folder or a Hub id")
-        self.path = (
-            self._download(small_files, revision, tqdm_class=_NoBar) if self.on_hub else local.resolve()
-        )
+        if self.on_hub:
+            self.path = self._download(small_files, _commit_of(self.name, revision), tqdm_class=_NoBar)
+        else:
+            self.path = local.resolve()
 
     def has(self, name: str) -> bool:
         return (self.path / name).is_file()

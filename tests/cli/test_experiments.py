@@ -128,7 +128,7 @@ class TestBadInput:
     @pytest.mark.parametrize(
         ("error", "named"), [(GatedRepoError, "is gated"), (RepositoryNotFoundError, "neither a folder nor")]
     )
-    def test_a_gated_or_missing_model(self, command, name, monkeypatch, error, named):
+    def test_a_gated_or_missing_model(self, no_hub, command, name, monkeypatch, error, named):
         refusal = error("refused", response=MagicMock())
         monkeypatch.setattr("huggingface_hub.snapshot_download", MagicMock(side_effect=refusal))
         assert_refused(command(name, "--model", "some/model"), "some/model", named)

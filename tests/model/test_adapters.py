@@ -116,7 +116,7 @@ def test_beside_the_weights_it_ignores_the_base_that_it_names(base, adapter):
     assert distance(logits(adapter), expected) < 1e-3
 
 
-def test_on_the_hub_its_base_comes_at_the_revision_named(base, adapter, monkeypatch):
+def test_on_the_hub_its_base_comes_at_the_revision_named(no_hub, base, adapter, monkeypatch):
     expected = logits(adapter)
     edit_json(adapter / "adapter_config.json", base_model_name_or_path="some/base", revision="v2")
     folders = {"some/adapter": str(adapter), "some/base": str(base)}

@@ -148,19 +148,26 @@ def test_damaged_shards(tmp_path):
         (OSError(28, "No space left on device"), "No space left"),
     ],
 )
-def test_the_hub_fails(monkeypatch, error, named):
+def test_the_hub_fails(no_hub, monkeypatch, error, named):
     monkeypatch.setattr("huggingface_hub.snapshot_download", MagicMock(side_effect=error))
     with pytest.raises(ModelError, match=f"some/model .*{named}"):
         use("some/model")
 
 
-def test_another_architecture_is_refused_before_its_weights_download(monkeypatch, folder):
+def test_another_architecture_is_refused_before_its_weights_download(no_hub, monkeypatch, folder):
     edit_json(folder / "config.json", model_type="gemma")
     (folder / "model.safetensors").unlink()
     monkeypatch.setattr("huggingface_hub.snapshot_download", download := MagicMock(return_value=str(folder)))
     with pytest.raises(ModelError, match="gemma"):
         use("some/model")
     assert download.call_count == 1 and "model.safetensors" not in download.call_args.kwargs["allow_patterns"]
+
+
+def test_files_come_from_the_commit_that_gives_the_config(monkeypatch, folder):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: "snapshots/12fd/config.json")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download := MagicMock(return_value=str(folder)))
+    use("some/model")
+    assert download.call_args.kwargs["revision"] == "12fd"
 
 
 def test_a_path_is_never_looked_up_on_the_hub(monkeypatch, folder):
