@@ -1,18 +1,38 @@
 // What is compiled once for every CPU: the choice of kernels, and scratch memory.
 #include <vector>
+#ifdef ICL_AMX
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #include "kernels.h"
 
 namespace icl::cpu {
 
-extern const Kernels generic, avx2, avx512, avx512_bf16;
+extern const Kernels generic, avx2, avx512, avx512_bf16, avx512_amx;
+
+#ifdef ICL_AMX
+// Linux lets a process use the matrix registers only once it has asked.
+static bool amx_is_granted() {
+  constexpr unsigned kBfloat16AndTiles = 1 << 22 | 1 << 24;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kBfloat16AndTiles) == kBfloat16AndTiles &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 static std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> tables;
 #ifdef ICL_X86
   bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                     __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (has_avx512 && __builtin_cpu_supports("avx512bf16")) tables.push_back(&avx512_bf16);
+  bool has_bfloat16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
+#ifdef ICL_AMX
+  if (has_bfloat16 && amx_is_granted()) tables.push_back(&avx512_amx);
+#endif
+  if (has_bfloat16) tables.push_back(&avx512_bf16);
   if (has_avx512) tables.push_back(&avx512);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) tables.push_back(&avx2);
 #endif

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "tile.h"
+#ifdef ICL_AMX
+#include "amx.h"
+#endif
 
 namespace icl::cpu {
 namespace {
@@ -75,6 +78,9 @@ void multiply(const float* x, int64_t rows, int64_t inputs, int64_t depth, int64
 
 void linear(const float* x, int64_t rows, Matrix weight, const float* bias, [[maybe_unused]] bool round_inputs, float* y) {
   if (!rows) return;
+#ifdef ICL_AMX
+  if (weight.bfloat16) return (round_inputs ? amx::linear<1> : amx::linear<3>)(x, rows, weight, bias, y);
+#endif
   int64_t depth = round_up(weight.inputs, kDepthStep), per_word = weight.bfloat16 ? 2 : 1;
   auto in_place = [&](int64_t panel, int64_t k, int64_t length) {
     const float* words = static_cast<const float*>(weight.data) + (panel * depth + k) / per_word * kPanel;

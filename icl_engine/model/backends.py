@@ -55,4 +55,4 @@ def choose_ops(config: Config, device: torch.device, dtype: str, backend: str) -
 
 def rounds_inputs() -> bool:
     """Whether `cpu-native` in bfloat16 rounds a product's inputs on this CPU, as well as the weights."""
-    return bool(import_module("icl_engine._native").supported_kernels()[0].name == "avx512_bf16")
+    return import_module("icl_engine._native").supported_kernels()[0].name in ("avx512_bf16", "avx512_amx")

@@ -27,6 +27,7 @@ PRODUCTS = [
     (95, 72, 1601),
     (97, 3111, 50),
     (517, 17, 96),
+    (131, 2900, 101),
 ]
 ROWS_WIDTHS = [(1, 1), (1, 577), (3, 15), (67, 333)]
 
@@ -89,6 +90,12 @@ def test_the_kernels_round_inputs_where_they_are_said_to(make_ops, monkeypatch):
     check(native.linear(x, native.pack(weight)), multiplied @ weight.float().T)
 
 
+def test_a_product_keeps_every_bit_of_a_float32_input(make_ops):
+    native, _ = make_ops()
+    x = torch.randn(35, 70) * 10.0 ** torch.randint(-20, 20, (35, 70))
+    assert native.linear(x, native.pack(torch.eye(70, dtype=torch.bfloat16))).equal(x)
+
+
 def test_a_weight_larger_than_one_packing_step(make_ops):
     native, _ = make_ops()
     weight, x = random_weight(7001, 9), torch.randn(2, 9)
@@ -98,7 +105,7 @@ def test_a_weight_larger_than_one_packing_step(make_ops):
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
 def test_a_row_of_a_product_ignores_the_others(make_ops, stored):
     native, _ = make_ops()
-    packed, x = native.pack(random_weight(50, 75, stored)), torch.randn(300, 75)
+    packed, x = native.pack(random_weight(50, 1575, stored)), torch.randn(300, 1575)
     x[::2] = torch.nan
     assert native.linear(x, packed)[101].equal(native.linear(x[101:102], packed)[0])
     assert native.linear(x[:0], packed).shape == (0, 50)
