@@ -23,10 +23,10 @@ void lanes_backward(const Attention& call, const Lanes& lanes, const float* grad
     log_sum_exp[lane] = call.log_sum_exp[at / dim];
     expected[lane] = dot(grad_output + at, call.output + at, dim);
   }
-  for_chunks(call, lanes, [&](const Chunk& chunk) {
-    Floats weights[kKeyChunk], grad_scores[kKeyChunk];
-    score(call.cache.keys + chunk.offset, chunk.length, queries, dim, weights);
-    score(call.cache.values + chunk.offset, chunk.length, grads, dim, grad_scores);
+  auto visit = [&](const Chunk& chunk) {
+    Floats weights[kKeyChunk], grad_scores[kKeyChunk], whole = splat(1);
+    score(call.cache.keys + chunk.offset, chunk.length, &queries, dim, &weights);
+    score(call.cache.values + chunk.offset, chunk.length, &grads, dim, &grad_scores);
     for (int key = 0; key < chunk.length; ++key) {
       Floats slope = splat(call.scale);
       if (call.cap) {
@@ -36,7 +36,7 @@ void lanes_backward(const Attention& call, const Lanes& lanes, const float* grad
       weights[key] = chunk.sees(key) ? exp(weights[key] - log_sum_exp) : Floats{};
       grad_scores[key] = weights[key] * (grad_scores[key] - expected) * slope;
     }
-    blend(call.cache.keys + chunk.offset, chunk.length, grad_scores, dim, splat(1), grad_queries);
+    blend(call.cache.keys + chunk.offset, chunk.length, &grad_scores, dim, &whole, &grad_queries);
     int first = chunk.lane_begin, count = chunk.lane_end - first;
     for (int key = 0; key < chunk.length; ++key) {
       int64_t at = chunk.offset + key * dim;
@@ -45,7 +45,8 @@ void lanes_backward(const Attention& call, const Lanes& lanes, const float* grad
       add_weighted(grad_rows + first * dim, count, reinterpret_cast<float*>(weights + key) + first, dim,
                    grad_values + at);
     }
-  });
+  };
+  for (const Span* span = lanes.spans; span < lanes.spans_end; ++span) for_chunks(call, lanes, *span, visit);
   lanes.scatter(grad_queries, width + 2 * call.heads.kv * dim, dim, splat(1), grad_qkv);
 }
 

@@ -1,7 +1,7 @@
 // What attention and its backward pass share: a vector of queries, one a lane, against the keys of their spans.
 #pragma once
 
-#include "simd.h"
+#include "tile.h"
 
 namespace icl::cpu {
 namespace {
@@ -16,6 +16,7 @@ struct Lanes {
   const Span *spans, *spans_end;
   Ints row, position, head;  // an unused lane has row -1
 
+  Lanes() = default;
   Lanes(const Attention& call, int64_t kv, int64_t tile) : kv_head(kv) {
     int64_t group = call.heads.query / call.heads.kv, block = tile / per_block(call);
     int64_t first_row = block * call.block_rows, first = tile % per_block(call) * kLanes;
@@ -56,59 +57,78 @@ struct Lanes {
   }
 };
 
-// Up to kKeyChunk keys, and the lanes [lane_begin, lane_end) that read some of them.
+// Keys of a span, and the lanes [lane_begin, lane_end) that read some of them.
 struct Chunk {
   int64_t offset, length;  // `offset` is into the cache's keys and values
   int lane_begin, lane_end;
   Ints first, last;  // a lane sees keys [first, last]
 
   ICL_INLINE Ints sees(int32_t key) const { return (first <= key) & (last >= key); }
+
+  // Up to kKeyChunk keys, from `key` to `end` at most.
+  ICL_INLINE Chunk part(int32_t key, int64_t end, int64_t dim) const {
+    return {offset + key * dim, min(kKeyChunk, end - key), lane_begin, lane_end, first - key, last - key};
+  }
 };
 
-template <class Visit>
-ICL_INLINE void for_chunks(const Attention& call, const Lanes& lanes, Visit visit) {
-  for (const Span* span = lanes.spans; span < lanes.spans_end; ++span) {
-    if (span->row_end <= lanes.row[0] || span->row_begin > lanes.row[lanes.count - 1]) continue;
-    Ints inside = (lanes.row >= span->row_begin) & (lanes.row < span->row_end);
-    Ints last = inside ? lanes.position - span->position : Ints{} - 1, first = last - int32_t(call.window - 1);
-    int lane_begin = kLanes, lane_end = 0;
-    int64_t begin = span->length, end = 0;
-    for (int lane = 0; lane < lanes.count; ++lane)
-      if (inside[lane]) {
-        lane_begin = min(lane_begin, lane), lane_end = lane + 1;
-        begin = min(begin, max(0, first[lane])), end = max(end, min(span->length, last[lane] + 1));
-      }
-    for (int32_t key = begin; key < end; key += kKeyChunk)
-      visit(Chunk{(lanes.kv_head * call.cache.capacity + span->slot + key) * call.heads.dim,
-                  min(kKeyChunk, end - key), lane_begin, lane_end, first - key, last - key});
-  }
+// A whole span as some lanes see it: they read only keys [begin, end).
+struct View {
+  Chunk keys;
+  int64_t begin, end;
+};
+
+ICL_INLINE View view_of(const Attention& call, const Lanes& lanes, const Span& span) {
+  Ints inside = (lanes.row >= span.row_begin) & (lanes.row < span.row_end);
+  Ints last = inside ? lanes.position - span.position : Ints{} - 1, first = last - int32_t(call.window - 1);
+  int lane_begin = kLanes, lane_end = 0;
+  int64_t begin = span.length, end = 0, offset = (lanes.kv_head * call.cache.capacity + span.slot) * call.heads.dim;
+  for (int lane = 0; lane < lanes.count; ++lane)
+    if (inside[lane]) {
+      lane_begin = min(lane_begin, lane), lane_end = lane + 1;
+      begin = min(begin, max(0, first[lane])), end = max(end, min(span.length, last[lane] + 1));
+    }
+  return {{offset, span.length, lane_begin, lane_end, first, last}, begin, end};
 }
 
-// scores[key] = rows[key] . lanes, for `count` rows of `dim` floats.
-template <int N = kChains>
-ICL_INLINE void score(const float* rows, int64_t count, const Floats* lanes, int64_t dim, Floats* scores) {
-  for (; count >= N; count -= N, rows += N * dim, scores += N) {
-    Floats totals[N] = {};
-    for (int64_t d = 0; d < dim; ++d) ICL_UNROLL for (int j = 0; j < N; ++j) totals[j] += lanes[d] * rows[j * dim + d];
-    ICL_UNROLL for (int j = 0; j < N; ++j) scores[j] = totals[j];
+template <class Visit>
+ICL_INLINE void for_chunks(const Attention& call, const Lanes& lanes, const Span& span, Visit visit) {
+  if (span.row_end <= lanes.row[0] || span.row_begin > lanes.row[lanes.count - 1]) return;
+  View view = view_of(call, lanes, span);
+  for (int32_t key = view.begin; key < view.end; key += kKeyChunk) visit(view.keys.part(key, view.end, call.heads.dim));
+}
+
+// For each lane, a number for each dimension of a head; and one for each key of a chunk.
+typedef Floats ByDimension[kMaxHeadDim];
+typedef Floats ByKey[kKeyChunk];
+
+// scores[v][key] = rows[key] . lanes[v], for V vectors of lanes and `count` rows of `dim` floats.
+template <int V = 1, int N = V == 1 ? kChains : kTileRows>
+ICL_INLINE void score(const float* rows, int64_t count, const ByDimension* lanes, int64_t dim, ByKey* scores,
+                      int64_t key = 0) {
+  for (; key + N <= count; key += N) {
+    Floats totals[N][V] = {};
+    for (int64_t d = 0; d < dim; ++d) ICL_UNROLL for (int j = 0; j < N; ++j)
+      ICL_UNROLL for (int v = 0; v < V; ++v) totals[j][v] += lanes[v][d] * rows[(key + j) * dim + d];
+    ICL_UNROLL for (int j = 0; j < N; ++j) ICL_UNROLL for (int v = 0; v < V; ++v) scores[v][key + j] = totals[j][v];
   }
-  if constexpr (N > 1) score<N / 2>(rows, count, lanes, dim, scores);
+  if constexpr (N > 1) score<V, N / 2>(rows, count, lanes, dim, scores, key);
 }
 
 ICL_INLINE Floats capped(Floats scores, float cap) { return cap * tanh(scores * (1.f / cap)); }
 
-// output[d] = output[d] * keep + the sum over keys of weights[key] * rows[key][d].
-template <int N = kChains>
-ICL_INLINE void blend(const float* rows, int64_t count, const Floats* weights, int64_t dim, Floats keep,
-                      Floats* output, int64_t d = 0) {
+// output[v][d] = output[v][d] * keep[v] + the sum over keys of weights[v][key] * rows[key][d].
+template <int V = 1, int N = V == 1 ? kChains : kTileRows>
+ICL_INLINE void blend(const float* rows, int64_t count, const ByKey* weights, int64_t dim, const Floats* keep,
+                      ByDimension* output, int64_t d = 0) {
   for (; d + N <= dim; d += N) {
-    Floats totals[N];
-    ICL_UNROLL for (int j = 0; j < N; ++j) totals[j] = output[d + j] * keep;
-    for (int64_t key = 0; key < count; ++key)
-      ICL_UNROLL for (int j = 0; j < N; ++j) totals[j] += weights[key] * rows[key * dim + d + j];
-    ICL_UNROLL for (int j = 0; j < N; ++j) output[d + j] = totals[j];
+    Floats totals[N][V];
+    ICL_UNROLL for (int j = 0; j < N; ++j)
+      ICL_UNROLL for (int v = 0; v < V; ++v) totals[j][v] = output[v][d + j] * keep[v];
+    for (int64_t key = 0; key < count; ++key) ICL_UNROLL for (int j = 0; j < N; ++j)
+      ICL_UNROLL for (int v = 0; v < V; ++v) totals[j][v] += weights[v][key] * rows[key * dim + d + j];
+    ICL_UNROLL for (int j = 0; j < N; ++j) ICL_UNROLL for (int v = 0; v < V; ++v) output[v][d + j] = totals[j][v];
   }
-  if constexpr (N > 1) blend<1>(rows, count, weights, dim, keep, output, d);
+  if constexpr (N > 1) blend<V, 1>(rows, count, weights, dim, keep, output, d);
 }
 
 // to[d] += the sum over j of weights[j] * rows[j][d], with vectors along d.

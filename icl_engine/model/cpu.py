@@ -16,7 +16,7 @@ from icl_engine.model.step import Indices, by_block
 _native = import_module("icl_engine._native")
 _NO_GAINS = _native.Gains(0, 0)
 
-BLOCK_ROWS = 16
+BLOCK_ROWS = 48  # whole teams of vectors, with any number of heads
 PACK_ROWS = 64 * _native.PANEL  # packed at a time, so that no whole second copy is made
 
 

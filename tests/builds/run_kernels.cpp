@@ -12,7 +12,7 @@ using namespace icl::cpu;
 using Floats = std::vector<float>;
 
 // Sizes that fill no vector, tile or panel.
-constexpr int64_t kRows = 37, kHidden = 75, kNeurons = 53;
+constexpr int64_t kRows = 197, kHidden = 75, kNeurons = 53;
 constexpr Heads kHeads{6, 2, 22};
 constexpr int64_t kWidth = (kHeads.query + 2 * kHeads.kv) * kHeads.dim;
 
@@ -23,7 +23,7 @@ class Run {
   void products() {
     int64_t depth = (kHidden + kDepthStep - 1) / kDepthStep * kDepthStep, panels = (kNeurons + kPanel - 1) / kPanel;
     for (bool bfloat16 : {false, true})
-      for (int64_t rows : {kRows, int64_t{170}}) {
+      for (int64_t rows : {int64_t{37}, kRows}) {
         // Read as pairs of bfloat16, a word's low half must be a small number too.
         Floats words = random(panels * depth * kPanel), x = random(rows * kHidden), bias = random(kNeurons);
         for (size_t i = 1; i < words.size(); ++i) memcpy(&words[i - 1], reinterpret_cast<char*>(&words[i]) + 2, 2);

@@ -236,6 +236,22 @@ def test_attention_while_decoding(make_ops, heads, kv_heads, head_dim, rows, win
     assert_close(found, expected, atol=2e-5 * sharpness, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("window", "cap"), [(4096, None), (3, None), (75, 1.5)])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
+def test_attention_in_a_long_step(make_ops, heads, kv_heads, head_dim, window, cap):
+    """Two sequences after a shared prefix, in enough rows for vectors to work in teams. No other slot is read."""
+    native, reference = make_ops(
+        heads=heads, kv_heads=kv_heads, head_dim=head_dim, window=window, score_cap=cap
+    )
+    spans = indices([[5, 131, 0, 0, 261], [140, 110, 131, 0, 110], [260, 151, 131, 110, 261]])
+    positions = indices(131 + np.concatenate([np.arange(110), np.arange(151)]))
+    cache, qkv = torch.randn(2, kv_heads, 420, head_dim), torch.randn(261, native.config.qkv_width)
+    spec = native.config.specs[0]
+    expected = reference.attention(qkv, cache, reference.plan_attention(spans, positions), spec).output
+    cache[:, :, [*range(5), *range(136, 140), *range(250, 260), *range(411, 420)]] = torch.nan
+    check(native.attention(qkv, cache, native.plan_attention(spans, positions), spec).output, expected)
+
+
 def test_keys_and_values_go_to_their_slots(make_ops):
     qkv, rotation, slots = torch.randn(5, CONFIG.qkv_width), torch.randn(5, 12), torch.randperm(9)[:5].int()
     caches = torch.zeros(2, 2, 2, 9, 12)
