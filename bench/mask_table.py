@@ -9,9 +9,23 @@ from typing import Any
 
 import pandas as pd
 
+from icl_engine.results.run import named
+
 KEYS = ["model", "task", "condition", "seeds"]
 MEASURES = ["accuracy", "gain", "label_space", "format", "discrimination"]
 OF_RUNS = ["majority", "prompt_tokens_saved"]
+
+
+def rivalry_of(rivalry: dict[str, Any] | None) -> dict[str, Any]:
+    if not rivalry:
+        return {}
+    low, high = rivalry["gain_interval"]
+    return {
+        "strongest_baseline": named(rivalry["condition"], rivalry["reading"]),
+        "versus_baseline": rivalry["gain"],
+        "versus_baseline_low": low,
+        "versus_baseline_high": high,
+    }
 
 
 def rows_of(folder: Path) -> Iterator[dict[str, Any]]:
@@ -27,6 +41,8 @@ def rows_of(folder: Path) -> Iterator[dict[str, Any]]:
             | {"seeds": len(row["seeds"])}
             | dict(zip(("gain_low", "gain_high"), row["gain_interval"], strict=True))
             | {key: fmean(run[key] for run in runs) for key in OF_RUNS}
+            | {reading: read["accuracy"] for reading, read in (row.get("readings") or {}).items()}
+            | rivalry_of(row.get("versus_baseline"))
         )
 
 

@@ -29,7 +29,7 @@ def speaker(tmp_path_factory):
 
 
 @pytest.fixture
-def workplace(speaker, tmp_path, monkeypatch):
+def workplace(no_hub, speaker, tmp_path, monkeypatch):
     """A folder with the files that the examples speak of."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(Folder, "_download", lambda *_, **__: speaker)
