@@ -29,7 +29,7 @@ class _NoBar(tqdm):
 
 
 def _commit_of(name: str, revision: str | None) -> str | None:
-    """From the config file, as transformers finds it: a mirror's index can name a commit that it does not hold."""
+    """The one that serves the config file: a mirror's index can name a commit whose files it cannot list."""
     from huggingface_hub import hf_hub_download
 
     try:
