@@ -66,12 +66,14 @@ def amplify_rows(model: str, finished: Iterable[tuple[Amplification, Results]]) 
             by_seed[_Condition.of(run, row.condition)][run.options.seed] = answered
     if not by_seed:
         return []
-    judge, zero_shot = run.evaluation.judge, by_seed[_Condition.of(run, "zero-shot")]
+    judge, zero_shot = run.evaluation.judge, _Condition.of(run, "zero-shot")
     # Retrieval may have been left out under some seeds.
-    by_seed = {condition: seeds for condition, seeds in by_seed.items() if len(seeds) == len(zero_shot)}
+    by_seed = {
+        condition: seeds for condition, seeds in by_seed.items() if len(seeds) == len(by_seed[zero_shot])
+    }
     runs = {condition: _pooled(seeds) for condition, seeds in by_seed.items()}
     rows = {
-        condition: _task_row(model, judge, condition, seeds, _pooled(zero_shot))
+        condition: _task_row(model, judge, condition, seeds, runs[condition], runs[zero_shot])
         for condition, seeds in by_seed.items()
     }
     for condition in (condition for condition in by_seed if condition.row == "amplified"):
@@ -93,9 +95,14 @@ def _pooled(seeds: Mapping[int, _Answered]) -> ReadRuns:
 
 
 def _task_row(
-    model: str, judge: Judge, condition: _Condition, seeds: Mapping[int, _Answered], zero_shot: ReadRuns
+    model: str,
+    judge: Judge,
+    condition: _Condition,
+    seeds: Mapping[int, _Answered],
+    runs: ReadRuns,
+    zero_shot: ReadRuns,
 ) -> AmplifyTaskRow:
-    runs, rows = _pooled(seeds), [each.row for each in seeds.values()]
+    rows = [each.row for each in seeds.values()]
     trained = [row.training_accuracy for row in rows if row.training_accuracy]
     return AmplifyTaskRow(
         model=model,

@@ -95,9 +95,8 @@ class Comparison:
         self.test = take(task.test, options.test, options.seed)
         self.repeated_rows = len(self.task.train) - len(unseen_in_test(self.task))
         self.retriever = retriever or Retriever(options.encoder)
-        self._plans: dict[
-            tuple[str, int, int, str], DemonstrationPlan
-        ] = {}  # by choice, shots, seed and split
+        # By choice, shots, seed and split.
+        self._plans: dict[tuple[str, int, int, str], DemonstrationPlan] = {}
         self.conditions, self.baseline = conditions_of(options), baseline_of(options)
         conditions = dict.fromkeys([self.baseline, *self.conditions])
         self.runs = [(condition, seed) for condition in conditions for seed in seeds_of(condition, options)]
@@ -130,10 +129,9 @@ class Comparison:
         )
         if not have_demonstrations(rows):
             rows = [row for row in rows if have_demonstrations([row])]
-        for lacking in sorted(
-            {category_of(task, x) for x in self.test} - {category_of(task, x) for x in rows}
-        ):
-            where = f"{lacking} in {task.name}" if lacking else task.name
+        if lacking := {category_of(task, x) for x in self.test} - {category_of(task, x) for x in rows}:
+            category = min(lacking)
+            where = f"{category} in {task.name}" if category else task.name
             raise TaskError(
                 f"calibrated reading needs training inputs besides the demonstrations, and {where} has none"
             )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from icl_engine.analysis.control import DRAWS
@@ -53,13 +54,15 @@ class Evaluation:
         rows = rows_of_each_category(task, task.train, self.test, count, self.options.seed)
         return Readings(task, names, strict=True, reference_rows=rows)
 
+    @cached_property
+    def _few_shot_plans(self) -> _Plans:
+        rows, options = self.readings.reference_rows, self.options
+        return _Plans(self.few_shot, DemonstrationPlan.choose(self.task, rows, options.shots, options.seed))
+
     def prompted(self, session: Session, retrieve: bool = True) -> tuple[Prompted, str | None]:
         """The rows that the model answers, and why retrieval is not among them, if so."""
-        task, options, splits = self.task, self.options, (self.test, self.readings.reference_rows)
-        zero_shot = _Plans(*(DemonstrationPlan.choose(task, rows) for rows in splits))
-        few_shot = _Plans(
-            *(DemonstrationPlan.choose(task, rows, options.shots, options.seed) for rows in splits)
-        )
+        splits, few_shot = (self.test, self.readings.reference_rows), self._few_shot_plans
+        zero_shot = _Plans(*(DemonstrationPlan.choose(self.task, rows) for rows in splits))
         rows = {"zero-shot": zero_shot, "few-shot": few_shot, "amplified": zero_shot, "random": zero_shot}
         if not self.baselines:
             return rows, None
@@ -97,7 +100,7 @@ class Evaluation:
 
     def check(self, session: Session) -> None:
         """That the few-shot prompts fit."""
-        self._check_lengths(session, "few-shot", self.prompted(session, retrieve=False)[0]["few-shot"])
+        self._check_lengths(session, "few-shot", self._few_shot_plans)
 
     def answers(self, session: EngineSession, prompted: Prompted, limit: TokenLimit, found: Masks) -> Answers:
         """Of the prompted rows, then of the baselines with no language model."""
