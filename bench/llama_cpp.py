@@ -49,6 +49,8 @@ def write_gguf(model: PathLike, path: PathLike, gains: Tensor | None = None) -> 
     writer.add_rope_freq_base(rope["rope_theta"])
     writer.add_layer_norm_rms_eps(config.eps)
     _add_tokenizer(writer, checkpoint)
+    if top_k := gguf.Metadata.load_generation_config(checkpoint.folder).get("top_k"):  # as its converter does
+        writer.add_sampling_top_k(top_k)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
     folded = {} if gains is None else {down_proj(layer): row for layer, row in enumerate(gains)}

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from icl_engine.execution.remote import RemoteModel
     from icl_engine.experiments.amplification import amplify
     from icl_engine.experiments.comparison import compare
+    from icl_engine.experiments.prediction import Prediction
     from icl_engine.experiments.results import Results, load_run
     from icl_engine.neurons.grid import Cell, grid_search
     from icl_engine.neurons.mask import Mask
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from icl_engine.tasks.loading import load_task
     from icl_engine.tasks.task import Example, Task
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "Cell",
     "Completion",
@@ -29,6 +30,7 @@ __all__ = [
     "Example",
     "Likelihood",
     "Mask",
+    "Prediction",
     "Reading",
     "RemoteModel",
     "Results",
@@ -50,6 +52,7 @@ _MODULES = {
     "Example": "tasks.task",
     "Likelihood": "runtime.likelihood",
     "Mask": "neurons.mask",
+    "Prediction": "experiments.prediction",
     "Reading": "analysis.reading",
     "RemoteModel": "execution.remote",
     "Results": "experiments.results",

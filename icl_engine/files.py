@@ -10,6 +10,10 @@ from icl_engine.errors import StorageError
 PathLike = str | os.PathLike[str]
 
 
+def cache_file(kind: str, name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "icl-engine", kind, name)
+
+
 def write_files(
     contents: Mapping[Path, Iterable[bytes]], make_room: Callable[[], None] | None = None
 ) -> None:

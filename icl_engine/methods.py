@@ -72,12 +72,14 @@ _BUILT_IN = (
     Method(
         "tuned",
         "The mask is trained on labelled rows, while the model's weights stay frozen.",
-        "icl_engine.experiments.finders:tuned",
+        "icl_engine.experiments.teaching:tuned",
+        own_options=("unlabelled",),
     ),
     Method(
         "distilled",
-        "The mask is trained to copy the model's own few-shot responses.",
-        "icl_engine.experiments.finders:distilled",
+        "The mask is trained to copy the model's own few-shot answers.",
+        "icl_engine.experiments.teaching:distilled",
+        own_options=("unlabelled",),
         labels=Labels.DEMONSTRATIONS,
     ),
     Method(

@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -8,6 +9,13 @@ from checkpoints import SMOL, load_reference, make_checkpoint
 import icl_engine as icl
 
 pytest_plugins = ["devices"]
+
+
+@pytest.fixture
+def own_calibrations(tmp_path_factory, monkeypatch):
+    """A cached calibration would outlive a test's stand-in for the model."""
+    folder = cache(lambda: tmp_path_factory.mktemp("confidence"))
+    monkeypatch.setattr("icl_engine.experiments.calibrating.cache_file", lambda _, name: folder() / name)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Fold a mask into a Hugging Face checkpoint, or write it as a PEFT IA3 adapter."""
+"""Write a run, or a mask alone, as a Hugging Face checkpoint or a PEFT IA3 adapter."""
 
 import argparse
 from pathlib import Path
@@ -9,7 +9,9 @@ from icl_engine.errors import ArgumentError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("mask", type=Path, metavar="MASK", help="a mask file, such as a run's mask.safetensors")
+    add("mask", type=Path, metavar="RUN|MASK", help="a run folder, whose prompt goes along, or a mask file")
+    add("--condition", help="a row of the run's table (default: amplified, or the one that scored highest)")
+    add("--group", metavar="NAME", help="where the run's task has groups")
     add("--format", default="checkpoint", help="checkpoint (default) or ia3")
     add("--model", help="a Hub id or a folder (default: the model that the mask was made for)")
     add(
@@ -17,22 +19,47 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto keeps the masked logits; bfloat16 and float16 are smaller, and round the weights; or float32",
     )
-    add("--out", type=Path, metavar="DIR", help="a new or empty folder (default: beside the mask)")
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="a new or empty folder (default: in the run folder, or beside the mask)",
+    )
     options.add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from icl_engine.model.checkpoint import Checkpoint
-    from icl_engine.neurons.export import export
-    from icl_engine.neurons.mask import Mask
-
-    mask = Mask.load(args.mask)
-    if not (model := args.model or mask.model):
-        raise ArgumentError(f"{args.mask} does not name its model: give --model")
-    out = args.out or args.mask.with_name(f"{args.mask.stem}-{args.format}")
-    folder = export(mask, Checkpoint(model), out, args.format, args.dtype)
+    model, folder = _export_run(args) if args.mask.is_dir() else _export_mask(args)
     files = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
     if args.json:
         options.print_json({"format": args.format, "model": model, "out": str(folder), "files": files})
     else:
         print(f"Wrote {folder} ({sum(files.values()) / 1e6:,.1f} MB)")
+
+
+def _export_run(args: argparse.Namespace) -> tuple[str, Path]:
+    from icl_engine.experiments.deployment import export_run
+    from icl_engine.experiments.prediction import engine_of
+    from icl_engine.experiments.results import chosen_of, load_run
+
+    chosen = chosen_of(load_run(args.mask), args.condition)
+    if chosen.record.backend == "remote" and not args.model:
+        raise ArgumentError(
+            f"the run asked the remote model {chosen.record.model}: name its weights with --model"
+        )
+    engine, out = engine_of(chosen, args.model, "cpu"), args.out or args.mask / args.format
+    return engine.name, export_run(chosen, engine, args.group, out, args.format, args.dtype)
+
+
+def _export_mask(args: argparse.Namespace) -> tuple[str, Path]:
+    from icl_engine.model.checkpoint import Checkpoint
+    from icl_engine.neurons.export import export
+    from icl_engine.neurons.mask import Mask
+
+    if args.condition or args.group:
+        raise ArgumentError(f"--condition and --group go with a run folder, and {args.mask} is none")
+    mask = Mask.load(args.mask)
+    if not (model := args.model or mask.model):
+        raise ArgumentError(f"{args.mask} does not name its model: give --model")
+    out = args.out or args.mask.with_name(f"{args.mask.stem}-{args.format}")
+    return model, export(mask, Checkpoint(model), out, args.format, args.dtype)

@@ -10,7 +10,7 @@ from importlib import import_module
 from icl_engine import __version__
 from icl_engine.errors import Error
 
-COMMANDS = ("amplify", "decompose", "run", "eval", "tasks", "export", "report", "bench")
+COMMANDS = ("amplify", "decompose", "predict", "run", "eval", "tasks", "export", "report", "bench")
 
 
 def build_parser() -> argparse.ArgumentParser:

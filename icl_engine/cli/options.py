@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from icl_engine.results.folder import AnyResults
     from icl_engine.results.study import DryRun
     from icl_engine.runtime.engine import Engine
+    from icl_engine.tasks.loading import Source
     from icl_engine.tasks.task import Task
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -38,6 +39,9 @@ def add_task_options(parser: argparse.ArgumentParser, default: str | None) -> No
         "--input", action="append", metavar="COL", help="a table's input column; repeat for several"
     )
     group.add_argument("--answer", metavar="COL", help="a table's answer column")
+    group.add_argument("--test-file", metavar="TABLE", help="the test rows (default: half of the table)")
+    group.add_argument("--sheet", metavar="NAME", help="of an Excel workbook (default: the first)")
+    group.add_argument("--test-sheet", metavar="NAME", help="the sheet that has the test rows")
     group.add_argument("--instruction", metavar="TEXT", help="in place of the task's own")
     group.add_argument("--encoding", default="utf-8", help="of the task's files (default: utf-8)")
     group.add_argument(
@@ -83,18 +87,25 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add_json_option(parser)
 
 
-def task_from(args: argparse.Namespace) -> "Task":
-    from icl_engine.tasks.loading import load_task
+def source_from(args: argparse.Namespace) -> "Source":
+    from icl_engine.tasks.loading import find_source
 
-    return load_task(
-        args.task,
-        args.data_dir,
+    of_table = (
         args.input,
         args.answer,
-        instruction=args.instruction,
-        encoding=args.encoding,
-        seed=args.seed,
+        args.encoding,
+        args.seed,
+        args.sheet,
+        args.test_file,
+        args.test_sheet,
     )
+    return find_source(args.task, args.data_dir, *of_table)
+
+
+def task_from(args: argparse.Namespace) -> "Task":
+    from icl_engine.tasks.loading import task_of
+
+    return task_of(source_from(args), args.instruction)
 
 
 def engine_from(args: argparse.Namespace, name: str | None = None) -> "Engine":

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from icl_engine.cli.options import add_json_option, add_task_options, print_json, task_from
+from icl_engine.cli.options import add_json_option, add_task_options, print_json, source_from
 from icl_engine.errors import ArgumentError, TaskError
 
 if TYPE_CHECKING:
@@ -23,23 +23,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from icl_engine.tasks.loading import describe_table
+    from icl_engine.tasks.loading import task_of
     from icl_engine.tasks.tables import TABLE_SUFFIXES
     from icl_engine.tasks.writing import write_task_file
 
-    table = Path(args.task or "").expanduser()
-    if args.write and table.suffix.lower() not in TABLE_SUFFIXES:
+    source = None if args.task is None else source_from(args)
+    if args.write and not (source and source.tables):
         raise ArgumentError(
             f"--write needs a table to describe: a file ending in {', '.join(TABLE_SUFFIXES)}"
         )
-    if args.task is None:
+    if source is None:
         (print_json if args.json else _show_listing)(_listing())
         return
-    task = task_from(args)
+    task = task_of(source, args.instruction)
     overview = _overview(task, args.seed)
     if args.write:
-        spec = describe_table(table, args.input, args.answer, args.encoding, args.seed)
-        write_task_file(args.write, table, spec, task)
+        write_task_file(args.write, source, task)
         overview["written"] = str(args.write)
     (print_json if args.json else _show_overview)(overview)
 

@@ -20,6 +20,7 @@ class Wanted(NamedTuple):
 
     decoding: Decoding
     labels: LabelTokens = LabelTokens()
+    leaders_only: bool = False
 
 
 class Backlog:

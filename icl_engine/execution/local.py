@@ -10,10 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
+from icl_engine.choices import MANY_LABELS
 from icl_engine.errors import PromptError
 from icl_engine.execution.backlog import Backlog, Wanted
 from icl_engine.execution.code import build_digest, code_version
 from icl_engine.execution.labels import LabelTokens
+from icl_engine.execution.leaders import leading_totals
 from icl_engine.execution.progress import Progress
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
@@ -35,6 +37,12 @@ def complete(
     engine: Engine, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], wanted: Wanted
 ) -> list[Any]:
     """The fields of each `Answer`. A prompt is computed once, for its response and its labels."""
+    if wanted.leaders_only:
+        with engine.computing() as decoder:
+            found = leading_totals(decoder, prompts, gains, wanted.labels)
+        return [
+            ["", "length", len(x.tokens), 0, [], totals] for x, totals in zip(prompts, found, strict=True)
+        ]
     decoding, responses = wanted.decoding, [indices(tokens) for tokens in wanted.labels.responses]
     with engine.computing() as decoder:
         weighing = Weighing(
@@ -51,6 +59,11 @@ def complete(
             [text, made.finish_reason, len(prompt.tokens), len(made.token_ids), made.token_ids, totals]
         )
     return answers
+
+
+def _spares_work(ask: Ask) -> bool:
+    """A few labels cost less than computing their prompt three times."""
+    return ask.leaders_only and not ask.decoding.max_new_tokens and len(ask.labels) >= MANY_LABELS
 
 
 class EngineSession(Runner):
@@ -161,7 +174,7 @@ class EngineSession(Runner):
                     gains.append(self.engine.gains_of(ask.mask))
                     mask_keys.append(key_of(gains[-1]))
                 row, tokens = rows[ask.mask], self._tokens(ask)
-                wanted = Wanted(effective(ask.decoding), self._labels(ask))
+                wanted = Wanted(effective(ask.decoding), self._labels(ask), _spares_work(ask))
                 keys.append(self._key(tokens, mask_keys[row], wanted))
                 if keys[-1] not in self.store:
                     backlog.add(keys[-1], wanted, MaskedPrompt(row, tokens))

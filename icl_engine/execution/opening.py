@@ -7,7 +7,7 @@ from typing import cast
 from icl_engine.errors import ArgumentError
 from icl_engine.execution.cluster import Cluster
 from icl_engine.execution.local import EngineSession
-from icl_engine.execution.progress import Progress
+from icl_engine.execution.progress import bars
 from icl_engine.execution.remote import RemoteModel
 from icl_engine.execution.remote_session import RemoteSession
 from icl_engine.execution.session import Session
@@ -47,20 +47,11 @@ def open_engine_session(
         ray = Cluster(ray, *like)
     engine = model if isinstance(model, Engine) else Engine(Checkpoint(model), "cpu" if ray else "auto")
     spread = ray.workers(cast(Checkpoint, engine.checkpoint)) if ray else nullcontext()
-    with _bars(progress) as bars, spread as workers:
-        yield EngineSession(engine, store, bars, workers)
+    with bars(progress) as shown, spread as workers:
+        yield EngineSession(engine, store, shown, workers)
 
 
 @contextmanager
 def _open_remote_session(model: RemoteModel, store: Store, progress: bool) -> Iterator[Session]:
-    with _bars(progress) as bars:
-        yield RemoteSession(model, store, bars)
-
-
-@contextmanager
-def _bars(shown: bool) -> Iterator[Progress]:
-    bars = Progress(shown)
-    try:
-        yield bars
-    finally:
-        bars.finish(complete=False)
+    with bars(progress) as shown:
+        yield RemoteSession(model, store, shown)

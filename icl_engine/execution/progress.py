@@ -1,5 +1,8 @@
 """Progress bars on stderr."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tqdm.auto import tqdm
 
 _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
@@ -31,3 +34,14 @@ class Progress:
                 self.bar.total = self.bar.n
             self.bar.close()
             self.bar = None
+
+
+@contextmanager
+def bars(shown: bool) -> Iterator[Progress]:
+    progress = Progress(shown)
+    try:
+        yield progress
+    except BaseException:
+        progress.finish(complete=False)
+        raise
+    progress.finish()

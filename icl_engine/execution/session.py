@@ -17,6 +17,7 @@ class Ask:
     mask: Mask | None = None
     usual_limit: int | None = None  # the task's, where `decoding` has a higher one to fit long answers
     labels: tuple[str, ...] = ()  # whose likelihoods are wanted; with a limit of 0 tokens, nothing else is
+    leaders_only: bool = False  # whether it will do if only the two highest of those are exact
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ import torch
 
 from icl_engine.analysis.control import gain_over_control
 from icl_engine.analysis.matching import majority_rate
-from icl_engine.choices import ReadingName
+from icl_engine.choices import MANY_LABELS, ReadingName
 from icl_engine.errors import TaskError
 from icl_engine.execution.cluster import Cluster
 from icl_engine.execution.local import EngineSession
@@ -16,11 +16,13 @@ from icl_engine.execution.opening import Model, open_engine_session, with_weight
 from icl_engine.execution.session import Session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments import notes
-from icl_engine.experiments.evaluation import Evaluation
+from icl_engine.experiments.evaluation import Answers, Evaluation
 from icl_engine.experiments.finders import Found, find_mask
 from icl_engine.experiments.judging import MASKED, read_runs
+from icl_engine.experiments.mistakes import errors_of
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.experiments.placement import plain_note
+from icl_engine.experiments.recipes import write_recipe
 from icl_engine.experiments.recording import (
     config_of,
     task_record,
@@ -34,11 +36,12 @@ from icl_engine.neurons.mask import Mask, chosen_layers
 from icl_engine.neurons.targets import Texts
 from icl_engine.options import called_with, values_of
 from icl_engine.results.folder import mask_file
+from icl_engine.results.recipe import Recipe
 from icl_engine.results.run import AmplifyResults, AmplifyRow, MaskRecord, stamp
 from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take, take_each_label
-from icl_engine.tasks.task import Task, category_of, unseen_in_test
+from icl_engine.tasks.task import Task, category_of, text_key, unseen_in_test
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,13 @@ class Amplification:
             raise TaskError(
                 f"a mask is judged by exact match, which does not suit the {task.kind} task {task.name}"
             )
+        takes_teacher = (
+            "unlabelled" in options.chosen_method.options and options.chosen_method.labels is Labels.ROWS
+        )
+        if takes_teacher and task.kind != "labels" and options.unlabelled_rows(0) != 0:
+            raise TaskError(
+                f"a classifier labels the unlabelled rows, and {task.name} is a task with no labels"
+            )
         if not task.train or not task.test:
             raise TaskError(f"the task {task.name} is empty: it needs training and test examples")
         if not (unseen := unseen_in_test(task)):
@@ -99,7 +109,14 @@ class Amplification:
             ),
             notes.repeated_test_rows(self.test),
         )
-        self.evaluation = Evaluation(self.task, self.test, options, retriever or Retriever(options.encoder))
+        self.retriever = retriever or Retriever(options.encoder)
+        self.evaluation = Evaluation(self.task, self.test, options, self.retriever)
+        if (
+            len(task.labels) >= MANY_LABELS and self.evaluation.readings.labels
+        ):  # no note: no figure is in doubt
+            notes.warned(
+                f"Ranking {len(task.labels)} labels takes most of this run's time. --reading free skips it."
+            )
         self.train_rows = options.training_rows(len(task.labels))
         categories = sorted({category_of(task, example) for example in self.test})
         self.training = {category: self._training(category) for category in categories}
@@ -118,7 +135,7 @@ class Amplification:
             return Training(task, take(pool, self.train_rows, self.options.seed), self.options)
         rows = take_each_label(pool, self.train_rows, self.options.seed)
         self.notes += notes.warned(notes.missing_labels(task, rows, pool, test))
-        return Training(task, rows, self.options)
+        return Training(task, rows, self.options, self.retriever)
 
     def form(self, session: Session) -> Form:
         return Form.of(session, self.task, self.options)
@@ -162,6 +179,9 @@ class Amplification:
         zero_shot, few_shot, amplified = results[:3]
         masked = runs["amplified"]["free"]
         rivals = [(rows[row], runs[row]) for row in rows if row not in MASKED]
+        judged = [
+            x for name, row in rows.items() if name not in ("random", "majority") for x in row.each_reading
+        ]
         record = AmplifyResults(
             **stamp(),
             kind="amplify",
@@ -186,9 +206,17 @@ class Amplification:
             results=results,
             baseline_results=beside,
             masks=[self._mask_record(category, saved[category], each) for category, each in found.items()],
+            errors=errors_of(self.task, self.test, judged, responses),
             notes=list(dict.fromkeys(said)),
         )
-        return Results(record, responses, saved)
+        return Results(record, responses, saved, self._recipe(session, answers))
+
+    def _recipe(self, session: Session, answers: Answers) -> Recipe:
+        trainings = self.training.values()
+        conditions = self.evaluation.ingredients(answers, [row for each in trainings for row in each.rows])
+        taught = {text_key(row) for each in trainings for row in each.unlabelled}
+        untaught = tuple(row for row in self.task.train if not taught or text_key(row) not in taught)
+        return write_recipe(session, self.task, untaught, self.test, conditions, self.options.seed)
 
     def _accuracies(self, rows: Sequence[AmplifyRow], reading: ReadingName) -> dict[str, float] | None:
         if reading not in self.evaluation.readings.names:

@@ -16,9 +16,11 @@ from icl_engine.execution.session import Answer, Ask, Session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments import notes
 from icl_engine.experiments.conditions import Condition, baseline_of, conditions_of, seeds_of
+from icl_engine.experiments.mistakes import errors_of
 from icl_engine.experiments.options import CompareOptions
 from icl_engine.experiments.placement import placement_for, plain_note, try_placements
 from icl_engine.experiments.readings import Answered, Readings, rows_of_each_category, runs_of
+from icl_engine.experiments.recipes import Ingredients, shown_by_category, strangers, write_recipe
 from icl_engine.experiments.recording import (
     asked_as,
     config_of,
@@ -34,6 +36,7 @@ from icl_engine.options import called_with, listed, values_of
 from icl_engine.results.run import DecomposeResults, DecomposeRow, PlacementTrial, Response, stamp
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
+from icl_engine.tasks.demonstrations import with_wrong_labels
 from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.prompts import cut_continuation
 from icl_engine.tasks.retrieval import Retriever
@@ -183,11 +186,7 @@ class Comparison:
         for condition, seed in self.runs:
             decoding = Decoding(limit.tokens, options.temperature, options.top_k, options.top_p, seed)
             for split in ("test", "training"):
-                plan = self._plan(condition, seed, retrieve, split)
-                if rewrites and condition.style != ORIGINAL:
-                    plan = plan.with_answers(
-                        {x: new for (style, x), new in rewrites.items() if style == condition.style}
-                    )
+                plan = _restyled(self._plan(condition, seed, retrieve, split), condition, rewrites)
                 writes = split == "test" and "free" in self.readings.names
                 for index, prompt in enumerate(plan.prompts(placement, condition.lists_labels)):
                     name = f"{asked_as(split, index, plan.queries[index])}, {condition.name}"
@@ -230,7 +229,8 @@ class Comparison:
         said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note)
         trial = self._placement_trial(session, limit)
         placement = "turns" if trial and trial.is_clear else self.placement(session)
-        answers = self._answers(session, placement, limit, rewrites or self.rewrites(session))
+        rewrites = rewrites or self.rewrites(session)
+        answers = self._answers(session, placement, limit, rewrites)
         responses = [
             response
             for (condition, seed), answered in answers.items()
@@ -268,9 +268,29 @@ class Comparison:
             repeated_rows=self.repeated_rows,
             placement_trial=trial,
             usage=usage_of(every, with_echoes=True),
+            errors=errors_of(task, self.test, rows.values(), responses),
             notes=_reading_notes(list(conditions), every) + said,
         )
-        return Results(record, responses)
+        usable = {x.name: self._ingredients(x, answers, rewrites) for x in conditions if x.suits_new_texts}
+        return Results(
+            record,
+            responses,
+            recipe=write_recipe(session, task, unseen_in_test(task), self.test, usable, self.options.seed),
+        )
+
+    def _ingredients(self, condition: Condition, answers: Answers, rewrites: Rewrites) -> Ingredients:
+        """Under its first seed."""
+        task, seed = self.task, self.options.each_seed[0]
+        found = Ingredients(
+            condition.lists_labels, offsets=self.readings.offsets(answers[condition, seed].reference)
+        )
+        is_wrong = condition.setting == "wrong-labels"
+        if condition.demos == "retrieval":
+            (pool,) = with_wrong_labels(task, [task.train], seed) if is_wrong else [task.train]
+            return replace(found, pool=pool, shots=condition.shots)
+        plan = DemonstrationPlan.choose(task, strangers(task, self.test), condition.shots, seed)
+        plan = plan.with_wrong_labels(seed) if is_wrong else plan
+        return replace(found, shown=shown_by_category(_restyled(plan, condition, rewrites)))
 
     def _row(
         self,
@@ -297,6 +317,12 @@ class Comparison:
             **dict(usage_of(every)),
             **endings_of(every),
         )
+
+
+def _restyled(plan: DemonstrationPlan, condition: Condition, rewrites: Rewrites | None) -> DemonstrationPlan:
+    if not rewrites or condition.style == ORIGINAL:
+        return plan
+    return plan.with_answers({x: new for (style, x), new in rewrites.items() if style == condition.style})
 
 
 def _without_continuation(task: Task, answer: Answer) -> Answer:

@@ -34,6 +34,11 @@ class Condition:
     def uses_gold_label(self) -> bool:
         return str(self.demos).startswith(("homo", "hetero"))
 
+    @property
+    def suits_new_texts(self) -> bool:
+        """Of retrieved demonstrations, only those that the test rows drew are restyled."""
+        return not self.uses_gold_label and (self.demos != "retrieval" or self.style == ORIGINAL)
+
 
 def conditions_of(options: CompareOptions) -> list[Condition]:
     conditions = []

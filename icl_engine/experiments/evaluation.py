@@ -15,6 +15,7 @@ from icl_engine.experiments.control import control_masks
 from icl_engine.experiments.judging import MASKED, WITHOUT_A_MODEL, Judge, ReadRuns
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.experiments.readings import Answered, Readings, rows_of_each_category
+from icl_engine.experiments.recipes import Ingredients, shown_by_category, strangers
 from icl_engine.experiments.recording import asked_as, endings_of, usage_of
 from icl_engine.experiments.token_limit import TokenLimit
 from icl_engine.experiments.training import Form
@@ -125,6 +126,26 @@ class Evaluation:
         for row, labels in (self.baselines.answers() if self.baselines else {}).items():
             answers[row] = [Answered([Answer(label, "stop", 0, 0) for label in labels], [])]
         return answers
+
+    def ingredients(self, answers: Answers, fitted: Sequence[Example]) -> dict[str, Ingredients]:
+        """Of each row that can label a new text. The mask was `fitted` to those rows."""
+        options, queries = self.options, strangers(self.task, self.test)
+        few_shot = DemonstrationPlan.choose(self.task, queries, options.shots, options.seed)
+        found = {
+            "zero-shot": Ingredients(),
+            "few-shot": Ingredients(shown=shown_by_category(few_shot)),
+            "amplified": Ingredients(fitted=fitted),
+            "random": Ingredients(),
+        }
+        if self.baselines and "retrieval" in answers:
+            found["retrieval"] = Ingredients(pool=self.baselines.pool, shots=options.shots)
+        found = {
+            row: replace(x, offsets=self.readings.offsets(answers[row][0].reference))
+            for row, x in found.items()
+        }
+        if self.baselines and "embeddings" in answers:
+            found["embeddings"] = Ingredients(fitted=self.baselines.rows)
+        return found
 
     def responses(self, answers: Answers) -> list[Response]:
         responses = []

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from icl_engine import choices
 from icl_engine.arguments import check_count
+from icl_engine.choices import MANY_LABELS
 from icl_engine.files import PathLike
-from icl_engine.methods import METHOD_OPTIONS, METHODS, Axes, Method, methods_taking
+from icl_engine.methods import METHOD_OPTIONS, METHODS, Axes, Labels, Method, methods_taking
 from icl_engine.options import AUTO, Option, check_options, listed, options_of
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 Scores: TypeAlias = "Tensor | NDArray[Any]"
 SEED_COUNT = 5
 LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL = 48, 2
+TAUGHT_A_LABEL, DISTILLED_INPUTS = 20, 96
 _CONDITIONS, _DECODING, _STYLES = "conditions", "decoding", "styles, for generation tasks"
 _TOKEN_LIMIT = Option(
     None, "the longest response", int, unset="the task's, or what its longest answer needs", group=_DECODING
@@ -48,6 +50,14 @@ class AmplifyOptions:
         least=2,
         rows=True,
         unset=f"{LEAST_AUTO_ROWS}, or {AUTO_ROWS_A_LABEL} for each label if that is more",
+    ).field()
+    unlabelled: int | Literal["auto"] | None = Option(
+        AUTO,
+        _for_methods("unlabelled", "further training rows whose inputs alone are read"),
+        int,
+        least=0,
+        rows=True,
+        unset=f"for tuned {TAUGHT_A_LABEL} a label from {MANY_LABELS} labels on, for distilled {DISTILLED_INPUTS}",
     ).field()
     test: int | None = Option(200, "test rows", int, rows=True).field()
     seed: int = Option(0, "for samples and demonstrations", int, least=0, swept_as="seeds").field()
@@ -108,6 +118,16 @@ class AmplifyOptions:
 
     def training_rows(self, labels: int) -> int | None:
         return max(LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL * labels) if self.train == AUTO else self.train
+
+    def unlabelled_rows(self, labels: int) -> int | None:
+        method = self.chosen_method
+        if "unlabelled" not in method.options:
+            return 0
+        if self.unlabelled != AUTO:
+            return self.unlabelled
+        if method.labels is Labels.DEMONSTRATIONS:
+            return DISTILLED_INPUTS if 0 < labels < MANY_LABELS else 0
+        return TAUGHT_A_LABEL * labels if labels >= MANY_LABELS else 0
 
     @property
     def grid(self) -> Axes | None:

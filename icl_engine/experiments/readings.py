@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from icl_engine.analysis.ranking import calibrated, probabilities
+from icl_engine.analysis.ranking import calibrated, mean_logprobs, probabilities
 from icl_engine.analysis.summary import Runs, judge
 from icl_engine.choices import ReadingName
 from icl_engine.execution.session import Answer
@@ -103,6 +103,13 @@ class Readings:
                 )
             )
         return rankings
+
+    def offsets(self, reference: Sequence[Answer]) -> dict[str, list[float]] | None:
+        """What calibrated reading takes off each label, by category."""
+        if "calibrated" not in self.names:
+            return None
+        categories = [category_of(self.task, x) for x in self.reference_rows]
+        return mean_logprobs([answer.label_logprobs for answer in reference], categories)
 
     def training_accuracy(self, reference: Sequence[Answer]) -> dict[ReadingName, float]:
         responses = self.responses("", None, self.reference_rows, reference, reference)

@@ -1,6 +1,6 @@
 """What an experiment hands its caller."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -8,12 +8,26 @@ from typing import TYPE_CHECKING, Any
 
 from icl_engine.files import PathLike
 from icl_engine.neurons.mask import Mask
-from icl_engine.results.folder import PAGE, AnyResults, mask_file, read_responses, read_results, write_run
+from icl_engine.results.folder import (
+    PAGE,
+    AnyResults,
+    mask_file,
+    read_recipe,
+    read_responses,
+    read_results,
+    write_run,
+)
+from icl_engine.results.recipe import Recipe
 from icl_engine.results.run import AmplifyResults, Response
 from icl_engine.results.study import StudyResults
 
 if TYPE_CHECKING:
     import pandas
+
+    from icl_engine.execution.opening import Model
+    from icl_engine.experiments.choosing import Chosen
+    from icl_engine.experiments.prediction import Prediction, Predictor
+    from icl_engine.tasks.prompts import Messages
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,6 +37,7 @@ class Results:
     record: AnyResults
     response_records: Sequence[Response] = ()
     masks: Mapping[str, Mask] = field(default_factory=dict)  # by category; "" where the task has none
+    recipe: Recipe | None = None
 
     @cached_property
     def data(self) -> dict[str, Any]:
@@ -44,6 +59,49 @@ class Results:
         if "record" not in vars(self) or key not in self.data:  # it has no record while it is unpickled
             raise AttributeError(key)
         return self.data[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_predictors"}
+
+    @cached_property
+    def _predictors(self) -> "dict[tuple[str | None, Model | None], Predictor]":
+        """So that a model loads once, however often it is asked."""
+        return {}
+
+    def _predictor(self, condition: str | None, model: "Model | None") -> "Predictor":
+        from icl_engine.experiments.prediction import Predictor
+
+        if (condition, model) not in self._predictors:
+            loaded = (x.loaded_model for (_, given), x in self._predictors.items() if given == model)
+            self._predictors[condition, model] = Predictor(
+                chosen_of(self, condition), next(filter(None, loaded), model)
+            )
+        return self._predictors[condition, model]
+
+    def predict(
+        self,
+        texts: Iterable[str | None],
+        condition: str | None = None,
+        *,
+        min_confidence: float = 0.0,
+        groups: Iterable[str] | None = None,
+        model: "Model | None" = None,
+        progress: bool = False,
+    ) -> "list[Prediction]":
+        """What `icl-engine predict` gives each text. By default the condition is the mask, or the highest-scoring.
+
+        `model` is an engine to use, or where the run's model is now. A task with groups needs each text's.
+        """
+        from icl_engine.experiments.prediction import predict_texts
+
+        return predict_texts(self._predictor(condition, model), texts, groups, min_confidence, progress)
+
+    def prompt(
+        self, text: str, condition: str | None = None, *, group: str | None = None
+    ) -> "Messages | str":
+        """Exactly what the model is given for a text: chat messages, or a string under the placement `plain`."""
+        chosen = self._predictor(condition, None).chosen
+        return chosen.prompts([chosen.query(text, group)])[0]
 
     def to_pandas(self) -> "pandas.DataFrame":
         """One row for each condition."""
@@ -67,8 +125,14 @@ class Results:
 
         path = Path(folder).expanduser()
         masks = {category: mask.to_bytes() for category, mask in self.masks.items()}
-        write_run(path, self.data, self.response_records, masks)
+        write_run(path, self.data, self.response_records, masks, self.recipe)
         write_report([path], path / PAGE)
+
+
+def chosen_of(run: Results, condition: str | None) -> "Chosen":
+    from icl_engine.experiments.choosing import choose
+
+    return choose(run.record, run.recipe, run.response_records, run.masks, condition)
 
 
 def load_run(folder: PathLike) -> Results:
@@ -79,4 +143,4 @@ def load_run(folder: PathLike) -> Results:
         return Results(record)
     categories = [mask.category for mask in record.masks] if isinstance(record, AmplifyResults) else []
     masks = {category: Mask.load(path / mask_file(category)) for category in categories}
-    return Results(record, read_responses(path, record), masks)
+    return Results(record, read_responses(path, record), masks, read_recipe(path))

@@ -34,6 +34,9 @@ class TaskEntry(Section):
     answer: Word | None = None
     instruction: Text | None = None
     encoding: str = "utf-8"
+    sheet: Word | None = None
+    test_file: Word | None = None
+    test_sheet: Word | None = None
 
 
 @with_keys_of(RemoteModel, optional=_REMOTE_KEYS)
@@ -70,7 +73,8 @@ class Amplify(Section):
         """One for each run. An option that not every method takes goes to those that do."""
         common = dict(self)
         shots, seeds, methods = common.pop("shots"), common.pop("seeds") or [seed], common.pop("methods")
-        given = {key: value for key in METHOD_OPTIONS if (value := common.pop(key)) is not None}
+        keys = type(self).model_fields
+        given = {key: value for key in METHOD_OPTIONS if (value := common.pop(key)) != keys[key].default}
         runs = [
             AmplifyOptions(
                 method=method,
@@ -200,6 +204,14 @@ def read_study(name_or_file: str) -> StudyFile:
     def beside(name: str) -> str:
         return str((path.parent / Path(name).expanduser()).resolve())
 
+    def task(entry: TaskEntry) -> TaskEntry:
+        test = {"test_file": beside(entry.test_file)} if entry.test_file else {}
+        return (
+            entry.model_copy(update={"task": beside(entry.task), **test})
+            if Path(entry.task).suffix
+            else entry
+        )
+
     def folder(name: str) -> str:
         return beside(name) if name.startswith(".") or Path(beside(name)).is_dir() else name
 
@@ -211,8 +223,7 @@ def read_study(name_or_file: str) -> StudyFile:
         "name": study.name or path.stem,
         "models": tuple(map(placed, study.models)),
         "tasks": tuple(  # a built-in task's name has no suffix
-            entry.model_copy(update={"task": beside(entry.task)}) if Path(entry.task).suffix else entry
-            for entry in study.tasks
+            task(entry) for entry in study.tasks
         ),
     }
     if study.amplify:

@@ -94,6 +94,9 @@ class Plan:
                         instruction=entry.instruction,
                         encoding=entry.encoding,
                         seed=self.study.seed,
+                        sheet=entry.sheet,
+                        test_file=entry.test_file,
+                        test_sheet=entry.test_sheet,
                     )
                     name = name or task.name
                     if not only or name in only:

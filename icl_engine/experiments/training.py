@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+from icl_engine.analysis.confidence import LEAST_HELD_OUT, MOST_HELD_OUT
 from icl_engine.execution.session import Ask, Session
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.experiments.placement import placement_for
@@ -12,7 +14,9 @@ from icl_engine.methods import Labels, Prompts
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 from icl_engine.tasks.prompts import Messages, end_of_answer
-from icl_engine.tasks.task import Example, Task
+from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.sampling import shuffled
+from icl_engine.tasks.task import Example, Task, category_of, text_key
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,10 @@ class Form:
 class Training:
     """Of one category."""
 
-    def __init__(self, task: Task, rows: Sequence[Example], options: AmplifyOptions) -> None:
+    def __init__(
+        self, task: Task, rows: Sequence[Example], options: AmplifyOptions, retriever: Retriever | None = None
+    ) -> None:
+        self.retriever = retriever or Retriever(options.encoder)
         self.task, self.rows, self.options, self.method = task, rows, options, options.chosen_method
         self.answers = [row.answers for row in rows]
         self.zero_shot = DemonstrationPlan.choose(task, rows)
@@ -47,6 +54,20 @@ class Training:
         # What a query gets that is not among them itself.
         stranger = replace(rows[0], text="\0")
         (self.demonstrations,) = DemonstrationPlan.choose(task, [stranger], options.shots, options.seed).shown
+
+    @cached_property
+    def unlabelled(self) -> tuple[Example, ...]:
+        """Further rows of the category, without their answers. Enough are spared to calibrate confidence on."""
+        task, options = self.task, self.options
+        if (count := options.unlabelled_rows(len(task.labels))) == 0:
+            return ()
+        used, category = set(map(text_key, self.rows)), category_of(task, self.rows[0])
+        others = {text_key(x): x for x in task.train if category_of(task, x) == category}
+        spare = [replace(example, answers=()) for key, example in others.items() if key not in used]
+        spared = min(MOST_HELD_OUT, max(LEAST_HELD_OUT, len(spare) // 2)) if task.kind == "labels" else 0
+        return tuple(
+            spare[index] for index in shuffled(len(spare), options.seed, "unlabelled")[spared:][:count]
+        )
 
     @property
     def reads_few_shot(self) -> bool:

@@ -50,7 +50,11 @@ class Checkpoint:
         """The base's configs, and the tokenizer's files."""
         configs = _found(self.base.path, ["*config.json"])
         own = [path for path in configs if path.name not in (ADAPTER_CONFIG, "tokenizer_config.json")]
-        return [*own, *_found(self.tokenizer_folder, TOKENIZER_FILES)]
+        return [*own, *self.tokenizer_files]
+
+    @property
+    def tokenizer_files(self) -> list[Path]:
+        return _found(self.tokenizer_folder, TOKENIZER_FILES)
 
     @cached_property
     def stored(self) -> dict[str, Stored]:

@@ -21,6 +21,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
 class _NoBar(tqdm):
     """For the small files, which are looked up on every load and are nearly always cached."""
 

@@ -1,8 +1,7 @@
 """A mask in a form that other programs load: folded into a checkpoint, or as a PEFT IA3 adapter."""
 
-import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,14 +19,24 @@ from icl_engine.model.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFI
 from icl_engine.model.backends import DTYPES
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.config import down_proj
-from icl_engine.model.folder import read_json
+from icl_engine.model.folder import read_json, write_json
 from icl_engine.model.shards import INDEX, SINGLE, text_name
 from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.engine import check_mask
 
 
-def export(mask: Mask, source: Checkpoint, out: PathLike, format: str, dtype: str = "auto") -> Path:
-    """Write the folder `out`, whole or not at all. With "auto", nothing is rounded below float32."""
+def export(
+    mask: Mask,
+    source: Checkpoint,
+    out: PathLike,
+    format: str,
+    dtype: str = "auto",
+    prepare: Callable[[Path], None] | None = None,
+) -> Path:
+    """Write the folder `out`, whole or not at all. With "auto", nothing is rounded below float32.
+
+    `prepare` is handed the folder once it has the weights, before it takes its name.
+    """
     check_choice("format", format, WRITERS)
     check_choice("dtype", dtype, ["auto", *DTYPES])
     target = _free_folder(out, source)
@@ -35,6 +44,8 @@ def export(mask: Mask, source: Checkpoint, out: PathLike, format: str, dtype: st
     try:
         with _staged(target) as folder:
             WRITERS[format](mask.gains, source, folder, dtype)
+            if prepare:
+                prepare(folder)
     except (OSError, SafetensorError) as error:
         raise StorageError(f"cannot write {out}: {error}") from error
     return target
@@ -71,7 +82,7 @@ def _staged(target: Path) -> Iterator[Path]:
 def _write_checkpoint(gains: Tensor, source: Checkpoint, folder: Path, dtype: str) -> None:
     for file in source.side_files:
         shutil.copyfile(file, folder / file.name)
-    _write_json(folder / "config.json", _folded_config(source, dtype))
+    write_json(folder / "config.json", _folded_config(source, dtype))
 
     shards: dict[str, str] = {}
     size, columns = 0, {down_proj(layer): row for layer, row in enumerate(gains)}
@@ -86,7 +97,7 @@ def _write_checkpoint(gains: Tensor, source: Checkpoint, folder: Path, dtype: st
         shards |= dict.fromkeys(tensors, shard.name)
         _write_tensors(folder / shard.name, tensors, like=folder / "config.json")
     if [shard.name for shard in source.shards] != [SINGLE]:
-        _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": shards})
+        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": shards})
 
 
 def _folded_config(source: Checkpoint, dtype: str) -> dict[str, Any]:
@@ -134,7 +145,7 @@ def _write_ia3(gains: Tensor, source: Checkpoint, folder: Path, dtype: str) -> N
         "feedforward_modules": ["down_proj"],  # scales the module's input, not its output
         "inference_mode": True,
     }
-    _write_json(folder / ADAPTER_CONFIG, config)
+    write_json(folder / ADAPTER_CONFIG, config)
     layers = f"{PEFT_PREFIX}{source.config.names.text_model}.layers"
     vectors = {
         f"{layers}.{layer}.mlp.down_proj.ia3_l": _cast("the mask", row[None], dtype)
@@ -154,10 +165,6 @@ def _cast(name: str, tensor: Tensor, dtype: str) -> Tensor:
 def _write_tensors(path: Path, tensors: dict[str, Tensor], like: Path) -> None:
     save_file(tensors, path, {"format": "pt"})
     shutil.copymode(like, path)  # safetensors makes a file that its owner alone can read
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
 
 
 WRITERS = {"checkpoint": _write_checkpoint, "ia3": _write_ia3}

@@ -122,7 +122,7 @@ def loss_and_gradient(logits: Tensor, tokens: Indices) -> tuple[float, Tensor]:
 
 
 def gain_gradient(
-    engine: Engine, targets: Sequence[Target], gains: Tensor | None = None, backward: bool = True
+    engine: Engine, targets: Sequence[Target], gains: Tensor | None = None
 ) -> tuple[float, Tensor]:
     """The targets' summed negative log-likelihood, and its gradient in the gains. Prefixes share both passes."""
     total, gradient = 0.0, torch.zeros(engine.config.layers, engine.config.neurons, device=engine.device)
@@ -135,7 +135,7 @@ def gain_gradient(
             tokens = np.concatenate([target.tokens[target.predicted] for target in group])
             loss, grad_logits = loss_and_gradient(tape.logits(rows), tokens)
             total += loss
-            for ffn in tape.backward(rows, grad_logits) if backward else ():
+            for ffn in tape.backward(rows, grad_logits):
                 gradient[ffn.layer] += ffn.gains
             del tape  # before the next is made
     return total, gradient.cpu()

@@ -1,100 +1,107 @@
 """Free gains, trained with the weights frozen: IA3 on the FFN."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from icl_engine.errors import ArgumentError
+from icl_engine.model.config import Config
 from icl_engine.neurons.targets import Target, gain_gradient
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job, Runner
 
-RATE, BATCH, BETAS = 0.02, 8, (0.9, 0.999)
-STEPS_A_CHECK = 4  # Adam steps between looks at the held-out rows
-PATIENCE, MOST_PASSES, LEAST_CHECKS = 2, 6, 8
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 64
+RATE, BETAS = 0.03, (0.6, 0.999)
+BATCH, LEAST_STEPS = 8, 30
+PASSES, PASSES_WITH_EXTRA = 5, 3
+MANY_DRAWS = 2000  # rows over all passes, beyond which passes are fewer; from half of it, batches are doubled
+LEAST_STEPS_A_JOB, MOST_JOBS = 4, 16  # each job stores the gains and both of Adam's moments
 
 State = dict[str, Tensor]
+
+
+class Lesson(NamedTuple):
+    target: Target
+    label: str = ""  # what batches are balanced by
+
+
+class Update(NamedTuple):
+    batch: list[Target]
+    rate: float
 
 
 @dataclass(frozen=True)
 class Tuning:
     gains: Tensor
-    steps: int  # up to the kept gains
-    held_out_losses: list[float]  # per row: before tuning, then at each check
+    steps: int
+    held_out_losses: list[float]  # per row: of each batch of the first pass, before it is learned from
 
 
-def tune_steps(
-    engine: Engine,
-    state: State,
-    batches: Sequence[Sequence[Target]],
-    held_out: Sequence[Target],
-    rate: float,
-    betas: tuple[float, float],
-) -> State:
-    """An Adam step on each batch, then the held-out loss."""
-    gains, first, second, step = state["gains"], state["first"], state["second"], int(state["step"])
-    for batch in batches:
-        gradient, step = gain_gradient(engine, batch, gains)[1] / len(batch), step + 1
-        first, second = first.lerp(gradient, 1 - betas[0]), second.lerp(gradient.square(), 1 - betas[1])
-        gains = gains - rate * (first / (1 - betas[0] ** step)) / (
-            (second / (1 - betas[1] ** step)).sqrt() + 1e-8
-        )
-    loss = gain_gradient(engine, held_out, gains, backward=False)[0] / len(held_out)
-    return {
-        "gains": gains,
-        "first": first,
-        "second": second,
-        "step": torch.tensor(step),
-        "loss": torch.tensor(loss),
-    }
+def start(config: Config) -> State:
+    ones = torch.ones(config.layers, config.neurons)
+    return {"gains": ones, "first": ones * 0, "second": ones * 0, "losses": torch.zeros(0)}
 
 
-def _held_out(rows: list[int], labels: Sequence[str]) -> list[int]:
-    left, spare = Counter(labels), []
-    for row in rows if labels else ():
-        left[labels[row]] -= 1
-        if left[labels[row]]:
-            spare.append(row)
-    return (spare or rows)[: int(np.clip(round(HELD_OUT_SHARE * len(rows)), 1, MOST_HELD_OUT))]
+def tune_steps(engine: Engine, state: State, updates: Sequence[Update], betas: tuple[float, float]) -> State:
+    """Adam on gradients of length 1.
 
-
-def tune(runner: Runner, targets: Sequence[Target], seed: int, labels: Sequence[str] = ()) -> Tuning:
-    """Raise the targets' log-likelihood, and keep the gains that did best on rows held out of them.
-
-    Given the targets' `labels`, no label's last row is held out.
+    The first gradients, which teach the answers' form, are so large that Adam would otherwise all but stop after them.
     """
-    if len(targets) < 2:
-        raise ArgumentError("tuning needs at least 2 training rows: one to learn from, and one held out")
+    gains, first, second, losses = state["gains"], state["first"], state["second"], state["losses"].tolist()
+    for batch, rate in updates:
+        loss, gradient = gain_gradient(engine, batch, gains)
+        losses.append(loss / len(batch))
+        gradient, step = gradient / gradient.norm().clamp(min=1e-20), len(losses)
+        first, second = first.lerp(gradient, 1 - betas[0]), second.lerp(gradient.square(), 1 - betas[1])
+        spread = (second / (1 - betas[1] ** step)).sqrt() + 1e-8
+        gains = gains - rate * first / (1 - betas[0] ** step) / spread
+    return {"gains": gains, "first": first, "second": second, "losses": torch.tensor(losses)}
+
+
+def _balanced(lessons: Sequence[Lesson], generator: np.random.Generator) -> list[Target]:
+    """Shuffled, with each label spread evenly, so that no batch pulls the model towards one."""
+    by_label = defaultdict(list)
+    for index in generator.permutation(len(lessons)):
+        by_label[lessons[index].label].append(lessons[index].target)
+    placed = []
+    for targets in by_label.values():
+        shift = generator.random()
+        placed += [((shift + index) / len(targets), target) for index, target in enumerate(targets)]
+    return [target for _, target in sorted(placed, key=lambda pair: pair[0])]
+
+
+def passes_over(lessons: Sequence[Lesson], extra: Sequence[Lesson], seed: int) -> list[list[list[Target]]]:
+    """The batches of each pass. It has all the `lessons`, and its own share of the `extra`."""
     generator = np.random.default_rng(seed)
-    shuffled = generator.permutation(len(targets)).tolist()
-    held = _held_out(shuffled, labels)
-    held_out, learned = [targets[i] for i in held], [targets[i] for i in shuffled if i not in held]
+    count = max(1, min(PASSES_WITH_EXTRA if extra else PASSES, MANY_DRAWS // len(lessons)))
+    size = BATCH if count * len(lessons) + len(extra) < MANY_DRAWS // 2 else 2 * BATCH
+    passes: list[list[list[Target]]] = []
+    while len(passes) < count or sum(map(len, passes)) < LEAST_STEPS:
+        targets = _balanced([*lessons, *extra[len(passes) % count :: count]], generator)
+        parts = np.array_split(np.arange(len(targets)), -(-len(targets) // size))
+        passes.append([[targets[index] for index in part] for part in parts])
+    return passes
 
-    size = min(BATCH, len(learned))
-    checks = max(LEAST_CHECKS, MOST_PASSES * len(learned) // (size * STEPS_A_CHECK))
-    order = np.concatenate(
-        [
-            generator.permutation(len(learned))
-            for _ in range(checks * STEPS_A_CHECK * size // len(learned) + 1)
-        ]
-    )
-    schedule = order[: checks * STEPS_A_CHECK * size].reshape(checks, STEPS_A_CHECK, size)
 
-    ones = torch.ones(runner.engine.config.layers, runner.engine.config.neurons)
-    start = {"gains": ones, "first": ones * 0, "second": ones * 0, "step": torch.tensor(0)}
-    runner.stage("Tuning gains", checks)
-    state = best = runner.run(Job(tune_steps, (start, [], held_out, RATE, BETAS), 0))
-    losses = [float(state["loss"])]
-    for rows in schedule:
-        batches = [[learned[i] for i in batch] for batch in rows]
-        state = runner.run(Job(tune_steps, (state, batches, held_out, RATE, BETAS)))
-        losses.append(float(state["loss"]))
-        best = state if state["loss"] < best["loss"] else best
-        if state["step"] - best["step"] >= PATIENCE * STEPS_A_CHECK:
-            break
-    return Tuning(best["gains"], int(best["step"]), losses)
+def updates_of(passes: Sequence[Sequence[list[Target]]]) -> list[Update]:
+    """The rate falls to 0, so that the last few rows do not decide the gains."""
+    batches = [batch for each in passes for batch in each]
+    return [Update(batch, RATE * (1 - step / len(batches))) for step, batch in enumerate(batches)]
+
+
+def tune(runner: Runner, lessons: Sequence[Lesson], seed: int, extra: Sequence[Lesson] = ()) -> Tuning:
+    """Raise the targets' log-likelihood. The `extra` lessons, which a teacher labelled, are not repeated."""
+    if len(lessons) + len(extra) < 2:
+        raise ArgumentError("tuning needs at least 2 training rows")
+    passes = passes_over(lessons, extra, seed)
+    updates, state = updates_of(passes), start(runner.engine.config)
+    runner.stage("Tuning gains", len(updates))
+    size = max(LEAST_STEPS_A_JOB, -(-len(updates) // MOST_JOBS))
+    for done in range(0, len(updates), size):
+        some = updates[done : done + size]
+        state = runner.run(Job(tune_steps, (state, some, BETAS), len(some)))
+    return Tuning(state["gains"], len(updates), state["losses"][: len(passes[0])].tolist())

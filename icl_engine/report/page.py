@@ -6,8 +6,9 @@ from pathlib import Path
 
 from icl_engine.errors import ArgumentError
 from icl_engine.files import PathLike, write_file
-from icl_engine.report import charts, mask_charts, tables
+from icl_engine.report import charts, errors, mask_charts, tables
 from icl_engine.report.canvas import Chart
+from icl_engine.report.confusion import confusion_chart
 from icl_engine.report.differences import (
     Pairing,
     difference_tables,
@@ -107,6 +108,13 @@ def _sections(run: Run, prefix: str) -> list[Section]:
             tables.notes(data),
         ),
         Section("Readings", named(charts.reading_chart(data)), tables.reading_table(data), terms["readings"]),
+        Section(
+            "The errors",
+            named(confusion_chart(data)),
+            errors.label_table(data) + errors.mistake_table(data) + errors.macro_f1_table(data),
+            errors.TERMS,
+            notes=errors.never_predicted(data),
+        ),
         Section(
             "Where the gain comes from",
             named(charts.factor_chart(data)),

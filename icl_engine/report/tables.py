@@ -207,6 +207,8 @@ def _amplify_facts(data: AmplifyResults) -> Iterator[tuple[str, str]]:
             parts.append(f"{grid.search} search of {len(grid.cells)} cells")
         if grid or mask.tuning:
             parts[-1] += f" on {mask.train_rows:,} training rows"
+        if mask.tuning and mask.tuning.unlabelled_rows:
+            parts.append(f"with {mask.tuning.unlabelled_rows:,} unlabelled inputs")
         yield f"Mask for {mask.category}" if mask.category else "Mask", ", ".join(parts)
         if grid and grid.search == "race":
             bound = percent(grid.loss_bound)

@@ -11,7 +11,7 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from icl_engine.report import study_tables
+from icl_engine.report import errors, study_tables
 from icl_engine.report.differences import Pairing, difference_tables, unpaired_notes
 from icl_engine.report.figures import printable
 from icl_engine.report.finding import finding
@@ -41,8 +41,10 @@ def results_text(data: AnyResults | DryRun, width: int = WIDTH) -> str:
     blocks = [
         _render(_literal(" ".join(finding(data))), width),
         *(table_text(table, width) for table in summary_tables(data)),
+        *(table_text(table, width) for table in errors.label_table(data, brief=True)),
+        *(table_text(table, width) for table in errors.mistake_table(data, brief=True)),
         _render(listed, width),
-        *(_render(_literal(note), width) for note in notes(data)),
+        *(_render(_literal(note), width) for note in errors.never_predicted(data) + notes(data)),
     ]
     return "\n\n".join(blocks)
 

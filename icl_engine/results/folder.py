@@ -9,17 +9,19 @@ from contextlib import suppress
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
 
 from icl_engine.errors import StorageError
 from icl_engine.files import PathLike, write_files
+from icl_engine.results.recipe import RECIPE_VERSION, Recipe
 from icl_engine.results.run import FORMAT_VERSION, Response, RunResults, named
 from icl_engine.results.study import StudyResults
 
-RESULTS, RESPONSES, PAGE = "results.json", "responses.jsonl", "report.html"
+RESULTS, RESPONSES, RECIPE, PAGE = "results.json", "responses.jsonl", "recipe.json", "report.html"
 AnyResults = RunResults | StudyResults
+Content = TypeVar("Content")
 
 
 def short_digest(*names: str) -> str:
@@ -37,13 +39,19 @@ def mask_file(category: str) -> str:
 
 
 def write_run(
-    folder: Path, data: Mapping[str, Any], responses: Sequence[Response], masks: Mapping[str, bytes]
+    folder: Path,
+    data: Mapping[str, Any],
+    responses: Sequence[Response],
+    masks: Mapping[str, bytes],
+    recipe: Recipe | None = None,
 ) -> None:
     """`masks` holds each category's file. results.json comes after the files that it describes."""
     text = json.dumps(data, indent=1, allow_nan=False) + "\n"
     contents: dict[Path, Iterable[bytes]] = {folder / mask_file(name): [file] for name, file in masks.items()}
     if responses:
         contents[folder / RESPONSES] = (json.dumps(each.as_json()).encode() + b"\n" for each in responses)
+    if recipe:
+        contents[folder / RECIPE] = [json.dumps(recipe.as_json()).encode() + b"\n"]
     contents[folder / RESULTS] = [text.encode()]
     make_room = partial(_set_aside, folder, text, [mask_file(category) for category in masks])
     if (folder / RESULTS).exists():  # that run stays until all of this one is on the disk
@@ -56,7 +64,7 @@ def write_run(
 
 def _set_aside(folder: Path, results: str, masks: list[str]) -> None:
     """Move another run's files to earlier/N, so that they are neither lost nor taken for this run's."""
-    names = [*masks, mask_file(""), PAGE, RESPONSES]
+    names = [*masks, mask_file(""), PAGE, RESPONSES, RECIPE]
     with suppress(OSError, ValueError, TypeError, KeyError):  # absent, with no masks, or not ours
         earlier = (folder / RESULTS).read_text("utf-8")
         if earlier == results:
@@ -78,16 +86,26 @@ def read_results(folder: PathLike) -> AnyResults:
     path = Path(folder) / RESULTS
     if not path.is_file():
         raise StorageError(f"{folder} has no {RESULTS}: it is not a run folder, or its run has not finished")
+    return _read_versioned(path, FORMAT_VERSION, _results_reader())
+
+
+def read_recipe(folder: PathLike) -> Recipe | None:
+    """None in a folder from before release 0.5."""
+    path = Path(folder) / RECIPE
+    return _read_versioned(path, RECIPE_VERSION, TypeAdapter(Recipe)) if path.is_file() else None
+
+
+def _read_versioned(path: Path, newest: int, reader: TypeAdapter[Content]) -> Content:
     try:
         data = json.loads(path.read_bytes())
         version = data.get("format_version") if isinstance(data, dict) else None
         if not isinstance(version, int):
             raise ValueError("it has no format_version")
-        if version > FORMAT_VERSION:
+        if version > newest:
             raise StorageError(
-                f"{path} has format version {version}, and this icl-engine reads up to {FORMAT_VERSION}: upgrade it"
+                f"{path} has format version {version}, and this icl-engine reads up to {newest}: upgrade it"
             )
-        return _results_reader().validate_python(data)
+        return reader.validate_python(data)
     except (OSError, ValueError, RecursionError) as error:
         raise StorageError(f"cannot use {path}: {_cause(error)}") from error
 

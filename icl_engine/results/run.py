@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self, TypedDict
 from pydantic import ConfigDict, Field, model_validator, with_config
 
 import icl_engine
+from icl_engine.analysis.label_errors import LabelScore
 from icl_engine.analysis.reading import ISIF, Category
 from icl_engine.analysis.summary import Gain, Summary
 from icl_engine.choices import READINGS, ReadingName
@@ -186,6 +187,7 @@ class GridRecord(Record):
 class TuningRecord(Record):
     steps: int
     held_out_losses: list[float]
+    unlabelled_rows: int = 0  # whose inputs alone were read
 
 
 class MaskRecord(Record):
@@ -207,6 +209,33 @@ class PlacementTrial(Gain):
     rows: int
     system: float
     turns: float
+
+
+class Mistake(Record):
+    index: int  # among the test examples
+    place: str  # the file and row
+    text: str
+    answer: str
+    predicted: str
+    probability: float | None  # of the predicted label among the labels, where they were ranked
+
+
+class Errors(Record):
+    """Of one condition in one reading."""
+
+    condition: str
+    reading: ReadingName
+    macro_f1: float
+    labels: list[LabelScore]
+    mistakes: list[Mistake]  # the most confident
+
+    @property
+    def name(self) -> str:
+        return named(self.condition, self.reading)
+
+    @property
+    def never_predicted(self) -> list[str]:
+        return [score.label for score in self.labels if score.n and not score.predicted]
 
 
 class Stamp(TypedDict):
@@ -236,6 +265,7 @@ class _OfOneTask(Stamped):
     majority: float | None
     max_new_tokens: int | None = None
     repeated_rows: int | None = None  # training rows that repeat a test text
+    errors: list[Errors] = Field(default_factory=list)  # on a task with labels
 
 
 class AmplifyResults(_OfOneTask):

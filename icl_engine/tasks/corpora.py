@@ -61,7 +61,7 @@ def _superni(path: Path, files: Files) -> Iterator[Row]:
     if not isinstance(content, dict) or not isinstance(content.get("Instances"), list):
         raise TaskError(
             f"{path} has no list of `Instances`, so it is no Super-NaturalInstructions task; "
-            "save a table as JSON Lines, with the suffix .jsonl"
+            "a table in JSON is an array of objects, or JSON Lines with the suffix .jsonl"
         )
     for number, instance in enumerate(content["Instances"], 1):
         if not isinstance(instance, dict):

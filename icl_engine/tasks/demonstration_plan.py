@@ -39,7 +39,9 @@ class DemonstrationPlan:
         return replace(self, shown=with_wrong_labels(self.task, self.shown, seed))
 
     def with_answers(self, rewrites: Mapping[str, str]) -> Self:
-        rewritten = {x: replace(x, answers=(rewrites[x.answers[0]],)) for x in self.demonstrations}
+        rewritten = {
+            x: replace(x, answers=(rewrites.get(x.answers[0], x.answers[0]),)) for x in self.demonstrations
+        }
         return replace(self, shown=[tuple(rewritten[x] for x in each) for each in self.shown])
 
     def prompts(self, placement: str, detailed: bool = False) -> Iterator[Messages | str]:

@@ -126,7 +126,7 @@ def _retrieved(
     task: Task, queries: Sequence[Example], pools: list[_Pool], shots: int, retriever: Retriever
 ) -> _Chosen:
     train_vectors = retriever.embed([example.text for example in task.train])
-    query_vectors = retriever.embed([query.text for query in queries])
+    query_vectors = retriever.embed_queries([query.text for query in queries])
     for pool in pools:
         nearest = retriever.nearest(train_vectors[pool.rows], query_vectors[pool.queries], pool.depth)
         for index, positions in zip(pool.queries, nearest, strict=True):

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import date
+from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -19,10 +19,8 @@ MAX_LABELS = 100  # more different answers than this are open answers, unless a 
 _FEW_LABELS = 10
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
-Placed = tuple[str, Example]  # with its file and line
 
-
-def make_examples(rows: Iterable[Row], spec: TaskFile, blank_inputs: bool) -> Iterator[Placed]:
+def make_examples(rows: Iterable[Row], spec: TaskFile, blank_inputs: bool) -> Iterator[Example]:
     words = {word: word for word in spec.labels}
     words |= {value: word for word, label in spec.labels.items() for value in label.values}
     groups = {group for members in spec.categories.values() for group in members}
@@ -42,25 +40,27 @@ def make_examples(rows: Iterable[Row], spec: TaskFile, blank_inputs: bool) -> It
             if not all(answers):
                 raise TaskError(f"{row.place}: the answer in {answer_columns[0]!r} is empty")
             answers = [_label(row, answer, words) for answer in answers] if words else answers
-        text = _input(row, spec.input, blank_inputs)
-        yield row.place, Example(text, tuple(dict.fromkeys(answers)), group, pairs)
+        if not blank_inputs and not has_input(row, spec.input):
+            raise TaskError(f"{row.place}: the row has an answer, but its input is empty")
+        text = input_text(row, spec.input)
+        yield Example(text, tuple(dict.fromkeys(answers)), group, pairs, row.place)
 
 
-def has_closed_answers(placed: Sequence[Placed]) -> bool:
+def has_closed_answers(examples: Sequence[Example]) -> bool:
     """Whether the answers are a small set that repeats, as labels do."""
-    count = len({normalise(answer) for _, example in placed for answer in example.answers})
-    return count < len(placed) if count <= _FEW_LABELS else count <= min(MAX_LABELS, len(placed) // 2)
+    count = len({normalise(answer) for example in examples for answer in example.answers})
+    return count < len(examples) if count <= _FEW_LABELS else count <= min(MAX_LABELS, len(examples) // 2)
 
 
-def labels_in(placed: Sequence[Placed]) -> tuple[str, ...]:
+def labels_in(examples: Sequence[Example]) -> tuple[str, ...]:
     first: dict[str, tuple[str, str]] = {}
-    for place, example in placed:
+    for example in examples:
         for answer in example.answers:
             look = fold(normalise(unicodedata.normalize("NFKC", answer)))
-            other_place, other = first.setdefault(look, (place, answer))
+            other_place, other = first.setdefault(look, (example.place, answer))
             if other != answer:
                 raise TaskError(
-                    f"{place}: the label {answer!r} differs from {other!r} ({other_place}) only in case, "
+                    f"{example.place}: the label {answer!r} differs from {other!r} ({other_place}) only in case, "
                     "spacing, final punctuation or Unicode form; spell them alike, or rename one"
                 )
     return tuple(sorted(answer for _, answer in first.values()))
@@ -69,7 +69,7 @@ def labels_in(placed: Sequence[Placed]) -> tuple[str, ...]:
 def cell_text(place: str, column: str, value: Any) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
-    text = str(value) if isinstance(value, date | Decimal) else as_typed(value)
+    text = str(value) if isinstance(value, date | time | timedelta | Decimal) else as_typed(value)
     if not isinstance(text, str):
         raise TaskError(f"{place}: {column!r} holds a {type(value).__name__} where text is expected")
     if len(text) > MAX_ROW_CHARACTERS:
@@ -83,10 +83,12 @@ def _joined(row: Row, columns: Sequence[str]) -> str:
     return " ".join(filter(None, (cell_text(row.place, column, row.cells[column]) for column in columns)))
 
 
-def _input(row: Row, fields: Mapping[str, Sequence[str]], may_be_blank: bool) -> str:
+def has_input(row: Row, fields: Mapping[str, Sequence[str]]) -> bool:
+    return any(_joined(row, columns) for columns in fields.values())
+
+
+def input_text(row: Row, fields: Mapping[str, Sequence[str]]) -> str:
     texts = {name: _joined(row, columns) for name, columns in fields.items()}
-    if not may_be_blank and not any(texts.values()):
-        raise TaskError(f"{row.place}: the row has an answer, but its input is empty")
     if len(texts) == 1:
         return next(iter(texts.values()))
     return "\n".join(f"{name}: {text}".rstrip() for name, text in texts.items())

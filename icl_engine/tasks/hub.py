@@ -6,6 +6,7 @@ from typing import Any
 
 from icl_engine.errors import TaskError
 from icl_engine.tasks.corpora import opinion_cells, post_cells, story_cells, tagged_cells
+from icl_engine.tasks.frames import dataset_records
 from icl_engine.tasks.task import MissingDataError
 from icl_engine.tasks.task_file import Hub
 from icl_engine.tasks.text import Row
@@ -30,28 +31,16 @@ def read_hub(hub: Hub, split: str, format: str) -> Iterator[Row]:
         raise MissingDataError(
             f"cannot download {hub.path} ({error}); give the folder of the publisher's files with --data-dir"
         ) from error
-    # Classes go by name, because data sets number them in different orders.
-    classes = {
-        column: names
-        for column, feature in data.features.items()
-        if (names := getattr(getattr(feature, "feature", feature), "names", None))
-    }
-    records = _merge_instances(data.to_list()) if format in ("superni", "reddit") else data.to_list()
+    records = dataset_records(data)
+    records = _merge_instances(records) if format in ("superni", "reddit") else records
     for number, cells in enumerate(records, 1):
         place = f"{hub.path}, {split} row {number}"
-        cells |= {column: _class_name(cells[column], names) for column, names in classes.items()}
         try:
             adapted = _ADAPTERS[format](cells) if format in _ADAPTERS else cells
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise TaskError(f"{place}: not in the {format} format; the columns are {list(cells)}") from error
         if adapted is not None:
             yield Row(place, adapted)
-
-
-def _class_name(value: Any, names: list[str]) -> Any:
-    if isinstance(value, list):
-        return [_class_name(each, names) for each in value]
-    return names[value] if value is not None and value >= 0 else None  # a hidden label is -1
 
 
 def _merge_instances(records: list[Cells]) -> list[Cells]:

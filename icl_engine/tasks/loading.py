@@ -1,9 +1,9 @@
 """Loading a task: built in, or a user's task file, table or Super-NaturalInstructions file."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
-
-from pydantic import ValidationError
+from typing import Any, NamedTuple
 
 from icl_engine.analysis.limits import USUAL_LIMIT
 from icl_engine.arguments import suggestion
@@ -11,11 +11,14 @@ from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.files import PathLike
 from icl_engine.tasks.documents import read_document
 from icl_engine.tasks.examples import has_closed_answers, labels_in
+from icl_engine.tasks.frames import Frame, frame_name, is_a, is_frame
 from icl_engine.tasks.sampling import Split, sample_in_order, split_halves, split_stratified
-from icl_engine.tasks.sources import Part, read_parts
-from icl_engine.tasks.tables import TABLE_SUFFIXES, read_table
+from icl_engine.tasks.sources import Part, read_parts, table_parts
+from icl_engine.tasks.table_task import describe_table
+from icl_engine.tasks.tables import TABLE_SUFFIXES, InMemory, Table, is_table, table_file
 from icl_engine.tasks.task import Task, text_key
 from icl_engine.tasks.task_file import METRICS, Files, TaskFile
+from icl_engine.tasks.workbooks import WORKBOOK_SUFFIXES
 
 BUILTIN_FOLDER = Path(__file__).with_name("builtin")
 _MAX_NEW_TOKENS = {"labels": USUAL_LIMIT, "open": USUAL_LIMIT, "spans": 160, "generation": 128}
@@ -30,7 +33,7 @@ def describe_builtin(name: str) -> TaskFile:
 
 
 def load_task(
-    name_or_file: PathLike,
+    name_or_file: "PathLike | Frame",
     data_dir: PathLike | None = None,
     input: str | Sequence[str] | None = None,
     answer: str | None = None,
@@ -38,44 +41,93 @@ def load_task(
     instruction: str | None = None,
     encoding: str = "utf-8",
     seed: int = 0,
+    sheet: str | None = None,
+    test_file: "PathLike | Frame | None" = None,
+    test_sheet: str | None = None,
 ) -> Task:
-    """`input` and `answer` name a table's columns, and `seed` splits it. `instruction` overrides any."""
-    path = _find(str(name_or_file))
-    suffix = path.suffix.lower()
-    if suffix in TABLE_SUFFIXES:
-        spec = describe_table(path, input, answer, encoding, seed)
-    elif suffix not in (".yaml", ".yml", ".json"):
-        raise TaskError(f"{path} is no task: its name must end in .yaml, .json, {', '.join(TABLE_SUFFIXES)}")
-    elif input or answer:
-        raise ArgumentError(f"--input and --answer name the columns of a table, and {name_or_file} is none")
-    elif suffix == ".json":
-        fields = {"input": "input", "answer": "output", "files": Files(train=path.name, encoding=encoding)}
-        spec = TaskFile.model_validate({"format": "superni", "split": "halves", **fields})
-    else:
-        spec = read_document(path, TaskFile)
-        if spec.files and encoding != "utf-8":
-            spec = spec.model_copy(update={"files": spec.files.model_copy(update={"encoding": encoding})})
+    """A DataFrame or a Dataset is a table too. `instruction` overrides any.
+
+    `input` and `answer` name a table's columns, and `seed` splits it unless `test_file` has the test rows.
+    """
+    source = find_source(name_or_file, data_dir, input, answer, encoding, seed, sheet, test_file, test_sheet)
+    return task_of(source, instruction)
+
+
+class Source(NamedTuple):
+    origin: Table  # a task file, or the table of training rows
+    spec: TaskFile
+    tables: Sequence[Table] = ()  # where no task file names them
+    data_dir: Path | None = None
+
+
+def find_source(
+    given: Any,
+    data_dir: PathLike | None,
+    input: str | Sequence[str] | None,
+    answer: str | None,
+    encoding: str,
+    seed: int,
+    sheet: str | None,
+    test: Any,
+    test_sheet: str | None,
+) -> Source:
+    if is_a(given, "datasets", "DatasetDict"):
+        raise ArgumentError(
+            f"a DatasetDict has several splits ({', '.join(given)}): give one, and another as test_file"
+        )
+    origin = InMemory(frame_name(given), given) if is_frame(given) else _find(_name_of(given))
+    if isinstance(origin, InMemory) or is_table(origin, encoding):
+        tables = [origin] if test is None and not test_sheet else [origin, _test_table(test, origin)]
+        if (sheet or test_sheet) and not any(str(x).lower().endswith(WORKBOOK_SUFFIXES) for x in tables):
+            raise ArgumentError(f"--sheet names a sheet of an Excel workbook, and {origin} is none")
+        files = Files(
+            train=origin.name, encoding=encoding, sheet=sheet or None, test_sheet=test_sheet or None
+        )
+        return Source(origin, describe_table(origin, files, input, answer, seed), tables)
+    spec = _described(origin, encoding)
+    if input or answer:
+        raise ArgumentError(f"--input and --answer name the columns of a table, and {given} is none")
+    if sheet or test_sheet or test is not None:
+        raise ArgumentError(f"--sheet and --test-file go with a table, and {given} is none")
+    return Source(origin, spec, data_dir=None if data_dir is None else Path(data_dir).expanduser())
+
+
+def task_of(source: Source, instruction: str | None) -> Task:
+    origin, spec, tables, data_dir = source
     if instruction is not None:
         spec = spec.model_copy(update={"instruction": instruction})
-    folder = Path(data_dir).expanduser() if data_dir is not None else None
-    return _assemble(path, spec, read_parts(spec, path.parent, folder))
+    if isinstance(origin, Path) and not tables:
+        return _assemble(origin, spec, read_parts(spec, origin.parent, data_dir))
+    return _assemble(origin, spec, table_parts(spec, tables))
 
 
-def describe_table(
-    path: Path, input: str | Sequence[str] | None, answer: str | None, encoding: str, seed: int
-) -> TaskFile:
-    """The task file that would stand beside a table."""
-    files = Files(train=path.name, encoding=encoding)
-    if not input or not answer:
-        next(read_table(path, files, wanted=()), None)  # raises, with the columns to choose from
-    columns = [input] if isinstance(input, str) else list(input or ())
-    if str(answer).strip().casefold() in (str(column).strip().casefold() for column in columns):
-        raise ArgumentError(f"the column {answer!r} cannot be both an input and the answer")
-    try:
-        return TaskFile.model_validate({"files": files, "input": columns, "answer": answer, "seed": seed})
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise ArgumentError(f"{fault['loc'][0]} cannot be {fault['input']!r}") from error
+def _name_of(given: Any) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise ArgumentError(
+            f"a task is a name, a file, a DataFrame or a datasets.Dataset, not a {type(given).__name__}"
+        )
+    return os.fspath(given)
+
+
+def _test_table(given: Any, train: Table) -> Table:
+    if given is None:  # another sheet of the same workbook
+        return train
+    if is_frame(given):
+        return InMemory(f"test {frame_name(given)}", given)
+    return table_file(_name_of(given))
+
+
+def _described(path: Path, encoding: str) -> TaskFile:
+    suffix = path.suffix.lower()
+    if suffix == ".json":
+        fields = {"input": "input", "answer": "output", "files": Files(train=path.name, encoding=encoding)}
+        return TaskFile.model_validate({"format": "superni", "split": "halves", **fields})
+    if suffix not in (".yaml", ".yml"):
+        raise TaskError(f"{path} is no task: its name must end in .yaml, {', '.join(TABLE_SUFFIXES)}")
+    spec = read_document(path, TaskFile)
+    if spec.files and encoding != "utf-8":
+        return spec.model_copy(update={"files": spec.files.model_copy(update={"encoding": encoding})})
+    return spec
 
 
 def _find(name: str) -> Path:
@@ -89,20 +141,22 @@ def _find(name: str) -> Path:
     raise TaskError(f"{name!r} is neither a file nor a built-in task; {suggestion(name, builtin_names())}")
 
 
-def _assemble(path: Path, spec: TaskFile, parts: list[Part]) -> Task:
-    placed = [each for part in parts for each in part.placed]
-    kind = spec.kind or ("labels" if spec.labels or has_closed_answers(placed) else "open")
-    labels = tuple(spec.labels) or (labels_in(placed) if kind == "labels" else ())
+def _assemble(path: Table, spec: TaskFile, parts: list[Part]) -> Task:
+    examples = [each for part in parts for each in part.examples]
+    kind = spec.kind or ("labels" if spec.labels or has_closed_answers(examples) else "open")
+    labels = tuple(spec.labels) or (labels_in(examples) if kind == "labels" else ())
     if kind == "labels" and len(labels) < 2:
         raise TaskError(f"{path}: every answer is {labels[0]!r}, and a task needs two labels at least")
     train, test = _split(spec, parts, by_label=kind == "labels")
     if not train or not test:
-        texts = len({text_key(example) for _, example in placed})
-        count = f"{len(placed)}" if texts == len(placed) else f"{len(placed)}, with {texts} different texts"
+        texts = len({text_key(example) for example in examples})
+        count = (
+            f"{len(examples)}" if texts == len(examples) else f"{len(examples)}, with {texts} different texts"
+        )
         raise TaskError(f"{path}: too few examples ({count}) to have some to train and some to test")
     instruction = parts[0].definition or _default_instruction(kind, labels, spec)
     return Task(
-        name=spec.name or path.stem,
+        name=spec.name or Path(path.name).stem,
         kind=kind,
         labels=labels,
         train=train,
@@ -117,11 +171,12 @@ def _assemble(path: Path, spec: TaskFile, parts: list[Part]) -> Task:
         input_names=tuple(spec.input),
         answer_name=next(iter(spec.answer)),
         limit_is_fixed=spec.max_new_tokens is not None,
+        input_columns=tuple(column for columns in spec.input.values() for column in columns),
     )
 
 
 def _split(spec: TaskFile, parts: list[Part], by_label: bool) -> Split:
-    train, *rest = (tuple(example for _, example in part.placed) for part in parts)
+    train, *rest = (tuple(part.examples) for part in parts)
     if not rest and spec.split == "stratified":
         return split_stratified(train, spec.test_size or len(train) // 2, spec.seed, by_label)
     train, test = (train, rest[0]) if rest else split_halves(train)

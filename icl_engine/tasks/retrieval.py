@@ -3,7 +3,6 @@
 import hashlib
 import io
 import json
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ import numpy as np
 
 from icl_engine.choices import DEFAULT_ENCODER
 from icl_engine.errors import ArgumentError, ModelError
-from icl_engine.files import write_file
+from icl_engine.files import cache_file, write_file
 
 _MAX_GPU_NEIGHBOURS = 2048  # FAISS's limit
 _PROGRESS_FROM = 2000  # texts
@@ -24,22 +23,31 @@ _PROGRESS_FROM = 2000  # texts
 class Retriever:
     """`encoder` is a sentence-transformers Hub id or folder. It is loaded on the first cache miss."""
 
-    def __init__(self, encoder: str = DEFAULT_ENCODER, device: str = "auto") -> None:
+    def __init__(
+        self, encoder: str = DEFAULT_ENCODER, device: str = "auto", caches_queries: bool = True
+    ) -> None:
         self.encoder = str(encoder)
-        self.device = device
+        self.device, self.caches_queries = device, caches_queries
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Unit vectors, float32 [texts, width]."""
         path = self._cache_file(texts)
         with suppress(OSError, ValueError, EOFError):  # absent or damaged: encode again
             return np.load(path, allow_pickle=False)
+        vectors = self._encode(texts)
+        np.save(file := io.BytesIO(), vectors)
+        write_file(path, file.getvalue())
+        return vectors
+
+    def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
+        return self.embed(texts) if self.caches_queries else self._encode(texts)
+
+    def _encode(self, texts: Sequence[str]) -> np.ndarray:
         progress = len(texts) >= _PROGRESS_FROM and sys.stderr.isatty()
         encoded = self._model.encode(list(texts), normalize_embeddings=True, show_progress_bar=progress)
         vectors = np.asarray(encoded, dtype=np.float32)
         if not np.isfinite(vectors).all():
             raise ModelError(f"the encoder {self.encoder} gave embeddings that are not finite")
-        np.save(file := io.BytesIO(), vectors)
-        write_file(path, file.getvalue())
         return vectors
 
     def nearest(self, candidates: np.ndarray, queries: np.ndarray, count: int) -> np.ndarray:
@@ -72,5 +80,4 @@ class Retriever:
         files = sorted(path for path in folder.rglob("*") if path.is_file())
         stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
         key = hashlib.sha256(json.dumps([self.encoder, stamps, list(texts)]).encode()).hexdigest()
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        return root / "icl-engine" / "embeddings" / f"{key}.npy"
+        return cache_file("embeddings", f"{key}.npy")

@@ -1,14 +1,16 @@
 """Where a task file's rows come from: files beside it, the data folder, or the Hub."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from icl_engine.errors import TaskError
+from icl_engine.tasks.columns import select_columns
 from icl_engine.tasks.corpora import READERS, require
-from icl_engine.tasks.examples import Placed, cell_text, make_examples
+from icl_engine.tasks.examples import cell_text, make_examples
 from icl_engine.tasks.hub import read_hub
-from icl_engine.tasks.tables import read_table, select_columns
+from icl_engine.tasks.tables import Table, read_table
+from icl_engine.tasks.task import Example
 from icl_engine.tasks.task_file import TaskFile
 from icl_engine.tasks.text import Row
 
@@ -17,7 +19,7 @@ from icl_engine.tasks.text import Row
 class Part:
     """The examples of one file or Hub split."""
 
-    placed: list[Placed]
+    examples: list[Example]
     definition: str  # the instruction that Super-NaturalInstructions data brings along
 
 
@@ -33,9 +35,17 @@ def read_parts(spec: TaskFile, folder: Path, data_dir: Path | None) -> list[Part
     root = folder if beside or data_dir is None else data_dir
     paths = [require(root / name) for name in filter(None, [files.train, files.test])]
     if spec.format == "table":
-        # A publisher's blank text is part of the benchmark; in a user's table it is a slip.
-        return [_part(str(p), read_table(p, files, _columns(spec)), spec, blank_inputs=False) for p in paths]
+        return table_parts(spec, paths)
     return [_part(str(path), READERS[spec.format](path, files), spec) for path in paths]
+
+
+def table_parts(spec: TaskFile, tables: Sequence[Table]) -> list[Part]:
+    assert spec.files is not None
+    # A publisher's blank text is part of the benchmark; in a user's table it is a slip.
+    return [
+        _part(str(table), read_table(table, files, _columns(spec)), spec, blank_inputs=False)
+        for table, files in zip(tables, (spec.files, spec.files.of_test), strict=False)
+    ]
 
 
 def _columns(spec: TaskFile) -> list[str]:
@@ -45,9 +55,9 @@ def _columns(spec: TaskFile) -> list[str]:
 
 def _part(origin: str, source: Iterable[Row], spec: TaskFile, blank_inputs: bool = True) -> Part:
     rows, wanted = list(source), _columns(spec)
-    placed = list(make_examples((select_columns(*row, wanted) for row in rows), spec, blank_inputs))
-    if not placed:
+    examples = list(make_examples((select_columns(*row, wanted) for row in rows), spec, blank_inputs))
+    if not examples:
         raise TaskError(f"{origin} has no examples")
     definition = rows[0].cells.get("definition") if spec.format == "superni" else None
     paragraphs = definition if isinstance(definition, list) else [definition]
-    return Part(placed, "\n".join(cell_text(origin, "Definition", each) for each in paragraphs))
+    return Part(examples, "\n".join(cell_text(origin, "Definition", each) for each in paragraphs))

@@ -1,172 +1,135 @@
-"""Rows of CSV, TSV, JSON Lines and Parquet files."""
+"""The rows of a table, in any of the forms that people keep one in."""
 
-import csv
-import io
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from icl_engine.errors import TaskError
+from icl_engine.files import PathLike
+from icl_engine.tasks.columns import is_blank, select
+from icl_engine.tasks.delimited import delimited_lines
+from icl_engine.tasks.frames import frame_lines
 from icl_engine.tasks.task_file import Files
-from icl_engine.tasks.text import MAX_ROW_CHARACTERS, Row, check_size, parse_json, read_bytes, read_text
+from icl_engine.tasks.text import Line, Row, check_size, parse_json, read_text, reading, text_lines
+from icl_engine.tasks.workbooks import WORKBOOK_SUFFIXES, workbook_lines
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
-MAX_TITLE_ROWS = 50
-_DIALECT_SAMPLE = 50_000  # characters
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", *WORKBOOK_SUFFIXES, ".json", *JSON_LINES_SUFFIXES, ".parquet")
 
 
-def read_table(path: Path, files: Files, wanted: Sequence[str]) -> Iterator[Row]:
-    """The `wanted` columns of every row that is not empty."""
-    suffix = path.suffix.lower()
+@dataclass(frozen=True)
+class InMemory:
+    name: str
+    frame: Any
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Table = Path | InMemory
+
+
+def table_file(name: PathLike) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise TaskError(f"there is no file {path}")
+    if path.suffix.lower() not in TABLE_SUFFIXES:
+        raise TaskError(f"{path} is no table: its name must end in {', '.join(TABLE_SUFFIXES)}")
+    return path
+
+
+def is_table(path: Path, encoding: str) -> bool:
+    """A JSON object is a Super-NaturalInstructions task, and an array a table."""
+    if path.suffix.lower() == ".json":
+        return read_text(path, encoding).lstrip().startswith("[")
+    return path.suffix.lower() in TABLE_SUFFIXES
+
+
+def read_lines(table: Table, files: Files, wanted: Sequence[str], whole: bool = True) -> Iterator[Line]:
+    """Every row below the header, which the `wanted` columns help to find. Unless `whole`, others may be left out."""
+    if isinstance(table, InMemory):
+        return frame_lines(table.frame, table.name)
+    suffix = table.suffix.lower()
     if suffix == ".parquet":
-        return _parquet_rows(path, wanted)
-    text = read_text(path, files.encoding)
-    if not text.strip():
+        return _parquet_lines(table, None if whole else wanted)
+    if suffix in WORKBOOK_SUFFIXES:
+        return workbook_lines(table, files.sheet, wanted)
+    if suffix in JSON_LINES_SUFFIXES:
+        return _json_lines(table, files.encoding)
+    if suffix == ".json":
+        return _json_array(table, files.encoding)
+    return delimited_lines(table, files, wanted)
+
+
+def filled_lines(table: Table, files: Files, wanted: Sequence[str]) -> Iterator[Line]:
+    """Without empty rows, or the header where files that were joined repeat it."""
+    is_grid = not str(table).lower().endswith((".json", *JSON_LINES_SUFFIXES, ".parquet"))
+    for line in read_lines(table, files, wanted, whole=not wanted):
+        cells = [cell.strip() if isinstance(cell, str) else cell for cell in line.cells]
+        is_header = is_grid and cells == [name.strip() for name in line.names]
+        if not is_header and not all(map(is_blank, cells)):
+            yield line._replace(cells=cells)
+
+
+def read_table(table: Table, files: Files, wanted: Sequence[str]) -> Iterator[Row]:
+    """The `wanted` columns of every row that is not empty."""
+    return (select(line, wanted) for line in filled_lines(table, files, wanted))
+
+
+def _json_object(place: str, record: Any, fault: str) -> Line:
+    if not isinstance(record, dict):
+        raise TaskError(f"{place}: {fault}")
+    return Line(place, list(record), list(record.values()))
+
+
+def _json_lines(path: Path, encoding: str) -> Iterator[Line]:
+    lines = ((number, line) for number, line in enumerate(text_lines(path, encoding), 1) if line.strip())
+    if not (first := next(lines, None)):
         raise TaskError(f"{path} is empty")
-    for number, line in enumerate(text.split("\n"), 1):
-        if len(line) > MAX_ROW_CHARACTERS:
-            raise TaskError(
-                f"{path}, line {number}: a row may hold {MAX_ROW_CHARACTERS:,} characters at most"
-            )
-        if "\0" in line:
-            raise TaskError(f"{path}, line {number}: a zero byte; if this is UTF-16, say so with --encoding")
-    if suffix in (".jsonl", ".ndjson"):
-        return _json_rows(path, text, wanted)
-    return _delimited_rows(path, text, files, wanted)
+    for number, line in chain([first], lines):
+        record = parse_json(line.rstrip("\n"), path, number)
+        yield _json_object(f"{path}, line {number}", record, "each line must hold one JSON object")
 
 
-def find_columns(place: str, present: Sequence[str], wanted: Sequence[str]) -> dict[str, int]:
-    """Where each wanted column is, whatever the case and spacing of its name."""
-    listing = ", ".join(repr(name[:40]) for name in present[:50] if name)
-    if not wanted:
-        raise TaskError(f"{place}: name the columns to use with --input and --answer; there are {listing}")
-    positions = {}
-    for column in wanted:
-        found = [i for i, name in enumerate(present) if name == column]
-        found = found or [i for i, name in enumerate(present) if _spelling(name) == _spelling(column)]
-        if len(found) != 1:
-            fault = f"{len(found)} columns are named" if found else "there is no column"
-            raise TaskError(f"{place}: {fault} {column!r}; the columns are {listing}")
-        positions[column] = found[0]
-    return positions
-
-
-def select_columns(place: str, record: dict[str, Any], wanted: Sequence[str]) -> Row:
-    if not wanted or not all(column in record for column in wanted):
-        values = list(record.values())
-        record = {name: values[index] for name, index in find_columns(place, list(record), wanted).items()}
-    return Row(place, {column: record[column] for column in wanted})
-
-
-def _spelling(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name.casefold())
-
-
-def _delimited_rows(path: Path, text: str, files: Files, wanted: Sequence[str]) -> Iterator[Row]:
-    records = _records(path, text, files)
-    place, header = str(path), list(files.columns)
-    if not header:
-        top = list(islice(records, MAX_TITLE_ROWS + 1))
-        if not top:
-            raise TaskError(f"{path} is empty")
-        index = _header_index([cells for _, cells in top], wanted)
-        place, header = top[index]
-        records = chain(top[index + 1 :], records)
-    positions = find_columns(place, header, wanted)
-    width = max(index for index, name in enumerate(header) if name) + 1
-    for place, cells in records:
-        if cells == header:  # files that were joined repeat it
-            continue
-        if len(cells) < width or any(cells[len(header) :]):
-            raise TaskError(
-                f"{place}: the row has {len(cells)} cells and the header {width}; "
-                "fill in what is missing, or put quotes around text that holds the separator"
-            )
-        yield Row(place, {column: cells[index] for column, index in positions.items()})
-
-
-def _header_index(top: list[list[str]], wanted: Sequence[str]) -> int:
-    """The first row that names the most wanted columns; with none named, the first full one."""
-    names = set(map(_spelling, wanted))
-    named = [len(names.intersection(map(_spelling, cells))) for cells in top]
-    ranks = named if any(named) else [sum(map(bool, cells)) for cells in top]
-    return ranks.index(max(ranks))
-
-
-def _records(path: Path, text: str, files: Files) -> Iterator[tuple[str, list[str]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    delimiter = files.delimiter or _delimiter(text)
-    quoting = (delimiter != "\t" or _quotes_enclose_cells(text)) if files.quoting is None else files.quoting
-    reader = _reader(text, delimiter, quoting)
-    line = 1
-    try:
-        for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]):
-                yield f"{path}, line {line}", stripped
-            line = reader.line_num + 1
-    except csv.Error as error:
+def _json_array(path: Path, encoding: str) -> Iterator[Line]:
+    if not is_table(path, encoding):
         raise TaskError(
-            f"{path}, line {line}: a quote is left open or has text after it ({error}); "
-            "double each quote within a quoted cell, or set `quoting: false` in a task file"
-        ) from error
+            f"{path} holds no JSON array; if it has an object on each line, end its name in .jsonl"
+        )
+    for number, record in enumerate(parse_json(read_text(path, encoding), path), 1):
+        yield _json_object(f"{path}, item {number}", record, "each item of the array must be a JSON object")
 
 
-def _reader(text: str, delimiter: str, quoting: bool) -> Any:
-    mode: Any = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
-    return csv.reader(
-        io.StringIO(text), delimiter=delimiter, quoting=mode, skipinitialspace=True, strict=True
-    )
-
-
-def _delimiter(text: str) -> str:
-    from clevercsv.consistency import ConsistencyDetector
-    from clevercsv.dialect import SimpleDialect
-
-    dialects = [SimpleDialect(delimiter, '"', "") for delimiter in ",;\t|"] + [SimpleDialect("\t", "", "")]
-    scores = ConsistencyDetector(skip=False).compute_consistency_scores(text[:_DIALECT_SAMPLE], dialects)
-    return str(max(dialects, key=lambda dialect: scores[dialect].Q or 0).delimiter)
-
-
-def _quotes_enclose_cells(text: str) -> bool:
-    """Spreadsheets quote a TSV file's cells. In other TSV files a quote is text, and would swallow rows."""
-    try:
-        return not any("\t" in cell and "\n" in cell for row in _reader(text, "\t", True) for cell in row)
-    except csv.Error:
-        return False
-
-
-def _json_rows(path: Path, text: str, wanted: Sequence[str]) -> Iterator[Row]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            record = parse_json(line, path, number)
-            if not isinstance(record, dict):
-                raise TaskError(f"{path}, line {number}: each line must hold one JSON object")
-            yield select_columns(f"{path}, line {number}", record, wanted)
-
-
-def _parquet_rows(path: Path, wanted: Sequence[str]) -> Iterator[Row]:
+@contextmanager
+def _opened_parquet(path: Path) -> Iterator[Any]:
     import pyarrow
     from pyarrow import parquet
 
     try:
-        file = parquet.ParquetFile(pyarrow.BufferReader(read_bytes(path)))
-        present = file.schema_arrow.names
-        names = {column: present[i] for column, i in find_columns(str(path), present, wanted).items()}
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        check_size(path, sum(group.total_byte_size for group in groups))
-        for number, record in enumerate(_unpacked(path, file.iter_batches(256, columns=names.values())), 1):
-            cells = {column: record[name] for column, name in names.items()}
-            if any(cell not in (None, "") for cell in cells.values()):
-                yield Row(f"{path}, row {number}", cells)
-    except (pyarrow.ArrowException, OSError) as error:
+        with reading(path), parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield file
+    except pyarrow.ArrowException as error:
         raise TaskError(f"cannot read {path} as Parquet: {error}") from error
 
 
-def _unpacked(path: Path, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
-    size = 0  # repeated values are stored once, so a small file can hold a great deal
-    for batch in batches:
-        size += batch.nbytes
-        check_size(path, size)
-        yield from batch.to_pylist()
+def parquet_schema(path: Path) -> Any:
+    with _opened_parquet(path) as file:
+        return file.schema_arrow
+
+
+def _parquet_lines(path: Path, wanted: Sequence[str] | None) -> Iterator[Line]:
+    with _opened_parquet(path) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        check_size(path, sum(group.total_byte_size for group in groups))
+        known = wanted is not None and set(wanted) <= set(file.schema_arrow.names)
+        size, number = 0, 0
+        for batch in file.iter_batches(256, columns=wanted if known else None):
+            size += batch.nbytes  # repeated values are stored once, so a small file can hold a great deal
+            check_size(path, size)
+            names = batch.schema.names
+            for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+                number += 1
+                yield Line(f"{path}, row {number}", names, cells)

@@ -20,6 +20,7 @@ class Example:
     answers: tuple[str, ...]  # all are accepted; a demonstration shows the first
     group: str = ""  # such as an MMLU subject
     pairs: tuple[tuple[str, str], ...] = ()  # the gold (span, label) pairs, in a span task
+    place: str = field(default="", compare=False, repr=False)  # its file and row
 
     def __post_init__(self) -> None:
         """One answer may be given as a string."""
@@ -49,6 +50,7 @@ class Task:
     input_names: tuple[str, ...] = ("Text",)  # where there are several, an example's text holds them
     answer_name: str = "Label"
     limit_is_fixed: bool = False  # otherwise `max_new_tokens` rises to fit the longest answer
+    input_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)  # of its table
 
     def read(self, response: str, strict: bool = False) -> Reading:
         """A response's category and label. With `strict`, only an exact match is ISIF."""

@@ -65,9 +65,16 @@ class Files(Section):
     train: Word
     test: Word | None = None
     encoding: str = "utf-8"
+    sheet: Word | None = None  # of a workbook
+    test_sheet: Word | None = None
     columns: Words = ()  # for a table with no header
     delimiter: str | None = Field(default=None, pattern=r'^[^\r\n" ]$')
     quoting: bool | None = None
+
+    @property
+    def of_test(self) -> "Files":
+        """How the test file is read."""
+        return self.model_copy(update={"sheet": self.test_sheet or self.sheet})
 
 
 class Hub(Section):

@@ -1,6 +1,8 @@
 """Reading a file as text, within a limit, and the rows that the data readers give."""
 
 import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +10,7 @@ from icl_engine.errors import TaskError
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_ROW_CHARACTERS = 1_000_000
+_NAME_THE_ENCODING = "name the file's encoding with --encoding, such as cp1252 or utf-16"
 
 
 class Row(NamedTuple):
@@ -15,26 +18,44 @@ class Row(NamedTuple):
     cells: dict[str, Any]
 
 
+class Line(NamedTuple):
+    """A row of a table, with all its cells as they were typed."""
+
+    place: str
+    names: Sequence[str]
+    cells: Sequence[Any]
+
+
+class Number(str):
+    """A JSON number as it was typed, since it may be a label."""
+
+
 def check_size(path: Path, size: int, limit: int = MAX_FILE_BYTES) -> None:
     if size > limit:
         raise TaskError(f"{path} holds {size:,} bytes, and the limit is {limit // 2**20} MiB")
 
 
-def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+@contextmanager
+def reading(path: Path, limit: int = MAX_FILE_BYTES) -> Iterator[None]:
     try:
         check_size(path, path.stat().st_size, limit)
         if not path.is_file():
             raise TaskError(f"{path} is not a file")
-        return path.read_bytes()
+        yield
     except OSError as error:
         raise TaskError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    with reading(path, limit):
+        return path.read_bytes()
 
 
 def read_text(
     path: Path,
     encoding: str = "utf-8",
     limit: int = MAX_FILE_BYTES,
-    remedy: str = "name the file's encoding with --encoding, such as cp1252 or utf-16",
+    remedy: str = _NAME_THE_ENCODING,
 ) -> str:
     """The text with no byte-order mark, and with every line end as a line feed."""
     content = read_bytes(path, limit)
@@ -50,10 +71,25 @@ def read_text(
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
-    """Numbers stay as they were typed, since they may be labels."""
+def text_lines(path: Path, encoding: str) -> Iterator[str]:
+    """The lines of `read_text`, one at a time, each with its line feed."""
     try:
-        return json.loads(text, parse_int=str, parse_float=str)
+        with reading(path), path.open(encoding=encoding) as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
+                place = f"{path}, line {number}"
+                if len(line.removesuffix("\n")) > MAX_ROW_CHARACTERS:
+                    raise TaskError(f"{place}: a row may hold {MAX_ROW_CHARACTERS:,} characters at most")
+                if "\0" in line:
+                    raise TaskError(f"{place}: a zero byte; if this is UTF-16, say so with --encoding")
+                yield line.removeprefix("\ufeff") if number == 1 else line
+    except (LookupError, UnicodeError) as error:
+        read_text(path, encoding)  # raises, with the line
+        raise TaskError(f"{path} is not {encoding.upper()} ({error}); {_NAME_THE_ENCODING}") from error
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text, parse_int=Number, parse_float=Number)
     except json.JSONDecodeError as error:
         raise TaskError(f"{path}, line {first_line + error.lineno - 1}: not JSON: {error.msg}") from error
     except RecursionError as error:

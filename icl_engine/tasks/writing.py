@@ -8,8 +8,8 @@ import yaml
 
 from icl_engine.errors import ArgumentError, StorageError
 from icl_engine.files import write_file
+from icl_engine.tasks.loading import Source
 from icl_engine.tasks.task import Task
-from icl_engine.tasks.task_file import TaskFile
 
 _PREFACE = """\
 # A label's `formats` count as that label in a response, as the label word does.
@@ -17,21 +17,23 @@ _PREFACE = """\
 """
 
 
-def write_task_file(target: Path, table: Path, spec: TaskFile, task: Task) -> None:
-    """`spec` describes `table`, and `task` was loaded from it."""
+def write_task_file(target: Path, source: Source, task: Task) -> None:
+    """`task` was loaded from the tables of `source`."""
     if target.suffix.lower() not in (".yaml", ".yml"):
         raise ArgumentError(f"a task file's name must end in .yaml, and {target} does not")
     if os.path.lexists(target):
         raise StorageError(f"{target} exists already; choose another name, or remove it")
+    spec, tables = source.spec, [Path(str(table)) for table in source.tables]
     assert spec.files is not None
-    location = os.path.relpath(table.parent.resolve() / table.name, target.parent.resolve())
+    locations = [os.path.relpath(x.parent.resolve() / x.name, target.parent.resolve()) for x in tables]
+    reading = spec.files.model_dump(include={"encoding", "sheet", "test_sheet"}, exclude_none=True)
     content: dict[str, Any] = {
         "version": spec.version,
         "name": task.name,
         "kind": task.kind,
         "instruction": task.instruction,
-        "files": {"train": location, "encoding": spec.files.encoding},
-        "input": {name: column for name, (column,) in spec.input.items()},
+        "files": dict(zip(("train", "test"), locations, strict=False)) | reading,
+        "input": {name: x[0] if len(x) == 1 else list(x) for name, x in spec.input.items()},
         "answer": {name: column for name, (column,) in spec.answer.items()},
         "seed": spec.seed,
     }

@@ -22,6 +22,7 @@ from icl_engine.analysis.control import gain_over_control
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.experiments.training import Training
+from icl_engine.neurons.targets import answer_targets, gain_gradient
 from icl_engine.tasks.demonstrations import choose_demonstrations, redrawn
 
 ROWS = ["zero-shot", "few-shot", "amplified", "random"]
@@ -111,8 +112,12 @@ def test_the_mask_is_the_methods_own(run, engine, task, respond):
         )
         assert (run.p, run.alpha) == best and run.mask.gains.equal(top_gains(scores, *best))
     else:
-        losses = run.data["masks"][0]["tuning"]["held_out_losses"]
-        assert run.p is run.alpha is None and min(losses) < losses[0]
+        (shown,) = choose_demonstrations(task, task.test[:1], "random", 2, 0)
+        rows = task.train if run.method == "tuned" else shown
+        targets = answer_targets(engine, chats(task, rows), [x.answers for x in rows])
+        before, after = (gain_gradient(engine, targets, gains)[0] for gains in (None, run.mask.gains))
+        assert run.p is run.alpha is None and after < before
+        assert run.data["masks"][0]["tuning"]["held_out_losses"][0] > 0
 
 
 def test_cgvst_is_no_copy_of_final_word(engine, task):

@@ -10,7 +10,7 @@ from speakers import make_speaker, reference_responses, write_task
 import icl_engine as icl
 from icl_engine.cli.main import main
 from icl_engine.errors import ArgumentError
-from icl_engine.experiments import finders
+from icl_engine.experiments import finders, teaching
 from icl_engine.methods import METHODS
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 from icl_engine.tasks.prompts import end_of_answer
@@ -68,13 +68,15 @@ def test_a_chat_model_in_another_placement(engine, task, placement, method):
 def test_distilled_learns_each_response_and_then_what_ends_it(base, engine, task, monkeypatch):
     taught = []
     monkeypatch.setattr(
-        finders, "_tuned_on", lambda _, targets, __: taught.extend(targets) or finders.Found(None)
+        teaching,
+        "_tuned_on",
+        lambda _, __, lessons: taught.extend(x.target for x in lessons) or finders.Found(None),
     )
     # As in Gemma and Phi, whose templates end a turn with another token than EOS.
     monkeypatch.setattr(engine, "end_tokens", [0, *engine.end_tokens])
     for model, ending in ((base, "\n"), (engine, "<|im_end|>")):
         taught.clear()
-        icl.amplify(model, task, method="distilled", shots=2, test=1)
+        icl.amplify(model, replace(task, kind="open", labels=()), method="distilled", shots=2, test=1)
         said = [model.tokenizer.source.decode(each.tokens[each.predicted]) for each in taught]
         assert len(said) == 14 and all(text.endswith(ending) and text.count(ending) == 1 for text in said)
 

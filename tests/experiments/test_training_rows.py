@@ -40,11 +40,11 @@ def test_rows_that_cannot_cover_the_labels_warn():
 def test_tuning_learns_from_every_label(engine, monkeypatch):
     task, learned, steps = numbered_task(list("abcdefghij"), 11, 2), set(), tuning.tune_steps
 
-    def spy(engine, state, batches, *rest):
+    def spy(engine, state, updates, *rest):
         learned.update(
-            engine.tokenizer.decode(x.tokens[x.predicted].tolist()) for each in batches for x in each
+            engine.tokenizer.decode(x.tokens[x.predicted].tolist()) for each in updates for x in each.batch
         )
-        return steps(engine, state, batches, *rest)
+        return steps(engine, state, updates, *rest)
 
     monkeypatch.setattr(tuning, "tune_steps", spy)
     with pytest.warns(UserWarning, match="hold no label"):

@@ -1,5 +1,7 @@
 """Tuning against torch's Adam on transformers with hooks."""
 
+from collections import Counter
+
 import pytest
 import torch
 from checkpoints import hooked
@@ -8,6 +10,7 @@ from speakers import chat, sentences
 from icl_engine.errors import ArgumentError
 from icl_engine.neurons import tuning
 from icl_engine.neurons.targets import answer_targets
+from icl_engine.neurons.tuning import Lesson
 from icl_engine.runtime.runner import Runner
 
 
@@ -26,63 +29,53 @@ def mean_loss(model, targets):
     return torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum") / len(targets)
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """The rows of each pass, and whether it learned from them."""
-    seen, real = [], tuning.gain_gradient
-
-    def spy(engine, targets, gains=None, backward=True):
-        seen.append((backward, list(targets)))
-        return real(engine, targets, gains, backward)
-
-    monkeypatch.setattr(tuning, "gain_gradient", spy)
-    return seen
+def lessons_of(engine, count):
+    return [Lesson(target, str(i % 2)) for i, target in enumerate(targets_of(engine, count))]
 
 
-def test_it_is_adam_stopped_on_the_held_out_rows(tiny_engine, tiny_reference, calls):
-    found = tuning.tune(Runner(tiny_engine), targets_of(tiny_engine, 14), seed=0)
-    gains = torch.ones(3, 106, requires_grad=True)
-    adam, steps, checks = torch.optim.Adam([gains], tuning.RATE, tuning.BETAS), 0, []
+def test_it_is_adam_on_gradients_of_length_one(tiny_engine, tiny_reference):
+    lessons = lessons_of(tiny_engine, 14)
+    found, passes = tuning.tune(Runner(tiny_engine), lessons, seed=0), tuning.passes_over(lessons, [], 0)
+    batches, gains, losses = [x for each in passes for x in each], torch.ones(3, 106, requires_grad=True), []
+    adam = torch.optim.Adam([gains], tuning.RATE, tuning.BETAS)
+    decay = torch.optim.lr_scheduler.LinearLR(adam, 1, 0, len(batches))
     with hooked(tiny_reference, gains):
-        for learning, targets in calls:
-            loss = mean_loss(tiny_reference, targets)
-            if learning:
-                (gains.grad,) = torch.autograd.grad(loss, gains)
-                adam.step()
-                steps += 1
-            else:
-                checks.append((loss.item(), steps, gains.detach().clone()))
-    _, best_steps, best_gains = min(checks, key=lambda check: check[0])
-    assert found.held_out_losses == pytest.approx([check[0] for check in checks], rel=1e-3)
-    assert found.steps == best_steps > 0
-    assert (found.gains - best_gains).abs().max() < 0.01 * (best_gains - 1).abs().max()
+        for batch in batches:
+            loss = mean_loss(tiny_reference, batch)
+            (gradient,) = torch.autograd.grad(loss, gains)
+            gains.grad = gradient / gradient.norm()
+            adam.step()
+            decay.step()
+            losses.append(loss.item())
+    assert found.held_out_losses == pytest.approx(losses[:2], rel=1e-3) and losses[-1] < 0.7 * losses[0]
+    assert found.steps == len(batches) == tuning.LEAST_STEPS
+    assert (found.gains - gains).abs().max() < 0.01 * (gains - 1).abs().max()
 
 
-@pytest.mark.parametrize("count", [2, 11])
-def test_held_out_rows_are_never_learned_from(tiny_engine, calls, count):
-    targets = targets_of(tiny_engine, count)
-    tuning.tune(Runner(tiny_engine), targets, seed=1)
-    learned, held_out = (
-        {target.tokens.tobytes() for learning, batch in calls if learning == wanted for target in batch}
-        for wanted in (True, False)
-    )
-    assert learned and held_out and not learned & held_out
-    assert learned | held_out == {target.tokens.tobytes() for target in targets}
+@pytest.mark.parametrize("seed", range(3))
+def test_each_pass_has_every_row_and_each_batch_every_label(seed):
+    lessons = [Lesson(number, "aabc"[number % 4]) for number in range(48)]
+    passes = tuning.passes_over(lessons, [], seed)
+    assert len(passes) == 5 and passes[0] != passes[1]
+    for batches in passes:
+        assert sorted(number for batch in batches for number in batch) == list(range(48))
+        assert all(sorted("aabc"[number % 4] for number in batch) == list("aaaabbcc") for batch in batches)
 
 
-def test_gains_that_only_harm_the_held_out_row_are_not_kept(tiny_engine, monkeypatch):
-    monkeypatch.setattr(tuning, "RATE", -0.1)
-    found = tuning.tune(Runner(tiny_engine), targets_of(tiny_engine, 1) * 2, seed=0)
-    assert found.steps == 0 and (found.gains == 1).all()
-    assert min(found.held_out_losses[1:]) > found.held_out_losses[0]
+@pytest.mark.parametrize(("rows", "extra", "times"), [(231, 1540, 3), (900, 0, 2), (5000, 10, 1), (2, 0, 30)])
+def test_how_often_a_row_is_learned_from(rows, extra, times):
+    lessons = [Lesson(number) for number in range(rows + extra)]
+    passes = tuning.passes_over(lessons[:rows], lessons[rows:], 0)
+    seen = Counter(number for batches in passes for batch in batches for number in batch)
+    assert [seen[number] for number in range(rows + extra)] == [times] * rows + [1] * extra
 
 
 def test_the_seed_decides_the_gains(tiny_engine):
-    targets = targets_of(tiny_engine, 4)
-    first, again, other = (tuning.tune(Runner(tiny_engine), targets, seed).gains for seed in (0, 0, 1))
-    assert first.equal(again) and not first.equal(other)
+    lessons = lessons_of(tiny_engine, 10)
+    first, again, other = (tuning.tune(Runner(tiny_engine), lessons, seed).gains for seed in (0, 0, 1))
+    assert first.equal(again) and not first.allclose(other)
 
 
 def test_one_row_is_too_few(tiny_engine):
     with pytest.raises(ArgumentError, match="at least 2"):
-        tuning.tune(Runner(tiny_engine), targets_of(tiny_engine, 1), seed=0)
+        tuning.tune(Runner(tiny_engine), lessons_of(tiny_engine, 1), seed=0)

@@ -131,7 +131,7 @@ REFUSED = {
     "deep.jsonl": ("[" * 100_000, "nested too deeply"),
     "surrogate.jsonl": ('{"text": "\\ud83d", "label": "x"}', "line 1: .* lone surrogate"),
     "false.parquet": ("text,label\n", "as Parquet"),
-    "book.xlsx": ("PK", "must end in"),
+    "book.ods": ("PK", "must end in"),
 }
 
 

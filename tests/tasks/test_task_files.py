@@ -132,7 +132,7 @@ def test_a_superni_file_may_accept_several_open_answers(write):
     [
         (superni([]), "no examples"),
         (superni([["a"], []]), "instance 2: .*empty"),
-        ("[]", "no list of `Instances`"),
+        ("{}", "no list of `Instances`"),
     ],
 )
 def test_a_bad_superni_file_is_refused(write, text, cause):

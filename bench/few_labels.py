@@ -1,0 +1,131 @@
+"""Masks beside their baselines, with 48 labels for every side: `amplify`'s rows, each in the readings that count.
+
+Every finished model, task, seed and row is a line of the file, and is not run again.
+"""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from intents import eight_intents
+
+import icl_engine as icl
+from icl_engine.analysis.intervals import paired_interval
+from icl_engine.cli.options import DEFAULT_MODEL
+from icl_engine.execution.local import EngineSession
+from icl_engine.execution.opening import open_engine_session
+from icl_engine.execution.store import open_store
+from icl_engine.experiments.amplification import Amplification
+from icl_engine.experiments.control import control_masks
+from icl_engine.experiments.finders import find_mask
+from icl_engine.experiments.options import AmplifyOptions
+from icl_engine.files import write_file
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.tasks.retrieval import Retriever
+
+TASKS = ("sst2", "trec", "ag-news", "superni-274", "superni-403", "8-intents")
+ROWS = ("tuned", "few-shot", "retrieval", "embeddings", "distilled")
+BASELINES = ("embeddings", "few-shot, calibrated", "retrieval, ranked")
+KEYS = ["model", "task", "seed", "row"]
+Scores = tuple[str, list[float]]  # a row and its reading, and each test example's score
+
+
+def answered(
+    session: EngineSession,
+    run: Amplification,
+    row: str,
+    readings: Sequence[str],
+    mask: icl.Mask | None = None,
+) -> Iterator[tuple[str, list[float]]]:
+    """The scores in each reading, of `amplify`'s own asks. What no reading needs is left out."""
+    evaluation, count = run.evaluation, len(run.test)
+    plans = evaluation.prompted(session)[0][row]
+    asks = list(evaluation.asks(run.form(session), row, plans, run.token_limit(session), {"": mask}))
+    asks = asks if "calibrated" in readings else asks[:count]
+    answers = session.answer(
+        asks if "free" in readings else [replace(x, decoding=Decoding(0)) for x in asks], row
+    )
+    reader = replace(evaluation.readings, names=tuple(readings))
+    responses = reader.responses(row, None, run.test, answers[:count], answers[count:])
+    for reading in readings:
+        yield reading, [response.read_as(reading).score for response in responses]
+
+
+def scores_of(
+    session: EngineSession, task: icl.Task, row: str, seed: int, test: int, retriever: Retriever
+) -> Iterator[Scores]:
+    method = "distilled" if row == "distilled" else "tuned"
+    run = Amplification(
+        task, AmplifyOptions(method=method, train=48, test=test, seed=seed), retriever=retriever
+    )
+    if row == "embeddings":
+        labels = run.evaluation.baselines.answers()[row]
+        yield row, [float(label in x.answers) for label, x in zip(labels, run.test, strict=True)]
+    elif row in ("few-shot", "retrieval"):
+        readings = ["ranked", "calibrated"] if row == "few-shot" else ["ranked"]
+        yield from ((f"{row}, {name}", scores) for name, scores in answered(session, run, row, readings))
+    else:
+        mask = find_mask(session, run.training[""]).mask
+        yield from (
+            (f"{row}, {name}", x) for name, x in answered(session, run, "amplified", ["free", "ranked"], mask)
+        )
+        if row == "tuned":
+            control = control_masks(session, mask, seed, None)[0]
+            yield from (
+                (f"random, {name}", x) for name, x in answered(session, run, "random", ["ranked"], control)
+            )
+
+
+def summary(table: pd.DataFrame) -> Iterator[str]:
+    for model, own in table.groupby("model"):
+        by_task = (100 * own.pivot_table("accuracy", "row", "task", sort=False)).assign(
+            mean=lambda x: x.mean(axis=1)
+        )
+        yield f"\n{model}\n{by_task.assign(runs=own.groupby('row').size()).round(1).to_string()}"
+        right = own.pivot(index=["task", "seed"], columns="row", values="right")
+        pairs = [
+            *product(["tuned, ranked"], [*BASELINES, "random, ranked", "tuned, free"]),
+            ("distilled, ranked", BASELINES[1]),
+        ]
+        for mask, other in (pair for pair in pairs if set(pair) <= set(right)):
+            both = right[[other, mask]].dropna()
+            before, after = (np.array([x == "R" for x in "".join(both[name])]) for name in both)
+            low, high = paired_interval(before, after)
+            gain = after.mean() - before.mean()
+            yield f"{mask} minus {other}: {100 * gain:+.1f} ({100 * low:+.1f} to {100 * high:+.1f}), {len(both)} runs"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--data-dir")
+    parser.add_argument("--tasks", nargs="*", default=TASKS)
+    parser.add_argument("--rows", nargs="+", default=ROWS, choices=ROWS)
+    parser.add_argument(
+        "--seeds", nargs="+", type=int, default=[0, 1, 2], help="each draws its own test rows too"
+    )
+    parser.add_argument("--test", type=int, default=50)
+    parser.add_argument("--save", type=Path, metavar="FILE.csv", required=True)
+    args = parser.parse_args()
+    lines = pd.read_csv(args.save).to_dict("records") if args.save.exists() else []
+    done = {(x["model"], x["task"], x["seed"], x["row"].partition(",")[0]) for x in lines}
+    retriever = Retriever()
+    with open_store(None) as store, open_engine_session(args.model, store) as session:
+        for seed, name in product(args.seeds, args.tasks):
+            task = eight_intents(args.data_dir) if name == "8-intents" else icl.load_task(name, args.data_dir)
+            for row in (row for row in args.rows if (args.model, name, seed, row) not in done):
+                for read, scores in scores_of(session, task, row, seed, args.test, retriever):
+                    right = "".join("R" if score else "w" for score in scores)
+                    line = dict(zip(KEYS, (args.model, name, seed, read), strict=True))
+                    lines.append(line | {"accuracy": round(float(np.mean(scores)), 4), "right": right})
+                    print(name, seed, read, lines[-1]["accuracy"], flush=True)
+                write_file(args.save, pd.DataFrame(lines).to_csv(index=False))
+    print("\n".join(summary(pd.DataFrame(lines))))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,100 @@
+"""Label the rows of a table with a run's mask, or with another of its conditions."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from icl_engine.cli import flags, options
+from icl_engine.execution.remote import RemoteModel
+from icl_engine.options import options_of
+
+if TYPE_CHECKING:
+    from icl_engine.execution.opening import Model
+    from icl_engine.experiments.choosing import Chosen
+    from icl_engine.experiments.labelling import Labelled
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a folder that amplify or decompose wrote")
+    add("table", metavar="TABLE", help="CSV, TSV, Excel, JSON, JSON Lines or Parquet")
+    add(
+        "--input",
+        action="append",
+        metavar="COL",
+        help="the column of texts; repeat for several (default: the run's)",
+    )
+    add(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="its ending sets the format (default: TABLE-predictions, beside it)",
+    )
+    add("--condition", help="a row of the run's table (default: amplified, or the one that scored highest)")
+    add("--min-confidence", type=float, default=0.0, metavar="P", help="leave less sure predictions empty")
+    add("--group", metavar="COL", help="the column of each row's group, where the task has groups")
+    add("--sheet", metavar="NAME", help="of an Excel workbook (default: the first)")
+    add("--encoding", default="utf-8", help="of the table (default: utf-8)")
+    add("--model", help="a Hub id or a folder (default: the run's)")
+    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--dtype", default="auto", help="auto, float32, bfloat16 or float16")
+    flags.add_flags(parser, options_of(RemoteModel))
+    options.add_json_option(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from icl_engine.tasks.tables import table_file
+    from icl_engine.tasks.task_file import Files
+
+    path = table_file(args.table)
+
+    from icl_engine.experiments.labelling import NewRows, label_table
+    from icl_engine.experiments.prediction import Predictor
+    from icl_engine.experiments.results import chosen_of, load_run
+
+    chosen = chosen_of(load_run(args.run), args.condition)
+    files = Files(train=path.name, encoding=args.encoding, sheet=args.sheet or None)
+    out = args.out or path.with_name(f"{path.stem}-predictions{path.suffix.lower().replace('xlsm', 'xlsx')}")
+    table, predictor = (
+        NewRows(path, files, args.input or (), args.group),
+        Predictor(chosen, _model(args, chosen)),
+    )
+    done = label_table(predictor, table, out.expanduser(), args.min_confidence, progress=True)
+    if args.json:
+        options.print_json(done.as_json())
+    else:
+        print("\n".join(_summary(done)))
+
+
+def _model(args: argparse.Namespace, chosen: "Chosen") -> "Model | None":
+    from icl_engine.experiments.prediction import engine_of
+
+    if args.api_base:
+        stored = chosen.record.config.get("model_identity", {})
+        like = {name: stored[name] for name in ("api", "extra_body") if name in stored}
+        return RemoteModel(
+            args.model or chosen.record.model, **like | flags.given(args, options_of(RemoteModel))
+        )
+    return None if chosen.uses_embeddings else engine_of(chosen, args.model, args.device, args.dtype)
+
+
+def _summary(done: "Labelled") -> list[str]:
+    lines = [
+        f"Wrote {done.out}: {done.predicted:,} of {done.rows:,} rows have a prediction, by {done.condition}."
+    ]
+    unanswered = done.rows - done.predicted - done.empty_texts - done.below_min_confidence
+    causes = {"with no text": done.empty_texts, "below --min-confidence": done.below_min_confidence}
+    causes["with no answer from the model"] = unanswered
+    if left := [f"{count:,} {cause}" for cause, count in causes.items() if count]:
+        lines.append(f"Left empty: {', '.join(left)}.")
+    if done.calibration_accuracy is not None:
+        lines.append(
+            f"Confidence is calibrated on {done.calibration_rows} labelled rows, "
+            f"of which {done.calibration_accuracy:.0%} were predicted rightly."
+        )
+    if done.defused_cells:
+        lines.append(
+            f"Cells that a spreadsheet would take for formulas now open with an apostrophe: {done.defused_cells:,}. "
+            "In .xlsx and .jsonl they stay as they are."
+        )
+    return lines

@@ -1,0 +1,106 @@
+"""What a chosen condition makes of new texts: a written answer, or its two best labels."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from icl_engine.analysis.classifier import Classifier, fit
+from icl_engine.analysis.confidence import Lead
+from icl_engine.analysis.limits import USUAL_LIMIT
+from icl_engine.analysis.thinking import without_thinking
+from icl_engine.execution.session import Answer, Ask, Session
+from icl_engine.experiments.choosing import Chosen
+from icl_engine.neurons.mask import Mask
+from icl_engine.results.run import AmplifyResults
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.tasks.prompts import cut_continuation
+from icl_engine.tasks.task import Example, category_of
+
+
+class Labeller(Protocol):
+    def leads(self, queries: Sequence[Example], stage: str) -> list[Lead | None]:
+        """None where no label was given."""
+
+
+@dataclass(frozen=True)
+class ByModel:
+    chosen: Chosen
+    session: Session
+    masks: Mapping[str, Mask | None]  # by category
+
+    @property
+    def ranks(self) -> bool:
+        """A remote model may be unable to, so it does only where the run has shown that it can."""
+        return self.chosen.task.kind == "labels" and (
+            not self.session.is_paid or self.chosen.row.reading != "free"
+        )
+
+    def asks(self, queries: Sequence[Example]) -> list[Ask]:
+        chosen, record, task = self.chosen, self.chosen.record, self.chosen.task
+        stops = isinstance(record, AmplifyResults) and chosen.placement == "plain"
+        writing = Decoding(
+            record.max_new_tokens or USUAL_LIMIT, stop=(chosen.recipe.end_of_answer,) if stops else ()
+        )
+        return [
+            Ask(
+                query.place or repr(query.text[:40]),
+                prompt,
+                Decoding(0) if self.ranks else writing,
+                self.masks.get(category_of(task, query)),
+                labels=task.labels if self.ranks else (),
+                leaders_only=chosen.row.reading != "calibrated",
+            )
+            for query, prompt in zip(queries, chosen.prompts(queries), strict=True)
+        ]
+
+    def written(self, queries: Sequence[Example], stage: str) -> list[str | None]:
+        return list(map(self._text, self.session.answer(self.asks(queries), stage)))
+
+    def _text(self, answer: Answer) -> str | None:
+        text = answer.text
+        if text and self.chosen.placement == "plain":
+            text = cut_continuation(self.chosen.task, text, answer.is_cut)
+        return without_thinking(text or "").strip() or None
+
+    def leads(self, queries: Sequence[Example], stage: str) -> list[Lead | None]:
+        chosen, task = self.chosen, self.chosen.task
+        if not self.ranks:
+            read = (task.read(text or "").label for text in self.written(queries, stage))
+            return [None if label is None else Lead(task.labels.index(label), None, 0.0) for label in read]
+        offsets = chosen.way.offsets if chosen.row.reading == "calibrated" else None
+        return [
+            Lead.of(np.subtract(answer.label_logprobs, offsets[category_of(task, query)] if offsets else 0))
+            for query, answer in zip(queries, self.session.answer(self.asks(queries), stage), strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class ByEmbeddings:
+    chosen: Chosen
+    rows: Sequence[Example]  # to learn from
+
+    @cached_property
+    def _classifiers(self) -> dict[str, Classifier]:
+        task, known = self.chosen.task, self.chosen.retriever.embed([row.text for row in self.rows])
+        categories, answers = (
+            np.array([category_of(task, x) for x in self.rows]),
+            [x.answers[0] for x in self.rows],
+        )
+        return {
+            name: fit(known[categories == name], np.array(answers, object)[categories == name].tolist())
+            for name in set(categories.tolist())
+        }
+
+    def leads(self, queries: Sequence[Example], stage: str) -> list[Lead | None]:
+        task, vectors = (
+            self.chosen.task,
+            self.chosen.retriever.embed_queries([query.text for query in queries]),
+        )
+        classifiers = (self._classifiers.get(category_of(task, query)) for query in queries)
+        return [
+            Lead.of(classifier.logprobs(vector[None], task.labels)[0]) if classifier else None
+            for classifier, vector in zip(classifiers, vectors, strict=True)
+        ]

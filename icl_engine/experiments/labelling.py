@@ -1,0 +1,169 @@
+"""Predictions for a table of any length. The work is stored beside the output until that is whole."""
+
+import codecs
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from icl_engine.errors import ArgumentError, StorageError, TaskError
+from icl_engine.execution.progress import Progress, bars
+from icl_engine.execution.store import Store, open_store
+from icl_engine.experiments.choosing import Chosen
+from icl_engine.experiments.prediction import CHUNK, Predictor, check_min_confidence
+from icl_engine.records import Record
+from icl_engine.tasks.columns import select, spelling
+from icl_engine.tasks.delimited import delimiter_of
+from icl_engine.tasks.examples import cell_text, has_input, input_text
+from icl_engine.tasks.table_writing import Extended, TableWriter
+from icl_engine.tasks.tables import parquet_schema, read_lines
+from icl_engine.tasks.task import Example
+from icl_engine.tasks.task_file import Files
+from icl_engine.tasks.text import Line
+
+ADDED: dict[str, type] = {"prediction": str, "confidence": float, "runner_up": str}
+
+
+class Labelled(Record):
+    out: str
+    condition: str
+    rows: int
+    predicted: int
+    empty_texts: int
+    below_min_confidence: int
+    calibration_rows: int | None
+    calibration_accuracy: float | None
+    defused_cells: int
+
+
+@dataclass(frozen=True)
+class NewRows:
+    path: Path
+    files: Files
+    columns: Sequence[str] = ()  # by default the run's own
+    group: str | None = None  # a column
+
+    def queries(self, chosen: Chosen) -> Iterator[tuple[Line, Example]]:
+        fields = _fields(chosen, self.columns)
+        wanted = [column for columns in fields.values() for column in columns] + (
+            [self.group] if self.group else []
+        )
+        for line in read_lines(self.path, self.files, wanted):
+            row = select(line, wanted)
+            if not has_input(row, fields):
+                yield line, Example("", ())
+                continue
+            group = cell_text(row.place, self.group, row.cells[self.group]) if self.group else None
+            yield line, chosen.query(input_text(row, fields), group, row.place)
+
+
+def _fields(chosen: Chosen, given: Sequence[str]) -> Mapping[str, Sequence[str]]:
+    """The columns of each of the task's inputs: by name if they have the task's names, or else in order."""
+    names, own = chosen.task.input_names, chosen.task.input_columns
+    if not (columns := given or own):
+        raise ArgumentError("name the column that holds the texts with --input")
+    if len(names) == 1:
+        return {names[0]: columns}
+    if len(columns) != len(names):
+        raise ArgumentError(
+            f"the run's task has {len(names)} inputs, so give --input for each: {', '.join(names)}"
+        )
+    for known in (names, own):
+        if sorted(map(spelling, known)) == sorted(map(spelling, columns)):
+            order = list(map(spelling, known))
+            columns = sorted(columns, key=lambda column: order.index(spelling(column)))
+    return {name: [column] for name, column in zip(names, columns, strict=True)}
+
+
+def label_table(
+    predictor: Predictor, table: NewRows, out: Path, min_confidence: float, progress: bool
+) -> Labelled:
+    chosen = predictor.chosen
+    check_min_confidence(chosen, min_confidence)
+    writer = _writer(table, out)
+    _check_free(out, table.path)
+    if (longest := _survey(chosen, table, writer)).text:
+        predictor.check(longest)
+    work, tally = out.with_name(f".{out.name}.work"), _Tally()
+    with open_store(work) as store:
+        predictor.calibrate(store, progress)
+        with bars(progress) as bar:
+            bar.stage("Predicting", writer.rows)
+            writer.write(work / "table", _predicted(predictor, store, table, min_confidence, tally, bar))
+        (work / "table").replace(out)
+    shutil.rmtree(work)
+    calibration = predictor.calibration
+    return Labelled(
+        out=str(out),
+        condition=chosen.row.name,
+        rows=writer.rows,
+        **vars(tally),
+        calibration_rows=calibration.rows if calibration else None,
+        calibration_accuracy=calibration.accuracy if calibration else None,
+        defused_cells=writer.defused,
+    )
+
+
+@dataclass
+class _Tally:
+    predicted: int = 0
+    empty_texts: int = 0
+    below_min_confidence: int = 0
+
+
+def _predicted(
+    predictor: Predictor, store: Store, table: NewRows, min_confidence: float, tally: _Tally, bar: Progress
+) -> Iterator[Extended]:
+    rows = table.queries(predictor.chosen)
+    while chunk := list(islice(rows, CHUNK)):
+        found = predictor.predict(store, [query for _, query in chunk], min_confidence)
+        for (line, query), prediction in zip(chunk, found, strict=True):
+            tally.predicted += prediction.label is not None
+            tally.empty_texts += not query.text
+            tally.below_min_confidence += prediction.label is None and prediction.confidence is not None
+            yield line, prediction
+        bar.advance(len(chunk))
+
+
+def _survey(chosen: Chosen, table: NewRows, writer: TableWriter) -> Example:
+    """Read it all once, so that a bad row is named before any work. Gives the longest query."""
+    longest = Example("", ())
+    for line, query in table.queries(chosen):
+        writer.expect(line)
+        longest = max(longest, query, key=lambda each: len(each.text))
+    if not writer.rows:
+        raise TaskError(f"{table.path} has no rows")
+    if taken := [name for name in writer.header if name.strip() in ADDED]:
+        raise TaskError(f"{table.path} has a column {taken[0]!r} already; rename it, so that it is not lost")
+    return longest
+
+
+def _writer(table: NewRows, out: Path) -> TableWriter:
+    """One that follows the table's own habits, where the two are of one kind."""
+    path, suffix = table.path, out.suffix.lower()
+    writer = TableWriter(suffix, ADDED, "\t" if suffix == ".tsv" else ",")
+    if suffix != path.suffix.lower():
+        return writer
+    if suffix == ".parquet":
+        writer.schema = parquet_schema(path)
+    elif suffix in (".csv", ".tsv"):
+        writer.delimiter = delimiter_of(path, table.files)
+        with path.open("rb") as file:
+            is_marked = file.read(3) == codecs.BOM_UTF8
+        if is_marked or codecs.lookup(table.files.encoding).name != "utf-8":
+            writer.encoding = "utf-8-sig"  # Excel takes a file with no mark for the system's encoding
+    return writer
+
+
+def _check_free(out: Path, table: Path) -> None:
+    """Only earlier predictions are replaced."""
+    if not out.exists():
+        return
+    with suppress(TaskError, StopIteration):
+        if not out.samefile(table) and set(ADDED) <= set(
+            next(read_lines(out, Files(train=out.name), list(ADDED))).names
+        ):
+            return
+    raise StorageError(f"{out} exists and is not an earlier output of predict; choose another --out")

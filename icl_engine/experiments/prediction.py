@@ -1,0 +1,218 @@
+"""Answers for new texts, from a finished run."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from icl_engine.analysis.confidence import Calibration, Lead
+from icl_engine.errors import ArgumentError, ModelError
+from icl_engine.execution.code import code_version
+from icl_engine.execution.local import EngineSession
+from icl_engine.execution.opening import Model, open_session, with_weights
+from icl_engine.execution.progress import bars
+from icl_engine.execution.remote import RemoteModel
+from icl_engine.execution.session import Session
+from icl_engine.execution.store import Store, key_of, open_store
+from icl_engine.experiments import notes
+from icl_engine.experiments.answering import ByEmbeddings, ByModel, Labeller
+from icl_engine.experiments.calibrating import calibration_of
+from icl_engine.experiments.choosing import Chosen
+from icl_engine.experiments.control import control_masks
+from icl_engine.experiments.finders import find_mask
+from icl_engine.experiments.options import AmplifyOptions
+from icl_engine.experiments.training import Training
+from icl_engine.files import PathLike
+from icl_engine.methods import METHODS
+from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.neurons.mask import Mask
+from icl_engine.options import options_of
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.prompt_tokens import as_list
+from icl_engine.tasks.examples import cell_text
+from icl_engine.tasks.frames import is_missing
+from icl_engine.tasks.task import Example, category_of
+
+CHUNK = 256  # texts at a time
+
+
+class Prediction(NamedTuple):
+    label: str | None  # or an open task's written answer. None for an empty text
+    confidence: float | None  # the chance that the label is right
+    runner_up: str | None
+
+
+NOTHING = Prediction(None, None, None)
+
+
+def checkpoint_of(chosen: Chosen, source: PathLike | None = None) -> Checkpoint:
+    """By default the run's model: where it lay, or else by the name that it was given."""
+    if source is not None:
+        return Checkpoint(source)
+    record, folder = chosen.record, chosen.recipe.model_folder
+    if record.backend == RemoteModel.backend:  # no text or key goes to an address that only a file names
+        raise ArgumentError(
+            f"the run asked the remote model {record.model}: give its server with --api-base, or a RemoteModel as model"
+        )
+    try:
+        return Checkpoint(folder if folder and Path(folder).is_dir() else record.model)
+    except ModelError as error:
+        raise ModelError(
+            f"the run's model cannot be opened here; say where it is with --model ({error})"
+        ) from error
+
+
+def engine_of(
+    chosen: Chosen, source: PathLike | None = None, device: str = "auto", dtype: str = "auto"
+) -> Engine:
+    options = chosen.record.config.get("model_identity", {}).get("template_options")
+    return Engine(checkpoint_of(chosen, source), device, dtype, template_options=options)
+
+
+def check_min_confidence(chosen: Chosen, least: Any) -> None:
+    if isinstance(least, bool) or not isinstance(least, int | float) or not 0 <= least <= 1:
+        raise ArgumentError(f"min_confidence is a number from 0 to 1, not {least!r}")
+    if least and chosen.task.kind != "labels":
+        raise ArgumentError(
+            f"only labels have a confidence, and {chosen.task.name} is of kind {chosen.task.kind}"
+        )
+
+
+class Predictor:
+    def __init__(self, chosen: Chosen, model: Model | None = None) -> None:
+        self.chosen, self._given = chosen, model
+        self.calibration: Calibration | None = None
+
+    @cached_property
+    def model(self) -> Engine | RemoteModel:
+        given = self._given
+        if self.chosen.row.condition in ("amplified", "random") and given is not None:
+            with_weights(given)
+        return given if isinstance(given, Engine | RemoteModel) else engine_of(self.chosen, given)
+
+    @property
+    def loaded_model(self) -> Engine | RemoteModel | None:
+        return vars(self).get("model")
+
+    @contextmanager
+    def _labeller(self, store: Store, progress: bool) -> Iterator[ByModel | ByEmbeddings]:
+        if self.chosen.uses_embeddings:
+            yield self._embeddings
+            return
+        with open_session(self.model, store, progress) as session:
+            yield ByModel(self.chosen, session, self._masks(session))
+
+    @cached_property
+    def _embeddings(self) -> ByEmbeddings:
+        return ByEmbeddings(self.chosen, self.chosen.examples(self.chosen.way.fitted))
+
+    def _masks(self, session: Session) -> Mapping[str, Mask]:
+        chosen, config = self.chosen, self.chosen.record.config
+        if not isinstance(session, EngineSession):
+            return {}
+        if chosen.row.condition == "amplified":
+            return chosen.masks
+        if session.identity["digest"] != config.get("model_identity", {}).get("digest"):
+            notes.warned(
+                f"The files of {session.name} are not those of the run's model, so its scores may not hold."
+            )
+        if chosen.row.condition != "random":
+            return {}
+        found = {name: mask if (mask.gains != 1).any() else None for name, mask in chosen.masks.items()}
+        return {
+            name: control_masks(session, x, config["seed"], config.get("layers"))[0]
+            for name, x in found.items()
+        }
+
+    def check(self, query: Example) -> None:
+        """That the model can be had, and that the query fits its context."""
+        with open_store(None) as store, self._labeller(store, progress=False) as labeller:
+            if isinstance(labeller, ByModel):
+                labeller.session.prompt_length(*labeller.asks([query]))
+
+    def calibrate(self, store: Store, progress: bool) -> None:
+        if self.chosen.task.kind != "labels" or self.calibration:
+            return
+        with self._labeller(store, progress) as labeller:
+            refit = partial(self._refitted, labeller)
+            self.calibration = calibration_of(self.chosen, labeller, refit, self._key(labeller))
+
+    def _key(self, labeller: ByModel | ByEmbeddings) -> str:
+        chosen = self.chosen
+        own = [labeller.session.identity, labeller.masks] if isinstance(labeller, ByModel) else []
+        return key_of(code_version(), chosen.recipe.as_json(), chosen.record.config, chosen.row.name, own)
+
+    def _refitted(self, labeller: ByModel | ByEmbeddings, rows: Sequence[Example]) -> Labeller | None:
+        if isinstance(labeller, ByEmbeddings):
+            return replace(labeller, rows=rows) if rows else None
+        chosen, config, session = self.chosen, self.chosen.record.config, labeller.session
+        shares = {name: [x for x in rows if category_of(chosen.task, x) == name] for name in chosen.masks}
+        if config["method"] not in METHODS or min(map(len, shares.values())) < 2:
+            return None
+        assert isinstance(session, EngineSession)
+        options = AmplifyOptions(**{name: config[name] for name in options_of(AmplifyOptions)})
+        task = replace(chosen.task, train=tuple(rows))
+        options = replace(options, shots=min(options.shots, *(len(x) - 1 for x in shares.values())))
+        masks = {
+            name: find_mask(session, Training(task, x, options, chosen.retriever)).mask
+            for name, x in shares.items()
+        }
+        return replace(labeller, masks=masks)
+
+    def predict(
+        self, store: Store, queries: Sequence[Example], min_confidence: float = 0.0
+    ) -> list[Prediction]:
+        """After `calibrate`. What the model computes is kept in `store`."""
+        filled = [query for query in queries if query.text]
+        found: list[Prediction] = []
+        with self._labeller(store, progress=False) as labeller:
+            if filled and self.calibration:
+                found = [
+                    self._read(lead, self.calibration, min_confidence) for lead in labeller.leads(filled, "")
+                ]
+            elif isinstance(labeller, ByModel):
+                found = [NOTHING._replace(label=text) for text in labeller.written(filled, "")]
+        remaining = iter(found)
+        return [next(remaining) if query.text else NOTHING for query in queries]
+
+    def _read(self, lead: Lead | None, calibration: Calibration, least: float) -> Prediction:
+        if lead is None:
+            return NOTHING
+        labels, confidence = self.chosen.task.labels, round(calibration.confidence(lead.margin), 4)
+        runner_up = None if lead.second is None else labels[lead.second]
+        return Prediction(labels[lead.best] if confidence >= least else None, confidence, runner_up)
+
+
+def predict_texts(
+    predictor: Predictor,
+    texts: Iterable[Any],
+    groups: Iterable[str] | None,
+    min_confidence: float,
+    progress: bool,
+) -> list[Prediction]:
+    chosen, texts = predictor.chosen, as_list(texts, "text")
+    check_min_confidence(chosen, min_confidence)
+    each_group = [None] * len(texts) if groups is None else as_list(groups, "group")
+    if len(each_group) != len(texts):
+        raise ArgumentError(f"there are {len(each_group)} groups for {len(texts)} texts")
+    queries = [
+        chosen.query(
+            cell_text(f"text {index}", "it", None if is_missing(text) else text), group, f"text {index}"
+        )
+        for index, (text, group) in enumerate(zip(texts, each_group, strict=True))
+    ]
+    if not any(query.text for query in queries):
+        return [NOTHING] * len(queries)
+    predictor.check(max(queries, key=lambda query: len(query.text)))
+    with open_store(None) as store:
+        predictor.calibrate(store, progress)
+    found: list[Prediction] = []
+    with bars(progress) as bar:
+        bar.stage("Predicting", len(queries))
+        for start in range(0, len(queries), CHUNK):
+            with open_store(None) as store:
+                found += predictor.predict(store, queries[start : start + CHUNK], min_confidence)
+            bar.advance(len(found) - start)
+    return found

@@ -1,0 +1,138 @@
+"""The methods that train free gains, and what each learns from."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from icl_engine.analysis.classifier import classify
+from icl_engine.analysis.confidence import Lead
+from icl_engine.choices import DEFAULT_ENCODER
+from icl_engine.errors import ModelError, StorageError
+from icl_engine.execution.local import EngineSession
+from icl_engine.execution.session import Answer, Ask
+from icl_engine.experiments.finders import Found
+from icl_engine.experiments.recording import asked_as
+from icl_engine.experiments.training import Form, Training
+from icl_engine.methods import Labels
+from icl_engine.neurons.mask import Mask
+from icl_engine.neurons.targets import answer_targets, continuation_target
+from icl_engine.neurons.tuning import Lesson, tune
+from icl_engine.results.run import TuningRecord
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.tasks.demonstration_plan import DemonstrationPlan
+from icl_engine.tasks.task import Example
+
+SUREST_SHARE = 0.5  # of the inputs that calibrated few-shot gives each label
+
+
+def tuned(session: EngineSession, training: Training) -> Found:
+    lessons, taught, note = _lessons(session, training, training.rows), [], None
+    try:
+        taught = _taught_by_embeddings(training)
+    except (ModelError, StorageError) as error:
+        if training.options.encoder != DEFAULT_ENCODER:
+            raise
+        note = f"The mask learns from no unlabelled input, which costs much with many labels: {error}"
+    return replace(_tuned_on(session, training, lessons, _lessons(session, training, taught)), note=note)
+
+
+def distilled(session: EngineSession, training: Training) -> Found:
+    """The model's own few-shot answers teach it. No answer is read but the demonstrations'."""
+    shown = training.demonstrations
+    inputs = [
+        x for x in (*training.rows, *training.unlabelled) if x.text not in {each.text for each in shown}
+    ]
+    if training.task.kind == "labels":
+        taught = _lessons(session, training, _taught_by_ranking(session, training, inputs))
+    else:
+        taught = _taught_by_writing(session, training, inputs)
+    return _tuned_on(session, training, _lessons(session, training, shown) + taught)
+
+
+def _tuned_on(
+    session: EngineSession, training: Training, lessons: Sequence[Lesson], extra: Sequence[Lesson] = ()
+) -> Found:
+    tuning = tune(session, lessons, training.options.seed, extra)
+    unlabelled = len(extra)
+    if training.method.labels is Labels.DEMONSTRATIONS:
+        unlabelled = len({*training.rows, *training.unlabelled} - training.labelled)
+    record = TuningRecord(
+        steps=tuning.steps, held_out_losses=tuning.held_out_losses, unlabelled_rows=unlabelled
+    )
+    return Found(Mask(tuning.gains), tuning=record)
+
+
+def _lessons(session: EngineSession, training: Training, rows: Sequence[Example]) -> list[Lesson]:
+    """Each row's first answer, after its zero-shot prompt."""
+    task, form = training.task, training.form(session)
+    prompts = form.prompts(DemonstrationPlan.choose(task, rows))
+    targets = answer_targets(session.engine, prompts, [row.answers for row in rows], form.end_of_answer)
+    labels = [row.answers[0] if task.kind == "labels" else "" for row in rows]
+    return list(map(Lesson, targets, labels))
+
+
+def _taught_by_embeddings(training: Training) -> list[Example]:
+    if not training.unlabelled:
+        return []
+    known, queries = (
+        training.retriever.embed([x.text for x in rows]) for rows in (training.rows, training.unlabelled)
+    )
+    labels = classify(known, [answers[0] for answers in training.answers], queries)
+    return [replace(row, answers=(label,)) for row, label in zip(training.unlabelled, labels, strict=True)]
+
+
+def _few_shot_answers(
+    session: EngineSession, training: Training, inputs: Sequence[Example], decoding: Decoding
+) -> list[Answer]:
+    task = training.task
+    prompts = training.form(session).prompts(
+        DemonstrationPlan(task, inputs, [training.demonstrations] * len(inputs))
+    )
+    asks = [
+        Ask(asked_as("training", index, row), prompt, decoding, labels=task.labels)
+        for index, (row, prompt) in enumerate(zip(inputs, prompts, strict=True))
+    ]
+    return session.answer(asks, "Predicting with demonstrations")
+
+
+def _taught_by_ranking(
+    session: EngineSession, training: Training, inputs: Sequence[Example]
+) -> list[Example]:
+    """With calibrated few-shot's label, where that is surest."""
+    if not inputs:
+        return []
+    logprobs = np.array([x.label_logprobs for x in _few_shot_answers(session, training, inputs, Decoding(0))])
+    leads = map(Lead.of, logprobs - logprobs.mean(axis=0))
+    by_label = defaultdict(list)
+    for lead, row in sorted(zip(leads, inputs, strict=True), key=lambda pair: -pair[0].margin):
+        by_label[lead.best].append(replace(row, answers=(training.task.labels[lead.best],)))
+    return [row for rows in by_label.values() for row in rows[: math.ceil(SUREST_SHARE * len(rows))]]
+
+
+def _taught_by_writing(session: EngineSession, training: Training, inputs: Sequence[Example]) -> list[Lesson]:
+    """With few-shot's greedy response."""
+    engine, form = session.engine, training.form(session)
+    answers = _few_shot_answers(
+        session, training, inputs, Decoding(training.token_limit(session), stop=form.stops)
+    )
+    # The template's end of the turn, which need not be the tokenizer's EOS.
+    end_of_turn = _lessons(session, training, training.demonstrations[:1])[0].target.tokens[-1:].tolist()
+    prompts, lessons = form.prompts(DemonstrationPlan.choose(training.task, inputs)), []
+    for index, tokens in enumerate(engine.tokenise(prompts)):
+        prompt, answer = prompts[index], answers[index]
+        ending: list[int] = []
+        if answer.finish_reason == "stop":
+            ending = _plain_ending(engine, prompt, answer, form) if isinstance(prompt, str) else end_of_turn
+        lessons.append(Lesson(continuation_target(engine, tokens, [*answer.token_ids, *ending], index)))
+    return lessons
+
+
+def _plain_ending(engine: Engine, prompt: str, answer: Answer, form: Form) -> list[int]:
+    """The end of the answer, after any text that shared a token with the stop."""
+    said = engine.tokenizer.decode(answer.token_ids)
+    rest = str(answer.text).removeprefix(said)
+    return engine.tokenizer.encode_after(prompt + said, rest + form.end_of_answer)

@@ -1,0 +1,64 @@
+"""recipe.json: what it takes to ask a run's model about new texts, with no other file of the task."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from icl_engine.records import Record
+from icl_engine.results.run import TaskRecord
+
+RECIPE_VERSION = 1
+Rows = Annotated[list[NonNegativeInt], Field(default_factory=list)]  # into the recipe's
+Words = Annotated[dict[str, list[str]], Field(default_factory=dict)]  # by label
+
+
+class WholeTask(TaskRecord):
+    """Without its examples."""
+
+    categories: dict[str, str] = Field(default_factory=dict)
+    formats: Words
+    synonyms: Words
+    replies: Words
+    input_names: list[str] = Field(default_factory=lambda: ["Text"], min_length=1)
+    input_columns: list[str] = Field(default_factory=list)
+    answer_name: str = "Label"
+
+
+class StoredExample(Record):
+    text: str
+    answers: Annotated[list[str], Field(min_length=1)]
+    group: str
+
+
+class Way(Record):
+    """How one condition makes its prompts."""
+
+    lists_labels: bool = False
+    shown: dict[str, Rows] = Field(default_factory=dict)  # the demonstrations, by category
+    pool: Rows  # to retrieve from
+    shots: int = 0  # that are retrieved
+    fitted: Rows  # that its mask or classifier learned from
+    offsets: dict[str, list[float]] | None = None  # calibrated reading's, by category and label
+
+    @property
+    def rows(self) -> list[int]:
+        return [*self.pool, *self.fitted, *(row for rows in self.shown.values() for row in rows)]
+
+
+class Recipe(Record):
+    format_version: int
+    task: WholeTask
+    categories: Annotated[list[str], Field(min_length=1)]  # that the run has covered
+    end_of_answer: str
+    model_folder: str | None = None  # where a local model lay
+    ways: dict[str, Way]  # by condition
+    held_out: Rows  # what confidence is calibrated on
+    rows: list[StoredExample]
+
+    @model_validator(mode="after")
+    def _has_its_rows(self) -> Self:
+        if max([*self.held_out, *(row for way in self.ways.values() for row in way.rows)], default=-1) >= len(
+            self.rows
+        ):
+            raise ValueError("a row is missing")
+        return self

@@ -1,0 +1,83 @@
+"""The rows of an Excel workbook, one at a time. A formula gives the value that was saved with it."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from datetime import datetime, time
+from pathlib import Path
+from typing import Any
+from zipfile import ZipFile
+
+from icl_engine.errors import TaskError
+from icl_engine.tasks.columns import GridRow, is_blank, spelling, under_header
+from icl_engine.tasks.text import Line, check_size, reading
+
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
+
+
+def workbook_lines(path: Path, sheet: str | None, wanted: Sequence[str]) -> Iterator[Line]:
+    try:
+        with reading(path), closing(_opened(path)) as book:
+            header, rows = under_header(_rows(path, _chosen(path, book, sheet)), wanted)
+            for place, cells in rows:
+                names = header + [""] * (len(cells) - len(header))
+                yield Line(place, names, [*cells, *[None] * (len(names) - len(cells))])
+    except TaskError:
+        raise
+    except Exception as error:  # the archive, its XML and openpyxl share no narrower base
+        raise TaskError(f"cannot read {path} as an Excel workbook: {error}") from error
+
+
+def _opened(path: Path) -> Any:
+    from openpyxl import load_workbook
+
+    with ZipFile(path) as archive:
+        check_size(path, sum(member.file_size for member in archive.infolist()))
+    with warnings.catch_warnings(action="ignore"):  # about styles and drawings, which are not read
+        return load_workbook(path, read_only=True, data_only=True)
+
+
+def _chosen(path: Path, book: Any, name: str | None) -> Any:
+    """By default the first that is visible."""
+    sheets = book.worksheets
+    if name is None:
+        shown = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
+        if len(shown) > 1:
+            others = ", ".join(repr(sheet.title) for sheet in shown[1:])
+            message = f"Of {path}, the sheet {shown[0].title!r} is read. For {others}, give --sheet."
+            warnings.warn(message, stacklevel=1)
+        return shown[0]
+    found = [x for x in sheets if x.title == name] or [
+        x for x in sheets if spelling(x.title) == spelling(name)
+    ]
+    if not found:
+        raise TaskError(
+            f"{path} has no sheet {name!r}; its sheets are {', '.join(repr(x.title) for x in sheets)}"
+        )
+    return found[0]
+
+
+def _rows(path: Path, sheet: Any) -> Iterator[GridRow]:
+    """To the last that holds anything."""
+    sheet.reset_dimensions()  # some programs write them wrong
+    place, last = f"{path}, sheet {sheet.title}, row", 0
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        cells = list(map(_value, row))
+        while cells and cells[-1] is None:
+            cells.pop()
+        if not all(map(is_blank, cells)):
+            yield from ((f"{place} {empty}", []) for empty in range(last + 1, number))
+            yield f"{place} {number}", cells
+            last = number
+
+
+def _value(cell: Any) -> Any:
+    from openpyxl.utils.escape import unescape
+
+    value = cell.value
+    if isinstance(value, str):
+        return unescape(value).replace("\r\n", "\n")
+    if type(value) is int and value >= 0 and re.fullmatch("00+", cell.number_format):
+        return str(value).zfill(len(cell.number_format))  # as it is shown: 00123
+    return value.date() if isinstance(value, datetime) and value.time() == time() else value

@@ -1,0 +1,96 @@
+"""What `tuned` and `distilled` learn from, and what they may not read."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scripted import gold, numbered_task
+
+import icl_engine as icl
+from icl_engine.cli.main import main
+from icl_engine.errors import ModelError
+from icl_engine.execution.local import EngineSession
+from icl_engine.execution.session import Answer
+from icl_engine.experiments import teaching
+from icl_engine.experiments.study_file import Amplify
+from icl_engine.neurons.tuning import Tuning
+from icl_engine.tasks.retrieval import Retriever
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+MANY = numbered_task(list("abcdefghijklmnopq"), train=600, test=2)
+TWO = numbered_task(("yes", "no"), train=300, test=2)
+
+
+def number(text):
+    return int(str(text).rpartition("row ")[2].partition(".")[0])
+
+
+@pytest.fixture
+def taught(tiny_engine, monkeypatch):
+    """A run, and its lessons and extra lessons as (row number, label). Few-shot leans far towards the first label."""
+
+    def answer(ask):
+        sure = number(ask.prompt) / 1000 if "row" in str(ask.prompt) else 0
+        logprobs = [sure * (x == gold(TWO, ask.prompt)) + 5 * (x == "yes") for x in ask.labels]
+        return Answer("yes", "stop", 1, 1, label_logprobs=logprobs)
+
+    def run(task, **options):
+        def tune(session, lessons, seed, extra):
+            for some in (lessons, extra):
+                seen.append(
+                    [(number(tiny_engine.tokenizer.decode(x.target.tokens.tolist())), x.label) for x in some]
+                )
+            return Tuning(torch.ones(3, 106), 1, [])
+
+        seen = []
+        monkeypatch.setattr(teaching, "tune", tune)
+        return icl.amplify(tiny_engine, task, **{"shots": 2, "reading": "free"} | options), *seen
+
+    monkeypatch.setattr(EngineSession, "answer", lambda _, asks, stage: list(map(answer, asks)))
+    monkeypatch.setattr(
+        Retriever, "embed", lambda _, texts: np.eye(17, dtype="f")[[number(x) % 17 for x in texts]]
+    )
+    return run
+
+
+def test_embeddings_label_further_inputs_where_labels_are_many(taught):
+    run, lessons, extra = taught(MANY)
+    assert (len(lessons), len(extra)) == (48, 340) and not {*lessons} & {*extra}
+    assert all(label == MANY.labels[row % 17] for row, label in extra)
+    assert run.data["masks"][0]["tuning"]["unlabelled_rows"] == 340 and run.results[2]["labels_used"] == 48
+    assert "with 340 unlabelled inputs" in " ".join(repr(run).split())
+    held_out = {number(run.recipe.rows[row].text) for row in run.recipe.held_out}
+    assert len(held_out) == 200 and not held_out & {row for row, _ in lessons + extra}
+
+    read = {row for row, _ in lessons}
+    spoiled = [x if number(x.text) in read else replace(x, answers=("a",)) for x in MANY.train]
+    assert taught(replace(MANY, train=spoiled))[2] == extra
+    assert taught(MANY, unlabelled=0)[2] == taught(TWO)[2] == [] and len(taught(TWO, unlabelled=7)[2]) == 7
+
+
+def test_without_the_encoder_the_mask_learns_from_its_rows_and_says_so(taught, monkeypatch):
+    def embed(*_):
+        raise ModelError("no network")
+
+    monkeypatch.setattr(Retriever, "embed", embed)
+    run, lessons, extra = taught(MANY)
+    assert (len(lessons), extra) == (48, []) and any("no unlabelled input" in note for note in run.notes)
+
+
+def test_distilled_learns_the_surer_half_of_calibrated_few_shot(taught):
+    run, lessons, _ = taught(TWO, method="distilled")
+    assert 72 <= len(lessons) <= 75 and all(label == TWO.labels[row % 2] for row, label in lessons)
+    assert min(row for row, _ in lessons[2:]) > 100 and run.results[2]["labels_used"] == 2
+    shown = {row for row, _ in lessons[:2]}
+    spoiled = [x if number(x.text) in shown else replace(x, answers=("no",)) for x in TWO.train]
+    assert taught(replace(TWO, train=spoiled), method="distilled")[1] == lessons
+
+
+def test_the_option_is_refused_where_nothing_reads_it(taught, capsys):
+    with pytest.raises(icl.Error, match="no labels"):
+        taught(replace(TWO, kind="open", labels=()), unlabelled=5)
+    assert main(["amplify", "--method", "lape", "--unlabelled", "5"]) == 2
+    assert "an option of tuned and distilled" in capsys.readouterr().err
+    study = Amplify.model_validate({"methods": ["tuned", "lape"], "unlabelled": "all"})
+    assert [each.unlabelled for each in study.options(0)] == [None, "auto"]
