@@ -6,8 +6,6 @@ from functools import cached_property
 
 from icl_engine.analysis.classifier import classify
 from icl_engine.analysis.matching import commonest_answer
-from icl_engine.choices import DEFAULT_ENCODER
-from icl_engine.errors import ModelError, StorageError
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 from icl_engine.tasks.retrieval import Retriever
@@ -36,13 +34,8 @@ class Baselines:
     @cached_property
     def encoder_note(self) -> str | None:
         """A mask needs no encoder, so a run goes on without the default one."""
-        try:
-            self.retriever.embed([row.text for row in self.rows])
-        except (ModelError, StorageError) as error:
-            if self.retriever.encoder != DEFAULT_ENCODER:
-                raise
-            return f"The baselines retrieval and embeddings are left out: {error}"
-        return None
+        cause = self.retriever.unavailable([row.text for row in self.rows])
+        return cause and f"The baselines retrieval and embeddings are left out: {cause}"
 
     def retrieved(self, queries: Sequence[Example], retrieve: bool) -> DemonstrationPlan:
         """Without `retrieve`, random rows stand in, for counting."""

@@ -109,7 +109,7 @@ def recovered_recipe(record: AmplifyResults, responses: Sequence[Response]) -> R
         task=WholeTask.model_validate(record.task.as_json()),
         categories=[""],
         end_of_answer="",
-        ways={name: Way.model_validate({}) for name in ("zero-shot", "amplified")},
+        ways={name: Way() for name in ("zero-shot", "amplified")},
         held_out=list(range(len(tested))),
         rows=[StoredExample(text=x.text, answers=x.answers, group="") for x in tested],
     )

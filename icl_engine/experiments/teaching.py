@@ -9,8 +9,6 @@ import numpy as np
 
 from icl_engine.analysis.classifier import classify
 from icl_engine.analysis.confidence import Lead
-from icl_engine.choices import DEFAULT_ENCODER
-from icl_engine.errors import ModelError, StorageError
 from icl_engine.execution.local import EngineSession
 from icl_engine.execution.session import Answer, Ask
 from icl_engine.experiments.finders import Found
@@ -27,30 +25,36 @@ from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 from icl_engine.tasks.task import Example
 
 SUREST_SHARE = 0.5  # of the inputs that calibrated few-shot gives each label
+NEIGHBOURS, LEAST_FOR_NEIGHBOURS = 5, 40  # among fewer inputs, the nearest are not near
 
 
 def tuned(session: EngineSession, training: Training) -> Found:
-    lessons, taught, note = _lessons(session, training, training.rows), [], None
-    try:
+    taught: list[Example] = []
+    note = (
+        training.retriever.unavailable([row.text for row in training.rows]) if training.unlabelled else None
+    )
+    if training.unlabelled and not note:
         taught = _taught_by_embeddings(training)
-    except (ModelError, StorageError) as error:
-        if training.options.encoder != DEFAULT_ENCODER:
-            raise
-        note = f"The mask learns from no unlabelled input, which costs much with many labels: {error}"
-    return replace(_tuned_on(session, training, lessons, _lessons(session, training, taught)), note=note)
+    lessons, extra = (_lessons(session, training, rows) for rows in (training.rows, taught))
+    found = _tuned_on(session, training, lessons, extra)
+    return replace(
+        found, note=note and f"The mask learns from no unlabelled input, which costs accuracy: {note}"
+    )
 
 
 def distilled(session: EngineSession, training: Training) -> Found:
     """The model's own few-shot answers teach it. No answer is read but the demonstrations'."""
-    shown = training.demonstrations
-    inputs = [
-        x for x in (*training.rows, *training.unlabelled) if x.text not in {each.text for each in shown}
-    ]
-    if training.task.kind == "labels":
-        taught = _lessons(session, training, _taught_by_ranking(session, training, inputs))
-    else:
-        taught = _taught_by_writing(session, training, inputs)
-    return _tuned_on(session, training, _lessons(session, training, shown) + taught)
+    shown = _lessons(session, training, training.demonstrations)
+    texts = {example.text for example in training.demonstrations}
+    inputs = [row for row in (*training.rows, *training.unlabelled) if row.text not in texts]
+    if training.task.kind != "labels" or not inputs:
+        return _tuned_on(session, training, shown + _taught_by_writing(session, training, inputs))
+    note = training.retriever.unavailable([row.text for row in inputs])
+    taught = _taught_by_ranking(session, training, inputs, with_neighbours=not note)
+    found = _tuned_on(session, training, shown + _lessons(session, training, taught))
+    return replace(
+        found, note=note and f"The mask's teacher hears no similar inputs, which costs accuracy: {note}"
+    )
 
 
 def _tuned_on(
@@ -76,8 +80,6 @@ def _lessons(session: EngineSession, training: Training, rows: Sequence[Example]
 
 
 def _taught_by_embeddings(training: Training) -> list[Example]:
-    if not training.unlabelled:
-        return []
     known, queries = (
         training.retriever.embed([x.text for x in rows]) for rows in (training.rows, training.unlabelled)
     )
@@ -100,13 +102,16 @@ def _few_shot_answers(
 
 
 def _taught_by_ranking(
-    session: EngineSession, training: Training, inputs: Sequence[Example]
+    session: EngineSession, training: Training, inputs: Sequence[Example], with_neighbours: bool
 ) -> list[Example]:
-    """With calibrated few-shot's label, where that is surest."""
-    if not inputs:
-        return []
+    """With calibrated few-shot's label, where that is surest. Similar inputs have a say, which evens out its noise."""
     logprobs = np.array([x.label_logprobs for x in _few_shot_answers(session, training, inputs, Decoding(0))])
-    leads = map(Lead.of, logprobs - logprobs.mean(axis=0))
+    scores = logprobs - logprobs.mean(axis=0)
+    if with_neighbours and len(inputs) >= LEAST_FOR_NEIGHBOURS:
+        vectors = training.retriever.embed([row.text for row in inputs])
+        nearest = training.retriever.nearest(vectors, vectors, NEIGHBOURS + 1)[:, 1:]  # the first is itself
+        scores = scores + scores[nearest].mean(axis=1)
+    leads = map(Lead.of, scores)
     by_label = defaultdict(list)
     for lead, row in sorted(zip(leads, inputs, strict=True), key=lambda pair: -pair[0].margin):
         by_label[lead.best].append(replace(row, answers=(training.task.labels[lead.best],)))

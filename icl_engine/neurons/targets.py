@@ -96,15 +96,17 @@ def template_targets(engine: Engine, chats: Texts, final_only: bool) -> list[Tar
     return targets
 
 
-def tape_rows(engine: Engine, longest: int) -> int:
-    """Half the working memory, or room for a few prompts to share a long prefix."""
+def tape_rows(engine: Engine, longest: int, room: int | None = None) -> int:
+    """That fit `room` bytes, by default half the working memory. At least a few prompts share a long prefix."""
     row_bytes = saved_per_row(engine.config) * engine.ops.dtype.itemsize
-    return max(min(memory.working_bytes(engine.ops) // 2 // row_bytes, 4096), longest * 5 // 4)
+    return max(min((room or memory.working_bytes(engine.ops) // 2) // row_bytes, 4096), longest * 5 // 4)
 
 
-def trees(engine: Engine, prompts: Sequence[MaskedPrompt]) -> Iterator[tuple[list[int], PrefixTree]]:
+def trees(
+    engine: Engine, prompts: Sequence[MaskedPrompt], room: int | None = None
+) -> Iterator[tuple[list[int], PrefixTree]]:
     """The prompts as prefix trees that each fit a tape."""
-    rows = tape_rows(engine, max(len(prompt.tokens) for prompt in prompts))
+    rows = tape_rows(engine, max(len(prompt.tokens) for prompt in prompts), room)
     for members in in_groups(prompts, rows, len(prompts), is_long=engine.config.is_long):
         yield members, PrefixTree([prompts[i] for i in members], engine.config.is_long)
 
@@ -128,7 +130,9 @@ def gain_gradient(
     total, gradient = 0.0, torch.zeros(engine.config.layers, engine.config.neurons, device=engine.device)
     with engine.computing() as decoder:
         decoder.release()
-        for members, tree in trees(engine, [target.prompt for target in targets]):
+        for members, tree in trees(
+            engine, [target.prompt for target in targets], memory.tuning_bytes(engine.ops)
+        ):
             tape = Tape(decoder.model, tree.step, None if gains is None else gains.to(engine.device))
             group = [targets[i] for i in members]
             rows = np.concatenate([tree.rows_of(i)[target.predicted - 1] for i, target in enumerate(group)])

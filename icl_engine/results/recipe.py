@@ -8,17 +8,17 @@ from icl_engine.records import Record
 from icl_engine.results.run import TaskRecord
 
 RECIPE_VERSION = 1
-Rows = Annotated[list[NonNegativeInt], Field(default_factory=list)]  # into the recipe's
-Words = Annotated[dict[str, list[str]], Field(default_factory=dict)]  # by label
+Rows = list[NonNegativeInt]  # places in the recipe's
+Words = dict[str, list[str]]  # by label
 
 
 class WholeTask(TaskRecord):
     """Without its examples."""
 
     categories: dict[str, str] = Field(default_factory=dict)
-    formats: Words
-    synonyms: Words
-    replies: Words
+    formats: Words = Field(default_factory=dict)
+    synonyms: Words = Field(default_factory=dict)
+    replies: Words = Field(default_factory=dict)
     input_names: list[str] = Field(default_factory=lambda: ["Text"], min_length=1)
     input_columns: list[str] = Field(default_factory=list)
     answer_name: str = "Label"
@@ -35,9 +35,9 @@ class Way(Record):
 
     lists_labels: bool = False
     shown: dict[str, Rows] = Field(default_factory=dict)  # the demonstrations, by category
-    pool: Rows  # to retrieve from
+    pool: Rows = Field(default_factory=list)  # to retrieve from
     shots: int = 0  # that are retrieved
-    fitted: Rows  # that its mask or classifier learned from
+    fitted: Rows = Field(default_factory=list)  # that its mask or classifier learned from
     offsets: dict[str, list[float]] | None = None  # calibrated reading's, by category and label
 
     @property

@@ -20,6 +20,11 @@ def working_bytes(ops: Ops) -> int:
     return max(640 * MIB, ops.config.layers * ops.config.layer_weights)
 
 
+def tuning_bytes(ops: Ops) -> int:
+    """For a tape with nothing beside it. A batch that does not fit one computes its instruction again for each."""
+    return working_bytes(ops) // 2 if ops.device.type == "cuda" else max(1024 * MIB, working_bytes(ops))
+
+
 def cache_slots(ops: Ops) -> int:
     config = ops.config
     return working_bytes(ops) // (config.layers * 2 * config.kv_heads * config.head_dim * ops.dtype.itemsize)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from icl_engine.choices import DEFAULT_ENCODER
-from icl_engine.errors import ArgumentError, ModelError
+from icl_engine.errors import ArgumentError, ModelError, StorageError
 from icl_engine.files import cache_file, write_file
 
 _MAX_GPU_NEIGHBOURS = 2048  # FAISS's limit
@@ -38,6 +38,16 @@ class Retriever:
         np.save(file := io.BytesIO(), vectors)
         write_file(path, file.getvalue())
         return vectors
+
+    def unavailable(self, texts: Sequence[str]) -> str | None:
+        """Why the default encoder cannot embed the texts, if so. One that the user chose raises instead."""
+        try:
+            self.embed(texts)
+        except (ModelError, StorageError) as error:
+            if self.encoder != DEFAULT_ENCODER:
+                raise
+            return str(error)
+        return None
 
     def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
         return self.embed(texts) if self.caches_queries else self._encode(texts)

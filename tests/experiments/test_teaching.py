@@ -20,6 +20,7 @@ from icl_engine.tasks.retrieval import Retriever
 pytestmark = pytest.mark.filterwarnings("ignore")
 MANY = numbered_task(list("abcdefghijklmnopq"), train=600, test=2)
 TWO = numbered_task(("yes", "no"), train=300, test=2)
+MISLED = {}  # by row: a factor on few-shot's lean towards the right label
 
 
 def number(text):
@@ -31,7 +32,7 @@ def taught(tiny_engine, monkeypatch):
     """A run, and its lessons and extra lessons as (row number, label). Few-shot leans far towards the first label."""
 
     def answer(ask):
-        sure = number(ask.prompt) / 1000 if "row" in str(ask.prompt) else 0
+        sure = number(ask.prompt) / 1000 * MISLED.get(number(ask.prompt), 1)
         logprobs = [sure * (x == gold(TWO, ask.prompt)) + 5 * (x == "yes") for x in ask.labels]
         return Answer("yes", "stop", 1, 1, label_logprobs=logprobs)
 
@@ -78,13 +79,26 @@ def test_without_the_encoder_the_mask_learns_from_its_rows_and_says_so(taught, m
     assert (len(lessons), extra) == (48, []) and any("no unlabelled input" in note for note in run.notes)
 
 
-def test_distilled_learns_the_surer_half_of_calibrated_few_shot(taught):
+def test_distilled_learns_the_surer_half_of_calibrated_few_shot(taught, monkeypatch):
+    def embed(_, texts):  # by label, and then by number
+        angles = np.array([number(x) % 2 + number(x) / 1000 for x in texts], "f")
+        return np.stack([np.cos(angles), np.sin(angles)], 1)
+
+    monkeypatch.setattr(Retriever, "embed", embed)
     run, lessons, _ = taught(TWO, method="distilled")
     assert 72 <= len(lessons) <= 75 and all(label == TWO.labels[row % 2] for row, label in lessons)
     assert min(row for row, _ in lessons[2:]) > 100 and run.results[2]["labels_used"] == 2
     shown = {row for row, _ in lessons[:2]}
     spoiled = [x if number(x.text) in shown else replace(x, answers=("no",)) for x in TWO.train]
     assert taught(replace(TWO, train=spoiled), method="distilled")[1] == lessons
+
+    # Where few-shot is wrong about a lone input, its neighbours put it right.
+    lone, label = lessons[2]
+    monkeypatch.setitem(MISLED, lone, -0.5)
+    monkeypatch.setattr(teaching, "SUREST_SHARE", 1)
+    assert dict(taught(TWO, method="distilled")[1])[lone] == label
+    monkeypatch.setattr(teaching, "LEAST_FOR_NEIGHBOURS", 1000)
+    assert dict(taught(TWO, method="distilled")[1])[lone] != label
 
 
 def test_the_option_is_refused_where_nothing_reads_it(taught, capsys):

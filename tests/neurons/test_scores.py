@@ -51,6 +51,7 @@ def memory_use(request, monkeypatch):
     if request.param == "in pieces":
         monkeypatch.setattr(scoring, "SHARD_PROMPTS", 3)
         monkeypatch.setattr(memory, "working_bytes", lambda _: 1)
+        monkeypatch.setattr(memory, "tuning_bytes", lambda _: 1)
 
 
 @pytest.fixture(scope="module")
