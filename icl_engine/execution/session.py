@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from icl_engine.errors import PromptError
 from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.sampling import Decoding
 
@@ -66,6 +67,15 @@ class Session(Protocol):
 
     def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
         """In order. A repeated ask runs once."""
+
+
+def fits(session: Session, ask: Ask) -> bool:
+    """For a row that can be done without: whether the model can be asked."""
+    try:
+        session.prompt_length(ask)
+    except PromptError:
+        return False
+    return True
 
 
 def effective(decoding: Decoding) -> Decoding:

@@ -8,7 +8,7 @@ import torch
 
 from icl_engine.analysis.control import gain_over_control
 from icl_engine.analysis.matching import majority_rate
-from icl_engine.choices import MANY_LABELS, ReadingName
+from icl_engine.choices import ReadingName
 from icl_engine.errors import TaskError
 from icl_engine.execution.cluster import Cluster
 from icl_engine.execution.local import EngineSession
@@ -111,12 +111,6 @@ class Amplification:
         )
         self.retriever = retriever or Retriever(options.encoder)
         self.evaluation = Evaluation(self.task, self.test, options, self.retriever)
-        if (
-            len(task.labels) >= MANY_LABELS and self.evaluation.readings.labels
-        ):  # no note: no figure is in doubt
-            notes.warned(
-                f"Ranking {len(task.labels)} labels takes most of this run's time. --reading free skips it."
-            )
         self.train_rows = options.training_rows(len(task.labels))
         categories = sorted({category_of(task, example) for example in self.test})
         self.training = {category: self._training(category) for category in categories}

@@ -11,7 +11,7 @@ from icl_engine.analysis.classifier import Classifier, fit
 from icl_engine.analysis.confidence import Lead
 from icl_engine.analysis.limits import USUAL_LIMIT
 from icl_engine.analysis.thinking import without_thinking
-from icl_engine.execution.session import Answer, Ask, Session
+from icl_engine.execution.session import Answer, Ask, Session, fits
 from icl_engine.experiments.choosing import Chosen
 from icl_engine.neurons.mask import Mask
 from icl_engine.results.run import AmplifyResults
@@ -23,6 +23,9 @@ from icl_engine.tasks.task import Example, category_of
 class Labeller(Protocol):
     def leads(self, queries: Sequence[Example], stage: str) -> list[Lead | None]:
         """None where no label was given."""
+
+    def fitting(self, queries: Sequence[Example]) -> list[Example]:
+        """Those that are not too long."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,11 @@ class ByModel:
             for query, prompt in zip(queries, chosen.prompts(queries), strict=True)
         ]
 
+    def fitting(self, queries: Sequence[Example]) -> list[Example]:
+        return [
+            query for query, ask in zip(queries, self.asks(queries), strict=True) if fits(self.session, ask)
+        ]
+
     def written(self, queries: Sequence[Example], stage: str) -> list[str | None]:
         return list(map(self._text, self.session.answer(self.asks(queries), stage)))
 
@@ -81,6 +89,9 @@ class ByModel:
 class ByEmbeddings:
     chosen: Chosen
     rows: Sequence[Example]  # to learn from
+
+    def fitting(self, queries: Sequence[Example]) -> list[Example]:
+        return list(queries)
 
     @cached_property
     def _classifiers(self) -> dict[str, Classifier]:

@@ -46,6 +46,7 @@ def _calibrated(chosen: Chosen, labeller: Labeller, refit: Refit) -> Calibration
     way, labels = chosen.way, chosen.task.labels
     shown = {text_key(x) for rows in way.shown.values() for x in chosen.examples(rows)}
     held_out = [x for x in chosen.examples(chosen.recipe.held_out) if text_key(x) not in shown]
+    held_out = labeller.fitting(held_out)
     fitted = chosen.examples(way.fitted)
     learned = set(map(text_key, fitted))
     seen = sorted((x for x in held_out if text_key(x) in learned), key=lambda x: x.answers)

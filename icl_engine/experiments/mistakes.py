@@ -54,6 +54,7 @@ def _most_confident(
         if answer == predicted:
             continue
         ranking = response.calibrated if reading == "calibrated" else response.ranked
+        probability = ranking.probabilities.get(predicted) if ranking else None
         mistakes.append(
             Mistake(
                 index=response.index,
@@ -61,7 +62,7 @@ def _most_confident(
                 text=response.text[:_EXCERPT],
                 answer=answer,
                 predicted=predicted,
-                probability=ranking.probabilities.get(predicted) if ranking else None,
+                probability=probability and round(probability, 3),  # further digits vary with the batch
             )
         )
     return sorted(mistakes, key=lambda x: (x.predicted == NO_LABEL, -(x.probability or 0)))[:MISTAKES]

@@ -32,7 +32,7 @@ from icl_engine.options import options_of
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.prompt_tokens import as_list
 from icl_engine.tasks.examples import cell_text
-from icl_engine.tasks.frames import is_missing
+from icl_engine.tasks.frames import is_frame, is_missing
 from icl_engine.tasks.task import Example, category_of
 
 CHUNK = 256  # texts at a time
@@ -152,7 +152,9 @@ class Predictor:
         if config["method"] not in METHODS or min(map(len, shares.values())) < 2:
             return None
         assert isinstance(session, EngineSession)
-        options = AmplifyOptions(**{name: config[name] for name in options_of(AmplifyOptions)})
+        options = AmplifyOptions(
+            **{name: config[name] for name in options_of(AmplifyOptions) if name in config}
+        )
         task = replace(chosen.task, train=tuple(rows))
         options = replace(options, shots=min(options.shots, *(len(x) - 1 for x in shares.values())))
         masks = {
@@ -192,6 +194,8 @@ def predict_texts(
     min_confidence: float,
     progress: bool,
 ) -> list[Prediction]:
+    if is_frame(texts):  # it would give its columns' names, or its rows
+        raise ArgumentError("predict takes a list of texts, such as one column of a table, and not the table")
     chosen, texts = predictor.chosen, as_list(texts, "text")
     check_min_confidence(chosen, min_confidence)
     each_group = [None] * len(texts) if groups is None else as_list(groups, "group")

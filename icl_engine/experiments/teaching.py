@@ -10,11 +10,10 @@ import numpy as np
 from icl_engine.analysis.classifier import classify
 from icl_engine.analysis.confidence import Lead
 from icl_engine.execution.local import EngineSession
-from icl_engine.execution.session import Answer, Ask
+from icl_engine.execution.session import Answer, Ask, fits
 from icl_engine.experiments.finders import Found
 from icl_engine.experiments.recording import asked_as
 from icl_engine.experiments.training import Form, Training
-from icl_engine.methods import Labels
 from icl_engine.neurons.mask import Mask
 from icl_engine.neurons.targets import answer_targets, continuation_target
 from icl_engine.neurons.tuning import Lesson, tune
@@ -29,14 +28,11 @@ NEIGHBOURS, LEAST_FOR_NEIGHBOURS = 5, 40  # among fewer inputs, the nearest are 
 
 
 def tuned(session: EngineSession, training: Training) -> Found:
-    taught: list[Example] = []
-    note = (
-        training.retriever.unavailable([row.text for row in training.rows]) if training.unlabelled else None
-    )
-    if training.unlabelled and not note:
-        taught = _taught_by_embeddings(training)
+    inputs = _unlabelled(session, training, shown=())
+    note = training.retriever.unavailable([row.text for row in training.rows]) if inputs else None
+    taught = _taught_by_embeddings(training, inputs) if inputs and not note else []
     lessons, extra = (_lessons(session, training, rows) for rows in (training.rows, taught))
-    found = _tuned_on(session, training, lessons, extra)
+    found = _tuned_on(session, training, lessons, extra, unlabelled=len(extra))
     return replace(
         found, note=note and f"The mask learns from no unlabelled input, which costs accuracy: {note}"
     )
@@ -46,24 +42,27 @@ def distilled(session: EngineSession, training: Training) -> Found:
     """The model's own few-shot answers teach it. No answer is read but the demonstrations'."""
     shown = _lessons(session, training, training.demonstrations)
     texts = {example.text for example in training.demonstrations}
-    inputs = [row for row in (*training.rows, *training.unlabelled) if row.text not in texts]
+    further = _unlabelled(session, training, training.demonstrations)
+    inputs = [row for row in (*training.rows, *further) if row.text not in texts]
     if training.task.kind != "labels" or not inputs:
-        return _tuned_on(session, training, shown + _taught_by_writing(session, training, inputs))
+        return _tuned_on(
+            session, training, shown + _taught_by_writing(session, training, inputs), unlabelled=len(inputs)
+        )
     note = training.retriever.unavailable([row.text for row in inputs])
     taught = _taught_by_ranking(session, training, inputs, with_neighbours=not note)
-    found = _tuned_on(session, training, shown + _lessons(session, training, taught))
-    return replace(
-        found, note=note and f"The mask's teacher hears no similar inputs, which costs accuracy: {note}"
-    )
+    found = _tuned_on(session, training, shown + _lessons(session, training, taught), unlabelled=len(inputs))
+    return replace(found, note=note and f"Few-shot's labels are not averaged over similar inputs: {note}")
 
 
 def _tuned_on(
-    session: EngineSession, training: Training, lessons: Sequence[Lesson], extra: Sequence[Lesson] = ()
+    session: EngineSession,
+    training: Training,
+    lessons: Sequence[Lesson],
+    extra: Sequence[Lesson] = (),
+    *,
+    unlabelled: int,
 ) -> Found:
     tuning = tune(session, lessons, training.options.seed, extra)
-    unlabelled = len(extra)
-    if training.method.labels is Labels.DEMONSTRATIONS:
-        unlabelled = len({*training.rows, *training.unlabelled} - training.labelled)
     record = TuningRecord(
         steps=tuning.steps, held_out_losses=tuning.held_out_losses, unlabelled_rows=unlabelled
     )
@@ -79,25 +78,38 @@ def _lessons(session: EngineSession, training: Training, rows: Sequence[Example]
     return list(map(Lesson, targets, labels))
 
 
-def _taught_by_embeddings(training: Training) -> list[Example]:
-    known, queries = (
-        training.retriever.embed([x.text for x in rows]) for rows in (training.rows, training.unlabelled)
-    )
+def _unlabelled(session: EngineSession, training: Training, shown: tuple[Example, ...]) -> list[Example]:
+    """The further inputs that fit the context, after the demonstrations `shown`."""
+    rows = training.unlabelled
+    asks = _asks(session, training, rows, shown, Decoding(0))
+    return [row for row, ask in zip(rows, asks, strict=True) if fits(session, ask)]
+
+
+def _taught_by_embeddings(training: Training, inputs: Sequence[Example]) -> list[Example]:
+    known, queries = (training.retriever.embed([x.text for x in rows]) for rows in (training.rows, inputs))
     labels = classify(known, [answers[0] for answers in training.answers], queries)
-    return [replace(row, answers=(label,)) for row, label in zip(training.unlabelled, labels, strict=True)]
+    return [replace(row, answers=(label,)) for row, label in zip(inputs, labels, strict=True)]
+
+
+def _asks(
+    session: EngineSession,
+    training: Training,
+    inputs: Sequence[Example],
+    shown: tuple[Example, ...],
+    decoding: Decoding,
+) -> list[Ask]:
+    task = training.task
+    prompts = training.form(session).prompts(DemonstrationPlan(task, inputs, [shown] * len(inputs)))
+    return [
+        Ask(asked_as("training", index, row), prompt, decoding, labels=task.labels)
+        for index, (row, prompt) in enumerate(zip(inputs, prompts, strict=True))
+    ]
 
 
 def _few_shot_answers(
     session: EngineSession, training: Training, inputs: Sequence[Example], decoding: Decoding
 ) -> list[Answer]:
-    task = training.task
-    prompts = training.form(session).prompts(
-        DemonstrationPlan(task, inputs, [training.demonstrations] * len(inputs))
-    )
-    asks = [
-        Ask(asked_as("training", index, row), prompt, decoding, labels=task.labels)
-        for index, (row, prompt) in enumerate(zip(inputs, prompts, strict=True))
-    ]
+    asks = _asks(session, training, inputs, training.demonstrations, decoding)
     return session.answer(asks, "Predicting with demonstrations")
 
 

@@ -110,6 +110,7 @@ def test_empty_and_unsure_texts_get_no_label(run):
     ("arguments", "cause"),
     [
         ({"texts": "one"}, "must be a list"),
+        ({"texts": pd.DataFrame({"text": ["a"]})}, "one column of a table"),
         ({"texts": [["a"]]}, "text 0"),
         ({"texts": ["a", "b " * 3000]}, "text 1: it has .* tokens"),
         ({"min_confidence": 80}, "from 0 to 1"),

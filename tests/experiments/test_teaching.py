@@ -108,3 +108,15 @@ def test_the_option_is_refused_where_nothing_reads_it(taught, capsys):
     assert "an option of tuned and distilled" in capsys.readouterr().err
     study = Amplify.model_validate({"methods": ["tuned", "lape"], "unlabelled": "all"})
     assert [each.unlabelled for each in study.options(0)] == [None, "auto"]
+
+
+@pytest.mark.parametrize("method", ["tuned", "distilled"])
+def test_a_row_that_is_not_needed_may_be_too_long(taught, own_calibrations, tiny_engine, method):
+    needed = {number(row.text) for row in taught(TWO, method=method)[0].recipe.rows[:60]}
+    too_long = [i for i in range(300) if i not in needed][::8]
+    rows = [replace(x, text="a " * 2100 + x.text) if i in too_long else x for i, x in enumerate(TWO.train)]
+    run, lessons, extra = taught(replace(TWO, train=rows), method=method, unlabelled=None)
+    assert run.data["masks"][0]["tuning"]["unlabelled_rows"] > 90 and not set(too_long) & set(
+        dict(lessons + extra)
+    )
+    assert run.predict(["row 1."], model=tiny_engine)[0].label in TWO.labels
