@@ -16,6 +16,8 @@ def confusion_chart(data: RunResults) -> list[Chart]:
         return []
     rows = weakest_labels(errors, _MOST_DRAWN)
     columns = list(dict.fromkeys([*(x.label for x in rows), *(name for x in rows for name in x.taken_for)]))
+    if len(rows) < len(errors.labels):
+        columns = [name for name in columns if any(name in row.taken_for for row in rows)]
     columns.sort(key=lambda name: name == NO_LABEL)
     counts = np.array([[x.taken_for.get(name, 0) for name in columns] for x in rows])
     shares = counts / counts.sum(1, keepdims=True).clip(1)
