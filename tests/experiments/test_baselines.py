@@ -178,7 +178,8 @@ def test_a_study_pools_every_reading_and_baseline(engine, tmp_path, monkeypatch,
     assert versus["gain"] == pytest.approx(rows["amplified"]["accuracy"] - versus["accuracy"])
     means = [(x["condition"], x["reading"]) for x in found.summary if x["experiment"] == "decompose"]
     assert len(set(means)) == len(means) == 6
-    for text in (shown, Path("out/report.html").read_text()):
+    unwrapped = " ".join(shown.split())  # titles hold the model's folder, so where they wrap varies
+    for text in (unwrapped, Path("out/report.html").read_text()):
         assert all(
             x in text
             for x in ("strongest baseline", "in each reading", "retrieval k=2, ranked", "embeddings")
