@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from icl_engine.analysis.summary import summarise
-from icl_engine.errors import ArgumentError, PromptError, TaskError
-from icl_engine.execution.session import Ask, Session
+from icl_engine.errors import ArgumentError, TaskError
+from icl_engine.execution.session import Ask, Session, fits
 from icl_engine.experiments.conditions import Condition
 from icl_engine.experiments.recording import asked_as
 from icl_engine.experiments.token_limit import token_limit
@@ -60,7 +60,7 @@ def try_placements(
             prompts = enumerate(plan.prompts(placement, detailed))
             asks.append([Ask(asked_as("training", i, rows[i]), prompt, decoding) for i, prompt in prompts])
     every = [*runs["system"], *runs["turns"]]
-    kept = [index for index in range(len(rows)) if all(_fits(session, run[index]) for run in every)]
+    kept = [index for index in range(len(rows)) if all(fits(session, run[index]) for run in every)]
     if not every or not kept:
         return None
     answers = iter(session.answer((run[index] for run in every for index in kept), "Choosing the placement"))
@@ -71,11 +71,3 @@ def try_placements(
     return PlacementTrial(
         rows=len(kept), system=before.accuracy, turns=after.accuracy, **dict(after.as_gain())
     )
-
-
-def _fits(session: Session, ask: Ask) -> bool:
-    try:
-        session.prompt_length(ask)
-    except PromptError:
-        return False
-    return True
