@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from icl_engine.neurons.scores import neuron_scores
     from icl_engine.runtime.engine import Completion, Engine
     from icl_engine.runtime.likelihood import Likelihood
+    from icl_engine.runtime.patches import Patch
     from icl_engine.tasks.loading import load_task
     from icl_engine.tasks.task import Example, Task
 
@@ -30,6 +31,7 @@ __all__ = [
     "Example",
     "Likelihood",
     "Mask",
+    "Patch",
     "Prediction",
     "Reading",
     "RemoteModel",
@@ -52,6 +54,7 @@ _MODULES = {
     "Example": "tasks.task",
     "Likelihood": "runtime.likelihood",
     "Mask": "neurons.mask",
+    "Patch": "runtime.patches",
     "Prediction": "experiments.prediction",
     "Reading": "analysis.reading",
     "RemoteModel": "execution.remote",

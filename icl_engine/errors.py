@@ -25,6 +25,10 @@ class MaskError(Error, ValueError):
     """A mask is malformed, or made for another model."""
 
 
+class PatchError(Error, ValueError):
+    """A patch is malformed, or does not fit the model."""
+
+
 class TaskError(Error, ValueError):
     """A task, its data or a study file cannot be used."""
 

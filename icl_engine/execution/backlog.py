@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from icl_engine.execution.labels import LabelTokens
+from icl_engine.runtime.patches import Edit
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.tree import MaskedPrompt, in_groups
 
@@ -28,8 +29,9 @@ class Backlog:
 
     def __init__(self) -> None:
         self.database = sqlite3.connect("")  # a temporary file, which goes however the process ends
-        self.database.execute("CREATE TABLE waiting (key TEXT UNIQUE, wanted, gain_row, prompt)")
+        self.database.execute("CREATE TABLE waiting (key TEXT UNIQUE, wanted, gain_row, prompt, edits)")
         self.numbers: dict[Wanted, int] = {}
+        self.edits: dict[tuple[Edit, ...], int] = {}
 
     def close(self) -> None:
         self.database.close()
@@ -39,10 +41,16 @@ class Backlog:
 
     def add(self, key: str, wanted: Wanted, prompt: Any) -> None:
         number = self.numbers.setdefault(wanted, len(self.numbers))
-        row, content = prompt.order() if isinstance(prompt, MaskedPrompt) else (0, json.dumps(prompt))
-        self.database.execute(
-            "INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?)", (key, number, row, content)
-        )
+        content: tuple[int, bytes | str, int]
+        if isinstance(prompt, MaskedPrompt):
+            content = (
+                prompt.gain_row,
+                prompt.tokens.tobytes(),
+                self.edits.setdefault(prompt.edits, len(self.edits)),
+            )
+        else:
+            content = 0, json.dumps(prompt), 0
+        self.database.execute("INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?, ?)", (key, number, *content))
 
     def _grouped(self, order: str) -> Iterator[tuple[Wanted, Iterator[Any]]]:
         query = f"SELECT * FROM waiting WHERE wanted = ? ORDER BY {order}"
@@ -51,14 +59,16 @@ class Backlog:
 
     def batches(self, most_rows: int) -> Iterator[tuple[Wanted, list[str], list[MaskedPrompt]]]:
         """Cut from sorted prompts. If they are stored in order, a resumed run forms the same ones."""
-        for wanted, rows in self._grouped("gain_row, prompt"):
+        edits = list(self.edits)
+        for wanted, rows in self._grouped("gain_row, prompt, edits"):
             extra = wanted.decoding.max_new_tokens + wanted.labels.rows
             keys: list[str] = []
             prompts: list[MaskedPrompt] = []
             while True:
-                for key, _, gain_row, tokens in islice(rows, BATCH_PROMPTS - len(keys)):
+                for key, _, gain_row, content, number in islice(rows, BATCH_PROMPTS - len(keys)):
                     keys.append(key)
-                    prompts.append(MaskedPrompt(gain_row, np.frombuffer(tokens, np.int32).copy()))
+                    tokens = np.frombuffer(content, np.int32).copy()
+                    prompts.append(MaskedPrompt(gain_row, tokens, edits=edits[number]))
                 if not keys:
                     break
                 size = len(next(in_groups(prompts, most_rows, BATCH_PROMPTS, extra)))

@@ -1,11 +1,13 @@
 """The one block of every family, forward and backward. Weights are frozen: only activations have gradients."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 import torch
 from torch import Tensor
 
+from icl_engine.model.config import Site
 from icl_engine.model.ops import Attended, BackwardPlan, Gains, Ops, Plan, Weight
 from icl_engine.model.weights import LayerReader, Tensors
 
@@ -21,6 +23,12 @@ class Batch(Generic[Plan]):
     plan: Plan
     long: bool = False
     outputs: tuple[Tensor, Plan] | None = None  # the rows that are read and their plan; None for all
+    copied: tuple[Tensor, Tensor] | None = (
+        None  # slots of this step, and others that get their keys and values
+    )
+    tap: Callable[[Site, Tensor], None] | None = (
+        None  # may read the heads and the neurons, or edit them in place
+    )
 
 
 class Stream(NamedTuple):
@@ -74,19 +82,27 @@ class Block(Generic[Weight, Plan, BackwardPlan]):
         if spec.head_norm and self.head_norm is not None:
             qkv = ops.norm_heads(projected, self.head_norm, spec.head_norm)
         ops.rope_store(qkv, rotation, batch.slots, cache)
+        if batch.copied:
+            sources, targets = batch.copied
+            cache[:, :, targets] = cache[:, :, sources]
         if last and batch.outputs:  # of the other rows, nothing is read beyond their keys and values
             read, plan = batch.outputs
             qkv, residual, gain_rows = qkv[read], residual[read], gain_rows[read]
             if not len(read):
                 return Stream(residual, None)
         attended = ops.attention(qkv, cache, plan, spec)
+        if batch.tap:
+            batch.tap("heads", attended.output)
         attention_output = ops.linear(attended.output, self.out, self.out_bias)
         stream = Stream(residual, self._norm(attention_output, self.after_attention))
 
         middle, x = self._enter(stream, self.before_ffn, in_place=tape is None)
         gains = None if table is None else Gains(table, gain_rows)
         if tape is None:  # a backend may then never store gate_up
-            ffn_output = ops.linear(ops.gated(x, self.gate_up, gains, spec.activation), self.down)
+            neurons = ops.gated(x, self.gate_up, gains, spec.activation)
+            if batch.tap:
+                batch.tap("neurons", neurons)
+            ffn_output = ops.linear(neurons, self.down)
         else:
             gate_up = ops.linear(x, self.gate_up)
             ffn_output = ops.linear(ops.swiglu(gate_up, gains, spec.activation), self.down)

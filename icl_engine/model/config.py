@@ -1,11 +1,13 @@
 """What a model is, whatever its family: its sizes, what each layer computes, and its tensors' names."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 Activation = Literal["silu", "gelu"]  # GELU in its tanh form
 HeadNorm = Literal["each-head", "all-heads"]  # what one RMSNorm of the queries, or of the keys, covers
+Site = Literal["residual", "neurons", "heads"]  # a layer's output, down_proj's input, o_proj's input
+SITES: tuple[Site, ...] = get_args(Site)
 
 
 def down_proj(layer: int) -> str:
@@ -87,6 +89,9 @@ class Config:
     @property
     def layer_weights(self) -> int:
         return self.hidden * (self.qkv_width + self.heads * self.head_dim + 3 * self.neurons)
+
+    def width(self, site: Site) -> int:
+        return {"residual": self.hidden, "neurons": self.neurons, "heads": self.heads * self.head_dim}[site]
 
     def is_long(self, tokens: int) -> bool:
         return self.short_context is not None and tokens > self.short_context

@@ -97,9 +97,11 @@ class PlainOps(Ops[Tensor, Plan, DensePlan]):
         row = torch.arange(len(positions))[:, None]
         distance = torch.from_numpy(positions)[:, None] - (first_position + within)
         earlier = (begin <= row) & (row < end) & (distance >= 0)
+        seen = earlier.any(0)  # a later key may not be written yet, and a masked NaN would still spread
+        earlier, distance = earlier[:, seen], distance[:, seen]
         windows = {spec.window for spec in self.config.specs}
         visible = {window: (earlier & (distance < window)).to(self.device) for window in windows}
-        return DensePlan((first_slot + within).to(self.device), visible)
+        return DensePlan((first_slot + within)[seen].to(self.device), visible)
 
     def _attend(self, queries: Tensor, cache: Tensor, plan: DensePlan, spec: LayerSpec) -> Tensor:
         group, visible = self.config.heads // self.config.kv_heads, plan.visible[spec.window]

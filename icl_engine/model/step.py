@@ -33,6 +33,18 @@ class Step:
     outputs: Indices  # the rows whose result is read, ascending
     long: bool = False  # whether its sequences take LongRoPE's long frequencies
 
+    def part(self, rows: Indices, outputs: Indices) -> "Step":
+        """With `rows` (ascending) alone, of which those among `outputs` are read."""
+        return Step(
+            self.tokens[rows],
+            self.positions[rows],
+            self.slots[rows],
+            self.gain_rows[rows],
+            keep_rows(self.spans, rows),
+            indices(np.flatnonzero(np.isin(rows, outputs))),
+            self.long,
+        )
+
 
 def keep_rows(spans: Indices, rows: Indices) -> Indices:
     """The spans of a step that is left with `rows` (ascending) alone."""

@@ -63,13 +63,15 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
             outputs = ops.upload(step.outputs), ops.plan_attention(spans, step.positions[step.outputs])
         return Batch(tokens, positions, slots, gain_rows, plan, step.long, outputs)
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        embedded = self.ops.embed(tokens, self.embedding)
+        return embedded if self.embedding_scale == 1 else embedded.mul_(self.embedding_scale)
+
     def stream(
         self, batch: Batch[Plan], cache: Tensor, table: Tensor | None, tape: list[Saved] | None = None
     ) -> Stream:
         """After the last block, for the output rows. `table` is the gains, [layers, masks, neurons]."""
-        stream = Stream(self.ops.embed(batch.tokens, self.embedding), None)
-        if self.embedding_scale != 1:
-            stream.residual.mul_(self.embedding_scale)
+        stream = Stream(self.embed(batch.tokens), None)
         rotations = self.rotations(batch.positions, batch.long)
         tables = [None] * len(self.layers) if table is None else table.unbind()
         for block, rotation, stored, gains in zip(

@@ -1,7 +1,7 @@
 """The token loop: prompts run in waves that fit the KV memory, and finished rows leave the batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,29 +9,21 @@ import torch
 from torch import Tensor
 
 from icl_engine.errors import ModelError
+from icl_engine.model.config import Site
 from icl_engine.model.step import Indices, Step, indices, keep_rows
 from icl_engine.model.transformer import Transformer
 from icl_engine.runtime import memory
-from icl_engine.runtime.gains import gain_table
+from icl_engine.runtime.depths import Depths
+from icl_engine.runtime.layerwise import LayerwisePass, Probe
 from icl_engine.runtime.logprobs import TokenScores, score_tokens
 from icl_engine.runtime.sampling import Decoding, sample
-from icl_engine.runtime.tree import MaskedPrompt, PrefixTree, in_groups
-
-MOST_SEQUENCES = 256  # in a wave: bounds the logits and the table of gains
+from icl_engine.runtime.tree import MaskedPrompt
+from icl_engine.runtime.waves import MOST_SEQUENCES, Wave, Waves
 
 # Given a prompt's index and its tokens so far, whether to go on.
 Watcher = Callable[[int, list[int]], bool]
 # Is given a prompt's index, and the scores of the tokens that its branches predict.
 Scored = Callable[[int, TokenScores], None]
-
-
-@dataclass(frozen=True)
-class Wave:
-    members: list[int]  # indices of the prompts, in the tree's order
-    prompts: list[MaskedPrompt]  # of each member
-    tree: PrefixTree
-    gain_rows: Indices  # of each member, into `table`
-    table: Tensor | None
 
 
 class Response(NamedTuple):
@@ -43,7 +35,9 @@ class Response(NamedTuple):
     def so_far(self) -> MaskedPrompt:
         if not self.made:
             return self.prompt
-        return MaskedPrompt(self.prompt.gain_row, np.concatenate([self.prompt.tokens, indices(self.made)]))
+        return replace(
+            self.prompt, tokens=np.concatenate([self.prompt.tokens, indices(self.made)]), branches=None
+        )
 
 
 class Decoder:
@@ -53,6 +47,7 @@ class Decoder:
         self.model = model
         self.cache: Tensor | None = None
         self.rows_computed = self.outputs_computed = 0
+        self.layers_spared = 0  # passes of one of those rows through a layer that another row made for it
 
     def release(self) -> None:
         """Give the KV memory back, for scoring to use."""
@@ -71,17 +66,13 @@ class Decoder:
         return self._budget
 
     def _waves(
-        self, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], extra: int
+        self, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], extra: int | None = None
     ) -> Iterator[Wave]:
-        budget, is_long = self.budget, self.model.config.is_long
-        for members in in_groups(prompts, budget, MOST_SEQUENCES, extra, is_long):
-            used, gain_rows = np.unique([prompts[i].gain_row for i in members], return_inverse=True)
-            own = [replace(prompts[i], gain_row=row) for row, i in zip(gain_rows, members, strict=True)]
-            tree = PrefixTree(own, is_long)
-            slots = tree.rows + extra * len(members)
+        budget = self.budget
+        for wave in Waves(self.model.ops, prompts, gains, budget, extra):
+            slots = wave.tree.rows + (extra or 0) * len(wave.members)
             self.reserve(max(slots, min(budget, 1 << slots.bit_length())))  # room to spare: it is kept
-            table = gain_table([gains[i] for i in used], self.model.ops.device)
-            yield Wave(members, own, tree, indices(gain_rows), table)
+            yield wave
 
     def _run(self, step: Step, table: Tensor | None) -> Tensor:
         assert self.cache is not None
@@ -91,17 +82,31 @@ class Decoder:
         """The logits of a step in which each row is a sequence's newest token."""
         return self.model.logits(self._run(step, table))
 
-    def _prefill(self, wave: Wave) -> Tensor:
+    def _layerwise(self, wave: Wave, step: Step, depths: Depths, variants: Indices) -> LayerwisePass:
+        assert self.cache is not None
+        return LayerwisePass(self.model, step, self.cache, wave.table, depths, wave.edits, variants)
+
+    def _prefill(self, wave: Wave, will_decode: bool = False, probe: Probe | None = None) -> Tensor:
         """The hidden state of the tree's outputs."""
         tree, ops = wave.tree, self.model.ops
-        hidden = torch.cat([self._run(step, wave.table) for step in tree.steps(memory.step_rows(ops))])
+        if probe or wave.is_patched or wave.spared:
+            layerwise = self._layerwise(wave, tree.step, wave.depths, wave.variants.applied(tree))
+            hidden = replace(layerwise, will_decode=will_decode, probe=probe).run()
+        else:
+            hidden = torch.cat([self._run(step, wave.table) for step in tree.steps(memory.step_rows(ops))])
         self.rows_computed += tree.rows
         self.outputs_computed += len(hidden)
+        self.layers_spared += wave.spared
         return hidden
 
-    def _logits_after_prompts(self, wave: Wave, hidden: Tensor) -> Tensor:
-        rows = np.searchsorted(wave.tree.step.outputs, wave.tree.last_rows)
-        return self.model.logits(hidden[self.model.ops.upload(indices(rows))])
+    def _decode(self, wave: Wave, alive: Indices, step: Step) -> Tensor:
+        if not (wave.is_patched and any(wave.prompts[member].everywhere for member in alive)):
+            return self.decode_step(step, wave.table)
+        layerwise = self._layerwise(wave, step, Depths.unshared(len(alive)), wave.variants.before[alive])
+        return self.model.logits(layerwise.run())
+
+    def _logits_after_prompts(self, wave: Wave, hidden: Tensor, members: slice = slice(None)) -> Tensor:
+        return self.model.logits(hidden[self.model.ops.upload(wave.tree.last_outputs[members])])
 
     def _score_branches(self, wave: Wave, hidden: Tensor) -> Iterator[tuple[int, TokenScores]]:
         """For each prompt that has branches, by its index."""
@@ -117,17 +122,35 @@ class Decoder:
             start += len(own)
 
     def score(self, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], scored: Scored) -> None:
-        for wave in self._waves(prompts, gains, 0):
+        for wave in self._waves(prompts, gains):
             for index, scores in self._score_branches(wave, self._prefill(wave)):
                 scored(index, scores)
 
     def next_logits(self, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None]) -> Tensor:
         logits = torch.empty(len(prompts), self.model.config.vocab, dtype=torch.float32)
-        for wave in self._waves(prompts, gains, 0):
-            logits[wave.members] = found = self._logits_after_prompts(wave, self._prefill(wave)).cpu()
-            if not found.amax(-1).isfinite().all():
-                raise not_finite()
+        size = min(MOST_SEQUENCES, memory.logit_rows(self.model.ops))
+        for wave in self._waves(prompts, gains):
+            hidden = self._prefill(wave)
+            for some in (slice(first, first + size) for first in range(0, len(wave.members), size)):
+                found = self._logits_after_prompts(wave, hidden, some).cpu()
+                if not found.amax(-1).isfinite().all():
+                    raise not_finite()
+                logits.index_copy_(0, torch.tensor(wave.members[some]), found)
         return logits
+
+    def activations(
+        self, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], site: Site
+    ) -> Tensor:
+        """[prompts, layers, width], at each prompt's last token."""
+        shape = (self.model.config.layers, self.model.config.width(site))
+        activations = torch.empty(len(prompts), *shape, dtype=torch.float32)
+        for wave in self._waves(prompts, gains):
+            probe = Probe(site, activations.new_empty(len(wave.tree.step.outputs), *shape))
+            self._prefill(wave, probe=probe)
+            activations[wave.members] = probe.values[wave.tree.last_outputs]
+        if not activations.isfinite().all():
+            raise not_finite()
+        return activations
 
     def generate(
         self,
@@ -149,7 +172,7 @@ class Decoder:
             room = min(decoding.max_new_tokens - 1, self.model.config.context)
             waiting = []
             for wave in self._waves([each.so_far for each in responses], gains, room):
-                hidden = self._prefill(wave)
+                hidden = self._prefill(wave, will_decode=room > 0)
                 if scored:
                     for index, scores in self._score_branches(wave, hidden):
                         scored(responses[index].prompt_index, scores)
@@ -188,7 +211,7 @@ class Decoder:
             if not (alive := going):
                 return outgrown
             tokens = indices([responses[member].made[-1] for member in alive])
-            logits = self.decode_step(_next_step(wave, indices(alive), tokens, count, room), wave.table)
+            logits = self._decode(wave, indices(alive), _next_step(wave, indices(alive), tokens, count, room))
             self.rows_computed += len(alive)
             self.outputs_computed += len(alive)
             count += 1
@@ -207,7 +230,7 @@ class Decoder:
 
 def not_finite() -> ModelError:
     return ModelError(
-        "the model's numbers are not finite: use smaller gains or a wider dtype, or check the weights"
+        "the model's numbers are not finite: use smaller gains or patches, or a wider dtype, or check the weights"
     )
 
 

@@ -1,18 +1,20 @@
-"""The engine: prompts and masks in, logits, likelihoods or completions out."""
+"""The engine: prompts, masks and patches in; logits, activations, likelihoods or completions out."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from icl_engine.arguments import check_choice
 from icl_engine.errors import MaskError, ModelError, PromptError
 from icl_engine.files import PathLike
 from icl_engine.model.backends import choose_device, choose_dtype, choose_ops
 from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.config import SITES, Site
 from icl_engine.model.shapes import RandomCheckpoint
 from icl_engine.model.step import Indices
 from icl_engine.model.transformer import Transformer
@@ -20,6 +22,7 @@ from icl_engine.runtime.decoder import Decoder, Scored
 from icl_engine.runtime.forks import Turns
 from icl_engine.runtime.gains import HasGains
 from icl_engine.runtime.likelihood import Continued, Likelihood, Weighing
+from icl_engine.runtime.patches import Patches, each_prompts_patches, edit_of
 from icl_engine.runtime.prompt_tokens import Continuation, Prompt, PromptTokens, as_list, naming_prompt
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.stops import Stop, before_stop, checked_stops
@@ -123,10 +126,10 @@ class Engine:
         return PromptTokens(self.config, lambda: self.tokenizer)
 
     def tokenise(self, prompts: Sequence[Prompt]) -> list[Indices]:
-        tokenised = []
+        tokens, tokenised = self._prompt_tokens(), []
         for index, prompt in enumerate(as_list(prompts, "prompt")):
             with naming_prompt(index):
-                tokenised.append(self.tokens_of(prompt))
+                tokenised.append(tokens.prompt(prompt))
         return tokenised
 
     def tokens_of(self, prompt: Any) -> Indices:
@@ -141,26 +144,53 @@ class Engine:
         return mask.gains
 
     def _masked_prompts(
-        self, tokenised: Sequence[Indices], mask: Masks
+        self, tokenised: Sequence[Indices], mask: Masks, patch: Patches = None
     ) -> tuple[list[MaskedPrompt], list[Tensor | None]]:
         masks: Sequence[Any] = mask if isinstance(mask, list | tuple) else [mask] * len(tokenised)
         if len(masks) != len(tokenised):
             raise MaskError(f"there are {len(masks)} masks for {len(tokenised)} prompts")
         distinct = {id(each): each for each in masks}
         rows = {key: row for row, key in enumerate(distinct)}
-        masked = [MaskedPrompt(rows[id(each)], tokens) for each, tokens in zip(masks, tokenised, strict=True)]
+        edit, masked = cache(lambda each, last: edit_of(each, self.config, last)), []
+        for tokens, own, patches in zip(
+            tokenised, masks, each_prompts_patches(patch, len(masks)), strict=True
+        ):
+            edits = tuple(edit(each, len(tokens) - 1) for each in patches)
+            masked.append(MaskedPrompt(rows[id(own)], tokens, edits=edits))
         return masked, [self.gains_of(each) for each in distinct.values()]
 
-    def next_token_logits(self, prompts: Sequence[Prompt], mask: Masks = None) -> Tensor:
-        """float32 [prompts, vocab] on the CPU. `mask` is one for all, or a Mask or None for each prompt."""
-        masked, gains = self._masked_prompts(self.tokenise(prompts), mask)
+    def next_token_logits(
+        self, prompts: Sequence[Prompt], mask: Masks = None, patch: Patches = None
+    ) -> Tensor:
+        """float32 [prompts, vocab] on the CPU.
+
+        `mask` is one for all, or a Mask or None for each prompt. `patch` is one for all, or a list with None, a
+        Patch or a tuple of them for each.
+        """
+        masked, gains = self._masked_prompts(self.tokenise(prompts), mask, patch)
         with self.computing() as decoder:
             return decoder.next_logits(masked, gains)
 
+    def activations(
+        self, prompts: Sequence[Prompt], site: Site = "residual", mask: Masks = None, patch: Patches = None
+    ) -> Tensor:
+        """float32 [prompts, layers, width] on the CPU, at each prompt's last token, after any mask and patch.
+
+        `site` is a layer's output ("residual"), `down_proj`'s input ("neurons") or `o_proj`'s ("heads").
+        """
+        check_choice("site", site, SITES)
+        masked, gains = self._masked_prompts(self.tokenise(prompts), mask, patch)
+        with self.computing() as decoder:
+            return decoder.activations(masked, gains, site)
+
     def loglikelihood(
-        self, prompts: Sequence[Prompt], continuations: Sequence[Continuation], mask: Masks = None
+        self,
+        prompts: Sequence[Prompt],
+        continuations: Sequence[Continuation],
+        mask: Masks = None,
+        patch: Patches = None,
     ) -> list[Likelihood]:
-        """Of each continuation after its prompt. `mask` is one for all, or a Mask or None for each pair.
+        """Of each continuation after its prompt. `mask` and `patch` are one for all, or one for each pair.
 
         After a string the two are tokenised together. After a chat, the continuation opens the assistant's turn.
         """
@@ -171,7 +201,7 @@ class Engine:
         for index, (prompt, continuation) in enumerate(zip(prompts, continuations, strict=True)):
             with naming_prompt(index):
                 tokenised.append(tokens.pair(prompt, continuation))
-        masked, gains = self._masked_prompts([given for given, _ in tokenised], mask)
+        masked, gains = self._masked_prompts([given for given, _ in tokenised], mask, patch)
         pairs = [Continued(prompt, scored) for prompt, (_, scored) in zip(masked, tokenised, strict=True)]
         with self.computing() as decoder:
             return Weighing(decoder, pairs).finish(gains)
@@ -186,10 +216,11 @@ class Engine:
         top_p: float = 1.0,
         seed: int = 0,
         stop: Stop = None,
+        patch: Patches = None,
     ) -> list[Completion]:
         """Greedy at temperature 0. The end of the turn, or the first `stop`, is in neither the text nor the ids."""
         decoding = Decoding(max_new_tokens, temperature, top_k, top_p, seed, checked_stops(stop))
-        return self.complete(*self._masked_prompts(self.tokenise(prompts), mask), decoding)
+        return self.complete(*self._masked_prompts(self.tokenise(prompts), mask, patch), decoding)
 
     def complete(
         self,

@@ -17,7 +17,8 @@ from icl_engine.model.block import Batch
 from icl_engine.model.cuda import CudaOps, bucket
 from icl_engine.model.step import Step, by_block
 from icl_engine.model.transformer import Transformer
-from icl_engine.runtime.decoder import MOST_SEQUENCES, Decoder
+from icl_engine.runtime.decoder import Decoder
+from icl_engine.runtime.waves import MOST_SEQUENCES
 
 FEWEST_ROWS = 8  # a smaller batch is no faster: reading the weights takes the time
 

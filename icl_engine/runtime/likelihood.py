@@ -10,7 +10,7 @@ from torch import Tensor
 from icl_engine.model.step import Indices
 from icl_engine.runtime.decoder import Decoder
 from icl_engine.runtime.logprobs import TokenScores
-from icl_engine.runtime.tree import Branches, MaskedPrompt, in_groups
+from icl_engine.runtime.tree import Branches, MaskedPrompt, Order, in_groups
 
 MOST_BRANCHES = 1024  # in a part: building one takes time that grows with their square
 
@@ -44,7 +44,7 @@ class Weighing:
         self._likelihoods: dict[int, Likelihood] = {}
         self._riding: dict[int, _Part] = {}  # by the index of the prompt that carries it
         self._branches: dict[tuple[bytes, ...], Branches] = {}  # many prompts have the same labels
-        by_prompt: dict[tuple[int, bytes], list[int]] = {}
+        by_prompt: dict[Order, list[int]] = {}
         for index, pair in enumerate(pairs):
             by_prompt.setdefault(pair.prompt.order(), []).append(index)
         self._parts = [part for members in by_prompt.values() for part in self._in_parts(members)]

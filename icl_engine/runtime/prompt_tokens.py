@@ -44,22 +44,23 @@ def is_chat(prompt: Any) -> bool:
 
 
 class PromptTokens:
-    """It remembers the prompts of its pairs, so that each is tokenised once. One serves a single call."""
+    """It remembers its prompts, so that each is tokenised once. One serves a single call."""
 
     def __init__(self, config: Config, tokenizer: Callable[[], Tokenizer]) -> None:
         """The `tokenizer` is asked for only if there is text: a model may have none."""
         self.config, self.tokenizer = config, tokenizer
-        self._prompts: dict[int | str, Indices] = {}
+        self._prompts: dict[int | tuple[type, str], Indices] = {}
         self._reply = cache(lambda text: tokenizer().encode_reply(text))
 
     def prompt(self, prompt: Any) -> Indices:
-        if not (tokens := self._encode(prompt)):
+        """It must outlive this object."""
+        if not len(tokens := self._remembered(prompt)):
             raise PromptError("it is empty")
         if len(tokens) > self.config.context:
             raise PromptError(
                 f"it has {len(tokens)} tokens, and the model's context is {self.config.context}"
             )
-        return indices(self._in_vocabulary(tokens))
+        return tokens
 
     def _encode(self, prompt: Any) -> list[int]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -98,7 +99,8 @@ class PromptTokens:
         return Joiner(lambda text: self._in_vocabulary(self.tokenizer().encode_text(text)))
 
     def _remembered(self, prompt: Any) -> Indices:
-        key = repr(prompt) if isinstance(prompt, str) or is_chat(prompt) else id(prompt)
+        is_text = isinstance(prompt, str) or is_chat(prompt)
+        key = (type(prompt), repr(prompt)) if is_text else id(prompt)  # a PlainPrompt has no control token
         if key not in self._prompts:
             self._prompts[key] = indices(self._in_vocabulary(self._encode(prompt)))
         return self._prompts[key]

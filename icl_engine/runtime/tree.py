@@ -1,4 +1,4 @@
-"""The prefix tree: each token that prompts share under one mask is one row."""
+"""The prefix tree: each token that prompts share under one mask, and the same edits up to it, is one row."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,6 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from icl_engine.model.step import LENGTH, POSITION, ROW_BEGIN, SLOT, Indices, Step, indices, keep_rows, ranges
+from icl_engine.runtime.patches import EVERYWHERE, Edit
+
+Order = tuple[int, tuple[Edit, ...], bytes, tuple[Edit, ...], bytes]
+_NO_TOKEN = b"\xff" * 4
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,21 @@ class Branches:
 
 @dataclass(frozen=True)
 class MaskedPrompt:
-    """A whole tokenised prompt under one mask."""
+    """A whole tokenised prompt under one mask, and with its patches."""
 
     gain_row: int
     tokens: Indices
     branches: Branches | None = None
+    edits: tuple[Edit, ...] = ()  # in the order in which they apply; those of one token are all of the same
+
+    @property
+    def everywhere(self) -> tuple[Edit, ...]:
+        return tuple(edit for edit in self.edits if edit.position == EVERYWHERE) if self.edits else ()
+
+    @property
+    def patched_at(self) -> int:
+        """The token that has edits of its own, or EVERYWHERE if none has."""
+        return max(edit.position for edit in self.edits) if self.edits else EVERYWHERE
 
     @property
     def branch_rows(self) -> int:
@@ -53,15 +67,23 @@ class MaskedPrompt:
         """The tokens that are fed along its longest branch."""
         return len(self.tokens) + (int(self.branches.step.positions.max()) if self.branches else 0)
 
-    def order(self) -> tuple[int, bytes]:
+    def order(self) -> Order:
         """Sorting by this puts prompts with a common prefix side by side, a prefix before its extensions."""
-        return self.gain_row, self.tokens.tobytes()
+        if (at := self.patched_at) == EVERYWHERE:
+            return self.gain_row, self.edits, self.tokens.tobytes(), (), b""
+        before, rest = self.tokens[:at].tobytes(), self.tokens[at:].tobytes()
+        return self.gain_row, self.everywhere, before + _NO_TOKEN, self.edits, rest
 
     def shared(self, other: "MaskedPrompt | None") -> int:
-        # A mask changes keys and values, so nothing is shared across masks.
+        # A mask changes keys and values, so no row is shared across masks. Its lower layers may be: see depths.py.
         if other is None or other.gain_row != self.gain_row:
             return 0
-        return common_length(self.tokens, other.tokens)
+        if self.edits == other.edits:
+            return common_length(self.tokens, other.tokens)
+        if self.everywhere != other.everywhere:
+            return 0
+        patched = min(at for at in (self.patched_at, other.patched_at) if at != EVERYWHERE)
+        return common_length(self.tokens[:patched], other.tokens)
 
 
 def common_length(first: Indices, second: Indices) -> int:
@@ -130,6 +152,7 @@ class PrefixTree:
         # A repeated prompt adds no row, and ends where its twin does.
         self.last_rows = np.maximum.accumulate(np.where(own, starts[:-1] + own - 1, 0))
         self.lengths = lengths
+        self.owners = indices(np.repeat(np.arange(len(prompts)), sizes))  # the prompt that adds each row
 
         runs: list[_Run] = []
         stack: list[_Run] = []  # the runs of the current prompt
@@ -154,7 +177,7 @@ class PrefixTree:
             tokens=indices(np.zeros(self.rows)),
             positions=ranges(shared, sizes),
             slots=indices(np.arange(self.rows)),
-            gain_rows=indices(np.repeat([prompt.gain_row for prompt in prompts], sizes)),
+            gain_rows=indices([prompt.gain_row for prompt in prompts])[self.owners],
             spans=spans,
             outputs=np.unique(self.last_rows),
             long=is_long(prompts[0].longest),
@@ -181,6 +204,11 @@ class PrefixTree:
         outputs = np.unique(np.concatenate([step.outputs, *self.sources.values()]))
         self.step = replace(step, spans=np.concatenate(spans), outputs=outputs)
 
+    @property
+    def last_outputs(self) -> Indices:
+        """Each prompt's last row, among the step's outputs."""
+        return indices(np.searchsorted(self.step.outputs, self.last_rows))
+
     def rows_of(self, prompt: int) -> Indices:
         """The row of each token of a prompt."""
         spans = keep_rows(self.prompt_spans, indices([prompt]))
@@ -190,12 +218,4 @@ class PrefixTree:
         """The tree in equal parts, each of which needs only those before it."""
         whole = self.step
         for rows in np.array_split(whole.slots, -(-self.rows // most_rows)):
-            yield Step(
-                whole.tokens[rows],
-                whole.positions[rows],
-                rows,
-                whole.gain_rows[rows],
-                keep_rows(whole.spans, rows),
-                indices(np.flatnonzero(np.isin(rows, whole.outputs))),
-                whole.long,
-            )
+            yield whole.part(rows, whole.outputs)

@@ -7,6 +7,7 @@ from devices import error, interpreted_in
 from families import FAMILIES, make_family
 from gradients import gain_gradient
 from oracle import random_gains, random_tokens, reference_logits, reference_logprobs, reference_tokens
+from patching import patched_logits, patched_tokens, random_patch, reference_activations
 
 import icl_engine as icl
 from icl_engine.model.checkpoint import Checkpoint
@@ -48,3 +49,27 @@ def test_logits_likelihoods_generation_and_the_gradient_of_the_gains(target, fam
     if family == "phi3" and target.dtype == torch.float32:  # a short graph, then a long one
         (made,) = engine.generate([STEM[:3]], 4, mask)
         assert made.token_ids == reference_tokens(reference, STEM[:3], 4, gains)
+
+
+@interpreted_in("float32")
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_activations_and_patches(target, family, tmp_path):
+    reference = load_reference(make_family(tmp_path, family, **SHORT))
+    engine = target.engine(Checkpoint(tmp_path))
+    engine.end_tokens, config, prompt = [], engine.config, STEM[:3]
+    mask, everywhere = icl.Mask(random_gains(config)), random_patch(config, 1, "neurons", "add", "all")
+    patches = [random_patch(config, 1), (random_patch(config, 2, "heads", head=4), everywhere)]
+
+    expected = torch.cat([patched_logits(reference, prompt, each, mask.gains) for each in patches])
+    assert error(engine.next_token_logits([prompt] * 2, mask, patches), expected) < target.model_tolerance
+    assert (
+        error(reference_logits(reference, [prompt] * 2, mask.gains), expected) > 1.5 * target.model_tolerance
+    )
+    seen = reference_activations(reference, prompt, "heads", gains=mask.gains)
+    assert error(engine.activations([prompt], "heads", mask)[0], seen) < target.model_tolerance
+
+    if target.dtype == torch.float32:
+        made = engine.generate([prompt] * 2, 2, mask, patch=patches)
+        assert [x.token_ids for x in made] == [
+            patched_tokens(reference, prompt, 2, x, mask.gains) for x in patches
+        ]

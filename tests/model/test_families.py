@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from itertools import takewhile
 
 import pytest
 import torch
@@ -18,6 +19,14 @@ from oracle import (
     random_tokens,
     reference_logits,
     reference_tokens,
+)
+from patching import (
+    SITES,
+    patched_logits,
+    patched_logprobs,
+    patched_tokens,
+    random_patch,
+    reference_activations,
 )
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
@@ -230,3 +239,32 @@ def test_a_multimodal_checkpoint_under_either_naming_is_one_model(tmp_path):
     assert Checkpoint(resaved).fingerprint == Checkpoint(published).fingerprint
     found = icl.Engine.load(resaved, "cpu").next_token_logits(PROMPTS)
     assert distance(found, reference_logits(load_reference(resaved), PROMPTS)) < 1e-3
+
+
+def test_activations_and_patches(engines, reference):
+    config, gains = engines[0].config, random_gains(engines[0].config)
+    prompt = random_tokens(SHORT_CONTEXT - 1)  # under LongRoPE its response outgrows the short frequencies
+    patches = [
+        None,
+        random_patch(config, 0),
+        random_patch(config, 1, "heads", head=4),
+        (random_patch(config, 1, "neurons", "add", "all"), random_patch(config, 2, mode="add")),
+    ]
+    logits = torch.cat([patched_logits(reference, prompt, each, gains) for each in patches])
+    logprobs = torch.stack([patched_logprobs(reference, prompt, [5, 6, 7], each, gains) for each in patches])
+    tokens = [patched_tokens(reference, prompt, 4, each, gains) for each in patches[1::2]]
+    seen = {site: reference_activations(reference, prompt, site, gains=gains) for site in SITES}
+    assert all(distance(each, logits[0]) > 0.01 for each in logits[1:])
+    for engine in engines:
+        prompts, mask = [prompt] * 4, icl.Mask(gains)
+        assert distance(engine.next_token_logits(prompts, mask, patches), logits) < 1e-3
+        weighed = engine.loglikelihood(prompts, [[5, 6, 7]] * 4, mask, patches)
+        assert distance(torch.tensor([each.token_logprobs for each in weighed]), logprobs) < 1e-3
+        for made, expected in zip(
+            engine.generate(prompts, 4, mask, patch=patches)[1::2], tokens, strict=True
+        ):
+            assert made.token_ids == list(
+                takewhile(lambda token: token not in engines[0].end_tokens, expected)
+            )
+        for site in SITES:
+            assert distance(engine.activations([prompt], site, mask)[0], seen[site]) < 1e-3

@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 
 import icl_engine as icl
 from icl_engine.errors import ArgumentError, MaskError, PromptError
-from icl_engine.runtime import decoder, memory
+from icl_engine.runtime import memory, waves
 
 PROMPTS = branching_prompts()
 
@@ -103,7 +103,7 @@ def test_the_batch_and_the_budget_change_nothing(tiny, tiny_engine, monkeypatch,
     budget = 64_000  # little more than the longest prompt
     monkeypatch.setattr(memory, "working_bytes", lambda _: budget)
     monkeypatch.setattr(memory, "step_rows", lambda _: 13)
-    monkeypatch.setattr(decoder, "MOST_SEQUENCES", 4)
+    monkeypatch.setattr(waves, "MOST_SEQUENCES", 4)
     small = icl.Engine.load(tiny, "cpu")
     assert small.generate(prompts, 6, masks, **sampling) == alone
     assert (

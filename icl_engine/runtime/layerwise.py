@@ -1,0 +1,91 @@
+"""A pass that takes all its rows through one layer before the next, so that a row can start from another's state."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icl_engine.model.block import Stream
+from icl_engine.model.config import Site
+from icl_engine.model.step import LENGTH, SLOT, Indices, Step, indices, keep_rows, ranges
+from icl_engine.model.transformer import Transformer
+from icl_engine.runtime import memory
+from icl_engine.runtime.depths import Depths
+from icl_engine.runtime.edits import Edits
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Takes the activations of a pass's output rows, after any edit."""
+
+    site: Site
+    values: Tensor  # float32 [outputs, layers, width], on the CPU
+
+
+@dataclass
+class LayerwisePass:
+    """Where rows are shared, row i has slot i."""
+
+    model: Transformer
+    step: Step
+    cache: Tensor
+    table: Tensor | None
+    depths: Depths
+    edits: Edits
+    variants: Indices  # whose edits each row gets
+    will_decode: bool = False  # later steps then read every row's keys and values
+    probe: Probe | None = None
+
+    def run(self) -> Tensor:
+        """The final hidden state of the output rows."""
+        model, upload, every = self.model, self.model.ops.upload, np.arange(len(self.step.tokens))
+        residual, leaders = model.embed(upload(self.step.tokens)), self.depths.leaders(0)
+        for layer in range(model.config.layers):
+            self._through(layer, residual, leaders)
+            below, leaders = leaders, self.depths.leaders(layer + 1)
+            if len(forked := np.flatnonzero((leaders == every) & (below != every))):
+                residual[upload(indices(forked))] = residual[upload(below[forked])]
+            self._tap(layer, indices(every), leaders, "residual", residual)
+        return model.ops.add_norm(residual[upload(leaders[self.step.outputs])], None, model.norm)
+
+    def _through(self, layer: int, residual: Tensor, leaders: Indices) -> None:
+        """Take the leading rows of `residual` through a layer."""
+        model, step, upload = self.model, self.step, self.model.ops.upload
+        leading = indices(np.flatnonzero(leaders == np.arange(len(leaders))))
+        is_last, borrowers = layer == model.config.layers - 1, self._borrowers(leading, leaders)
+        going_on = leaders[step.outputs] if is_last else leading
+        gains = None if self.table is None else self.table[layer]
+        for rows in np.array_split(leading, -(-len(leading) // memory.step_rows(model.ops))):
+            part, served = step.part(rows, going_on), borrowers[np.isin(leaders[borrowers], rows)]
+            batch = replace(
+                model.prepare(part),
+                copied=(upload(leaders[served]), upload(served)) if len(served) else None,
+                tap=partial(self._tap, layer, rows[part.outputs], leaders),
+            )
+            rotation = model.rotations(batch.positions, step.long)[layer]
+            given = Stream(residual.index_select(0, upload(rows)), None)
+            made = model.layers[layer].forward(
+                given, batch, rotation, self.cache[layer], gains, is_last, None
+            )
+            if made.update is not None:
+                written = torch.from_numpy(rows[part.outputs]).to(residual.device, torch.int64)
+                residual.index_copy_(0, written, made.residual.add_(made.update))
+
+    def _borrowers(self, leading: Indices, leaders: Indices) -> Indices:
+        """The rows that are not computed in this layer, and whose keys and values are read."""
+        follows = leaders != np.arange(len(leaders))
+        if follows.any() and not self.will_decode:
+            spans, is_read = keep_rows(self.step.spans, leading), np.zeros_like(follows)
+            is_read[ranges(spans[:, SLOT], spans[:, LENGTH])] = True
+            follows &= is_read
+        return indices(np.flatnonzero(follows))
+
+    def _tap(self, layer: int, rows: Indices, leaders: Indices, site: Site, activations: Tensor) -> None:
+        self.edits.apply(layer, site, activations, self.variants[rows])
+        if self.probe and self.probe.site == site:
+            wanted = leaders[self.step.outputs]
+            here = np.flatnonzero(np.isin(wanted, rows))
+            places = self.model.ops.upload(indices(np.searchsorted(rows, wanted[here])))
+            self.probe.values[here, layer] = activations[places].to("cpu", torch.float32)

@@ -1,0 +1,224 @@
+"""Activations and patches against transformers hooks, and what a sweep shares."""
+
+import random
+
+import pytest
+import torch
+from checkpoints import SMOL
+from oracle import branching_prompts, distance, random_gains, random_tokens
+from patching import (
+    SITES,
+    patched_logits,
+    patched_logprobs,
+    patched_tokens,
+    random_patch,
+    reference_activations,
+)
+
+import icl_engine as icl
+from icl_engine.errors import ArgumentError, PatchError
+from icl_engine.model.block import Block
+from icl_engine.model.transformer import Transformer
+from icl_engine.runtime import memory, waves
+
+PROMPT, LAYERS = random_tokens(20), 3
+
+
+def mask_of(config, *layers, seed=0):
+    gains = torch.ones(config.layers, config.neurons)
+    gains[list(layers)] = random_gains(config, seed)[list(layers)]
+    return icl.Mask(gains)
+
+
+def gains_of(mask):
+    return mask and mask.gains
+
+
+def drawn_case(config, seed):
+    """Prompts that overlap, each under masks and patches that overlap in their lower layers."""
+    draw = random.Random(seed)
+    texts = [each[60:] or each for each in branching_prompts()]
+    masks = [None, None, mask_of(config), mask_of(config, 2), mask_of(config, 1, 2), mask_of(config, 1)]
+    masks += [mask_of(config, 0, 1, 2, seed=1)]
+    patches = []
+    for number in range(5):
+        site, at = draw.choice(SITES), draw.choice(["last", "last", "all"])
+        head = draw.choice([None, 0, 5]) if site == "heads" else None
+        mode = draw.choice(["replace", "add"])
+        patches.append(random_patch(config, draw.randrange(LAYERS), site, mode, at, head, number))
+    own = [tuple(draw.choices(patches, k=draw.choice([0, 1, 1, 2, 3]))) for _ in range(24)]
+    return draw.choices(texts, k=24), draw.choices(masks, k=24), own
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """How many rows each layer has been given."""
+    counts, forward, blocks = [0] * LAYERS, Block.forward, {}
+
+    def counted(block, stream, *rest):
+        counts[blocks.setdefault(id(block), len(blocks))] += len(stream.residual)
+        return forward(block, stream, *rest)
+
+    monkeypatch.setattr(Block, "forward", counted)
+    return counts
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_mix_agrees_with_hooks(tiny, tiny_reference, monkeypatch, seed):
+    new_cache = Transformer.new_cache
+    monkeypatch.setattr(Transformer, "new_cache", lambda *given: new_cache(*given).fill_(torch.nan))
+    if seed % 2:
+        monkeypatch.setattr(memory, "cache_slots", lambda _: 90)
+        monkeypatch.setattr(memory, "step_rows", lambda _: 7)
+    engine = icl.Engine.load(tiny, "cpu", backend="reference" if seed % 4 > 1 else "auto")
+    engine.end_tokens = []
+    prompts, masks, patches = drawn_case(engine.config, seed)
+    choices = [[[5], [5, 6, 7], [5, 6, 9, 4]][index % 3] for index in range(len(prompts))]
+    site = SITES[seed % 3]
+
+    logits = engine.next_token_logits(prompts, masks, patches)
+    weighed = engine.loglikelihood(prompts, choices, masks, patches)
+    made = engine.generate(prompts, 3, masks, patch=patches)
+    seen = engine.activations(prompts, site, masks, patches)
+    for index, (prompt, mask, own) in enumerate(zip(prompts, masks, patches, strict=True)):
+        given = own, gains_of(mask)
+        assert distance(logits[index], patched_logits(tiny_reference, prompt, *given)[0]) < 1e-3
+        expected = patched_logprobs(tiny_reference, prompt, choices[index], *given)
+        assert distance(torch.tensor(weighed[index].token_logprobs), expected) < 1e-3
+        assert made[index].token_ids == patched_tokens(tiny_reference, prompt, 3, *given)
+        assert distance(seen[index], reference_activations(tiny_reference, prompt, site, *given)) < 1e-3
+    assert distance(logits, engine.next_token_logits(prompts, masks)) > 0.1
+    assert distance(logits, engine.next_token_logits(prompts, patch=patches)) > 0.1
+
+
+def test_a_real_model_agrees_with_hooks(smol_engine, smol_reference):
+    shown, bare = "hot -> cold\nbig -> small\nup ->", "wet ->"
+    tokens, config = smol_engine.tokenise([bare])[0].tolist(), smol_engine.config
+    seen = {site: smol_engine.activations([shown], site)[0] for site in SITES}
+    patches = [
+        None,
+        icl.Patch(20, seen["residual"][20]),
+        icl.Patch(12, seen["neurons"][12], "neurons", "add", "all"),
+        icl.Patch(29, seen["heads"][29].view(config.heads, -1)[4], "heads", head=4),
+    ]
+    found = smol_engine.next_token_logits([bare] * 4, patch=patches)
+    expected = torch.cat([patched_logits(smol_reference, tokens, each) for each in patches])
+    assert smol_engine.name == SMOL and distance(found, expected) < 1e-3
+    assert all(distance(each, found[0]) > 0.01 for each in found[1:])
+
+
+@pytest.mark.parametrize("site", SITES)
+def test_an_activation_patched_into_its_own_prompt_changes_nothing(tiny_engine, site):
+    (seen,) = tiny_engine.activations([PROMPT], site)
+    assert seen.dtype == torch.float32 and seen.shape == (LAYERS, tiny_engine.config.width(site))
+    patches = [icl.Patch(layer, seen[layer], site) for layer in range(LAYERS)]
+    found = tiny_engine.next_token_logits([PROMPT] * 4, patch=[None, *patches])
+    assert distance(found[1:], found[:1].expand(LAYERS, -1)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("site", "at", "expected"),
+    [
+        ("residual", "last", [20, 21, 22]),
+        ("heads", "last", [21, 22, 23]),
+        ("neurons", "last", [21, 22, 23]),
+        ("residual", "all", [20, 40, 60]),
+        ("neurons", "all", [40, 60, 80]),
+    ],
+)
+def test_a_sweep_shares_earlier_tokens_and_lower_layers_and_no_more(tiny_engine, passes, site, at, expected):
+    patches = [random_patch(tiny_engine.config, layer, site, at=at) for layer in range(LAYERS)]
+    tiny_engine.next_token_logits([PROMPT] * 4, patch=[*patches, None])
+    assert passes == expected
+
+
+def test_equal_patches_are_one_and_a_vector_changed_in_place_is_another(tiny_engine, passes):
+    first, second = (random_patch(tiny_engine.config, 0) for _ in range(2))
+    tiny_engine.next_token_logits([PROMPT] * 2, patch=[first, second])
+    assert passes == [20, 20, 20]
+    second.vector.neg_()
+    assert distance(*tiny_engine.next_token_logits([PROMPT] * 2, patch=[first, second])) > 0.1
+
+
+def test_masks_share_the_layers_below_the_first_in_which_they_differ(tiny_engine, passes):
+    config = tiny_engine.config
+    masks = [None, mask_of(config, 2), mask_of(config, 1, 2), mask_of(config, 1), mask_of(config, 0)]
+    tiny_engine.next_token_logits([PROMPT] * 5, masks)
+    assert passes == [40, 60, 100]
+
+
+def test_continuations_share_the_layers_below_a_patch(tiny_engine, passes):
+    tiny_engine.loglikelihood(
+        [PROMPT] * 2, [[5, 6, 7]] * 2, patch=[None, random_patch(tiny_engine.config, 1)]
+    )
+    assert passes == [22, 22, 25]
+
+
+def test_a_sweep_too_large_for_a_wave_still_computes_each_prompt_once(tiny, passes, monkeypatch):
+    monkeypatch.setattr(memory, "cache_slots", lambda _: 130)
+    engine = icl.Engine.load(tiny, "cpu")
+    texts = [[number, *PROMPT[1:]] for number in range(8)]
+    masks = [None, mask_of(engine.config, 2), mask_of(engine.config, 2, seed=1)]
+    engine.next_token_logits(texts * 3, [mask for mask in masks for _ in texts])
+    assert passes == [160, 160, 480]
+
+
+def test_a_long_shared_opening_is_not_given_up_to_share_a_layer(tiny, passes, monkeypatch):
+    monkeypatch.setattr(memory, "cache_slots", lambda _: 130)
+    engine = icl.Engine.load(tiny, "cpu")
+    texts = [[*random_tokens(100), number] for number in range(20)]
+    monkeypatch.setattr(waves, "MOST_IN_A_SWEEP", 20)
+    engine.next_token_logits(texts * 2, [mask for mask in (None, mask_of(engine.config, 1)) for _ in texts])
+    assert passes == [240, 240, 240]
+
+
+def test_more_patches_of_a_prompt_than_a_wave_decodes_share_it(tiny_engine, passes):
+    patches = [random_patch(tiny_engine.config, 1, seed=seed) for seed in range(300)]
+    tiny_engine.next_token_logits([PROMPT] * 300, patch=patches)
+    assert passes == [20, 20, 319]
+
+
+def test_one_patch_or_a_tuple_serves_every_prompt(tiny_engine):
+    both, prompts = (
+        tuple(random_patch(tiny_engine.config, layer, mode="add") for layer in (0, 1)),
+        [[4], [5], [6]],
+    )
+    for patch in (both[0], both):
+        assert torch.equal(
+            tiny_engine.next_token_logits(prompts, patch=patch),
+            tiny_engine.next_token_logits(prompts, patch=[patch] * 3),
+        )
+    assert tiny_engine.activations([]).shape == (0, LAYERS, 72)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((3, [0] * 72), "layer 3, and the model has layers 0 to 2"),
+        ((-1, [0] * 72), "layer must be a whole number"),
+        ((1.0, [0] * 72), "layer must be a whole number"),
+        ((0, [0] * 71), "width 71, and the site 'residual' has width 72"),
+        ((0, [0] * 72, "neurons"), "width 72, and the site 'neurons' has width 106"),
+        ((0, [0] * 72, "heads", "add", "last", 1), "one head has width 12"),
+        ((0, [0] * 12, "heads", "add", "last", 6), "head 6, and the model has heads 0 to 5"),
+        ((0, [0] * 12, "residual", "add", "last", 1), "needs site='heads'"),
+        ((0, [[0] * 72]), r"shape \[width\], not \[1, 72\]"),
+        ((0, [float("nan")] * 72), "NaN"),
+        ((0, "text"), "must be numbers"),
+        ((0, [0] * 72, "mlp"), "site must be one of residual, neurons, heads"),
+        ((0, [0] * 72, "residual", "scale"), "mode must be one of replace, add"),
+        ((0, [0] * 72, "residual", "add", -1), "at must be one of last, all"),
+    ],
+)
+def test_a_wrong_patch_is_refused(tiny_engine, arguments, cause):
+    with pytest.raises(PatchError, match=cause):
+        tiny_engine.generate([PROMPT], patch=icl.Patch(*arguments))
+
+
+def test_wrong_lists_of_patches_and_a_wrong_site_are_refused(tiny_engine):
+    patch = random_patch(tiny_engine.config, 0)
+    for given, cause in [([patch], "1 patches for 2"), ((patch, patch), "two things"), ([1, 2], "not a int")]:
+        with pytest.raises(PatchError, match=cause):
+            tiny_engine.next_token_logits([PROMPT] * 2, patch=given)
+    with pytest.raises(ArgumentError, match="site must be one of"):
+        tiny_engine.activations([PROMPT], "mlp")
