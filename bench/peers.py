@@ -18,8 +18,8 @@ from torch import Tensor
 from icl_engine.arguments import check_choice
 from icl_engine.benchmark.baseline import before_end
 from icl_engine.benchmark.machine import measure
-from icl_engine.benchmark.suite import describe, time_workload
-from icl_engine.benchmark.workloads import NEAR_TIE, WORKLOADS, Generation, GridCell, Peer, Setup
+from icl_engine.benchmark.suite import WORKLOADS, describe, time_workload
+from icl_engine.benchmark.workloads import NEAR_TIE, Generation, GridCell, Peer, Setup
 from icl_engine.cli.flags import comma_list
 from icl_engine.execution.progress import Progress
 from icl_engine.model.checkpoint import Checkpoint
@@ -28,6 +28,7 @@ from icl_engine.neurons.export import export
 from icl_engine.report.speed import print_speed
 
 HARNESS = "harness"
+SWEEPS = ["patch-layers", "patch-heads", "knock-out"]
 SLOTS = (8, 32)  # llama.cpp's parallel requests: each is tried, and the faster kept
 
 
@@ -122,10 +123,17 @@ def vllm(work: Generation) -> Iterator[Peer]:
         yield Vllm(scratch if work.mask else work.engine.name, work)
 
 
+def nnsight(work: Generation) -> AbstractContextManager[Peer]:
+    from nnsight_peer import Nnsight
+
+    return nullcontext(Nnsight(work.baseline))
+
+
 PEERS: dict[str, Callable[[Generation], AbstractContextManager[Peer]]] = {
     "transformers": lambda work: nullcontext(work.baseline),
     "llama.cpp": llama_cpp,
     "vllm": vllm,
+    "nnsight": nnsight,
 }
 
 
@@ -149,7 +157,7 @@ def beside_the_harness(setup: Setup, args: argparse.Namespace) -> Iterator[dict[
 
 
 def beside_a_server(setup: Setup, args: argparse.Namespace, peer_name: str) -> Iterator[dict[str, Any]]:
-    for name in args.workloads:
+    for name in SWEEPS if peer_name == "nnsight" else args.workloads:
         work = WORKLOADS[name](setup, args.prompts)
         if isinstance(work, GridCell):
             work.max_new_tokens = fewest_tokens(work)
@@ -170,8 +178,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--workloads", type=comma_list(str), default=["grid", "shared", "generation"])
     parser.add_argument("--benchmarks", type=comma_list(str), help="the harness's workloads (default: all)")
     args, results = parser.parse_args(argv), list[dict[str, Any]]()
-    if {"scoring", "likelihood"} & set(args.workloads):
-        parser.error("these peers only generate; `--peers harness` times likelihoods")
+    if {"scoring", "likelihood", *SWEEPS} & set(args.workloads):
+        parser.error(
+            "these peers only generate; `--peers harness` times likelihoods, and `nnsight` the sweeps"
+        )
     if HARNESS in args.peers and not args.data_dir:
         parser.error("the harness's workloads need --data-dir, the publishers' files")
     with setup_from(args) as setup:

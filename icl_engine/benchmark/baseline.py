@@ -1,6 +1,7 @@
 """transformers with hooks: how this work is done without the engine."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,11 +10,14 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.initialization import no_init_weights
 
+from icl_engine.model.config import SITES, Site
 from icl_engine.model.step import Indices
 from icl_engine.neurons.targets import Target
 from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.patches import Patch
 
 BATCH = 32
+CPU_SWEEP_BATCH = 10  # of 100 tokens each: more leave the cache, and are slower
 
 
 class Transformers:
@@ -75,6 +79,26 @@ class Transformers:
                     found[index] = float(logprobs[fed[index]][range(-len(choice), 0), choice.tolist()].sum())
         return [found[index] for index in range(len(pairs))]
 
+    def patched_logits(self, prompts: Sequence[Indices], patches: Sequence[Patch]) -> Tensor:
+        """The prompts have one length, and each has a patch that replaces."""
+        ids, size = self._padded(prompts)[0], CPU_SWEEP_BATCH if self.device.type == "cpu" else 4 * BATCH
+        batches = (slice(first, first + size) for first in range(0, len(ids), size))
+        return torch.cat([self.patched_batch(ids[rows], patches[rows]).float().cpu() for rows in batches])
+
+    def patched_batch(self, ids: Tensor, patches: Sequence[Patch]) -> Tensor:
+        with ExitStack() as hooks, torch.inference_mode():
+            for (layer, site), rows in by_place(patches).items():
+                block = self.model.model.layers[layer]
+                if site == "residual":
+                    hook = block.register_forward_hook(lambda _, __, out, rows=rows: patch_rows(out, rows))
+                else:
+                    module = block.mlp.down_proj if site == "neurons" else block.self_attn.o_proj
+                    hook = module.register_forward_pre_hook(
+                        lambda _, args, rows=rows: patch_rows(args[0], rows)
+                    )
+                hooks.enter_context(hook)
+            return self.model(ids, logits_to_keep=1, use_cache=False).logits[:, 0]
+
     def _padded(self, prompts: Sequence[Any]) -> tuple[Tensor, Tensor]:
         """The ids, padded on the left, and the attention mask."""
         rows = [torch.tensor(prompt, dtype=torch.long, device=self.device) for prompt in prompts]
@@ -106,6 +130,23 @@ class Transformers:
                 total += change.norm(dim=1).square() * (1 - 1 / count)
         self.model.requires_grad_(False)
         return squares.cpu() / len(targets)
+
+
+def by_place(patches: Sequence[Patch]) -> dict[tuple[int, Site], dict[int, Patch]]:
+    """Each row's patch, by layer and site in the order in which the model gets there."""
+    places: dict[tuple[int, Site], dict[int, Patch]] = defaultdict(dict)
+    for row, patch in sorted(
+        enumerate(patches), key=lambda each: (each[1].layer, -SITES.index(each[1].site))
+    ):
+        places[patch.layer, patch.site][row] = patch
+    return places
+
+
+def patch_rows(activations: Tensor, patches: Mapping[int, Patch]) -> None:
+    """In place, in [rows, tokens, width]."""
+    for row, patch in patches.items():
+        first, tokens = (patch.head or 0) * len(patch.vector), slice(-1 if patch.at == "last" else 0, None)
+        activations[row, tokens, first : first + len(patch.vector)] = patch.vector
 
 
 def before_end(tokens: list[int], ends: Sequence[int]) -> list[int]:

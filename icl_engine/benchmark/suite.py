@@ -1,17 +1,28 @@
 """Checking and timing workloads, the two sides in turn."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median
 from typing import Any
 
-from icl_engine.benchmark import machine
-from icl_engine.benchmark.workloads import WORKLOADS, Generation, Peer, Setup
+from icl_engine.benchmark import machine, sweeps, workloads
+from icl_engine.benchmark.workloads import Generation, Peer, Setup
 from icl_engine.execution.progress import Progress
 from icl_engine.results.run import stamp
 from icl_engine.runtime.engine import Engine
 
 CHECK_PROMPTS = 3
+WORKLOADS: dict[str, Callable[[Setup, int], Generation]] = {
+    "grid": workloads.GridCell,
+    "shared": workloads.shared,
+    "retrieved": workloads.retrieved,
+    "scoring": workloads.Scoring,
+    "generation": workloads.long_responses,
+    "likelihood": workloads.Ranking,
+    "patch-layers": sweeps.LayerSweep,
+    "patch-heads": sweeps.HeadSweep,
+    "knock-out": sweeps.KnockOut,
+}
 
 
 def weight_bytes(engine: Engine) -> int:
@@ -29,8 +40,10 @@ def time_workload(work: Generation, peer: Peer, rounds: int, progress: Progress)
         if engine.device.type == "cpu":
             decoder.release()  # so that its KV memory counts
         rate, rows, outputs = machine.matrix_rate(engine), decoder.rows_computed, decoder.outputs_computed
+        spared = decoder.layers_spared
         ours.append(machine.measure(work.ours, engine.device))
         flops = work.flops(decoder.rows_computed - rows, decoder.outputs_computed - outputs)
+        flops -= 2 * (decoder.layers_spared - spared) * engine.config.layer_weights
         rates.append((rate + machine.matrix_rate(engine)) / 2)  # before and after: shared machines drift
         cache = decoder.cache.nbytes if engine.device.type == "cuda" and decoder.cache is not None else 0
         theirs.append(machine.measure(partial(work.theirs, peer), engine.device))
@@ -79,7 +92,7 @@ def run_suite(
     progress, results = Progress(shown), []
     progress.stage("Checking that the outputs agree", len(names))
     for name in names:  # on a few prompts, which warms both sides up as well
-        trial = WORKLOADS[name](setup, CHECK_PROMPTS)
+        trial = WORKLOADS[name](setup, CHECK_PROMPTS).as_trial()
         trial.check(trial.ours(), trial.theirs(setup.baseline))
         progress.advance(1)
     progress.stage("Timing", len(names) * rounds)

@@ -1,8 +1,8 @@
 """The work that is timed, on the engine and on a peer, and how their outputs are held together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from torch import Tensor
 
@@ -70,6 +70,10 @@ class Generation:
         self.engine, self.baseline = setup.engine, setup.baseline
         self.prompts, self.max_new_tokens, self.mask = setup.engine.tokenise(prompts), max_new_tokens, mask
         self.gains, self.near_tie = None if mask is None else mask.gains, NEAR_TIE[self.engine.dtype]
+
+    def as_trial(self) -> Self:
+        """Made small enough to be checked before any timing."""
+        return self
 
     def ours(self) -> Any:
         return [each.token_ids for each in self.engine.generate(self.prompts, self.max_new_tokens, self.mask)]
@@ -199,11 +203,11 @@ class Ranking(Generation):
         return super().tokens([choice for _, choice in self.pairs])
 
 
-def _shared(setup: Setup, count: int) -> Generation:
+def shared(setup: Setup, count: int) -> Generation:
     return Generation(setup, setup.prompts(setup.queries(count), SHOTS))
 
 
-def _retrieved(setup: Setup, count: int) -> Generation:
+def retrieved(setup: Setup, count: int) -> Generation:
     task, queries = setup.task, setup.queries(count)
     if setup.retriever:
         shown = choose_demonstrations(task, queries, "retrieval", SHOTS, 0, setup.retriever)
@@ -215,18 +219,8 @@ def _retrieved(setup: Setup, count: int) -> Generation:
     return Generation(setup, list(DemonstrationPlan(task, queries, shown).prompts(setup.placement)))
 
 
-def _long(setup: Setup, count: int) -> Generation:
+def long_responses(setup: Setup, count: int) -> Generation:
     """A third as many prompts. Responses are shorter below 96, so that the default stays quick."""
     texts = [f"Write a long story that begins: {query.text}" for query in setup.queries(-(-count // 3))]
     chats = [[{"role": "user", "content": text}] for text in texts]
     return Generation(setup, texts if setup.placement == "plain" else chats, min(LONG_TOKENS, 2 * count))
-
-
-WORKLOADS: dict[str, Callable[[Setup, int], Generation]] = {
-    "grid": GridCell,
-    "shared": _shared,
-    "retrieved": _retrieved,
-    "scoring": Scoring,
-    "generation": _long,
-    "likelihood": Ranking,
-}

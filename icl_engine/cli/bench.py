@@ -7,7 +7,17 @@ from icl_engine.cli import options
 from icl_engine.cli.flags import comma_list
 from icl_engine.errors import ArgumentError
 
-_WORKLOADS = ["grid", "shared", "retrieved", "scoring", "generation", "likelihood"]
+_WORKLOADS = [
+    "grid",
+    "shared",
+    "retrieved",
+    "scoring",
+    "generation",
+    "likelihood",
+    "patch-layers",
+    "patch-heads",
+    "knock-out",
+]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         default=12,
         metavar="N",
-        help="scoring takes a quarter of them, generation a third (default: 12)",
+        help="scoring, generation and the sweeps take a share of them (default: 12)",
     )
     add("--rounds", type=int, default=2, metavar="N", help="times that each side runs (default: 2)")
     options.add_json_option(parser)

@@ -10,7 +10,7 @@ from families import make_family
 import icl_engine as icl
 from icl_engine.benchmark import machine
 from icl_engine.benchmark.models import open_setup
-from icl_engine.benchmark.workloads import WORKLOADS
+from icl_engine.benchmark.suite import WORKLOADS
 from icl_engine.cli.main import main
 
 TINY = ["--shape", "tiny", "--device", "cpu", "--rounds", "1"]
@@ -31,7 +31,7 @@ def test_every_workload_on_a_shape(capsys):
     assert main(["bench", *TINY, "--prompts", "4", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["results"]
     assert [row["workload"] for row in rows] == list(WORKLOADS)
-    assert [row["examples"] for row in rows] == [4, 4, 4, 2, 2, 4]
+    assert [row["examples"] for row in rows] == [4, 4, 4, 2, 2, 4, 2, 1, 1]
     for row in rows:
         assert row["ratio"] == row["peer_seconds"][0] / row["seconds"][0]
         assert row["near_ties"] == 0
@@ -75,6 +75,15 @@ def test_other_likelihoods_are_caught(setup):
     work = WORKLOADS["likelihood"](setup, 2)
     with pytest.raises(icl.Error, match="disagree on likelihood 0"):
         work.check([logprob + 0.01 for logprob in work.ours()], work.theirs(setup.baseline))
+
+
+@pytest.mark.parametrize("name", ["patch-layers", "patch-heads", "knock-out"])
+def test_a_sweep_in_another_order_is_caught(setup, name):
+    work = WORKLOADS[name](setup, 6)
+    assert {len(prompt) for prompt in work.prompts} == {100}
+    assert len({prompt[0] for prompt in work.prompts}) == len(work.prompts)
+    with pytest.raises(icl.Error, match="disagree on the logits"):
+        work.check(work.ours().roll(1, 0), work.theirs(setup.baseline))
 
 
 @pytest.mark.filterwarnings("ignore:.*lose their start")

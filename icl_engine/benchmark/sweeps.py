@@ -1,0 +1,104 @@
+"""The sweeps: the next token's logits after each prompt, under each of many patches or masks in turn."""
+
+from collections.abc import Sequence
+from itertools import cycle, islice
+from typing import Any, Protocol, Self, cast
+
+import torch
+from torch import Tensor
+
+from icl_engine.benchmark.workloads import LOGPROB_ERROR, Generation, Peer, Setup, disagreement
+from icl_engine.model.step import Indices
+from icl_engine.neurons.mask import Mask
+from icl_engine.runtime.patches import Patch
+
+SWEEP_TOKENS, TRIAL_TOKENS = 100, 4
+
+
+class PatchingPeer(Protocol):
+    def patched_logits(self, prompts: Sequence[Indices], patches: Sequence[Patch]) -> Tensor: ...
+
+
+class Sweep(Generation):
+    """No two prompts open alike, so all that is shared is the sweep's own."""
+
+    def __init__(self, setup: Setup, count: int) -> None:
+        """One more prompt lends its activations."""
+        openings: dict[int, list[int]] = {}
+        texts = [row.text for row in setup.task.test]
+        for first in range(len(texts)):
+            text = " ".join(islice(cycle(texts), first, first + SWEEP_TOKENS))
+            tokens = setup.engine.tokenizer.encode_after("", text)[:SWEEP_TOKENS]
+            openings.setdefault(tokens[0], tokens)
+            if len(openings) > count:
+                break
+        *prompts, self.lender = openings.values()
+        super().__init__(setup, prompts or [self.lender], max_new_tokens=0)
+        self.patches = self._patches()
+
+    def _patches(self) -> list[Patch]:
+        raise NotImplementedError
+
+    def as_trial(self) -> Self:
+        self.prompts = [prompt[:TRIAL_TOKENS] for prompt in self.prompts]
+        return self
+
+    @property
+    def rows(self) -> list[Indices]:
+        return [prompt for prompt in self.prompts for _ in self.patches]
+
+    def ours(self) -> Any:
+        return self.engine.next_token_logits(self.rows, patch=self.patches * len(self.prompts))
+
+    def theirs(self, peer: Peer) -> Any:
+        return cast(PatchingPeer, peer).patched_logits(self.rows, self.patches * len(self.prompts))
+
+    def check(self, ours: Any, theirs: Any) -> int:
+        limit = LOGPROB_ERROR[self.engine.dtype]
+        if self.engine.dtype != "float32":  # rounding moves a few of so many logits far
+            limit = max(limit, 0.1 * float(theirs.abs().max()))
+        if not (errors := (ours - theirs).abs().amax(1)).max() <= limit:
+            raise disagreement(f"the logits of row {int(errors.argmax())} of the sweep")
+        return 0
+
+    def tokens(self, ours: Any) -> int:
+        return sum(map(len, self.rows))
+
+
+class LayerSweep(Sweep):
+    def __init__(self, setup: Setup, count: int) -> None:
+        super().__init__(setup, -(-count // 3))
+
+    def _patches(self) -> list[Patch]:
+        return [Patch(*each) for each in enumerate(self.engine.activations([self.lender])[0])]
+
+
+class HeadSweep(Sweep):
+    def __init__(self, setup: Setup, count: int) -> None:
+        super().__init__(setup, -(-count // 12))
+
+    def _patches(self) -> list[Patch]:
+        (lent,) = self.engine.activations([self.lender], "heads").unflatten(2, (self.engine.config.heads, -1))
+        return [
+            Patch(layer, vector, "heads", head=head)
+            for layer, heads in enumerate(lent)
+            for head, vector in enumerate(heads)
+        ]
+
+
+class KnockOut(Sweep):
+    """The engine is given masks, and the peer the patches that do the same."""
+
+    def __init__(self, setup: Setup, count: int) -> None:
+        super().__init__(setup, -(-count // 6))
+        config = self.engine.config
+        self.masks = [Mask(1 - row[:, None].expand(-1, config.neurons)) for row in torch.eye(config.layers)]
+
+    def _patches(self) -> list[Patch]:
+        config = self.engine.config
+        return [
+            Patch(layer, torch.zeros(config.neurons), "neurons", at="all") for layer in range(config.layers)
+        ]
+
+    def ours(self) -> Any:
+        return self.engine.next_token_logits(self.rows, self.masks * len(self.prompts))
