@@ -33,15 +33,15 @@ class Step:
     outputs: Indices  # the rows whose result is read, ascending
     long: bool = False  # whether its sequences take LongRoPE's long frequencies
 
-    def part(self, rows: Indices, outputs: Indices) -> "Step":
-        """With `rows` (ascending) alone, of which those among `outputs` are read."""
+    def part(self, rows: Indices, outputs: Indices | None) -> "Step":
+        """With `rows` (ascending) alone, of which those among `outputs` are read; with None, all."""
         return Step(
             self.tokens[rows],
             self.positions[rows],
             self.slots[rows],
             self.gain_rows[rows],
             keep_rows(self.spans, rows),
-            indices(np.flatnonzero(np.isin(rows, outputs))),
+            indices(np.arange(len(rows)) if outputs is None else np.flatnonzero(np.isin(rows, outputs))),
             self.long,
         )
 

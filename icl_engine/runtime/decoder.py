@@ -91,7 +91,7 @@ class Decoder:
         tree, ops = wave.tree, self.model.ops
         if probe or wave.is_patched or wave.spared:
             layerwise = self._layerwise(wave, tree.step, wave.depths, wave.variants.applied(tree))
-            hidden = replace(layerwise, will_decode=will_decode, probe=probe).run()
+            hidden = replace(layerwise, keeps_keys=will_decode, probe=probe).run()
         else:
             hidden = torch.cat([self._run(step, wave.table) for step in tree.steps(memory.step_rows(ops))])
         self.rows_computed += tree.rows
@@ -127,7 +127,8 @@ class Decoder:
                 scored(index, scores)
 
     def next_logits(self, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None]) -> Tensor:
-        logits = torch.empty(len(prompts), self.model.config.vocab, dtype=torch.float32)
+        # NumPy asks for huge pages, which are many times cheaper to fill.
+        logits = torch.from_numpy(np.empty((len(prompts), self.model.config.vocab), np.float32))
         size = min(MOST_SEQUENCES, memory.logit_rows(self.model.ops))
         for wave in self._waves(prompts, gains):
             hidden = self._prefill(wave)

@@ -35,7 +35,7 @@ class LayerwisePass:
     depths: Depths
     edits: Edits
     variants: Indices  # whose edits each row gets
-    will_decode: bool = False  # later steps then read every row's keys and values
+    keeps_keys: bool = True  # of every row and layer, for decoding
     probe: Probe | None = None
 
     def run(self) -> Tensor:
@@ -55,10 +55,12 @@ class LayerwisePass:
         model, step, upload = self.model, self.step, self.model.ops.upload
         leading = indices(np.flatnonzero(leaders == np.arange(len(leaders))))
         is_last, borrowers = layer == model.config.layers - 1, self._borrowers(leading, leaders)
-        going_on = leaders[step.outputs] if is_last else leading
+        lenders, going_on = leaders[borrowers], leaders[step.outputs] if is_last else None
+        cache = self.cache[layer if self.keeps_keys else 0]  # one layer's memory stays warm
         gains = None if self.table is None else self.table[layer]
         for rows in np.array_split(leading, -(-len(leading) // memory.step_rows(model.ops))):
-            part, served = step.part(rows, going_on), borrowers[np.isin(leaders[borrowers], rows)]
+            part = step.part(rows, going_on)
+            served = borrowers[(rows[0] <= lenders) & (lenders <= rows[-1])]
             batch = replace(
                 model.prepare(part),
                 copied=(upload(leaders[served]), upload(served)) if len(served) else None,
@@ -66,9 +68,7 @@ class LayerwisePass:
             )
             rotation = model.rotations(batch.positions, step.long)[layer]
             given = Stream(residual.index_select(0, upload(rows)), None)
-            made = model.layers[layer].forward(
-                given, batch, rotation, self.cache[layer], gains, is_last, None
-            )
+            made = model.layers[layer].forward(given, batch, rotation, cache, gains, is_last, None)
             if made.update is not None:
                 written = torch.from_numpy(rows[part.outputs]).to(residual.device, torch.int64)
                 residual.index_copy_(0, written, made.residual.add_(made.update))
@@ -76,7 +76,7 @@ class LayerwisePass:
     def _borrowers(self, leading: Indices, leaders: Indices) -> Indices:
         """The rows that are not computed in this layer, and whose keys and values are read."""
         follows = leaders != np.arange(len(leaders))
-        if follows.any() and not self.will_decode:
+        if follows.any() and not self.keeps_keys:
             spans, is_read = keep_rows(self.step.spans, leading), np.zeros_like(follows)
             is_read[ranges(spans[:, SLOT], spans[:, LENGTH])] = True
             follows &= is_read
