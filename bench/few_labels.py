@@ -20,8 +20,8 @@ from icl_engine.execution.local import EngineSession
 from icl_engine.execution.opening import open_engine_session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments.amplification import Amplification
-from icl_engine.experiments.control import control_masks
-from icl_engine.experiments.finders import find_mask
+from icl_engine.experiments.control import controls
+from icl_engine.experiments.finders import find
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.files import write_file
 from icl_engine.runtime.sampling import Decoding
@@ -69,12 +69,12 @@ def scores_of(
         readings = ["ranked", "calibrated"] if row == "few-shot" else ["ranked"]
         yield from ((f"{row}, {name}", scores) for name, scores in answered(session, run, row, readings))
     else:
-        mask = find_mask(session, run.training[""]).mask
+        mask = find(session, run.training[""]).intervention
         yield from (
             (f"{row}, {name}", x) for name, x in answered(session, run, "amplified", ["free", "ranked"], mask)
         )
         if row == "tuned":
-            control = control_masks(session, mask, seed, None)[0]
+            control = controls(session, mask, seed, None)[0]
             yield from (
                 (f"random, {name}", x) for name, x in answered(session, run, "random", ["ranked"], control)
             )

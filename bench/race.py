@@ -11,7 +11,7 @@ from common import parser_for, save, setup_from
 from icl_engine.benchmark.machine import measure
 from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import GridCell, disagreement
-from icl_engine.neurons.grid import grid_search
+from icl_engine.experiments.searching import grid_search
 from icl_engine.neurons.mask import Mask
 
 

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from icl_engine.experiments.comparison import compare
     from icl_engine.experiments.prediction import Prediction
     from icl_engine.experiments.results import Results, load_run
-    from icl_engine.neurons.grid import Cell, grid_search
+    from icl_engine.experiments.searching import grid_search
+    from icl_engine.neurons.grid import Cell
     from icl_engine.neurons.mask import Mask
     from icl_engine.neurons.scores import neuron_scores
     from icl_engine.runtime.engine import Completion, Engine
@@ -63,7 +64,7 @@ _MODULES = {
     "amplify": "experiments.amplification",
     "compare": "experiments.comparison",
     "decompose": "analysis.decomposition",
-    "grid_search": "neurons.grid",
+    "grid_search": "experiments.searching",
     "load_run": "experiments.results",
     "load_task": "tasks.loading",
     "neuron_scores": "neurons.scores",

@@ -1,4 +1,4 @@
-"""The methods of finding a mask, one record each. Flags, study files, `neuron_scores` and the page all read these."""
+"""The methods of finding a mask or a vector. Flags, study files, `neuron_scores` and the page all read these."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,7 +33,8 @@ class Labels(Enum):
 
 @dataclass(frozen=True)
 class Method:
-    """With a grid, `function(runner, scoring)` gives scores. With none, `function(session, training)` finds the mask.
+    """With a grid, `function(runner, scoring)` gives scores. With none, `function(session, training)` finds the mask
+    or the vector.
 
     A built-in function is named as "module:name", so that reading this table imports no torch.
     """
@@ -46,6 +47,8 @@ class Method:
     prompts: Prompts = Prompts.ZERO_SHOT
     labels: Labels = Labels.ROWS
     contrasts_tasks: bool = False  # in a study, it also reads the other tasks' prompts
+    finds_vector: bool = False  # and no mask
+    least_shots: int = 1
 
     @property
     def options(self) -> tuple[str, ...]:
@@ -119,6 +122,23 @@ _BUILT_IN = (
         "icl_engine.neurons.scores:random",
         PAPER_GRID,
         prompts=Prompts.NONE,
+    ),
+    Method(
+        "task-vector",
+        "The mean residual at the end of few-shot prompts replaces the zero-shot prompt's, at one layer.",
+        "icl_engine.experiments.vectors:task_vector",
+        own_options=("layers",),
+        prompts=Prompts.FEW_SHOT,
+        finds_vector=True,
+    ),
+    Method(
+        "function-vector",
+        "What the heads that best carry the task write on few-shot prompts is added to the residual, at one layer.",
+        "icl_engine.experiments.vectors:function_vector",
+        own_options=("layers", "heads"),
+        prompts=Prompts.REDRAWN,
+        finds_vector=True,
+        least_shots=2,  # whose answers can be shuffled
     ),
     Method(
         "random-fixed",

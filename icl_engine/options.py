@@ -24,7 +24,9 @@ class Option:
     item: type = str  # of one value
     several: bool = False  # it takes a list, or one value for a list of one
     choices: Collection[str] = ()
-    own: type | None = None  # what a caller's own value is, where one may stand for a choice
+    own: Any = None  # what a caller's own value is, where one may stand for a choice
+    structured: bool = False  # a mapping or nested lists may be given, which whoever reads it checks
+    repeated: bool = False  # its flag is given once for each value, since a value may hold commas
     least: int = 1  # of a whole number
     rows: bool = False  # it counts rows: None, or `all` in a flag or a study, is all of them
     unset: str | None = None  # what happens by default, where the default's value does not say
@@ -48,12 +50,14 @@ class Option:
             return None
         if self.rows and given == self.default == AUTO:
             return given
-        if self.own and isinstance(given, self.own):
+        if self.structured:
             return given
         values = listed(given) if self.several else (given,)
         if not values:
             raise ArgumentError(f"{name} is empty")
         for value in values:
+            if self.own and isinstance(value, self.own):
+                continue
             if self.choices:
                 check_choice(name, value, self.choices)
             elif self.item is int:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self, cast
 import torch
 from torch import Tensor
 
-from icl_engine.benchmark.workloads import LOGPROB_ERROR, Generation, Peer, Setup, disagreement
+from icl_engine.benchmark.workloads import Generation, Peer, Setup, disagreement
 from icl_engine.model.step import Indices
 from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.patches import Patch
@@ -54,7 +54,7 @@ class Sweep(Generation):
         return cast(PatchingPeer, peer).patched_logits(self.rows, self.patches * len(self.prompts))
 
     def check(self, ours: Any, theirs: Any) -> int:
-        limit = LOGPROB_ERROR[self.engine.dtype]
+        limit = self.near_tie
         if self.engine.dtype != "float32":  # rounding moves a few of so many logits far
             limit = max(limit, 0.1 * float(theirs.abs().max()))
         if not (errors := (ours - theirs).abs().amax(1)).max() <= limit:

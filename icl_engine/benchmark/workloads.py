@@ -9,8 +9,8 @@ from torch import Tensor
 from icl_engine.analysis.matching import exact_match
 from icl_engine.benchmark.baseline import Transformers
 from icl_engine.errors import ModelError
+from icl_engine.experiments.searching import grid_search
 from icl_engine.model.step import Indices, indices
-from icl_engine.neurons.grid import grid_search
 from icl_engine.neurons.mask import Mask
 from icl_engine.neurons.scores import neuron_scores
 from icl_engine.neurons.targets import template_targets

@@ -27,6 +27,8 @@ def run(args: argparse.Namespace) -> None:
         raise ArgumentError("--rewriter-api-base needs --rewriter, the name of the model")
     if args.api_base and args.template_options and (args.rewriter_api_base or not args.rewriter):
         raise ArgumentError(NO_REMOTE_TEMPLATE)
+    if args.placement and len(args.placement) == 1:  # a released command keeps its folder's name
+        (args.placement,) = args.placement
     task = options.task_from(args)
 
     from icl_engine.execution.opening import Model

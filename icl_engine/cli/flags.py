@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -25,6 +26,11 @@ def row_count(text: str) -> int | str:
     return ALL_ROWS if text == "all" else int(text)
 
 
+def with_line_breaks(text: str) -> str:
+    """A shell leaves the two characters of \\n as they are."""
+    return re.sub(r"\\([nt\\])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], found[1]), text)
+
+
 def json_object(text: str) -> Any:
     return json.loads(text)
 
@@ -39,10 +45,13 @@ def add_flags(parser: argparse.ArgumentParser, options: Mapping[str, Option]) ->
         metavar = option.metavar or ("N" if option.item is int else None)
         if option.rows:
             parse, metavar = row_count, "N|all"
+        elif option.repeated:
+            parse = with_line_breaks
         elif option.several:
             parse, metavar = comma_list(option.item), "A,B,..."
         flag = f"--{name.replace('_', '-')}"
-        groups[option.group].add_argument(flag, type=parse, metavar=metavar, help=option.help)
+        action = "append" if option.repeated else "store"
+        groups[option.group].add_argument(flag, action=action, type=parse, metavar=metavar, help=option.help)
 
 
 def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from icl_engine.analysis.ranking import spellings, total_logprob
+from icl_engine.runtime.plain import gap_after
 from icl_engine.runtime.stops import LINE_BREAK, LINE_ENDINGS
 
 ECHO_FIELDS = {"echo": True, "logprobs": 1, "max_tokens": 0, "temperature": 0}
@@ -50,7 +51,7 @@ def read_echo(response: Any, sent: str) -> Echo:
 
 def responses_to_echo(prompt: str, labels: Sequence[str]) -> list[list[str]]:
     """For each label, each spelling with each ending."""
-    space = "" if prompt[-1:].isspace() else " "
+    space = gap_after(prompt)
     return [
         [space + form + ending for form in forms for ending in LINE_ENDINGS] for forms in spellings(labels)
     ]

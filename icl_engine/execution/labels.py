@@ -7,6 +7,7 @@ from typing import NamedTuple
 from icl_engine.analysis.ranking import spellings, total_logprob
 from icl_engine.neurons.targets import answer_tokens
 from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.plain import PlainPrompt
 from icl_engine.runtime.stops import LINE_BREAK, LINE_ENDINGS
 
 Tokens = tuple[int, ...]
@@ -17,14 +18,18 @@ class LabelTokens(NamedTuple):
     by_label: tuple[tuple[Tokens, ...], ...] = ()  # each spelling with each ending
 
     @classmethod
-    def of(cls, engine: Engine, labels: Sequence[str], cue: str | None) -> "LabelTokens":
-        """`cue` is the last line of a prompt in plain text, and None stands for a chat."""
+    def of(cls, engine: Engine, labels: Sequence[str], cue: str | None, gap: str = " ") -> "LabelTokens":
+        """`cue` is the last line of a prompt in plain text, and None stands for a chat. `gap` follows it."""
         by_label = []
         for forms in spellings(labels):
             ended = (
                 x
                 for form in forms
-                for x in (_in_chat(engine, form) if cue is None else _in_text(engine, cue, form))
+                for x in (
+                    _in_chat(engine, form)
+                    if cue is None
+                    else _in_text(engine, PlainPrompt.joined([cue], gap), form)
+                )
             )
             by_label.append(tuple(dict.fromkeys(ended)))
         return cls(tuple(by_label))

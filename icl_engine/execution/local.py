@@ -26,6 +26,8 @@ from icl_engine.neurons.mask import Mask
 from icl_engine.neurons.responses import response_text
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.likelihood import Continued, Weighing
+from icl_engine.runtime.patches import Patch, edit_of
+from icl_engine.runtime.plain import gap_after
 from icl_engine.runtime.prompt_tokens import check_pair
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.tree import MaskedPrompt
@@ -137,8 +139,10 @@ class EngineSession(Runner):
         return self.store.get(key)
 
     def _labels(self, ask: Ask) -> LabelTokens:
-        cue = ask.prompt.rpartition("\n")[2] if isinstance(ask.prompt, str) else None
-        return self._label_tokens(ask.labels, cue)
+        if not isinstance(prompt := ask.prompt, str) or not ask.labels:
+            return self._label_tokens(ask.labels, None)
+        last_line = prompt[prompt.rstrip("\n").rfind("\n") + 1 :]
+        return self._label_tokens(ask.labels, last_line, gap_after(prompt))
 
     def _tokens(self, ask: Ask) -> Indices:
         engine = self.engine
@@ -169,15 +173,18 @@ class EngineSession(Runner):
         mask_keys: list[str] = []
         with closing(Backlog()) as backlog:
             for ask in asks:
-                if ask.mask not in rows:
-                    rows[ask.mask] = len(gains)
-                    gains.append(self.engine.gains_of(ask.mask))
+                given = ask.intervention
+                mask, patches = (None, [given]) if isinstance(given, Patch) else (given, [])
+                if mask not in rows:
+                    rows[mask] = len(gains)
+                    gains.append(self.engine.gains_of(mask))
                     mask_keys.append(key_of(gains[-1]))
-                row, tokens = rows[ask.mask], self._tokens(ask)
+                row, tokens = rows[mask], self._tokens(ask)
                 wanted = Wanted(effective(ask.decoding), self._labels(ask), _spares_work(ask))
-                keys.append(self._key(tokens, mask_keys[row], wanted))
+                keys.append(self._key(tokens, mask_keys[row], patches, wanted))
                 if keys[-1] not in self.store:
-                    backlog.add(keys[-1], wanted, MaskedPrompt(row, tokens))
+                    edits = tuple(edit_of(patch, self.engine.config, len(tokens) - 1) for patch in patches)
+                    backlog.add(keys[-1], wanted, MaskedPrompt(row, tokens, edits=edits))
             self._complete(backlog, gains, stage)
         return [Answer(*self.store.get(key)) for key in keys]
 

@@ -118,7 +118,7 @@ class RemoteSession:
             raise ArgumentError(
                 f"{self.name} is asked through the chat API, and {NEEDS_AN_ECHO}: try --api completions"
             )
-        return responses_to_echo(str(ask.prompt), ask.labels)
+        return responses_to_echo(ask.prompt, ask.labels) if isinstance(ask.prompt, str) else []
 
     def requests_for(self, ask: Ask) -> int:
         return sum(map(len, self._to_echo(ask))) + (1 if ask.decoding.max_new_tokens else 0)

@@ -7,7 +7,10 @@ from typing import Any, Protocol
 
 from icl_engine.errors import PromptError
 from icl_engine.neurons.mask import Mask
+from icl_engine.runtime.patches import Patch
 from icl_engine.runtime.sampling import Decoding
+
+Intervention = Mask | Patch
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,7 @@ class Ask:
     name: str  # for an error
     prompt: str | list[dict[str, str]]  # a string is all data: no control token is read in it
     decoding: Decoding
-    mask: Mask | None = None
+    intervention: Intervention | None = None
     usual_limit: int | None = None  # the task's, where `decoding` has a higher one to fit long answers
     labels: tuple[str, ...] = ()  # whose likelihoods are wanted; with a limit of 0 tokens, nothing else is
     leaders_only: bool = False  # whether it will do if only the two highest of those are exact

@@ -1,4 +1,4 @@
-"""The amplification experiment: find a mask on training rows, then test it beside its baselines."""
+"""The amplification experiment: find a mask or a vector on training rows, then test it beside its baselines."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
@@ -16,13 +16,13 @@ from icl_engine.execution.opening import Model, open_engine_session, with_weight
 from icl_engine.execution.session import Session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments import notes
-from icl_engine.experiments.evaluation import Answers, Evaluation
-from icl_engine.experiments.finders import Found, find_mask
+from icl_engine.experiments.evaluation import Answers, Evaluation, Interventions
+from icl_engine.experiments.finders import Found, find
 from icl_engine.experiments.judging import MASKED, read_runs
 from icl_engine.experiments.mistakes import errors_of
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.experiments.placement import plain_note
-from icl_engine.experiments.recipes import write_recipe
+from icl_engine.experiments.recipes import stored_vector, write_recipe
 from icl_engine.experiments.recording import (
     config_of,
     task_record,
@@ -38,6 +38,7 @@ from icl_engine.options import called_with, values_of
 from icl_engine.results.folder import mask_file
 from icl_engine.results.recipe import Recipe
 from icl_engine.results.run import AmplifyResults, AmplifyRow, MaskRecord, stamp
+from icl_engine.runtime.patches import Patch
 from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take, take_each_label
@@ -84,7 +85,7 @@ class Amplification:
         """`test_seed` draws the test rows, where runs with different seeds share them."""
         if task.kind not in ("labels", "open"):
             raise TaskError(
-                f"a mask is judged by exact match, which does not suit the {task.kind} task {task.name}"
+                f"amplify judges by exact match, which does not suit the {task.kind} task {task.name}"
             )
         takes_teacher = (
             "unlabelled" in options.chosen_method.options and options.chosen_method.labels is Labels.ROWS
@@ -142,9 +143,14 @@ class Amplification:
     def token_limit(self, session: Session) -> TokenLimit:
         return token_limit(session, self.task, self.task.test, self.options.max_new_tokens)
 
+    def check_options(self, session: EngineSession) -> None:
+        config = session.engine.config
+        chosen_layers(self.options.each_layer, config.layers)
+        self.options.top_heads(config.layers * config.heads)
+
     def check(self, session: EngineSession) -> None:
         """What needs the model's config and tokenizer, and no weight."""
-        chosen_layers(self.options.each_layer, session.engine.config.layers)
+        self.check_options(session)
         self.evaluation.check(session)
 
     def run(self, session: EngineSession, others: Sequence["Amplification"] = ()) -> Results:
@@ -154,11 +160,11 @@ class Amplification:
         prompted, left_out = evaluation.prompted(session)
         said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note, left_out)
         groups = [other.training_prompts(session) for other in others] or None
-        found = {category: find_mask(session, each, groups) for category, each in self.training.items()}
+        found = {category: find(session, each, groups) for category, each in self.training.items()}
         said += notes.warned(*(each.note for each in found.values()))
-        said += [_no_winner(category) for category, each in found.items() if not each.mask]
-        masks = {category: each.mask for category, each in found.items()}
-        answers = evaluation.answers(session, prompted, limit, masks)
+        said += [_no_winner(category) for category, each in found.items() if not each.intervention]
+        applied = {category: each.intervention for category, each in found.items()}
+        answers = evaluation.answers(session, prompted, limit, applied)
         responses = evaluation.responses(answers)
         runs = {row: read_runs(responses, row) for row in answers}
         mask_labels = sum(len(training.labelled) for training in self.training.values())
@@ -169,7 +175,7 @@ class Amplification:
             notes.few_labels_given(self.task, responses, ["few-shot"], notes.CHECK_THE_TASK),
             notes.unfinished_thinking(results),
         )
-        saved = {category: self._labelled_mask(session, each) for category, each in found.items()}
+        saved = {category: self._labelled_mask(session, x) for category, x in found.items() if not x.vector}
         zero_shot, few_shot, amplified = results[:3]
         masked = runs["amplified"]["free"]
         rivals = [(rows[row], runs[row]) for row in rows if row not in MASKED]
@@ -199,18 +205,22 @@ class Amplification:
             prompt_tokens_saved=1 - zero_shot.prompt_tokens / few_shot.prompt_tokens,
             results=results,
             baseline_results=beside,
-            masks=[self._mask_record(category, saved[category], each) for category, each in found.items()],
+            masks=[self._mask_record(category, mask, found[category]) for category, mask in saved.items()],
+            vectors=[each.vector for each in found.values() if each.vector],
             errors=errors_of(self.task, self.test, judged, responses),
             notes=list(dict.fromkeys(said)),
         )
-        return Results(record, responses, saved, self._recipe(session, answers))
+        return Results(record, responses, saved, self._recipe(session, answers, applied))
 
-    def _recipe(self, session: Session, answers: Answers) -> Recipe:
+    def _recipe(self, session: EngineSession, answers: Answers, applied: Interventions) -> Recipe:
         trainings = self.training.values()
         conditions = self.evaluation.ingredients(answers, [row for each in trainings for row in each.rows])
         taught = {text_key(row) for each in trainings for row in each.unlabelled}
         untaught = tuple(row for row in self.task.train if not taught or text_key(row) not in taught)
-        return write_recipe(session, self.task, untaught, self.test, conditions, self.options.seed)
+        recipe = write_recipe(session, self.task, untaught, self.test, conditions, self.options.seed)
+        fingerprint = session.engine.checkpoint.fingerprint
+        vectors = {name: stored_vector(x, fingerprint) for name, x in applied.items() if isinstance(x, Patch)}
+        return recipe.model_copy(update={"vectors": vectors})
 
     def _accuracies(self, rows: Sequence[AmplifyRow], reading: ReadingName) -> dict[str, float] | None:
         if reading not in self.evaluation.readings.names:
@@ -225,7 +235,8 @@ class Amplification:
 
     def _labelled_mask(self, session: EngineSession, found: Found) -> Mask:
         engine = session.engine
-        mask = found.mask or Mask(torch.ones(engine.config.layers, engine.config.neurons))
+        mask = found.intervention or Mask(torch.ones(engine.config.layers, engine.config.neurons))
+        assert isinstance(mask, Mask)
         return replace(
             mask, model=engine.name, method=self.method.name, fingerprint=engine.checkpoint.fingerprint
         )

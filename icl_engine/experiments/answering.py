@@ -11,12 +11,11 @@ from icl_engine.analysis.classifier import Classifier, fit
 from icl_engine.analysis.confidence import Lead
 from icl_engine.analysis.limits import USUAL_LIMIT
 from icl_engine.analysis.thinking import without_thinking
-from icl_engine.execution.session import Answer, Ask, Session, fits
+from icl_engine.execution.session import Answer, Ask, Intervention, Session, fits
 from icl_engine.experiments.choosing import Chosen
-from icl_engine.neurons.mask import Mask
 from icl_engine.results.run import AmplifyResults
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.tasks.prompts import cut_continuation
+from icl_engine.tasks.prompts import cut_continuation, labels_as_written, without_ending
 from icl_engine.tasks.task import Example, category_of
 
 
@@ -32,7 +31,7 @@ class Labeller(Protocol):
 class ByModel:
     chosen: Chosen
     session: Session
-    masks: Mapping[str, Mask | None]  # by category
+    interventions: Mapping[str, Intervention | None]  # by category
 
     @property
     def ranks(self) -> bool:
@@ -52,8 +51,8 @@ class ByModel:
                 query.place or repr(query.text[:40]),
                 prompt,
                 Decoding(0) if self.ranks else writing,
-                self.masks.get(category_of(task, query)),
-                labels=task.labels if self.ranks else (),
+                self.interventions.get(category_of(task, query)),
+                labels=labels_as_written(chosen.wording.task) if self.ranks else (),
                 leaders_only=chosen.row.reading != "calibrated",
             )
             for query, prompt in zip(queries, chosen.prompts(queries), strict=True)
@@ -68,13 +67,13 @@ class ByModel:
         return list(map(self._text, self.session.answer(self.asks(queries), stage)))
 
     def _text(self, answer: Answer) -> str | None:
-        text = answer.text
-        if text and self.chosen.placement == "plain":
-            text = cut_continuation(self.chosen.task, text, answer.is_cut)
-        return without_thinking(text or "").strip() or None
+        task, text = self.chosen.wording.task, answer.text or ""
+        if self.chosen.placement == "plain":
+            text = cut_continuation(task, text, answer.is_cut)
+        return without_thinking(without_ending(task, text)).strip() or None
 
     def leads(self, queries: Sequence[Example], stage: str) -> list[Lead | None]:
-        chosen, task = self.chosen, self.chosen.task
+        chosen, task = self.chosen, self.chosen.wording.task
         if not self.ranks:
             read = (task.read(text or "").label for text in self.written(queries, stage))
             return [None if label is None else Lead(task.labels.index(label), None, 0.0) for label in read]

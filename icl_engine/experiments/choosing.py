@@ -6,18 +6,21 @@ from functools import cached_property
 from typing import Any
 
 from icl_engine.arguments import suggestion
-from icl_engine.choices import DEFAULT_ENCODER, READINGS
+from icl_engine.choices import DEFAULT_ENCODER, DEMOS, READINGS
 from icl_engine.errors import ArgumentError, StorageError
-from icl_engine.experiments.recipes import recovered_recipe
+from icl_engine.execution.session import Intervention
+from icl_engine.experiments.judging import MASKED
+from icl_engine.experiments.recipes import patches_in, recovered_recipe
 from icl_engine.neurons.mask import Mask
 from icl_engine.results.folder import AnyResults
 from icl_engine.results.recipe import Recipe, Way
-from icl_engine.results.run import AmplifyResults, Response, Row, RunResults, named
+from icl_engine.results.run import AmplifyResults, DecomposeRow, Response, Row, RunResults, named
 from icl_engine.results.study import StudyResults
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 from icl_engine.tasks.prompts import Messages
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.task import Example, Task, category_of
+from icl_engine.tasks.wording import Wording
 
 _RUN_AGAIN = "the run is from before release 0.5, and lacks its training rows: run its command again"
 
@@ -27,7 +30,7 @@ class Chosen:
     record: RunResults
     recipe: Recipe
     row: Row  # the condition, in the reading that was named
-    masks: Mapping[str, Mask]  # the run's, by category
+    masks: Mapping[str, Mask]  # the run's, by category or by name
     is_recovered: bool = False
 
     @property
@@ -36,12 +39,19 @@ class Chosen:
 
     @property
     def placement(self) -> str:
-        return self.record.placement or "system"
+        return self.way.placement or self.record.placement or "system"
 
     @property
     def uses_embeddings(self) -> bool:
         """In place of a language model."""
         return self.row.condition == "embeddings"
+
+    @cached_property
+    def interventions(self) -> Mapping[str, Intervention]:
+        """By category. The random control has those that it imitates."""
+        if isinstance(self.record, AmplifyResults):
+            return (patches_in(self.recipe) or self.masks) if self.row.condition in MASKED else {}
+        return dict.fromkeys(self.recipe.categories, self.masks[self.way.mask]) if self.way.mask else {}
 
     @cached_property
     def task(self) -> Task:
@@ -53,6 +63,11 @@ class Chosen:
         given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
         rows = tuple(Example(x.text, tuple(x.answers), x.group) for x in self.recipe.rows)
         return Task(train=rows, test=(), **given)
+
+    @cached_property
+    def wording(self) -> Wording:
+        """Its task is what the model is asked, and has a label in the place of each of `task`'s."""
+        return Wording(self.task, self.way.template, self.way.label_words)
 
     @cached_property
     def retriever(self) -> Retriever:
@@ -85,11 +100,11 @@ class Chosen:
             raise ArgumentError("embeddings uses no language model, so it has no prompt")
         if way.shots:
             pool = replace(task, train=self.examples(way.pool))
-            plan = DemonstrationPlan.choose(pool, queries, way.shots, 0, "retrieval", self.retriever)
+            plan = DemonstrationPlan.choose(pool, queries, way.shots, 0, way.choice, self.retriever)
         else:
             shown = [self.examples(way.shown.get(category_of(task, query), ())) for query in queries]
             plan = DemonstrationPlan(task, queries, shown)
-        return list(plan.prompts(self.placement, way.lists_labels))
+        return list(plan.worded(self.wording).prompts(self.placement, way.lists_labels))
 
 
 def choose(
@@ -131,7 +146,7 @@ def _default(record: RunResults, usable: Mapping[str, Row]) -> str:
     asked: list[Row] = [row for row in record.results if row.name in usable]
     asked = asked or list(usable.values())
     if not asked:
-        raise ArgumentError("every condition of the run reads the gold label, which a new text lacks")
+        raise ArgumentError("no condition of the run can answer a new text")
     return max(asked, key=lambda row: row.accuracy or 0).name
 
 
@@ -141,6 +156,8 @@ def _refusal(record: RunResults, name: str, usable: Sequence[str], is_recovered:
         return f"{row.condition} reads the test rows' gold labels, which new texts lack"
     if row and is_recovered:
         return f"for {name}, {_RUN_AGAIN}"
+    if isinstance(row, DecomposeRow) and row.demos not in (None, *DEMOS):
+        return f"{row.condition} has its demonstrations from a function, which a run does not store"
     if row and row.condition not in usable:
         return f"{row.condition} has rewrites only of the demonstrations that its test rows retrieved"
     return f"the run has no single condition {name!r}; choose from: {'; '.join(usable)}"

@@ -1,12 +1,12 @@
 """The decomposition experiment: each condition against a baseline, on the same test rows."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, asdict, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 
 from icl_engine.analysis.matching import majority_rate
+from icl_engine.analysis.orders import Ordered, summarise_orders
 from icl_engine.analysis.ranking import CALIBRATION_ROWS
-from icl_engine.analysis.summary import summarise
 from icl_engine.choices import ORIGINAL, ReadingName
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.execution.cluster import Cluster
@@ -15,7 +15,8 @@ from icl_engine.execution.remote import RemoteModel
 from icl_engine.execution.session import Answer, Ask, Session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments import notes
-from icl_engine.experiments.conditions import Condition, baseline_of, conditions_of, seeds_of
+from icl_engine.experiments.conditions import Condition, Design, Run
+from icl_engine.experiments.given_masks import check_masks, load_masks
 from icl_engine.experiments.mistakes import errors_of
 from icl_engine.experiments.options import CompareOptions
 from icl_engine.experiments.placement import placement_for, plain_note, try_placements
@@ -36,14 +37,15 @@ from icl_engine.options import called_with, listed, values_of
 from icl_engine.results.run import DecomposeResults, DecomposeRow, PlacementTrial, Response, stamp
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
-from icl_engine.tasks.demonstrations import with_wrong_labels
+from icl_engine.tasks.demonstrations import Choice, is_by_similarity, stand_in, with_wrong_labels
 from icl_engine.tasks.loading import load_task
-from icl_engine.tasks.prompts import cut_continuation
+from icl_engine.tasks.prompts import cut_continuation, without_ending
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Example, Task, category_of, unseen_in_test
+from icl_engine.tasks.wording import Wording
 
-Answers = Mapping[tuple[Condition, int], Answered]  # by condition and seed
+Answers = Mapping[Run, Answered]
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class _CompareCall(CompareOptions):
 def compare(call: _CompareCall) -> Results:
     """What `icl-engine decompose` does. With `out`, write that run folder, or go on with the run in it.
 
+    `demos` may hold your own `function(query, pool, shots)`, which gives examples of the pool and may take a `seed`.
     `rewriter` restyles the demonstrations; by default `model` does. `ray` is the address of a Ray cluster to
     compute on. Where a list is taken, so is one value. A count of rows may be None, for all.
     """
@@ -99,16 +102,15 @@ class Comparison:
         self.repeated_rows = len(self.task.train) - len(unseen_in_test(self.task))
         self.retriever = retriever or Retriever(options.encoder)
         # By choice, shots, seed and split.
-        self._plans: dict[tuple[str, int, int, str], DemonstrationPlan] = {}
-        self.conditions, self.baseline = conditions_of(options), baseline_of(options)
-        conditions = dict.fromkeys([self.baseline, *self.conditions])
-        self.runs = [(condition, seed) for condition in conditions for seed in seeds_of(condition, options)]
+        self._plans: dict[tuple[Choice, int, int, str], DemonstrationPlan] = {}
+        self.design = Design(self.task, options)
+        self.masks, conditions = load_masks(self.design.masks), self.design.conditions
         for condition in conditions:
             plan = self._plan(condition, options.each_seed[0], retrieve=False)
-            next(plan.prompts("turns", condition.lists_labels))
+            next(plan.worded(condition.framing.wording).prompts("turns", condition.lists_labels))
         reference = self._reference_rows(task) if "calibrated" in options.each_reading else ()
         self.readings = Readings(self.task, options.each_reading, strict=False, reference_rows=reference)
-        self.notes = notes.warned(notes.repeated_test_rows(self.test))
+        self.notes = notes.warned(notes.repeated_test_rows(self.test), *_design_notes(self.design))
         if any(condition.shots for condition in conditions):
             self.notes += notes.warned(
                 notes.repeated_rows(self.repeated_rows, "No query is shown a copy of its own text."),
@@ -117,7 +119,7 @@ class Comparison:
 
     def _reference_rows(self, task: Task) -> list[Example]:
         """From all the training rows, since `train` may leave none besides the demonstrations."""
-        choices = {(str(x.demos).replace("retrieval", "random"), x.shots) for x, _ in self.runs if x.shots}
+        choices = {(stand_in(x.demos), x.shots) for x in self.design.conditions if x.demos and x.shots}
 
         def have_demonstrations(rows: Sequence[Example]) -> bool:
             try:
@@ -144,7 +146,7 @@ class Comparison:
         self, condition: Condition, seed: int, retrieve: bool = True, split: str = "test"
     ) -> DemonstrationPlan:
         choice = condition.demos or "random"
-        choice = choice if retrieve else choice.replace("retrieval", "random")
+        choice = choice if retrieve else stand_in(choice)
         if (key := (choice, condition.shots, seed, split)) not in self._plans:
             queries = self.test if split == "test" else self.readings.reference_rows
             self._plans[key] = DemonstrationPlan.choose(
@@ -154,12 +156,17 @@ class Comparison:
         return plan.with_wrong_labels(seed) if condition.setting == "wrong-labels" else plan
 
     def placement(self, session: Session) -> str:
-        """Before any trial."""
-        return placement_for(session, self.options.placement, "system")
+        """Before any trial. Masks are tried under the placement that `amplify` finds them under."""
+        given = [placement_for(session, each, "system") for each in self.options.each_placement]
+        return given[0] if given else placement_for(session, None, "turns" if self.masks else "system")
+
+    def check(self, session: Session) -> None:
+        """That the masks are this model's."""
+        check_masks(session, self.masks)
 
     def _placement_trial(self, session: Session, limit: TokenLimit) -> PlacementTrial | None:
         options = self.options
-        if options.placement or session.is_paid or not session.takes_chats:
+        if options.placement or self.masks or session.is_paid or not session.takes_chats:
             return None
         # So that a prompt too long stops the run before any work.
         session.prompt_length(
@@ -168,7 +175,7 @@ class Comparison:
         return try_placements(
             session,
             self.task,
-            [self.baseline, *self.conditions],
+            self.design.conditions,
             options.seed,
             self.retriever,
             options.max_new_tokens,
@@ -176,36 +183,40 @@ class Comparison:
 
     def token_limit(self, session: Session) -> TokenLimit:
         """It fits all the task's test rows, so that a larger sample of them reuses the stored responses."""
-        return token_limit(session, self.task, self.task.test, self.options.max_new_tokens)
+        tasks = [framing.wording.task for framing in self.design.framings]
+        limits = [token_limit(session, task, task.test, self.options.max_new_tokens) for task in tasks]
+        return max(limits, key=lambda limit: (limit.tokens, limit.note is not None))
+
+    def _readings(self, wording: Wording) -> Readings:
+        return replace(self.readings, task=wording.task)
 
     def asks(
         self, placement: str, limit: TokenLimit, rewrites: Rewrites | None = None, retrieve: bool = True
     ) -> Iterator[tuple[Condition, Ask]]:
         """Each run's test rows, then its reference rows. Without `retrieve`, random demonstrations stand in."""
-        options, labels = self.options, self.readings.labels
-        for condition, seed in self.runs:
+        options = self.options
+        for condition, seed, order in self.design.runs:
             decoding = Decoding(limit.tokens, options.temperature, options.top_k, options.top_p, seed)
+            framing, mask = condition.framing, self.masks.get(condition.mask or "")
+            labels = self._readings(framing.wording).labels
             for split in ("test", "training"):
                 plan = _restyled(self._plan(condition, seed, retrieve, split), condition, rewrites)
+                plan = plan.in_order(order or 0, seed).worded(framing.wording)
                 writes = split == "test" and "free" in self.readings.names
-                for index, prompt in enumerate(plan.prompts(placement, condition.lists_labels)):
+                for index, prompt in enumerate(
+                    plan.prompts(framing.placement or placement, condition.lists_labels)
+                ):
                     name = f"{asked_as(split, index, plan.queries[index])}, {condition.name}"
                     yield (
                         condition,
-                        Ask(
-                            name,
-                            prompt,
-                            decoding if writes else Decoding(0),
-                            usual_limit=limit.usual,
-                            labels=labels,
-                        ),
+                        Ask(name, prompt, decoding if writes else Decoding(0), mask, limit.usual, labels),
                     )
 
     def rewrites(self, session: Session) -> Rewrites:
         """A file that the user names serves whoever wrote it. The run folder's serves its writer alone."""
         wanted = dict.fromkeys(
             (condition.style, example.answers[0])
-            for condition, seed in self.runs
+            for condition, seed, _ in self.design.runs
             if condition.style != ORIGINAL
             for shown in self._plan(condition, seed).shown
             for example in shown
@@ -218,25 +229,33 @@ class Comparison:
         return rewrite(session, wanted, path, self.task.max_new_tokens)
 
     def _answers(self, session: Session, placement: str, limit: TokenLimit, rewrites: Rewrites) -> Answers:
-        flat = session.answer((ask for _, ask in self.asks(placement, limit, rewrites)), "Answering")
-        if placement == "plain":
-            flat = [_without_continuation(self.task, answer) for answer in flat]
-        remaining = iter(flat)
-        return {run: Answered.taken(remaining, self.test, self.readings) for run in self.runs}
+        given = iter(session.answer((ask for _, ask in self.asks(placement, limit, rewrites)), "Answering"))
+        answers = {}
+        for run in self.design.runs:
+            framing = run.condition.framing
+            read = (_as_read(framing.wording.task, x, framing.placement or placement) for x in given)
+            answers[run] = Answered.taken(read, self.test, self.readings)
+        return answers
+
+    def _responses(self, run: Run, answered: Answered) -> list[Response]:
+        wording = run.condition.framing.wording
+        found = self._readings(wording).responses(
+            run.condition.name, run.seed, wording.examples(self.test), *answered
+        )
+        return [replace(response, order=run.order) for response in found]
 
     def run(self, session: Session, rewrites: Rewrites | None = None) -> Results:
-        task, limit, readings = self.task, self.token_limit(session), self.readings
+        self.check(session)
+        task, design, limit, readings = self.task, self.design, self.token_limit(session), self.readings
         said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note)
         trial = self._placement_trial(session, limit)
         placement = "turns" if trial and trial.is_clear else self.placement(session)
         rewrites = rewrites or self.rewrites(session)
         answers = self._answers(session, placement, limit, rewrites)
         responses = [
-            response
-            for (condition, seed), answered in answers.items()
-            for response in readings.responses(condition.name, seed, self.test, *answered)
+            response for run, answered in answers.items() for response in self._responses(run, answered)
         ]
-        conditions = dict.fromkeys(condition for condition, _ in self.runs)
+        conditions = design.conditions
         rows = {
             (condition, reading): self._row(condition, reading, placement, answers, responses)
             for reading in readings.names
@@ -244,7 +263,7 @@ class Comparison:
         }
         few_shot = [condition.name for condition in conditions if condition.shots]
         advice = notes.CHECK_THE_TASK
-        if session.takes_chats:
+        if session.takes_chats and len(self.options.each_placement) < 2:
             advice = f"The model may not follow demonstrations in the placement {placement}: try another --placement."
         said += notes.warned(
             notes.few_labels_given(task, responses, few_shot, advice),
@@ -252,43 +271,54 @@ class Comparison:
             *session.notes,
         )
         every = [answer for answered in answers.values() for part in answered for answer in part]
-        baseline, *baseline_readings = (rows[self.baseline, reading] for reading in readings.names)
+        baseline, *baseline_readings = (rows[design.baselines[0], reading] for reading in readings.names)
         record = DecomposeResults(
             **stamp(),
             kind="decompose",
             model=session.name,
             backend=session.backend,
             task=task_record(task),
-            config=config_of(session, task, values_of(self.options) | {"placement": placement}),
+            config=config_of(session, task, values_of(self.options) | design.config(placement)),
             baseline=baseline,
             baseline_readings=baseline_readings,
-            results=[rows[condition, reading] for reading in readings.names for condition in self.conditions],
+            other_baselines=[rows[x, reading] for reading in readings.names for x in design.baselines[1:]],
+            results=[rows[condition, reading] for reading in readings.names for condition in design.asked],
             majority=majority_rate([x.answers for x in self.test]) if task.kind == "labels" else None,
             max_new_tokens=limit.tokens,
             repeated_rows=self.repeated_rows,
             placement_trial=trial,
             usage=usage_of(every, with_echoes=True),
-            errors=errors_of(task, self.test, rows.values(), responses),
-            notes=_reading_notes(list(conditions), every) + said,
+            errors=[
+                each
+                for (condition, _), row in rows.items()
+                for each in errors_of(condition.framing.wording.task, self.test, [row], responses)
+            ],
+            notes=_reading_notes(conditions, every) + said,
         )
         usable = {x.name: self._ingredients(x, answers, rewrites) for x in conditions if x.suits_new_texts}
         return Results(
             record,
             responses,
-            recipe=write_recipe(session, task, unseen_in_test(task), self.test, usable, self.options.seed),
+            self.masks,
+            write_recipe(session, task, unseen_in_test(task), self.test, usable, self.options.seed),
         )
 
     def _ingredients(self, condition: Condition, answers: Answers, rewrites: Rewrites) -> Ingredients:
-        """Under its first seed."""
-        task, seed = self.task, self.options.each_seed[0]
+        """Under its first seed and order."""
+        task, first, framing = self.task, self.design.runs_of(condition)[0], condition.framing
         found = Ingredients(
-            condition.lists_labels, offsets=self.readings.offsets(answers[condition, seed].reference)
+            condition.lists_labels,
+            offsets=self.readings.offsets(answers[first].reference),
+            placement=framing.placement,
+            wording=framing.wording,
+            mask=condition.mask,
         )
+        seed, choice = first.seed, str(condition.demos or "random")
         is_wrong = condition.setting == "wrong-labels"
-        if condition.demos == "retrieval":
+        if is_by_similarity(choice):
             (pool,) = with_wrong_labels(task, [task.train], seed) if is_wrong else [task.train]
-            return replace(found, pool=pool, shots=condition.shots)
-        plan = DemonstrationPlan.choose(task, strangers(task, self.test), condition.shots, seed)
+            return replace(found, pool=pool, shots=condition.shots, choice=choice)
+        plan = DemonstrationPlan.choose(task, strangers(task, self.test), condition.shots, seed, choice)
         plan = plan.with_wrong_labels(seed) if is_wrong else plan
         return replace(found, shown=shown_by_category(_restyled(plan, condition, rewrites)))
 
@@ -300,20 +330,32 @@ class Comparison:
         answers: Answers,
         responses: Sequence[Response],
     ) -> DecomposeRow:
-        seeds = seeds_of(condition, self.options)
-        every = [answer for seed in seeds for answer in answers[condition, seed].test]
+        design, framing = self.design, condition.framing
+        baseline, wording = design.baseline_of(condition), framing.wording
+        every = [answer for run in design.runs_of(condition) for answer in answers[run].test]
         if reading != "free":  # nothing that the model wrote counts
             every = [Answer("", "stop", answer.echoed_tokens or answer.prompt_tokens, 0) for answer in every]
-        runs, baseline = (runs_of(responses, each.name, reading) for each in (condition, self.baseline))
+        own, before = (
+            Ordered(runs_of(responses, x.name, reading), design.orders_of(x)) for x in (condition, baseline)
+        )
+        summary, by_order = summarise_orders(wording.task, wording.examples(self.test), own, before)
         return DecomposeRow(
             condition=condition.name,
             reading=reading,
-            measured_from=self.baseline.name,
-            placement=placement,
-            **asdict(condition),
-            seeds=list(seeds),
+            measured_from=baseline.name,
+            placement=framing.placement or placement,
+            setting=condition.setting,
+            demos=str(condition.demos) if condition.demos else None,
+            shots=condition.shots,
+            style=condition.style,
+            template=framing.template,
+            label_words=framing.label_words,
+            mask=condition.mask,
+            seeds=list(design.seeds_of(condition)),
+            orders=own.orders,
+            order_accuracies=by_order,
             uses_gold_label=condition.uses_gold_label,
-            **dict(summarise(self.task, self.test, runs, baseline)),
+            **dict(summary),
             **dict(usage_of(every)),
             **endings_of(every),
         )
@@ -325,11 +367,23 @@ def _restyled(plan: DemonstrationPlan, condition: Condition, rewrites: Rewrites 
     return plan.with_answers({x: new for (style, x), new in rewrites.items() if style == condition.style})
 
 
-def _without_continuation(task: Task, answer: Answer) -> Answer:
+def _as_read(task: Task, answer: Answer, placement: str) -> Answer:
+    """Without what follows the answer itself: a template's ending, and in plain text any further example."""
     if not answer.text:
         return answer
-    text = cut_continuation(task, answer.text, answer.is_cut)
-    return replace(answer, text=text, went_on=text != answer.text.rstrip())
+    text = cut_continuation(task, answer.text, answer.is_cut) if placement == "plain" else answer.text
+    return replace(answer, text=without_ending(task, text), went_on=text.rstrip() != answer.text.rstrip())
+
+
+def _design_notes(design: Design) -> Iterator[str]:
+    if stale := dict.fromkeys(label for each in design.framings for label in each.wording.stale_labels):
+        yield (
+            f"The instruction names {', '.join(stale)}, for which the prompts have other words. "
+            "Give an instruction that does not."
+        )
+    orders = {x.shots: design.orders_of(x) for x in design.conditions if x.shots}
+    for shots in (shots for shots, count in orders.items() if count < design.options.orders):
+        yield f"A {shots}-shot prompt is run in all the orders that it has, which is {orders[shots]}."
 
 
 def _reading_notes(conditions: Sequence[Condition], answers: Sequence[Answer]) -> list[str]:

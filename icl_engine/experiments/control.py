@@ -1,22 +1,28 @@
-"""The masks of the random control."""
+"""The masks and vectors of the random control."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from icl_engine.analysis.control import DRAWS
 from icl_engine.execution.local import EngineSession
+from icl_engine.execution.session import Intervention
 from icl_engine.experiments.finders import fixed_random_mask
 from icl_engine.neurons.mask import Mask, chosen_layers
+from icl_engine.runtime.patches import Patch
 
 
-def control_masks(
-    session: EngineSession, mask: Mask | None, seed: int, layers: Sequence[int] | None
-) -> list[Mask]:
-    """One for each draw. With no mask to imitate, they are the paper's random baseline."""
+def controls(
+    session: EngineSession, found: Intervention | None, seed: int, layers: Sequence[int] | None
+) -> list[Intervention]:
+    """One for each draw. With nothing to imitate, they are the paper's random baseline."""
     seeds = range(seed * DRAWS, (seed + 1) * DRAWS)
+    if isinstance(found, Patch):
+        return [_turned(found, each) for each in seeds]
     return [
-        _shuffled(mask, each, layers) if mask else fixed_random_mask(session, each, layers) for each in seeds
+        _shuffled(found, each, layers) if found else fixed_random_mask(session, each, layers)
+        for each in seeds
     ]
 
 
@@ -26,3 +32,9 @@ def _shuffled(mask: Mask, seed: int, layers: Sequence[int] | None) -> Mask:
     order = torch.randperm(gains[chosen].numel(), generator=torch.Generator().manual_seed(seed))
     gains[chosen] = gains[chosen].flatten()[order].view(len(chosen), -1)
     return Mask(gains)
+
+
+def _turned(patch: Patch, seed: int) -> Patch:
+    """A vector of the same norm, in a random direction."""
+    direction = torch.randn(len(patch.vector), generator=torch.Generator().manual_seed(seed))
+    return replace(patch, vector=direction * (patch.vector.norm() / direction.norm()))

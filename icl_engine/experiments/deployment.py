@@ -36,15 +36,25 @@ _SAMPLING = ("temperature", "top_p", "min_p", "typical_p", "repetition_penalty",
 def export_run(chosen: Chosen, engine: Engine, group: str | None, out: Path, format: str, dtype: str) -> Path:
     """`engine` has the run's model, whose weights need not be loaded."""
     row, source = chosen.row, cast(Checkpoint, engine.checkpoint)
+    if chosen.recipe.vectors and chosen.interventions:
+        raise ArgumentError(
+            "the run's vector is a patch at the prompt's last token, which cannot be folded into weights: "
+            "use `icl-engine predict`, or export another --condition"
+        )
     if chosen.way.shots or chosen.uses_embeddings or row.condition == "random" or row.reading != "free":
         raise ArgumentError(
             f"a checkpoint holds one prompt and one mask, and writes its answer, so it cannot do {row.name}: "
             "choose another --condition, or use `icl-engine predict`"
         )
+    if chosen.wording.is_relabelled:
+        raise ArgumentError(
+            f"under {row.name} the model writes other words than the task's labels, and a checkpoint cannot turn "
+            "them back: choose another --condition, or use `icl-engine predict`"
+        )
     query = chosen.query(_PROBE, group)
-    mask = Mask(torch.ones(engine.config.layers, engine.config.neurons))
-    if row.condition == "amplified":
-        mask = chosen.masks[category_of(chosen.task, query)]
+    mask = chosen.interventions.get(category_of(chosen.task, query))
+    if not isinstance(mask, Mask):
+        mask = Mask(torch.ones(engine.config.layers, engine.config.neurons))
     template = _chat_template(chosen, engine, group)
     stop = chosen.recipe.end_of_answer if chosen.placement == "plain" else None
 

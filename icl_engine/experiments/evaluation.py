@@ -9,9 +9,9 @@ from icl_engine.analysis.control import DRAWS
 from icl_engine.analysis.ranking import CALIBRATION_ROWS
 from icl_engine.errors import PromptError, TaskError
 from icl_engine.execution.local import EngineSession
-from icl_engine.execution.session import Answer, Ask, Session
+from icl_engine.execution.session import Answer, Ask, Intervention, Session
 from icl_engine.experiments.baselines import Baselines
-from icl_engine.experiments.control import control_masks
+from icl_engine.experiments.control import controls
 from icl_engine.experiments.judging import MASKED, WITHOUT_A_MODEL, Judge, ReadRuns
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.experiments.readings import Answered, Readings, rows_of_each_category
@@ -19,14 +19,13 @@ from icl_engine.experiments.recipes import Ingredients, shown_by_category, stran
 from icl_engine.experiments.recording import asked_as, endings_of, usage_of
 from icl_engine.experiments.token_limit import TokenLimit
 from icl_engine.experiments.training import Form
-from icl_engine.neurons.mask import Mask
 from icl_engine.results.run import AmplifyRow, Response
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.task import Example, Task, category_of
 
-Masks = Mapping[str, Mask | None]  # by category
+Interventions = Mapping[str, Intervention | None]  # by category
 Answers = dict[str, list[Answered]]  # by row, for each draw
 
 
@@ -77,7 +76,7 @@ class Evaluation:
         return rows | {"retrieval": retrieved}, None
 
     def asks(
-        self, form: Form, row: str, plans: _Plans, limit: TokenLimit, masks: Masks | None = None
+        self, form: Form, row: str, plans: _Plans, limit: TokenLimit, applied: Interventions | None = None
     ) -> Iterator[Ask]:
         """The test rows, then the reference rows, where only a baseline writes: its reading is chosen on them."""
         for split, plan in zip(plans._fields, plans, strict=True):
@@ -86,12 +85,11 @@ class Evaluation:
             for index, (example, prompt) in enumerate(
                 zip(plan.queries, plan.prompts(form.placement), strict=True)
             ):
-                mask = masks[category_of(self.task, example)] if masks else None
                 yield Ask(
                     f"{asked_as(split, index, example)}, {row}",
                     prompt,
                     decoding,
-                    mask,
+                    applied[category_of(self.task, example)] if applied else None,
                     labels=self.readings.labels,
                 )
 
@@ -103,21 +101,23 @@ class Evaluation:
         """That the few-shot prompts fit."""
         self._check_lengths(session, "few-shot", self._few_shot_plans)
 
-    def answers(self, session: EngineSession, prompted: Prompted, limit: TokenLimit, found: Masks) -> Answers:
+    def answers(
+        self, session: EngineSession, prompted: Prompted, limit: TokenLimit, found: Interventions
+    ) -> Answers:
         """Of the prompted rows, then of the baselines with no language model."""
         seed, layers = self.options.seed, self.options.each_layer
         form = Form.of(session, self.task, self.options)
-        controls = {name: control_masks(session, mask, seed, layers) for name, mask in found.items()}
-        draws: dict[str, list[Masks | None]] = {row: [None] for row in prompted}
+        drawn = {name: controls(session, each, seed, layers) for name, each in found.items()}
+        draws: dict[str, list[Interventions | None]] = {row: [None] for row in prompted}
         draws["amplified"] = [found]
         draws["random"] = [
-            {category: masks[draw] for category, masks in controls.items()} for draw in range(DRAWS)
+            {category: each[draw] for category, each in drawn.items()} for draw in range(DRAWS)
         ]
         asks = (
             ask
             for row in draws
-            for masks in draws[row]
-            for ask in self.asks(form, row, prompted[row], limit, masks)
+            for applied in draws[row]
+            for ask in self.asks(form, row, prompted[row], limit, applied)
         )
         given = iter(session.answer(asks, "Testing"))
         answers = {

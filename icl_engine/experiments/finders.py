@@ -1,16 +1,17 @@
-"""From training rows to a mask: by scores and a search, or by a method's own function."""
+"""From training rows to a mask or a vector: by scores and a search, or by a method's own function."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from icl_engine.execution.local import EngineSession
+from icl_engine.execution.session import Intervention
 from icl_engine.experiments.training import Training
 from icl_engine.methods import METHODS, Axes
 from icl_engine.neurons.grid import search_grid
 from icl_engine.neurons.mask import Mask, ranks, tie_at_cut, top_gains
 from icl_engine.neurons.scores import Scoring, score
 from icl_engine.neurons.targets import Texts
-from icl_engine.results.run import CellRecord, GridRecord, TuningRecord
+from icl_engine.results.run import CellRecord, GridRecord, TuningRecord, VectorRecord
 
 FIXED_CELL = (0.25, 1.7)  # the paper's random baseline
 Groups = Sequence[Texts]  # other tasks' prompts, for a method that contrasts tasks
@@ -18,13 +19,14 @@ Groups = Sequence[Texts]  # other tasks' prompts, for a method that contrasts ta
 
 @dataclass(frozen=True)
 class Found:
-    mask: Mask | None  # None where no cell scored above 0
+    intervention: Intervention | None  # None where no cell scored above 0
     grid: GridRecord | None = None
     tuning: TuningRecord | None = None
+    vector: VectorRecord | None = None
     note: str | None = None
 
 
-def find_mask(session: EngineSession, training: Training, others: Groups | None = None) -> Found:
+def find(session: EngineSession, training: Training, others: Groups | None = None) -> Found:
     for ask in training.few_shot_asks(session):  # so that a row too long is named before any work
         session.prompt_length(ask)
     if axes := training.options.grid:

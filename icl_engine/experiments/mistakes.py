@@ -18,13 +18,13 @@ _EXCERPT = 300  # characters
 def errors_of(
     task: Task, test: Sequence[Example], rows: Iterable[Named], responses: Sequence[Response]
 ) -> list[Errors]:
-    """Figures are over all seeds, and the mistakes are the first seed's."""
+    """Figures are over all seeds and orders, and the mistakes are the first's."""
     found = []
     for row in rows if task.kind == "labels" else ():
         seeds = defaultdict(list)
         for response in responses:
             if response.condition == row.condition and (read := response.read_as(row.reading)).category:
-                seeds[read.seed].append(read)
+                seeds[read.run].append(read)
         if not seeds:
             continue
         outcomes = [list(map(_outcome, each)) for each in seeds.values()]

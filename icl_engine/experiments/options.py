@@ -1,12 +1,13 @@
 """The options of both experiments. Nothing heavy is imported, since `--help` reads them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from icl_engine import choices
 from icl_engine.arguments import check_count
 from icl_engine.choices import MANY_LABELS
+from icl_engine.errors import ArgumentError
 from icl_engine.files import PathLike
 from icl_engine.methods import METHOD_OPTIONS, METHODS, Axes, Labels, Method, methods_taking
 from icl_engine.options import AUTO, Option, check_options, listed, options_of
@@ -15,10 +16,15 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
+    from icl_engine.neurons.mask import Mask
+
 Scores: TypeAlias = "Tensor | NDArray[Any]"
+Demos: TypeAlias = str | Callable[..., Iterable[Any]]
+Words: TypeAlias = str | Sequence[str] | Mapping[str, str]
 SEED_COUNT = 5
 LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL = 48, 2
 TAUGHT_A_LABEL, DISTILLED_INPUTS = 20, 96
+LEAST_HEADS, ONE_HEAD_IN = 10, 50
 _CONDITIONS, _DECODING, _STYLES = "conditions", "decoding", "styles, for generation tasks"
 _TOKEN_LIMIT = Option(
     None, "the longest response", int, unset="the task's, or what its longest answer needs", group=_DECODING
@@ -37,7 +43,7 @@ def _for_methods(option: str, about: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class AmplifyOptions:
     method: "str | Scores | Callable[..., Scores]" = Option(
-        "tuned", "how the mask is found", choices=METHODS, own=Method, swept_as="methods"
+        "tuned", "how the mask or vector is found", choices=METHODS, own=Method, swept_as="methods"
     ).field()
     search: str | None = Option(
         None, "for a method with a grid", choices=choices.SEARCHES, unset="exact"
@@ -72,7 +78,18 @@ class AmplifyOptions:
         None, "the grid's gains", float, several=True, unset="the method's"
     ).field()
     layers: int | Sequence[int] | None = Option(
-        None, "the layers whose neurons the grid ranks", int, several=True, least=0, unset="all"
+        None,
+        "the layers whose neurons the grid ranks, or at which a vector is tried",
+        int,
+        several=True,
+        least=0,
+        unset="all",
+    ).field()
+    heads: int | None = Option(
+        None,
+        _for_methods("heads", "how many make the vector"),
+        int,
+        unset=f"{LEAST_HEADS}, or one in {ONE_HEAD_IN} if that is more",
     ).field()
     placement: str | None = Option(
         None,
@@ -99,6 +116,8 @@ class AmplifyOptions:
             # A search that does not apply is ignored, with a warning.
             if name in METHOD_OPTIONS and name != "search" and getattr(self, name) != option.default:
                 self.chosen_method.check_takes(name)
+        if self.shots < (least := self.chosen_method.least_shots):
+            raise ArgumentError(f"{self.chosen_method.name} needs {least} shots or more, not {self.shots}")
         if self.grid:
             from icl_engine.neurons.grid import grid_cells
 
@@ -118,6 +137,11 @@ class AmplifyOptions:
 
     def training_rows(self, labels: int) -> int | None:
         return max(LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL * labels) if self.train == AUTO else self.train
+
+    def top_heads(self, of_the_model: int) -> int:
+        if self.heads and self.heads > of_the_model:
+            raise ArgumentError(f"heads is {self.heads}, and the model has {of_the_model} in all")
+        return self.heads or min(of_the_model, max(LEAST_HEADS, of_the_model // ONE_HEAD_IN))
 
     def unlabelled_rows(self, labels: int) -> int | None:
         method = self.chosen_method
@@ -144,8 +168,13 @@ class CompareOptions:
     settings: str | Sequence[str] = Option(
         ("zero-shot", "icl"), "what a prompt holds", several=True, choices=choices.SETTINGS, group=_CONDITIONS
     ).field()
-    demos: str | Sequence[str] = Option(
-        ("random",), "how demonstrations are chosen", several=True, choices=choices.DEMOS, group=_CONDITIONS
+    demos: "Demos | Sequence[Demos]" = Option(
+        ("random",),
+        "how demonstrations are chosen",
+        several=True,
+        choices=choices.DEMOS,
+        own=Callable,
+        group=_CONDITIONS,
     ).field()
     shots: int | Sequence[int] = Option(
         (5,), "demonstrations in a prompt", int, several=True, least=0, group=_CONDITIONS
@@ -157,6 +186,34 @@ class CompareOptions:
         several=True,
         least=0,
         unset=f"{SEED_COUNT}, from the seed on",
+        group=_CONDITIONS,
+    ).field()
+    orders: int = Option(
+        1, "orders in which the same demonstrations are shown", int, group=_CONDITIONS
+    ).field()
+    template: str | Sequence[str] | Mapping[str, str] | None = Option(
+        None,
+        r"the wording of an example, such as 'Review: {input}\nSentiment: {answer}'; there may be several",
+        structured=True,
+        repeated=True,
+        unset="original, the task's",
+        metavar="TEXT",
+        group=_CONDITIONS,
+    ).field()
+    label_words: Words | Sequence[Words] | None = Option(
+        None,
+        "a word for each label, such as foo,bar; or flipped; there may be several sets",
+        structured=True,
+        repeated=True,
+        unset="original, the task's",
+        metavar="A,B,...",
+        group=_CONDITIONS,
+    ).field()
+    masks: "Mapping[str, Mask | PathLike] | Sequence[Mask | PathLike] | None" = Option(
+        None,
+        "mask files or run folders, each as PATH or NAME=PATH; every condition is also run under each",
+        several=True,
+        structured=True,
         group=_CONDITIONS,
     ).field()
     styles: str | Sequence[str] = Option(
@@ -185,11 +242,12 @@ class CompareOptions:
         metavar="CONDITION",
         group=_CONDITIONS,
     ).field()
-    placement: str | None = Option(
+    placement: str | Sequence[str] | None = Option(
         None,
         "the form of the prompt",
+        several=True,
         choices=choices.PLACEMENTS,
-        unset="system, or turns if a local model does clearly better so on training rows; plain for a base model",
+        unset="system; turns with masks, or if clearly better on training rows; plain for a base model",
         group=_CONDITIONS,
     ).field()
     max_new_tokens: int | None = _TOKEN_LIMIT.field()
@@ -217,6 +275,10 @@ class CompareOptions:
     def each_seed(self) -> tuple[int, ...]:
         assert self.seeds is not None
         return listed(self.seeds)
+
+    @property
+    def each_placement(self) -> tuple[str, ...]:
+        return () if self.placement is None else listed(self.placement)
 
     @property
     def each_reading(self) -> tuple[choices.ReadingName, ...]:

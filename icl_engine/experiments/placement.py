@@ -29,7 +29,7 @@ def placement_for(session: Session, given: str | None, usual: str) -> str:
     raise ArgumentError(f"{taker} takes the placement plain, not {given}")
 
 
-def plain_note(session: Session, given: str | None) -> str | None:
+def plain_note(session: Session, given: str | Sequence[str] | None) -> str | None:
     if given or session.takes_chats or session.is_paid:
         return None
     return f"{session.name} has no chat template, so its prompts are plain text (the placement plain)."
@@ -43,17 +43,18 @@ def try_placements(
     retriever: Retriever,
     max_new_tokens: int | None,
 ) -> PlacementTrial | None:
-    """With each way of choosing demonstrations, at the most shots. None where there is nothing to try it on."""
+    """With each choice of demonstrations, at the most shots, in the first wording. None with nothing to try it on."""
     few_shot = [condition for condition in conditions if condition.shots]
     task = replace(task, train=unseen_in_test(task))
     if not few_shot or not (rows := take(task.train, TRIAL_ROWS, seed)):
         return None
     shots, detailed = max(each.shots for each in few_shot), all(each.lists_labels for each in few_shot)
-    decoding = Decoding(token_limit(session, task, rows, max_new_tokens).tokens)
+    wording = few_shot[0].framing.wording
+    decoding = Decoding(token_limit(session, wording.task, rows, max_new_tokens).tokens)
     runs: dict[str, list[list[Ask]]] = {placement: [] for placement in _PLACEMENTS}
-    for choice in dict.fromkeys(str(each.demos) for each in few_shot):
+    for choice in dict.fromkeys(each.demos for each in few_shot if each.demos):
         try:
-            plan = DemonstrationPlan.choose(task, rows, shots, seed, choice, retriever)
+            plan = DemonstrationPlan.choose(task, rows, shots, seed, choice, retriever).worded(wording)
         except TaskError:  # the rows are too few, once the query is one of them
             continue
         for placement, asks in runs.items():
@@ -65,7 +66,7 @@ def try_placements(
         return None
     answers = iter(session.answer((run[index] for run in every for index in kept), "Choosing the placement"))
     system, turns = ([[next(answers).text for _ in kept] for _ in runs[name]] for name in _PLACEMENTS)
-    examples = [rows[index] for index in kept]
+    task, examples = wording.task, [wording.example(rows[index]) for index in kept]
     before, after = summarise(task, examples, system), summarise(task, examples, turns, system)
     assert before.accuracy is not None and after.accuracy is not None
     return PlacementTrial(

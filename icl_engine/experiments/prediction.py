@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from icl_engine.analysis.confidence import Calibration, Lead
-from icl_engine.errors import ArgumentError, ModelError
+from icl_engine.errors import ArgumentError, ModelError, PatchError
 from icl_engine.execution.code import code_version
 from icl_engine.execution.local import EngineSession
 from icl_engine.execution.opening import Model, open_session, with_weights
 from icl_engine.execution.progress import bars
 from icl_engine.execution.remote import RemoteModel
-from icl_engine.execution.session import Session
+from icl_engine.execution.session import Intervention, Session
 from icl_engine.execution.store import Store, key_of, open_store
 from icl_engine.experiments import notes
 from icl_engine.experiments.answering import ByEmbeddings, ByModel, Labeller
 from icl_engine.experiments.calibrating import calibration_of
 from icl_engine.experiments.choosing import Chosen
-from icl_engine.experiments.control import control_masks
-from icl_engine.experiments.finders import find_mask
+from icl_engine.experiments.control import controls
+from icl_engine.experiments.finders import find
 from icl_engine.experiments.options import AmplifyOptions
 from icl_engine.experiments.training import Training
 from icl_engine.files import PathLike
@@ -88,7 +88,7 @@ class Predictor:
     @cached_property
     def model(self) -> Engine | RemoteModel:
         given = self._given
-        if self.chosen.row.condition in ("amplified", "random") and given is not None:
+        if self.chosen.interventions and given is not None:
             with_weights(given)
         return given if isinstance(given, Engine | RemoteModel) else engine_of(self.chosen, given)
 
@@ -102,28 +102,35 @@ class Predictor:
             yield self._embeddings
             return
         with open_session(self.model, store, progress) as session:
-            yield ByModel(self.chosen, session, self._masks(session))
+            yield ByModel(self.chosen, session, self._interventions(session))
 
     @cached_property
     def _embeddings(self) -> ByEmbeddings:
         return ByEmbeddings(self.chosen, self.chosen.examples(self.chosen.way.fitted))
 
-    def _masks(self, session: Session) -> Mapping[str, Mask]:
-        chosen, config = self.chosen, self.chosen.record.config
+    def _interventions(self, session: Session) -> Mapping[str, Intervention]:
+        chosen, config, found = self.chosen, self.chosen.record.config, self.chosen.interventions
         if not isinstance(session, EngineSession):
             return {}
+        stored = chosen.recipe.vectors.values() if found else ()
+        if not all(session.engine.checkpoint.has_fingerprint(each.fingerprint) for each in stored):
+            raise PatchError(
+                f"the vector was made for another model ({chosen.record.model}), "
+                f"whose weights differ from those of {session.name}"
+            )
         if chosen.row.condition == "amplified":
-            return chosen.masks
+            return found
         if session.identity["digest"] != config.get("model_identity", {}).get("digest"):
             notes.warned(
                 f"The files of {session.name} are not those of the run's model, so its scores may not hold."
             )
         if chosen.row.condition != "random":
-            return {}
-        found = {name: mask if (mask.gains != 1).any() else None for name, mask in chosen.masks.items()}
+            return found
+        winners = {
+            name: None if isinstance(x, Mask) and (x.gains == 1).all() else x for name, x in found.items()
+        }
         return {
-            name: control_masks(session, x, config["seed"], config.get("layers"))[0]
-            for name, x in found.items()
+            name: controls(session, x, config["seed"], config.get("layers"))[0] for name, x in winners.items()
         }
 
     def check(self, query: Example) -> None:
@@ -141,15 +148,18 @@ class Predictor:
 
     def _key(self, labeller: ByModel | ByEmbeddings) -> str:
         chosen = self.chosen
-        own = [labeller.session.identity, labeller.masks] if isinstance(labeller, ByModel) else []
+        own = [labeller.session.identity, labeller.interventions] if isinstance(labeller, ByModel) else []
         return key_of(code_version(), chosen.recipe.as_json(), chosen.record.config, chosen.row.name, own)
 
     def _refitted(self, labeller: ByModel | ByEmbeddings, rows: Sequence[Example]) -> Labeller | None:
         if isinstance(labeller, ByEmbeddings):
             return replace(labeller, rows=rows) if rows else None
         chosen, config, session = self.chosen, self.chosen.record.config, labeller.session
-        shares = {name: [x for x in rows if category_of(chosen.task, x) == name] for name in chosen.masks}
-        if config["method"] not in METHODS or min(map(len, shares.values())) < 2:
+        shares = {
+            name: [x for x in rows if category_of(chosen.task, x) == name] for name in chosen.interventions
+        }
+        method = METHODS.get(config["method"])
+        if not method or min(map(len, shares.values())) <= method.least_shots:
             return None
         assert isinstance(session, EngineSession)
         options = AmplifyOptions(
@@ -157,11 +167,11 @@ class Predictor:
         )
         task = replace(chosen.task, train=tuple(rows))
         options = replace(options, shots=min(options.shots, *(len(x) - 1 for x in shares.values())))
-        masks = {
-            name: find_mask(session, Training(task, x, options, chosen.retriever)).mask
+        found = {
+            name: find(session, Training(task, x, options, chosen.retriever)).intervention
             for name, x in shares.items()
         }
-        return replace(labeller, masks=masks)
+        return replace(labeller, interventions=found)
 
     def predict(
         self, store: Store, queries: Sequence[Example], min_confidence: float = 0.0

@@ -14,6 +14,7 @@ from icl_engine.analysis.summary import Runs, judge
 from icl_engine.choices import ReadingName
 from icl_engine.execution.session import Answer
 from icl_engine.results.run import Ranking, Response
+from icl_engine.tasks.prompts import labels_as_written
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Example, Task, category_of
 
@@ -42,7 +43,7 @@ class Readings:
     @property
     def labels(self) -> tuple[str, ...]:
         """Whose likelihoods have to be asked for."""
-        return () if self.names == ("free",) else self.task.labels
+        return () if self.names == ("free",) else labels_as_written(self.task)
 
     def responses(
         self,
@@ -128,9 +129,9 @@ class Answered(NamedTuple):
 
 
 def runs_of(responses: Iterable[Response], condition: str, reading: ReadingName = "free") -> Runs:
-    """A condition's answers, [seeds][examples]."""
+    """A condition's answers, [runs][examples]."""
     runs = defaultdict(list)
     for response in responses:
         if response.condition == condition:
-            runs[response.seed].append(response.read_as(reading).response)
+            runs[response.run].append(response.read_as(reading).response)
     return list(runs.values())

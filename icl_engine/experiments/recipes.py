@@ -4,14 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
+
 from icl_engine.analysis.confidence import LEAST_HELD_OUT, MOST_HELD_OUT
 from icl_engine.execution.session import Session
-from icl_engine.results.recipe import RECIPE_VERSION, Recipe, StoredExample, Way, WholeTask
+from icl_engine.results.recipe import RECIPE_VERSION, Recipe, StoredExample, StoredVector, Way, WholeTask
 from icl_engine.results.run import AmplifyResults, Response
+from icl_engine.runtime.patches import Patch
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
-from icl_engine.tasks.prompts import end_of_answer
 from icl_engine.tasks.sampling import shuffled
-from icl_engine.tasks.task import Example, Task, category_of, text_key
+from icl_engine.tasks.task import Example, Task, category_of, end_of_answer, text_key
+from icl_engine.tasks.wording import Wording
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,10 @@ class Ingredients:
     shots: int = 0
     fitted: Sequence[Example] = ()
     offsets: Mapping[str, list[float]] | None = None
+    choice: str = "retrieval"
+    placement: str | None = None
+    wording: Wording | None = None
+    mask: str | None = None
 
     @property
     def demonstrations(self) -> list[Example]:
@@ -39,6 +46,17 @@ def shown_by_category(plan: DemonstrationPlan) -> dict[str, Sequence[Example]]:
     return {
         category_of(plan.task, query): shown for query, shown in zip(plan.queries, plan.shown, strict=True)
     }
+
+
+def stored_vector(patch: Patch, fingerprint: str) -> StoredVector:
+    stored = {"layer": patch.layer, "mode": patch.mode, "vector": patch.vector.tolist()}
+    return StoredVector.model_validate(stored | {"fingerprint": fingerprint})
+
+
+def patches_in(recipe: Recipe | None) -> dict[str, Patch]:
+    """By category."""
+    stored = recipe.vectors if recipe else {}
+    return {name: Patch(x.layer, torch.tensor(x.vector), mode=x.mode) for name, x in stored.items()}
 
 
 def write_recipe(
@@ -63,6 +81,11 @@ def write_recipe(
             shots=each.shots,
             fitted=numbered(each.fitted),
             offsets=None if each.offsets is None else dict(each.offsets),
+            choice=each.choice,
+            placement=each.placement,
+            template=each.wording.template.text if each.wording and each.wording.template else None,
+            label_words=list(each.wording.words) if each.wording and each.wording.is_relabelled else None,
+            mask=each.mask,
         )
         for name, each in conditions.items()
     }

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from icl_engine.experiments.recipes import patches_in
 from icl_engine.files import PathLike
 from icl_engine.neurons.mask import Mask
 from icl_engine.results.folder import (
@@ -18,8 +19,9 @@ from icl_engine.results.folder import (
     write_run,
 )
 from icl_engine.results.recipe import Recipe
-from icl_engine.results.run import AmplifyResults, Response
+from icl_engine.results.run import Response
 from icl_engine.results.study import StudyResults
+from icl_engine.runtime.patches import Patch
 
 if TYPE_CHECKING:
     import pandas
@@ -36,7 +38,7 @@ class Results:
 
     record: AnyResults
     response_records: Sequence[Response] = ()
-    masks: Mapping[str, Mask] = field(default_factory=dict)  # by category; "" where the task has none
+    masks: Mapping[str, Mask] = field(default_factory=dict)  # by category ("" for none), or by the name given
     recipe: Recipe | None = None
 
     @cached_property
@@ -51,6 +53,15 @@ class Results:
     @property
     def mask(self) -> Mask | None:
         return self.masks.get("")
+
+    @cached_property
+    def patches(self) -> dict[str, Patch]:
+        """What `task-vector` or `function-vector` found, by category."""
+        return patches_in(self.recipe)
+
+    @property
+    def patch(self) -> Patch | None:
+        return self.patches.get("")
 
     def __getitem__(self, key: str) -> Any:
         return self.data[key]
@@ -103,11 +114,11 @@ class Results:
         chosen = self._predictor(condition, None).chosen
         return chosen.prompts([chosen.query(text, group)])[0]
 
-    def to_pandas(self) -> "pandas.DataFrame":
-        """One row for each condition."""
-        from icl_engine.report.frames import results_frame
+    def to_pandas(self, each_run: bool = False) -> "pandas.DataFrame":
+        """One row for each condition. With `each_run`, one for each of its seeds and orders, with that run's score."""
+        from icl_engine.report.frames import results_frame, runs_frame
 
-        return results_frame(self.record)
+        return runs_frame(self.record) if each_run else results_frame(self.record)
 
     def __repr__(self) -> str:
         from icl_engine.report.terminal import results_text
@@ -141,6 +152,5 @@ def load_run(folder: PathLike) -> Results:
     record = read_results(path)
     if isinstance(record, StudyResults):
         return Results(record)
-    categories = [mask.category for mask in record.masks] if isinstance(record, AmplifyResults) else []
-    masks = {category: Mask.load(path / mask_file(category)) for category in categories}
+    masks = {name: Mask.load(path / mask_file(name)) for name in record.mask_names}
     return Results(record, read_responses(path, record), masks, read_recipe(path))

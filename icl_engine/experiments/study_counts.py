@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 from icl_engine.analysis.control import DRAWS
 from icl_engine.choices import ORIGINAL
@@ -12,15 +13,15 @@ from icl_engine.execution.remote import RemoteModel
 from icl_engine.execution.session import Ask, Session, effective
 from icl_engine.execution.store import key_of, open_store
 from icl_engine.experiments.judging import MASKED
-from icl_engine.experiments.study_plan import LocalSource, Plan, Runs
-from icl_engine.neurons.mask import chosen_layers
+from icl_engine.experiments.study_plan import Lineup, LocalSource, Plan, Runs
 from icl_engine.results.study import Counts, DryRun, TaskCounts
+from icl_engine.tasks.demonstrations import stand_in
 
 _TRAINING = "training"
 
 
 def check_plan(plan: Plan) -> None:
-    """What a dry run leaves out too: the keys, the weight files, the encoder and the retrieved prompts."""
+    """What a dry run leaves out too: the keys, the weight files, the masks, the encoder and retrieved prompts."""
     for source in plan.sources:
         if isinstance(source, RemoteModel) and source.lacks_key:
             raise ArgumentError(
@@ -30,15 +31,25 @@ def check_plan(plan: Plan) -> None:
     for source in plan.sources:
         if isinstance(source, LocalSource):
             source.checkpoint.stored  # noqa: B018 (downloads the weights, and reads their headers)
+    for lineup, comparisons in ((x, [runs.decompose for runs in x.runs.values()]) for x in plan.lineups):
+        if masked := next((each for each in comparisons if each and each.masks), None):
+            with _tokenising(lineup) as session:
+                masked.check(session)
+
+
+@contextmanager
+def _tokenising(lineup: Lineup) -> Iterator[Session]:
+    model = lineup.source if isinstance(lineup.source, RemoteModel) else lineup.source.engine("cpu")
+    with open_store(None) as store, open_session(model, store) as session:
+        yield session
 
 
 def dry_run(plan: Plan, retrieve: bool = False) -> DryRun:
     """A prompt that several runs share counts once, and one that is too long is refused."""
     counts = []
     for lineup in plan.lineups:
-        model = lineup.source if isinstance(lineup.source, RemoteModel) else lineup.source.engine("cpu")
-        server = model.api_base if isinstance(model, RemoteModel) else None
-        with open_store(None) as store, open_session(model, store) as session:
+        server = lineup.source.api_base if isinstance(lineup.source, RemoteModel) else None
+        with _tokenising(lineup) as session:
             for task, runs in lineup.runs.items():
                 try:
                     counted = _count(session, runs, retrieve)
@@ -52,7 +63,7 @@ def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashab
     """Each ask, and what besides its prompt and decoding sets it apart."""
     for number, run in enumerate(runs.amplify):
         assert isinstance(session, EngineSession)
-        chosen_layers(run.options.each_layer, session.engine.config.layers)
+        run.check_options(session)
         form, limit = run.form(session), run.token_limit(session)
         for row, plans in run.evaluation.prompted(session, retrieve)[0].items():
             for draw in range(DRAWS if row == "random" else 1):
@@ -68,8 +79,11 @@ def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashab
         )
         for condition, ask in asks:
             # Their prompts are stand-ins, which may equal another condition's.
-            stands_in = condition.style != ORIGINAL or "retrieval" in str(condition.demos)
-            yield condition if stands_in else None, ask
+            stands_in = condition.style != ORIGINAL or condition.demos not in (
+                None,
+                stand_in(condition.demos or ""),
+            )
+            yield condition if stands_in else ask.intervention, ask
 
 
 def _count(session: Session, runs: Runs, retrieve: bool) -> Counts:

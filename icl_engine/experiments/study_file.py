@@ -11,6 +11,7 @@ from icl_engine.arguments import suggestion
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.execution.remote import NO_REMOTE_TEMPLATE, RemoteModel
 from icl_engine.experiments.options import AmplifyOptions, CompareOptions
+from icl_engine.experiments.own_options import mask_sources, templates_of
 from icl_engine.experiments.study_keys import Several, with_keys_of
 from icl_engine.methods import METHOD_OPTIONS, methods_taking
 from icl_engine.options import options_of
@@ -105,7 +106,9 @@ class Decompose(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.options(0)
+        options = self.options(0)
+        templates_of(options.template)
+        mask_sources(options.masks)
         return self
 
 
@@ -235,6 +238,8 @@ def read_study(name_or_file: str) -> StudyFile:
             update={
                 "encoder": folder(options.encoder),
                 "rewrites": beside(str(options.rewrites)) if options.rewrites else None,
+                "masks": {name: beside(str(path)) for name, path in mask_sources(options.masks).items()}
+                or None,
                 "rewriter": placed(section.rewriter) if section.rewriter else None,
             }
         )

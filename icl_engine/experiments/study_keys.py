@@ -35,6 +35,8 @@ def with_keys_of(
 def _key(option: Option, optional: bool) -> tuple[Any, Any]:
     """Its type and its default."""
     kind, default = _ITEMS[option.item], option.default
+    if option.structured:
+        return JsonValue, default
     if option.rows:
         return _ROWS | Literal["auto"] if default == AUTO else _ROWS, default
     if option.several or option.swept_as:

@@ -13,10 +13,10 @@ from icl_engine.experiments.token_limit import token_limit
 from icl_engine.methods import Labels, Prompts
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
-from icl_engine.tasks.prompts import Messages, end_of_answer
+from icl_engine.tasks.prompts import Messages
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import shuffled
-from icl_engine.tasks.task import Example, Task, category_of, text_key
+from icl_engine.tasks.task import Example, Task, category_of, end_of_answer, text_key
 
 
 @dataclass(frozen=True)

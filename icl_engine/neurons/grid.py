@@ -1,6 +1,5 @@
 """The search over p and alpha."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, product
@@ -12,16 +11,13 @@ from torch import Tensor
 from icl_engine.analysis.limits import fitting_limit, longest_answer
 from icl_engine.arguments import check_choice, check_count
 from icl_engine.errors import ArgumentError, MaskError
-from icl_engine.methods import PAPER_GRID
-from icl_engine.neurons.mask import Layers, check_cell, per_neuron, ranks, tie_at_cut
+from icl_engine.neurons.mask import check_cell
 from icl_engine.neurons.searches import SEARCHES, loss_bound
 from icl_engine.neurons.targets import Answers, accepted
 from icl_engine.neurons.trials import Trials
-from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.prompt_tokens import Prompt
 from icl_engine.runtime.runner import Runner
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.stops import Stop, checked_stops
 
 
 class Cell(NamedTuple):
@@ -36,35 +32,6 @@ class Grid:
     cells: list[Cell]  # p outermost
     loss_bound: float  # how much accuracy "race" may have lost against "full"; 0 for the other searches
     trials: int  # pairs of a cell and a prompt that were run
-
-
-def grid_search(
-    engine: Engine,
-    prompts: Sequence[Prompt],
-    answers: Answers,
-    scores: Tensor,
-    ps: Sequence[float] = PAPER_GRID.ps,
-    alphas: Sequence[float] = PAPER_GRID.alphas,
-    search: str = "exact",
-    *,
-    max_new_tokens: int | None = None,
-    layers: Layers = None,
-    stop: Stop = None,
-) -> Grid:
-    """Score `Mask.top(scores, p, alpha, layers=layers)` by greedy exact match.
-
-    An answer is a string, or all the accepted ones. By default `max_new_tokens` is 20, or what the longest needs.
-    A response ends before the first `stop` text, as in `generate`.
-    """
-    scores = per_neuron(scores, "scores")
-    ranked = ranks(scores, layers)
-    grid = search_grid(
-        Runner(engine), prompts, answers, ranked, ps, alphas, search, max_new_tokens, checked_stops(stop)
-    )
-    ties = (tie_at_cut(scores, ranked, p) for p in sorted({cell.p for cell in grid.cells}))
-    if tie := next(filter(None, ties), None):
-        warnings.warn(tie, stacklevel=2)
-    return grid
 
 
 def grid_cells(ps: Sequence[float], alphas: Sequence[float]) -> list[tuple[float, float]]:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -18,6 +19,16 @@ FORMAT, FORMAT_VERSION = "icl-engine-mask", 1
 Layers = int | Iterable[int] | None  # None is all
 _UNRANKED = torch.iinfo(torch.int32).max
 _LARGE_TIE_SHARE, _LEAST_LARGE_TIE = 0.01, 4
+
+
+class Overlap(NamedTuple):
+    """Counts of neurons."""
+
+    shared: int
+    chance: float  # what masks of these sizes share on average, if their neurons are drawn at random
+    chance_by_layer: float  # the same, if each keeps its count in every layer
+    own: int
+    others: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -57,6 +68,23 @@ class Mask:
             warnings.warn(tie, stacklevel=2)
         gains = top_gains(ranked, p, alpha)
         return cls(gains, model=model, method=method, p=float(p), alpha=float(alpha))
+
+    def overlap(self, other: "Mask", p: float | None = None) -> Overlap:
+        """Of the neurons that each amplifies. With `p`, of those among its top fraction `p`, as a tuned mask needs."""
+        if not isinstance(other, Mask) or other.gains.shape != self.gains.shape:
+            raise MaskError(f"an overlap needs two masks of one shape, not {self!r} and {other!r:.80}")
+        own, others = (mask._amplified(p) for mask in (self, other))
+        counts = own.sum(1).double(), others.sum(1).double()
+        return Overlap(
+            shared=int((own & others).sum()),
+            chance=float(counts[0].sum() * counts[1].sum()) / own.numel(),
+            chance_by_layer=float(counts[0] @ counts[1]) / own.shape[1],
+            own=int(own.sum()),
+            others=int(others.sum()),
+        )
+
+    def _amplified(self, p: float | None) -> Tensor:
+        return self.gains > 1 if p is None else (self.gains > 1) & (Mask.top(self.gains, p, 2).gains > 1)
 
     def save(self, path: PathLike) -> None:
         write_file(path, self.to_bytes())

@@ -13,6 +13,7 @@ from icl_engine.model.tape import Tape, saved_per_row
 from icl_engine.runtime import memory
 from icl_engine.runtime.decoder import not_finite
 from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.plain import gap_after
 from icl_engine.runtime.prompt_tokens import naming_prompt
 from icl_engine.runtime.stops import LINE_BREAK
 from icl_engine.runtime.template import Chat
@@ -76,7 +77,7 @@ def answer_targets(
 
 def answer_tokens(engine: Engine, prompt: Chat | str, answer: str, stop: str) -> list[int]:
     if isinstance(prompt, str):
-        space = "" if prompt[-1:].isspace() or answer[0].isspace() else " "
+        space = "" if answer[0].isspace() else gap_after(prompt)
         return engine.tokenizer.encode_after(prompt, space + answer + stop)
     tokens = engine.tokenizer.encode_answer(prompt, answer) + engine.end_tokens[:1]
     return tokens[: next((i + 1 for i, token in enumerate(tokens) if token in engine.end_tokens), None)]

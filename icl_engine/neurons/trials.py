@@ -11,6 +11,7 @@ from icl_engine.analysis.thinking import without_thinking
 from icl_engine.model.step import Indices
 from icl_engine.neurons.mask import top_gains
 from icl_engine.neurons.responses import response_text
+from icl_engine.runtime.decoder import Scored
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
@@ -27,13 +28,26 @@ class Trial(NamedTuple):
 
 
 def run_trials(engine: Engine, ranked: Tensor, trials: Sequence[Trial], decoding: Decoding) -> list[bool]:
-    """Whether each greedy response is an exact match. One that can no longer match stops at once."""
     rows = {cell: row for row, cell in enumerate(dict.fromkeys(trial.cell for trial in trials))}
+    masked = [MaskedPrompt(rows[trial.cell], trial.prompt) for trial in trials]
+    gains = [top_gains(ranked, *cell) for cell in rows]
+    return greedy_matches(engine, masked, gains, [trial.answers for trial in trials], decoding)
+
+
+def greedy_matches(
+    engine: Engine,
+    prompts: Sequence[MaskedPrompt],
+    gains: Sequence[Tensor | None],
+    answers: Sequence[tuple[str, ...]],
+    decoding: Decoding,
+    scored: Scored | None = None,
+) -> list[bool]:
+    """Whether each response is an exact match. One that can no longer match stops at once."""
     ends, stops = set(engine.end_tokens), decoding.stop
 
     def text(index: int, tokens: list[int]) -> str:
         return response_text(
-            engine, trials[index].prompt, [token for token in tokens if token not in ends], stops
+            engine, prompts[index].tokens, [token for token in tokens if token not in ends], stops
         )
 
     def go_on(index: int, tokens: list[int]) -> bool:
@@ -42,15 +56,13 @@ def run_trials(engine: Engine, ranked: Tensor, trials: Sequence[Trial], decoding
         so_far = text(index, tokens)
         readings = (so_far, *before_each_begun_stop(so_far, stops))
         return before_stop(so_far, stops) == so_far and any(
-            can_still_match(x, trials[index].answers) for x in readings
+            can_still_match(x, answers[index]) for x in readings
         )
 
     with engine.computing() as decoder:
-        masked = [MaskedPrompt(rows[trial.cell], trial.prompt) for trial in trials]
-        gains = [top_gains(ranked, *cell) for cell in rows]
-        made = decoder.generate(masked, gains, decoding, go_on)
+        made = decoder.generate(prompts, gains, decoding, go_on, scored)
     return [
-        exact_match(without_thinking(before_stop(text(index, tokens), stops)), trials[index].answers)
+        exact_match(without_thinking(before_stop(text(index, tokens), stops)), answers[index])
         for index, tokens in enumerate(made)
     ]
 

@@ -145,7 +145,7 @@ def factor_chart(data: RunResults) -> list[Chart]:
         axes.set_xlabel(
             "Faults removed per 100 sentences"
             if spans
-            else f"Change in accuracy from {rows[0].measured_from} (points)"
+            else f"Change in accuracy from {data.measured_from} (points)"
         )
         axes.tick_params(axis="y", length=0)
         axes.spines.left.set_visible(False)

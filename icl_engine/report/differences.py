@@ -7,10 +7,13 @@ import numpy as np
 
 from icl_engine.analysis.control import margin
 from icl_engine.analysis.intervals import Interval, difference_interval, widened
+from icl_engine.analysis.matching import exact_match
+from icl_engine.analysis.thinking import without_thinking
 from icl_engine.records import Record
 from icl_engine.report.figures import leading_row, metric_name, percent, points, verdict
 from icl_engine.report.runs import Run
 from icl_engine.report.tables import Table
+from icl_engine.results.run import AmplifyResults, DecomposeRow, Response, named
 
 
 class Difference(Record):
@@ -53,7 +56,7 @@ def paired_differences(runs: Sequence[Run]) -> list[Pairing]:
             Pairing(
                 run=run.name,
                 against=first.name,
-                measure=_measure(run),
+                measure=_measure(first, run),
                 not_paired=obstacle,
                 differences=[] if obstacle else [_difference(first, run, *x) for x in _pairs(first, run)],
             )
@@ -66,26 +69,40 @@ def _obstacle(first: Run, second: Run) -> str | None:
         return "they were not tested on the same examples"
     if (first.data.task.kind, first.data.task.metric) != (second.data.task.kind, second.data.task.metric):
         return "their tasks are scored differently"
-    if first.data.kind != second.data.kind and first.data.task.kind == "labels":
-        return "amplify counts only exact matches, and decompose finds the label anywhere in a response"
     return None
 
 
-def _measure(run: Run) -> str:
+def _is_rescored(first: Run, second: Run) -> bool:
+    """`decompose` finds a label anywhere in a response, so beside `amplify` it is scored anew, by exact match."""
+    return first.data.kind != second.data.kind and first.data.task.metric == "accuracy"
+
+
+def _measure(first: Run, run: Run) -> str:
     """F1 and BLEU of a whole test set are no means of the examples' scores, which are all that is stored."""
-    name = metric_name(run.data)
+    name = "accuracy by exact match" if _is_rescored(first, run) else metric_name(run.data)
     return f"the mean of each example's own {name}" if run.data.task.metric in ("f1", "bleu-2") else name
 
 
 def _pairs(first: Run, second: Run) -> list[tuple[str, str]]:
-    """The conditions that both have, and the two that their findings are about."""
+    """The conditions that both have, and the two that their findings are about.
+
+    A mask is set against every condition of a `decompose` run, in the same reading.
+    """
     shared = [(name, name) for name in second.responses if name in first.responses]
+    if isinstance(first.data, AmplifyResults) != isinstance(second.data, AmplifyResults):
+        is_first = isinstance(first.data, AmplifyResults)
+        amplify, other = (first, second) if is_first else (second, first)
+        rivals = [(named("amplified", row.reading), row.name) for row in other.data.rows]
+        return shared + [
+            pair if is_first else (pair[1], pair[0]) for pair in rivals if pair[0] in amplify.responses
+        ]
     leading = leading_row(first.data).name, leading_row(second.data).name
     return shared if leading[0] in second.responses and leading[1] in first.responses else [*shared, leading]
 
 
 def _difference(first: Run, second: Run, against: str, condition: str) -> Difference:
-    changes = _scores(second, condition) - _scores(first, against)
+    exactly = _is_rescored(first, second)
+    changes = _scores(second, condition, exactly) - _scores(first, against, exactly)
     changes = changes[~np.isnan(changes)]
     difference, interval = None, None
     if len(changes):
@@ -103,9 +120,24 @@ def _margin(run: Run, condition: str) -> float:
     return margin(row.seed_accuracies or ()) if row.condition == "random" else 0.0
 
 
-def _scores(run: Run, condition: str) -> np.ndarray:
+def _scores(run: Run, condition: str, exactly: bool) -> np.ndarray:
     """Each example's mean over seeds; NaN where a response is missing."""
-    scores = [[response.score for response in each] for each in run.responses[condition].values()]
+    row = next(row for row in run.data.every_row if row.name == condition)
+    is_plain = (
+        isinstance(row, DecomposeRow)
+        and row.placement == "plain"
+        and "\n" not in "".join(x for each in run.examples for x in each.answers)
+    )
+
+    def score(response: Response) -> float | None:
+        if not exactly or response.response is None or run.data.kind == "amplify":
+            return response.score
+        text = (
+            response.response.partition("\n")[0] if is_plain else response.response
+        )  # as amplify stops there
+        return exact_match(without_thinking(text), response.answers)
+
+    scores = [list(map(score, each)) for each in run.responses[condition].values()]
     return np.array(scores, float).mean(axis=0)[run.order]
 
 

@@ -10,7 +10,7 @@ from icl_engine.report.runs import Run
 
 
 def pack_examples(runs: Sequence[Run]) -> dict[str, Any]:
-    """A column holds one condition's responses under one seed. Each text is stored once."""
+    """A column holds one condition's responses under one seed and order. Each text is stored once."""
     texts: dict[str | None, int] = {}
     sets: list[Run] = []  # the first run on each test set, whose order the others follow
     columns = []
@@ -20,9 +20,10 @@ def pack_examples(runs: Sequence[Run]) -> dict[str, Any]:
             sets.append(run)
         order = [own for _, own in sorted(zip(sets[number].order, run.order, strict=True))]
         for condition, seeds in run.responses.items():
-            for seed, responses in seeds.items():
+            for (seed, number_of_order), responses in seeds.items():
                 ordered = [responses[index] for index in order]
-                name = f"{condition}, seed {seed}" if len(seeds) > 1 else condition
+                name = f"{condition}, seed {seed}" if len({each for each, _ in seeds}) > 1 else condition
+                name += "" if number_of_order is None else f", order {number_of_order}"
                 columns.append(
                     {
                         "name": f"{run.name}: {name}" if len(runs) > 1 else name,

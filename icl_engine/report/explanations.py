@@ -23,6 +23,11 @@ _CONDITIONS = {
     "wrong-labels": "Each demonstration is given a wrong label on purpose.",
     "random": "Demonstrations drawn at random from the training rows.",
     "retrieval": "The training rows most like the input serve as its demonstrations.",
+    "balanced": "Demonstrations drawn at random, with each label as often as the others.",
+    "bm25": "The training rows that share the most telling words with the input serve as its demonstrations.",
+    "diverse": "Demonstrations that are like the input, and unlike each other.",
+    "mask": "A multiplier on each neuron of the model's feed-forward layers.",
+    "flipped": "Each class is called by another's label, in the demonstrations and in the right answers.",
     "homo": "Demonstrations only from the input's true class.",
     "hetero": "Demonstrations only from the other classes.",
     **{
@@ -35,6 +40,16 @@ _BASELINES = {
     "embeddings": "No language model: a logistic regression on sentence embeddings of the training rows.",
     "majority": "Always giving the commonest answer of the test examples.",
 }
+_INTERVENTIONS = {
+    "mask": {
+        "amplified": "The zero-shot prompt, with a mask: a multiplier on each neuron of the feed-forward layers.",
+        "random": "The same multipliers, on neurons drawn at random. A mask that found something must beat such draws.",
+    },
+    "vector": {
+        "amplified": "The zero-shot prompt, with a vector patched into the model's state at its last token.",
+        "random": "A vector as long, in a random direction. One that found something must beat such draws.",
+    },
+}
 _READINGS = [
     ("free", "The model writes its answer."),
     ("ranked", "The answer is the label that is likeliest to be the whole response."),
@@ -43,9 +58,17 @@ _READINGS = [
         "The same, once the model's bias for each label, measured on training inputs, is taken out.",
     ),
 ]
+_SPREAD = [
+    ("Orders", "The same demonstrations in other orders, under the seed where that matters most."),
+    ("Seeds", "Other draws of whatever is random, each averaged over its orders."),
+    (
+        "Templates",
+        "The same condition in each wording. The intervals elsewhere leave all of this spread out.",
+    ),
+]
 _STRONGEST = (
     "Strongest baseline",
-    "The highest score without a mask, each prompt in the reading that was best on training rows.",
+    "The highest score of the other conditions, each prompt in the reading that was best on training rows.",
 )
 _FACTORS = {
     "labels": [
@@ -86,7 +109,7 @@ _CATEGORIES = {
 
 def explanations(data: RunResults) -> dict[str, Terms]:
     """The terms of each section of this run's page."""
-    kind, baseline = data.task.kind, data.rows[0].condition
+    kind, baseline = data.task.kind, data.measured_from
     accuracy = [
         *_conditions(data),
         _METRICS[data.task.metric],
@@ -102,7 +125,7 @@ def explanations(data: RunResults) -> dict[str, Terms]:
             ("Labels used", "How many training examples' answers the condition was given."),
             (
                 "Gap closed",
-                "The mask's gain as a share of few-shot's: at 100% the mask matches the demonstrations.",
+                f"The {data.subject}'s gain as a share of few-shot's: at 100% it matches the demonstrations.",
             ),
         ]
         accuracy += [_STRONGEST] if data.versus_baseline else []
@@ -129,9 +152,12 @@ def explanations(data: RunResults) -> dict[str, Terms]:
                 "The search gave up on the cell once it could not win or, in a race, was unlikely to.",
             ),
         ]
+    if isinstance(data, AmplifyResults) and any(each.head_effects for each in data.vectors):
+        mask.append(("Effect", "It is measured on prompts whose demonstrations have their answers shuffled."))
     return {
         "accuracy": accuracy,
         "readings": _READINGS,
+        "spread": _SPREAD,
         "factors": _FACTORS.get(kind, []),
         "flow": forms + cut,
         "mask": mask,
@@ -146,19 +172,20 @@ def _conditions(data: RunResults) -> Terms:
                 "few-shot",
                 "The prompt also holds solved examples, called demonstrations or shots.",
             ),
-            (
-                "amplified",
-                "The zero-shot prompt, with a mask: a multiplier on each neuron of the model's feed-forward layers.",
-            ),
-            (
-                "random",
-                "The same multipliers, on neurons drawn at random. A mask that found something must beat such draws.",
-            ),
+            *_INTERVENTIONS[data.subject].items(),
             *(
                 (row.condition, _BASELINES[row.condition])
                 for row in data.conditions
                 if row.condition in _BASELINES
             ),
         ]
-    names = " ".join(row.condition for row in data.rows)
-    return [(term, text) for term, text in _CONDITIONS.items() if term in names]
+    words = set()
+    for row in data.rows:
+        words |= {
+            *row.setting.split("+"),
+            *str(row.demos).split("-"),
+            row.style,
+            row.label_words,
+            row.mask and "mask",
+        }
+    return [(term, text) for term, text in _CONDITIONS.items() if term in words]

@@ -2,7 +2,15 @@
 
 from icl_engine.analysis.summary import Gain
 from icl_engine.report.figures import FACTOR_NAMES, compared, leading_row, metric_name, percent, points
-from icl_engine.results.run import AmplifyResults, DecomposeResults, Rivalry, Row, RunResults
+from icl_engine.results.run import (
+    AmplifyResults,
+    DecomposeResults,
+    DecomposeRow,
+    Rivalry,
+    Row,
+    RunResults,
+    named,
+)
 
 _FACTOR_MEANINGS = {
     "label_space": "answering with one of the task's labels at all",
@@ -40,8 +48,8 @@ def _of_demonstrations(data: DecomposeResults) -> list[str]:
 
 
 def _of_a_mask(data: AmplifyResults) -> list[str]:
-    row, subject = data.row("amplified"), f"the {data.method} mask"
-    if all(mask.grid and mask.p is None for mask in data.masks):
+    row, subject = data.row("amplified"), f"the {data.method.removesuffix('-vector')} {data.subject}"
+    if data.masks and all(mask.grid and mask.p is None for mask in data.masks):
         stays = (
             f"the search found no mask that helps, so {metric_name(data)} stays at {percent(row.accuracy)}%"
         )
@@ -53,7 +61,7 @@ def _of_a_mask(data: AmplifyResults) -> list[str]:
     return [
         f"{subject} scores {percent(row.accuracy)}% and {_standing(data, rivalry)}.",
         *_like_for_like(data, rivalry),
-        *_gain(data, row, "The mask"),
+        *_gain(data, row, f"The {data.subject}"),
         *_amplify_context(data),
     ]
 
@@ -75,17 +83,24 @@ def _standing(data: AmplifyResults, rivalry: Rivalry) -> str:
 def _like_for_like(data: AmplifyResults, rivalry: Rivalry) -> list[str]:
     mask, rival, said = data.row("amplified"), data.row(rivalry.condition), []
     if rivalry.reading != "free":
-        said.append(f"Read the same way, the mask scores {percent(mask.read_as(rivalry.reading).accuracy)}%.")
+        said.append(
+            f"Read the same way, the {data.subject} scores {percent(mask.read_as(rivalry.reading).accuracy)}%."
+        )
     if rival.labels_used != mask.labels_used:
-        said.append(f"Labels used: {rival.labels_used:,} by that baseline, {mask.labels_used:,} by the mask.")
+        said.append(
+            f"Labels used: {rival.labels_used:,} by that baseline, {mask.labels_used:,} by the {data.subject}."
+        )
     return said
 
 
 def _gain(data: RunResults, row: Row, subject: str) -> list[str]:
-    gain = row.as_gain()
+    gain, baseline = (
+        row.as_gain(),
+        next(x for x in data.rows if x.name == named(row.measured_from, row.reading)),
+    )
     joint = ", but is" if gain.is_clear else ", and is"
     return [
-        f"{subject} {_change(data.rows[0], row, metric_name(data))}{_doubts(data, row, joint)}.",
+        f"{subject} {_change(baseline, row, metric_name(data))}{_doubts(data, row, joint)}.",
         f"The change from {row.measured_from} is {_difference(gain)} on {row.n_paired:,} test examples.",
         *_main_factor(data, row),
     ]
@@ -131,7 +146,7 @@ def _main_factor(data: RunResults, row: Row) -> list[str]:
 
 
 def _amplify_context(data: AmplifyResults) -> list[str]:
-    rivals = "a random mask" if data.row("random").runs == 1 else "random masks"
+    rivals = f"a random {data.subject}" if data.row("random").runs == 1 else f"random {data.subject}s"
     few_shot = data.row("few-shot")
     others = "".join(f", {percent(row.accuracy)}% {row.reading}" for row in few_shot.each_reading[1:])
     return [
@@ -147,6 +162,9 @@ def _decompose_context(data: DecomposeResults, row: Row) -> list[str]:
         for each in compared(data)
         if each.condition == row.condition and each is not row
     ]
+    if isinstance(row, DecomposeRow) and row.widest_orders:
+        low, high = percent(min(row.widest_orders)), percent(max(row.widest_orders))
+        context.append(f"In {row.orders} orders, the same demonstrations score from {low}% to {high}%.")
     if len(rivals) > 1:
         context.append(f"It is the highest of {len(rivals)} conditions, which tends to flatter its gain.")
     if row.is_probe:

@@ -1,5 +1,6 @@
 """Results for pandas and for notebooks."""
 
+from collections.abc import Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from icl_engine.report.tables import facts, notes, summary_tables
 from icl_engine.report.templates import render
 from icl_engine.report.terminal import results_text
 from icl_engine.results.folder import AnyResults
-from icl_engine.results.run import AmplifyResults, ReadRow, Rivalry, Row
+from icl_engine.results.run import AmplifyResults, DecomposeRow, ReadRow, Rivalry, Row, RunScore
 from icl_engine.results.study import StudyResults
 
 if TYPE_CHECKING:
@@ -18,7 +19,31 @@ if TYPE_CHECKING:
 
 _NOT_ONE_VALUE = {
     *("interval", "gain_interval", "factor_intervals", "transitions", "flow", "groups"),
-    *("seeds", "seed_accuracies", "versus_random", "versus_baseline", "readings", "training_accuracy"),
+    *(
+        "seeds",
+        "seed_accuracies",
+        "order_accuracies",
+        "versus_random",
+        "versus_baseline",
+        "readings",
+        "training_accuracy",
+    ),
+}
+_NAMING = {
+    *(
+        "model",
+        "task",
+        "experiment",
+        "condition",
+        "reading",
+        "n",
+        "method",
+        "setting",
+        "demos",
+        "shots",
+        "style",
+    ),
+    *("placement", "template", "label_words", "mask"),
 }
 
 
@@ -33,6 +58,20 @@ def results_frame(data: AnyResults) -> "pandas.DataFrame":
         {"model": data.model, "task": data.task.name} | _flat_row(row, rivalries.get(row.condition))
         for row in data.conditions
     )
+
+
+def runs_frame(data: AnyResults) -> "pandas.DataFrame":
+    """One row for each condition, reading, seed and order. In `amplify`, `seed` counts the seeds or draws from 0."""
+    import pandas
+
+    lines = []
+    where = {} if isinstance(data, StudyResults) else {"model": data.model, "task": data.task.name}
+    wholes: Sequence[Row] = data.results if isinstance(data, StudyResults) else data.conditions
+    for row in (each for x in wholes for each in (x.each_reading if isinstance(x, ReadRow) else [x])):
+        named = where | {key: value for key, value in row if key in _NAMING}
+        scores = [RunScore(number, 0, score) for number, score in enumerate(row.seed_accuracies or ())]
+        lines += [named | x._asdict() for x in (row.run_scores if isinstance(row, DecomposeRow) else scores)]
+    return pandas.DataFrame(lines)
 
 
 def _flat_row(row: Row, rivalry: Rivalry | None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from icl_engine.errors import ArgumentError
 from icl_engine.files import PathLike, write_file
-from icl_engine.report import charts, errors, mask_charts, tables
+from icl_engine.report import charts, errors, mask_charts, tables, vector_charts
 from icl_engine.report.canvas import Chart
 from icl_engine.report.confusion import confusion_chart
 from icl_engine.report.differences import (
@@ -21,6 +21,7 @@ from icl_engine.report.explanations import Terms, explanations
 from icl_engine.report.figures import metric_name
 from icl_engine.report.finding import finding
 from icl_engine.report.runs import Run, read_run, run_names
+from icl_engine.report.spread import spread_chart
 from icl_engine.report.study_page import study_page
 from icl_engine.report.tables import Table
 from icl_engine.report.templates import render
@@ -93,7 +94,7 @@ def _overview(runs: Sequence[Run], paired: Sequence[Pairing]) -> list[Section]:
 
 def _sections(run: Run, prefix: str) -> list[Section]:
     data, terms = run.data, explanations(run.data)
-    masks = data.masks if isinstance(data, AmplifyResults) else []
+    masks, vectors = (data.masks, data.vectors) if isinstance(data, AmplifyResults) else ([], [])
 
     def named(some: Iterable[Chart]) -> list[Chart]:
         return [replace(chart, name=prefix + chart.name) for chart in some]
@@ -108,6 +109,7 @@ def _sections(run: Run, prefix: str) -> list[Section]:
             tables.notes(data),
         ),
         Section("Readings", named(charts.reading_chart(data)), tables.reading_table(data), terms["readings"]),
+        Section("The spread", named(spread_chart(data)), tables.spread_table(data), terms["spread"]),
         Section(
             "The errors",
             named(confusion_chart(data)),
@@ -131,6 +133,11 @@ def _sections(run: Run, prefix: str) -> list[Section]:
         Section(
             "The mask",
             named(mask_charts.grid_charts(masks) + mask_charts.layer_chart(masks)),
+            terms=terms["mask"],
+        ),
+        Section(
+            "The vector",
+            named(vector_charts.layer_chart(vectors) + vector_charts.head_charts(vectors)),
             terms=terms["mask"],
         ),
         Section("Number of demonstrations", named(charts.shot_chart([run]))),

@@ -23,7 +23,9 @@ class Run:
     name: str
     data: RunResults
     examples: tuple[Example, ...]  # in the run's order
-    responses: dict[str, dict[int | None, list[Response]]]  # by row name and seed, one for each example
+    responses: dict[
+        str, dict[tuple[int | None, int | None], list[Response]]
+    ]  # by row name, seed and order: one for each example
 
     @cached_property
     def order(self) -> list[int]:
@@ -40,7 +42,7 @@ def read_run(folder: PathLike, data: RunResults, name: str) -> Run:
     stored = grouped(read_responses(folder, data), lambda response: response.condition)
     responses = {
         row.name: grouped(
-            (each.read_as(row.reading) for each in stored[row.condition]), lambda each: each.seed
+            (each.read_as(row.reading) for each in stored[row.condition]), lambda each: each.run
         )
         for row in data.every_row
     }

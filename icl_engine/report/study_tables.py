@@ -122,8 +122,8 @@ def rivalry_tables(data: StudyResults) -> Iterator[Table]:
             ]
             for row, rival in some
         ]
-        title = f"{model}: each mask against the strongest baseline (points)"
-        yield Table(title, ["Mask", "Difference", "Verdict"], lines)
+        title = f"{model}: each method against the strongest baseline (points)"
+        yield Table(title, ["Method", "Difference", "Verdict"], lines)
 
 
 def _tasks(count: int) -> str:
@@ -240,7 +240,10 @@ def notes(data: OfAStudy) -> list[str]:
     if not isinstance(data, StudyResults):
         return [*found, "A dry run: no model was loaded, and nothing was written."]
     if any(isinstance(row, AmplifyTaskRow) for row in data.results):
-        found.append("A control is the mean over random draws that put its mask's gains on other neurons.")
+        found.append(
+            "A control is the mean over random draws that put its mask's gains on other neurons, "
+            "or turn its vector in another direction."
+        )
     if any(row.is_probe for row in data.results):
         found.append("* marks a condition that reads the query's gold label.")
     found += _notes_of_runs(data)

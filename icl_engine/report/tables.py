@@ -11,11 +11,12 @@ from icl_engine.report.figures import (
     FACTOR_NAMES,
     TRANSITIONS,
     compared,
+    grouped,
     metric_name,
     percent,
     points,
 )
-from icl_engine.results.run import AmplifyResults, AmplifyRow, Named, Row, RunResults
+from icl_engine.results.run import AmplifyResults, AmplifyRow, DecomposeRow, Named, Row, RunResults
 
 Line = TypeVar("Line", bound=Named)
 Columns = dict[str, Callable[[Line], str]]
@@ -44,6 +45,7 @@ def summary_tables(data: RunResults) -> list[Table]:
     return [
         *accuracy_table(data),
         *reading_table(data),
+        *spread_table(data),
         *factor_table(data),
         *response_table(data),
         *ending_table(data),
@@ -60,7 +62,7 @@ def accuracy_table(data: RunResults) -> list[Table]:
         "n": lambda row: f"{row.n:,}",
         "Missing": lambda row: f"{row.missing:,}" if row.missing else ABSENT,
     }
-    over = f"gain over {rows[0].condition} (points)"
+    over = f"gain over {data.measured_from} (points)"
     return by_condition(
         f"{metric_name(data, capital=True)} (%) and {over}, with 95% intervals", rows, columns
     )
@@ -72,6 +74,38 @@ def reading_table(data: RunResults) -> list[Table]:
     headings = [row.reading.capitalize() for row in data.rows[0].each_reading]
     lines = [[row.name, *(percent(x.accuracy, x.interval) for x in row.each_reading)] for row in data.rows]
     return [Table("Accuracy in each reading (%), with 95% intervals", ["Condition", *headings], lines)]
+
+
+def spread_table(data: RunResults) -> list[Table]:
+    if isinstance(data, AmplifyResults):
+        return []
+
+    def but_for_the_template(row: DecomposeRow) -> tuple[object, ...]:
+        return (
+            row.setting,
+            row.demos,
+            row.shots,
+            row.style,
+            row.mask,
+            row.placement,
+            row.label_words,
+            row.reading,
+        )
+
+    alike = grouped(data.rows, but_for_the_template)
+    columns: Columns[DecomposeRow] = {
+        "Orders": lambda row: _range(row.widest_orders),
+        "Seeds": lambda row: _range(row.seed_accuracies or ()),
+        "Templates": lambda row: _range(
+            [x.accuracy for x in alike[but_for_the_template(row)] if x.accuracy is not None]
+        ),
+    }
+    varied = [row for row in data.rows if any(cell(row) != ABSENT for cell in columns.values())]
+    return by_condition(f"The spread of {metric_name(data)}: lowest and highest (%)", varied, columns)
+
+
+def _range(scores: Sequence[float]) -> str:
+    return f"{percent(min(scores))} to {percent(max(scores))}" if len(scores) > 1 else ABSENT
 
 
 def factor_table(data: RunResults, intervals: bool = False) -> list[Table]:
@@ -128,7 +162,7 @@ def flow_table(data: RunResults) -> list[Table]:
     rows = [row for row in compared(data) if row.flow]
     kinds = list(rows[0].flow or ()) if rows else []
     columns = {f"{old} → {new}".upper(): cell(old, new) for old in kinds for new in kinds}
-    return by_condition(f"Each move from {data.rows[0].condition} (% of examples)", rows, columns)
+    return by_condition(f"Each move from {data.measured_from} (% of examples)", rows, columns)
 
 
 def group_tables(data: RunResults) -> Iterator[Table]:
@@ -164,6 +198,12 @@ def facts(data: RunResults) -> list[tuple[str, str]]:
     seeds, usage = max(len(row.seeds) for row in data.rows), data.usage
     if seeds > 1:
         found.append(("Seeds", f"{seeds}, averaged wherever a choice is random"))
+    templates = data.config.get("template") or {}
+    found += [(name[:1].upper() + name[1:], text) for name, text in templates.items() if text]
+    for name, words in (data.config.get("label_words") or {}).items():
+        if words != data.task.labels:
+            pairs = zip(data.task.labels, words, strict=False)
+            found.append((f"Labels: {name}", ", ".join(f"{label} is {word}" for label, word in pairs)))
     tokens = f"{usage.prompt_tokens:,} in prompts, {usage.completion_tokens:,} in responses"
     return [*found, ("Tokens used", tokens)]
 
@@ -191,10 +231,18 @@ def _amplify_facts(data: AmplifyResults) -> Iterator[tuple[str, str]]:
     versus = data.versus_random
     yield "Gain over random", f"{points(versus.gain, versus.gain_interval)} points"
     if len(draws := data.row("random").seed_accuracies or ()) > 1:
-        yield "Random masks", f"{len(draws)}, scoring from {percent(min(draws))}% to {percent(max(draws))}%"
+        yield (
+            f"Random {data.subject}s",
+            f"{len(draws)}, scoring from {percent(min(draws))}% to {percent(max(draws))}%",
+        )
     else:
         yield "Random masks", "1, so the intervals leave out how much they differ"
     yield "Prompt tokens saved", f"{percent(data.prompt_tokens_saved)}% against few-shot"
+    for vector in data.vectors:
+        heads = f" from {len(vector.heads)} heads" if vector.heads else ""
+        chosen_on = f"the best of {len(vector.layers)} on {vector.train_rows:,} training rows"
+        name = f"Vector for {vector.category}" if vector.category else "Vector"
+        yield name, f"{data.method}{heads}, of norm {vector.norm:,.1f}, at layer {vector.layer}, {chosen_on}"
     for mask in data.masks:
         parts, grid = [data.method], mask.grid
         if mask.p is not None:

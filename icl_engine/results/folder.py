@@ -45,7 +45,7 @@ def write_run(
     masks: Mapping[str, bytes],
     recipe: Recipe | None = None,
 ) -> None:
-    """`masks` holds each category's file. results.json comes after the files that it describes."""
+    """`masks` holds each category's or name's file. results.json comes after the files that it describes."""
     text = json.dumps(data, indent=1, allow_nan=False) + "\n"
     contents: dict[Path, Iterable[bytes]] = {folder / mask_file(name): [file] for name, file in masks.items()}
     if responses:
@@ -69,12 +69,18 @@ def _set_aside(folder: Path, results: str, masks: list[str]) -> None:
         earlier = (folder / RESULTS).read_text("utf-8")
         if earlier == results:
             return
-        names += [mask_file(mask["category"]) for mask in json.loads(earlier)["masks"]]
+        names += [mask_file(name) for name in _mask_names(json.loads(earlier))]
     if found := [name for name in dict.fromkeys([*names, RESULTS]) if (folder / name).is_file()]:
         aside = next(path for number in count(1) if not (path := folder / "earlier" / str(number)).exists())
         aside.mkdir(parents=True)
         for name in found:
             (folder / name).rename(aside / name)
+
+
+def _mask_names(data: Any) -> list[str]:
+    if data["kind"] == "decompose":
+        return list(dict.fromkeys(row["mask"] for row in data["results"] if row.get("mask")))
+    return [mask["category"] for mask in data["masks"]]
 
 
 @cache
@@ -125,7 +131,7 @@ def read_responses(folder: PathLike, results: RunResults) -> list[Response]:
     readings = {row.reading for row in results.every_row}
     for response in responses:
         for reading in filter(response.has, readings):
-            indices[named(response.condition, reading), response.seed].append(response.index)
+            indices[named(response.condition, reading), response.run].append(response.index)
     first, runs = results.rows[0], Counter(name for name, _ in indices)
     if runs != Counter({row.name: row.runs for row in results.every_row}) or any(
         each != list(range(first.n + first.missing)) for each in indices.values()

@@ -1,6 +1,6 @@
 """recipe.json: what it takes to ask a run's model about new texts, with no other file of the task."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
@@ -30,6 +30,15 @@ class StoredExample(Record):
     group: str
 
 
+class StoredVector(Record):
+    """A patch of the residual, at the last token."""
+
+    layer: NonNegativeInt
+    mode: Literal["replace", "add"]
+    vector: list[float]
+    fingerprint: str  # of the model's weights
+
+
 class Way(Record):
     """How one condition makes its prompts."""
 
@@ -37,7 +46,12 @@ class Way(Record):
     shown: dict[str, Rows] = Field(default_factory=dict)  # the demonstrations, by category
     pool: Rows = Field(default_factory=list)  # to retrieve from
     shots: int = 0  # that are retrieved
+    choice: str = "retrieval"  # how
     fitted: Rows = Field(default_factory=list)  # that its mask or classifier learned from
+    placement: str | None = None  # by default the run's
+    template: str | None = None
+    label_words: list[str] | None = None  # one for each label
+    mask: str | None = None  # the name of one that `compare` was given
     offsets: dict[str, list[float]] | None = None  # calibrated reading's, by category and label
 
     @property
@@ -52,6 +66,7 @@ class Recipe(Record):
     end_of_answer: str
     model_folder: str | None = None  # where a local model lay
     ways: dict[str, Way]  # by condition
+    vectors: dict[str, StoredVector] = Field(default_factory=dict)  # by category
     held_out: Rows  # what confidence is calibrated on
     rows: list[StoredExample]
 

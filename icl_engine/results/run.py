@@ -4,7 +4,7 @@ import platform
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
-from typing import Annotated, Any, Literal, Self, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict
 
 from pydantic import ConfigDict, Field, model_validator, with_config
 
@@ -12,7 +12,7 @@ import icl_engine
 from icl_engine.analysis.label_errors import LabelScore
 from icl_engine.analysis.reading import ISIF, Category
 from icl_engine.analysis.summary import Gain, Summary
-from icl_engine.choices import READINGS, ReadingName
+from icl_engine.choices import ORIGINAL, READINGS, ReadingName
 from icl_engine.records import Record
 
 FORMAT_VERSION = 1
@@ -45,9 +45,16 @@ class Response:
     label: str | None
     ranked: Ranking | None = None
     calibrated: Ranking | None = None
+    order: int | None = None  # of the demonstrations, where there are several
 
     def as_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value is not None or key not in READINGS}
+        optional = (*READINGS, "order")
+        return {key: value for key, value in asdict(self).items() if value is not None or key not in optional}
+
+    @property
+    def run(self) -> tuple[int | None, int | None]:
+        """Which of a condition's passes over the test rows it is from."""
+        return self.seed, self.order
 
     def has(self, reading: ReadingName) -> bool:
         return reading == "free" or getattr(self, reading) is not None
@@ -90,6 +97,12 @@ class Named(Record):
     @property
     def marked_name(self) -> str:
         return named(f"{self.condition}*" if self.is_probe else self.condition, self.reading)
+
+
+class RunScore(NamedTuple):
+    seed: int
+    order: int
+    accuracy: float
 
 
 class Row(Summary, Named):
@@ -153,6 +166,27 @@ class DecomposeRow(Usage, Row):
     seeds: list[int]
     uses_gold_label: bool
     placement: str | None = None
+    template: str = ORIGINAL  # by name, as are the next two
+    label_words: str = ORIGINAL
+    mask: str | None = None
+    orders: int = 1
+    order_accuracies: list[list[float]] | None = None  # by seed and order
+
+    @property
+    def widest_orders(self) -> list[float]:
+        """Each order's score, under the seed where they differ most."""
+        return max(
+            self.order_accuracies or [[]], key=lambda scores: max(scores, default=0) - min(scores, default=0)
+        )
+
+    @property
+    def run_scores(self) -> list[RunScore]:
+        by_seed = self.order_accuracies or [[each] for each in self.seed_accuracies or ()]
+        return [
+            RunScore(seed, order, accuracy)
+            for seed, own in zip(self.seeds, by_seed, strict=False)
+            for order, accuracy in enumerate(own)
+        ]
 
     @property
     def is_probe(self) -> bool:
@@ -160,7 +194,7 @@ class DecomposeRow(Usage, Row):
 
     @property
     def runs(self) -> int:
-        return len(self.seeds)
+        return len(self.seeds) * self.orders
 
 
 class TaskRecord(Record):
@@ -201,6 +235,25 @@ class MaskRecord(Record):
     change_by_layer: list[float]
     grid: GridRecord | None
     tuning: TuningRecord | None
+
+
+class LayerScore(Record):
+    layer: int
+    accuracy: float
+    logprob: float  # of the right answer, on average
+
+
+class VectorRecord(Record):
+    category: str
+    layer: int
+    mode: str
+    norm: float
+    train_rows: int
+    layers: Annotated[list[LayerScore], Field(min_length=1)]  # on the training rows
+    heads: list[tuple[int, int]] | None = (
+        None  # the layer and head of those that make it, the strongest first
+    )
+    head_effects: list[list[float]] | None = None  # by layer and head
 
 
 class PlacementTrial(Gain):
@@ -283,12 +336,17 @@ class AmplifyResults(_OfOneTask):
     prompt_tokens_saved: float
     results: list[AmplifyRow]
     baseline_results: list[AmplifyRow] = Field(default_factory=list)
-    masks: Annotated[list[MaskRecord], Field(min_length=1)]
+    masks: list[MaskRecord]
+    vectors: list[VectorRecord] = Field(default_factory=list)  # in their place
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
         if not set(AMPLIFY_ROWS) <= {row.condition for row in self.results}:
             raise ValueError("one of the four rows is missing")
+        if not (self.masks or self.vectors):
+            raise ValueError("it has no mask and no vector")
+        if any(x.layer not in {each.layer for each in x.layers} for x in self.vectors):
+            raise ValueError("a vector's layer has no score")
         if not isinstance(self.config.get("shots"), int):
             raise ValueError("its config lacks the shots")
         if self.versus_baseline and self.versus_baseline.name not in {row.name for row in self.every_row}:
@@ -298,6 +356,18 @@ class AmplifyResults(_OfOneTask):
     @property
     def placement(self) -> str:
         return self.config.get("placement", "turns")
+
+    @property
+    def mask_names(self) -> list[str]:
+        return [mask.category for mask in self.masks]
+
+    @property
+    def measured_from(self) -> str:
+        return "zero-shot"
+
+    @property
+    def subject(self) -> str:
+        return "vector" if self.vectors else "mask"
 
     @property
     def shots(self) -> int:
@@ -325,18 +395,23 @@ class DecomposeResults(_OfOneTask):
     kind: Literal["decompose"]
     baseline: DecomposeRow  # in the first reading
     baseline_readings: list[DecomposeRow] = Field(default_factory=list)  # in the others
+    other_baselines: list[DecomposeRow] = Field(default_factory=list)  # of other placements and wordings
     results: list[DecomposeRow]
     usage: Usage
     placement_trial: PlacementTrial | None = None
 
     @property
     def placement(self) -> str | None:
-        return self.config.get("placement")
+        given = self.config.get("placement")
+        return ", ".join(map(str, given)) if isinstance(given, list) else given
 
     @property
     def rows(self) -> list[DecomposeRow]:
-        """In each reading the baseline comes first, asked for or not, since every gain is measured from it."""
-        rows = [self.baseline, *self.baseline_readings, *(row for row in self.results if not row.is_baseline)]
+        """Each baseline comes before the rows that are measured from it, asked for or not."""
+        rows = []
+        for baseline in (self.baseline, *self.baseline_readings, *self.other_baselines):
+            measured = (x for x in self.results if named(x.measured_from, x.reading) == baseline.name)
+            rows += [baseline, *(row for row in measured if not row.is_baseline)]
         return sorted(rows, key=lambda row: READINGS.index(row.reading))
 
     @property
@@ -346,6 +421,17 @@ class DecomposeResults(_OfOneTask):
     @property
     def every_row(self) -> Sequence[DecomposeRow]:
         return self.rows
+
+    @property
+    def mask_names(self) -> list[str]:
+        return list(dict.fromkeys(row.mask for row in self.results if row.mask))
+
+    @property
+    def measured_from(self) -> str:
+        """What every gain is over."""
+        return (
+            f"{self.baseline.setting} in the same form" if self.other_baselines else self.baseline.condition
+        )
 
 
 RunResults = AmplifyResults | DecomposeResults

@@ -20,17 +20,25 @@ class PlainPrompt(str):
     """A string that was joined from data and cues. No control token is read in it."""
 
     data: tuple[Span, ...]
+    gap: str | None  # what goes between it and an answer, where a template says
 
     @classmethod
-    def joined(cls, pieces: Iterable[str]) -> Self:
+    def joined(cls, pieces: Iterable[str], gap: str | None = None) -> Self:
         text, data = "", []
         for piece in pieces:
             if not isinstance(piece, Cue):
                 data.append(Span(len(text), len(text) + len(piece)))
             text += piece
         prompt = cls(text)
-        prompt.data = tuple(data)
+        prompt.data, prompt.gap = tuple(data), gap
         return prompt
+
+
+def gap_after(prompt: str) -> str:
+    """What goes between a prompt and its answer."""
+    if isinstance(prompt, PlainPrompt) and prompt.gap is not None:
+        return prompt.gap
+    return "" if prompt[-1:].isspace() else " "
 
 
 def data_in(text: str) -> tuple[Span, ...]:

@@ -13,14 +13,13 @@ from icl_engine.tasks.documents import read_document
 from icl_engine.tasks.examples import has_closed_answers, labels_in
 from icl_engine.tasks.frames import Frame, frame_name, is_a, is_frame
 from icl_engine.tasks.sampling import Split, sample_in_order, split_halves, split_stratified
-from icl_engine.tasks.sources import Part, read_parts, table_parts
+from icl_engine.tasks.sources import BUILTIN_FOLDER, Part, read_parts, table_parts
 from icl_engine.tasks.table_task import describe_table
 from icl_engine.tasks.tables import TABLE_SUFFIXES, InMemory, Table, is_table, table_file
 from icl_engine.tasks.task import Task, text_key
 from icl_engine.tasks.task_file import METRICS, Files, TaskFile
 from icl_engine.tasks.workbooks import WORKBOOK_SUFFIXES
 
-BUILTIN_FOLDER = Path(__file__).with_name("builtin")
 _MAX_NEW_TOKENS = {"labels": USUAL_LIMIT, "open": USUAL_LIMIT, "spans": 160, "generation": 128}
 
 

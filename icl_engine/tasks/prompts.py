@@ -1,15 +1,14 @@
-"""Prompts, in the placements of both papers. Text is only ever joined, never filled into a template."""
+"""Prompts, in the placements of both papers. Text is only ever joined, never formatted."""
 
 from collections.abc import Sequence
 
 from icl_engine.choices import PLACEMENTS
 from icl_engine.errors import ArgumentError
 from icl_engine.runtime.plain import Cue, PlainPrompt
-from icl_engine.runtime.stops import LINE_BREAK
-from icl_engine.tasks.task import Example, Task
+from icl_engine.tasks.task import Example, Task, end_of_answer, opening_of
+from icl_engine.tasks.templates import BLANK_LINE
 
 Messages = list[dict[str, str]]
-_BLANK_LINE = "\n\n"
 _OPENING_CUE = "Here are some solved examples."
 _CLOSING_CUE = "That was the last example. Now answer the one that follows."
 
@@ -26,33 +25,44 @@ def build_prompt(
         raise ArgumentError(f"there is no placement {placement!r}; choose from: {', '.join(PLACEMENTS)}")
     instruction = _detailed_instruction(task) if detailed else task.instruction
     if placement == "turns":
-        return _as_turns(instruction, query, demonstrations)
-    solved = [_solved(task, example) for example in demonstrations]
-    if solved and placement == "system-cues":
-        solved = [[_OPENING_CUE], *solved, [_CLOSING_CUE]]
+        return _as_turns(task, instruction, query, demonstrations)
+    examples, question = [_solved(task, example) for example in demonstrations], _question(task, query)
     if placement in ("system", "system-cues"):
-        return _chat(
-            "".join(_paragraphs([instruction], *solved)), [("user", "".join(_question(task, query)))]
-        )
-    pieces = _paragraphs([instruction], *solved, _question(task, query))
-    return PlainPrompt.joined(pieces) if placement == "plain" else _chat("", [("user", "".join(pieces))])
+        solved = _in_a_row(task, examples)
+        cued = [[_OPENING_CUE], solved, [_CLOSING_CUE]] if solved and placement == "system-cues" else [solved]
+        return _chat("".join(_paragraphs([instruction], *cued)), [("user", "".join(question))])
+    pieces = _paragraphs([instruction], _in_a_row(task, [*examples, question]))
+    if placement == "plain":
+        return PlainPrompt.joined(pieces, task.template.gap if task.template else None)
+    return _chat("", [("user", "".join(pieces))])
 
 
-def _as_turns(instruction: str, query: Example, demonstrations: Sequence[Example]) -> Messages:
-    turns = [turn for x in demonstrations for turn in (("user", x.text), ("assistant", x.answers[0]))]
-    return _chat(instruction, [*turns, ("user", query.text)])
+def _as_turns(task: Task, instruction: str, query: Example, demonstrations: Sequence[Example]) -> Messages:
+    def asked(example: Example) -> tuple[str, str]:
+        return "user", "".join(_question(task, example)).rstrip() if task.template else example.text
+
+    turns = [turn for x in demonstrations for turn in (asked(x), ("assistant", x.answers[0] + _ending(task)))]
+    return _chat(instruction, [*turns, asked(query)])
 
 
-def end_of_answer(task: Task) -> str:
-    """What follows an answer to a "plain" prompt: the least that no training answer holds."""
-    answers = {*task.labels, *(example.answers[0] for example in task.train)}
-    breaks = (text for text in (LINE_BREAK, _BLANK_LINE) if not any(text in answer for answer in answers))
-    return next(breaks, f"{_BLANK_LINE}{task.input_names[0]}:")
+def _ending(task: Task) -> str:
+    return task.template.ending if task.template else ""
+
+
+def labels_as_written(task: Task) -> tuple[str, ...]:
+    """With whatever a template puts after an answer."""
+    return tuple(label + _ending(task) for label in task.labels)
+
+
+def without_ending(task: Task, response: str) -> str:
+    return response.rstrip().removesuffix(ending) if (ending := _ending(task)) else response
 
 
 def cut_continuation(task: Task, response: str, at_limit: bool = False) -> str:
     """A response to a "plain" prompt, without the further examples that the model goes on to invent."""
-    opening = f"{task.input_names[0]}:"
+    if not (opening := opening_of(task)):
+        start = len(response) - len(response.lstrip())
+        return (response[:start] + response[start:].partition(end_of_answer(task))[0]).rstrip()
     answer, went_on, _ = response.partition(f"\n{opening}")
     before, _, last_line = answer.rpartition("\n")
     if at_limit and not went_on and before.strip() and opening.startswith(last_line):
@@ -68,17 +78,25 @@ def _detailed_instruction(task: Task) -> str:
 
 
 def _question(task: Task, example: Example) -> list[str]:
+    if task.template:
+        return task.template.question(example.text)
     named = [Cue(f"{task.input_names[0]}: ")] if len(task.input_names) == 1 else []
     return [*named, example.text, Cue(f"\n{task.answer_name}:")]
 
 
 def _solved(task: Task, example: Example) -> list[str]:
-    return [*_question(task, example), ("\n" if task.kind == "spans" else " ") + example.answers[0]]
+    usual_gap = "\n" if task.kind == "spans" else " "
+    gap = task.template.gap if task.template else usual_gap
+    return [*_question(task, example), gap + example.answers[0] + _ending(task)]
 
 
-def _paragraphs(*paragraphs: list[str]) -> list[str]:
-    """Their pieces, with blank lines between."""
-    return [piece for each in paragraphs if any(each) for piece in (Cue(_BLANK_LINE), *each)][1:]
+def _in_a_row(task: Task, examples: Sequence[list[str]]) -> list[str]:
+    return _paragraphs(*examples, separator=task.template.separator if task.template else BLANK_LINE)
+
+
+def _paragraphs(*paragraphs: list[str], separator: str = BLANK_LINE) -> list[str]:
+    """Their pieces, with the separator between."""
+    return [piece for each in paragraphs if any(each) for piece in (Cue(separator), *each)][1:]
 
 
 def _chat(system: str, turns: list[tuple[str, str]]) -> Messages:

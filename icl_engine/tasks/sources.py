@@ -10,9 +10,11 @@ from icl_engine.tasks.corpora import READERS, require
 from icl_engine.tasks.examples import cell_text, make_examples
 from icl_engine.tasks.hub import read_hub
 from icl_engine.tasks.tables import Table, read_table
-from icl_engine.tasks.task import Example
+from icl_engine.tasks.task import Example, MissingDataError
 from icl_engine.tasks.task_file import TaskFile
 from icl_engine.tasks.text import Row
+
+BUILTIN_FOLDER = Path(__file__).with_name("builtin")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ def read_parts(spec: TaskFile, folder: Path, data_dir: Path | None) -> list[Part
         splits = filter(None, [hub.train, hub.test])
         return [_part(f"{hub.path} ({split})", read_hub(hub, split, spec.format), spec) for split in splits]
     assert files is not None  # the schema asks for one source at least
+    if data_dir is None and not beside and folder == BUILTIN_FOLDER:
+        raise MissingDataError(
+            f"the task cannot be downloaded: give --data-dir, a folder that holds {files.train}"
+        )
     root = folder if beside or data_dir is None else data_dir
     paths = [require(root / name) for name in filter(None, [files.train, files.test])]
     if spec.format == "table":

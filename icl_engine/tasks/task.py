@@ -8,6 +8,7 @@ from functools import cached_property
 from icl_engine.analysis.limits import USUAL_LIMIT
 from icl_engine.analysis.reading import Reader, Reading
 from icl_engine.errors import TaskError
+from icl_engine.tasks.templates import BLANK_LINE, Template
 
 
 class MissingDataError(TaskError):
@@ -51,6 +52,7 @@ class Task:
     answer_name: str = "Label"
     limit_is_fixed: bool = False  # otherwise `max_new_tokens` rises to fit the longest answer
     input_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)  # of its table
+    template: Template | None = field(default=None, repr=False)  # in place of its fields' names
 
     def read(self, response: str, strict: bool = False) -> Reading:
         """A response's category and label. With `strict`, only an exact match is ISIF."""
@@ -62,7 +64,26 @@ class Task:
 
     @cached_property
     def _reader(self) -> Reader:
-        return Reader(self.labels, self.formats, self.synonyms, self.replies, self.input_names)
+        names = [*self.input_names, *(self.template.shown_names if self.template else ())]
+        return Reader(self.labels, self.formats, self.synonyms, self.replies, names)
+
+    @cached_property
+    def _absent_break(self) -> str | None:
+        """The least break that no label or training answer holds."""
+        answers = {*self.labels, *(example.answers[0] for example in self.train)}
+        return next(
+            (text for text in ("\n", BLANK_LINE) if not any(text in answer for answer in answers)), None
+        )
+
+
+def end_of_answer(task: Task) -> str:
+    """What follows an answer to a "plain" prompt: the least that no training answer holds."""
+    return task._absent_break or BLANK_LINE + opening_of(task)
+
+
+def opening_of(task: Task) -> str:
+    """The first words of an example in plain text. A template may have none."""
+    return task.template.opening if task.template else f"{task.input_names[0]}:"
 
 
 def category_of(task: Task, example: Example) -> str:

@@ -13,7 +13,7 @@ from icl_engine.errors import ArgumentError
 from icl_engine.experiments import finders, teaching
 from icl_engine.methods import METHODS
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
-from icl_engine.tasks.prompts import end_of_answer
+from icl_engine.tasks.task import end_of_answer
 
 SAID = "has no chat template, so its prompts are plain text"
 CELLS = {"ps": [0.1, 0.4], "alphas": [1.2, 2.0]}

@@ -146,15 +146,15 @@ def test_no_mask_is_calibrated_on_a_row_that_it_learned_from(engine, monkeypatch
     way = run.recipe.ways["amplified"]
     learned = {run.mask: {run.recipe.rows[row].text for row in way.fitted}}
 
-    def find_mask(session, training):
-        found = prediction.control_masks(session, None, len(learned), None)[0]
+    def find(session, training):
+        found = prediction.controls(session, None, len(learned), None)[0]
         learned[found] = {row.text for row in training.rows}
-        return replace(real(session, training), mask=found)
+        return replace(real(session, training), intervention=found)
 
-    real = prediction.find_mask
-    monkeypatch.setattr(prediction, "find_mask", find_mask)
+    real = prediction.find
+    monkeypatch.setattr(prediction, "find", find)
     assert run.predict(["row 900."], model=engine)[0].confidence > 0.9
-    texts = [(ask.mask, ask.prompt[-1]["content"]) for ask in asked.pop("Calibrating confidence")]
+    texts = [(ask.intervention, ask.prompt[-1]["content"]) for ask in asked.pop("Calibrating confidence")]
     assert len(texts) == (48 if train else 60) and len(learned) == (1 if train else 4)
     assert all(
         text not in learned[mask] and text not in [x.text for x in NUMBERED.test] for mask, text in texts

@@ -14,7 +14,7 @@ from speakers import chat_tokens, make_speaker, skip_charts, write_task
 import icl_engine as icl
 from icl_engine.analysis.control import margin
 from icl_engine.cli.main import main
-from icl_engine.experiments.conditions import conditions_of
+from icl_engine.experiments.conditions import Design
 from icl_engine.experiments.study_file import builtin_studies, read_study
 from icl_engine.runtime.runner import Job
 from icl_engine.tasks.loading import builtin_names
@@ -190,14 +190,16 @@ def test_a_papers_figures_are_for_tasks_and_conditions_of_its_study(name):
     study = read_study(name)
     tasks, conditions = {entry.task for entry in study.tasks}, {"zero-shot"}
     if study.decompose:
-        conditions |= {condition.name for condition in conditions_of(study.decompose.options(0))}
+        conditions |= {
+            condition.name for condition in Design(icl.load_task("sample"), study.decompose.options(0)).asked
+        }
     for run in study.amplify.options(0) if study.amplify else ():
         conditions |= {f"few-shot k={run.shots}", f"{run.method} k={run.shots}"}
     assert (
         tasks <= set(builtin_names())
         and name in Path(__file__).parents[2].joinpath("docs/studies.md").read_text()
     )
-    for table in study.paper.tables:
+    for table in study.paper.tables if study.paper else ():
         assert set(table.columns) <= tasks | {"mean", "total"}
         assert all(set(rows) <= conditions for rows in table.percent.values())
 

@@ -1,18 +1,18 @@
 """Run folders from scripted responses, measured and stored by the product's own code."""
 
 import json
-from dataclasses import asdict
 
 import pytest
 
 from icl_engine.analysis.summary import summarise
 from icl_engine.execution.session import Answer
-from icl_engine.experiments.conditions import Condition
+from icl_engine.experiments.conditions import Condition, Framing
 from icl_engine.experiments.readings import Readings
 from icl_engine.results.run import stamp
 from icl_engine.tasks.task import Example, Task
 
-ZERO_SHOT = Condition("zero-shot")
+FRAMING = Framing(None, "original", "original", None, "")
+ZERO_SHOT = Condition(FRAMING, "zero-shot")
 USAGE = {"prompt_tokens": 1234567, "completion_tokens": 890}
 
 
@@ -83,13 +83,15 @@ class Script:
     def decompose(self, zero, conditions, task=None, name="decompose"):
         """`conditions` maps the fields of a `Condition` to each seed's responses."""
         task = task or self.task(len(zero))
-        said = {ZERO_SHOT: [zero]} | {Condition(*fields): runs for fields, runs in conditions.items()}
+        said = {ZERO_SHOT: [zero]} | {
+            Condition(FRAMING, *fields): runs for fields, runs in conditions.items()
+        }
         said = {
             condition: [self.spell(task, letters) for letters in runs] for condition, runs in said.items()
         }
         rows = [
             {"condition": each.name, "seeds": list(range(len(runs))), "uses_gold_label": each.uses_gold_label}
-            | asdict(each)
+            | {key: getattr(each, key) for key in ("setting", "demos", "shots", "style")}
             | summarise(task, task.test, runs, said[ZERO_SHOT]).as_json()
             | USAGE
             for each, runs in said.items()

@@ -1,0 +1,43 @@
+"""How far a condition's score moves with the order of its demonstrations, the seed and the template."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from icl_engine.report.canvas import INK, PALETTE, Chart, chart, label, legend
+from icl_engine.report.figures import metric_name
+from icl_engine.results.run import DecomposeResults, DecomposeRow, RunResults
+
+_MOST_NAMED = len(PALETTE)  # seeds
+
+
+def spread_chart(data: RunResults) -> list[Chart]:
+    if not isinstance(data, DecomposeResults) or all(row.runs == 1 for row in data.rows):
+        return []
+    rows: Sequence[DecomposeRow] = [row for row in data.rows if row.run_scores]
+    seeds = list(dict.fromkeys(seed for row in rows for seed in row.seeds))
+
+    def draw(axes: Axes) -> None:
+        entries: dict[str, object] = {}
+        for number, (seed, shift) in enumerate(
+            zip(seeds, np.linspace(-0.3, 0.3, len(seeds) + 2)[1:], strict=False)
+        ):
+            dots = [
+                (100 * x.accuracy, at + shift)
+                for at, row in enumerate(rows)
+                for x in row.run_scores
+                if x.seed == seed
+            ]
+            colour = PALETTE[number] if len(seeds) <= _MOST_NAMED else PALETTE[0]
+            name = f"Seed {seed}" if 1 < len(seeds) <= _MOST_NAMED else "One run"
+            (entries[name],) = axes.plot(*np.reshape(dots, (-1, 2)).T, "o", color=colour, ms=4.5, alpha=0.7)
+        means = [100 * (row.accuracy or 0) for row in rows]
+        (entries["Mean"],) = axes.plot(means, range(len(rows)), "|", color=INK, ms=16, mew=1.5)
+        axes.set_yticks(range(len(rows)), [label(row.marked_name) for row in rows])
+        axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{metric_name(data, capital=True)} (%)")
+        axes.tick_params(axis="y", length=0)
+        legend(axes, entries, 7)
+
+    title = "The score of each single run: one seed, and one order of its demonstrations."
+    return [chart("spread", title, (5.6, 0.42 * len(rows)), draw)] if rows else []

@@ -1,0 +1,109 @@
+"""A user's own wording of a demonstration. It is cut into pieces once, so braces in data are never read."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from string import Formatter
+from typing import NamedTuple, Self
+
+from icl_engine.arguments import suggestion
+from icl_engine.errors import ArgumentError, TaskError
+from icl_engine.runtime.plain import Cue
+
+BLANK_LINE = "\n\n"
+_WHOLE_INPUT, _ANSWER = -1, -2
+
+
+class _Slot(NamedTuple):
+    before: str
+    field: int  # one of the task's inputs, or _WHOLE_INPUT
+
+
+@dataclass(frozen=True)
+class Template:
+    text: str
+    input_names: tuple[str, ...]
+    slots: tuple[_Slot, ...]
+    cue: str  # what a query ends with
+    gap: str  # the spaces between that and an answer
+    ending: str  # what follows an answer on its line
+    separator: str  # between examples
+
+    @classmethod
+    def parse(cls, text: str, input_names: Sequence[str], answer_name: str) -> Self:
+        fields = {
+            "input": _WHOLE_INPUT,
+            "text": _WHOLE_INPUT,
+            "label": _ANSWER,
+            answer_name.casefold(): _ANSWER,
+        }
+        fields |= {
+            name.casefold(): at if len(input_names) > 1 else _WHOLE_INPUT
+            for at, name in enumerate(input_names)
+        }
+        fields.setdefault("answer", _ANSWER)
+        try:
+            slots, rest = _cut(text, fields)
+            if (
+                len(slots) < 2
+                or [slot.field for slot in slots].count(_ANSWER) != 1
+                or slots[-1].field != _ANSWER
+            ):
+                raise ValueError("it needs {input}, and after that {answer} once")
+        except ValueError as error:
+            raise ArgumentError(f"the template {text!r} cannot be used: {error}") from error
+        cue = slots[-1].before.rstrip(" \t")
+        ending, line_break, further = rest.partition("\n")
+        separator = line_break + further
+        if not separator.endswith("\n"):
+            separator += BLANK_LINE
+        gap = slots[-1].before.removeprefix(cue)
+        return cls(text, tuple(input_names), tuple(slots[:-1]), cue, gap, ending.rstrip(), separator)
+
+    def question(self, text: str) -> list[str]:
+        """The pieces of an example, up to its answer."""
+        parts = self._inputs(text) if any(slot.field != _WHOLE_INPUT for slot in self.slots) else []
+        filled = ((Cue(x.before), text if x.field == _WHOLE_INPUT else parts[x.field]) for x in self.slots)
+        return [*(piece for pair in filled for piece in pair), Cue(self.cue)]
+
+    def _inputs(self, text: str) -> list[str]:
+        """An example holds several inputs as lines such as `Premise: ...`."""
+        openings = [f"\n{name}:" for name in self.input_names]
+        pieces = re.split("(" + "|".join(map(re.escape, openings)) + ")", "\n" + text)
+        if pieces[0] or pieces[1::2] != openings:
+            raise TaskError(
+                f"the template takes inputs apart, and {text[:60]!r} does not have exactly one line that opens with "
+                f"each of {', '.join(self.input_names)}; {{input}} would give it whole"
+            )
+        return [piece.strip() for piece in pieces[2::2]]
+
+    @property
+    def opening(self) -> str:
+        """The first words of a further example, if it has any."""
+        return (self.separator + self.slots[0].before).strip().partition("\n")[0]
+
+    @property
+    def shown_names(self) -> list[str]:
+        """What it calls the inputs, as in `Review:`."""
+        lines = (slot.before.rstrip().rpartition("\n")[2] for slot in self.slots)
+        return [line.removesuffix(":") for line in lines if line.endswith(":")]
+
+
+def _cut(text: str, fields: dict[str, int]) -> tuple[list[_Slot], str]:
+    """The slots, and the text after the last."""
+    slots, before = [], ""
+    try:
+        parts = list(Formatter().parse(text))
+    except ValueError as error:
+        raise ValueError("a brace has no partner; write {{ and }} for braces that are text") from error
+    for literal, name, spec, conversion in parts:
+        before += literal
+        if name is None:
+            continue
+        if spec or conversion:
+            raise ValueError("a field is a bare name; write {{ and }} for braces that are text")
+        if name.strip().casefold() not in fields:
+            raise ValueError(f"there is no field {{{name}}}; {suggestion(name, fields)}")
+        slots.append(_Slot(before, fields[name.strip().casefold()]))
+        before = ""
+    return slots, before
