@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # A command with one of these needs a server, a cluster, a GPU, a download or minutes. It is only parsed.
 OUT_OF_REACH = re.compile(
-    r"--api-base|--ray|cuda|--data-dir|run (decomposition|amplification)-|^icl-engine (bench|eval)"
+    r"--api-base|--ray|cuda|--data-dir|run (decomposition|amplification|vectors)|^icl-engine (bench|eval)"
 )
 
 
@@ -66,6 +66,28 @@ def test_the_large_grid_example(speaker, workplace, capsys):
     runpy.run_path(ROOT / "examples/large_grid.py")["main"](str(speaker), "task.yaml")
     printed = capsys.readouterr().out
     assert "600 cells" in printed and "amplified" in printed and icl.Mask.load("mask.safetensors").alpha > 1
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "said"),
+    [
+        ("order_sensitivity", ["sample", 2], r"order +0 +1 +2 +3 +4 +5\n.*From \d+% to \d+%"),
+        ("knock_out_heads", ["sample", 1], r"(layer +\d head +\d: .*){5}without random ones -\d"),
+        (
+            "mask_transfer",
+            ["sample", "sample", 2, 2],
+            r"with mask source.*have 16 in common, where chance gives \d",
+        ),
+    ],
+)
+def test_a_researchers_script(speaker, workplace, capsys, script, arguments, said):
+    path = ROOT / f"examples/{script}.py"
+    assert (
+        set(re.findall(r"icl\.(\w+)", path.read_text())) <= set(icl.__all__)
+        and "icl_engine." not in path.read_text()
+    )
+    runpy.run_path(path)["main"](str(speaker), *arguments)
+    assert re.search(said, capsys.readouterr().out, re.DOTALL)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,7 +4,10 @@ from signal import SIGINT, SIGKILL
 
 import pytest
 from processes import FORKS, command, outputs, pause_in_a_job, run_command, started, stop_at, write_table
-from speakers import make_speaker
+from speakers import chat, make_speaker, sentences
+
+import icl_engine as icl
+from icl_engine.neurons import trials
 
 STUDY = """
 tasks: [{task: reviews.csv, input: text, answer: label}, {task: notes.csv, input: text, answer: label}]
@@ -75,3 +78,27 @@ def test_a_second_process_is_refused_until_the_first_ends(folder, tmp_path):
             second = command(arguments)
             assert second.status == 2 and f"another process is using the run folder {out}" in second.errors
     assert command(decompose).status == 0
+
+
+def test_a_grid_search_goes_on_after_a_stop(tmp_path, monkeypatch, capsys):
+    engine, calls, stop_at = icl.Engine.load(make_speaker(tmp_path / "speaker"), "cpu"), [], [3]
+    scores = icl.neuron_scores(engine, [], "random")
+    arguments = engine, [chat(text) for text in sentences(12)], ["yes"] * 12, scores, [0.1, 0.5], [1.5, 3]
+    monkeypatch.setattr(
+        trials.Trials, "_batches", lambda _, pairs: [pairs[:5], pairs[5:]][: 1 + (len(pairs) > 5)]
+    )
+    whole, real = icl.grid_search(*arguments), trials.greedy_matches
+
+    def counted(*given):
+        calls.append(len(given[1]))
+        if len(calls) == stop_at[0]:
+            raise KeyboardInterrupt
+        return real(*given)
+
+    monkeypatch.setattr(trials, "greedy_matches", counted)
+    with pytest.raises(KeyboardInterrupt):
+        icl.grid_search(*arguments, out=tmp_path / "grid")
+    assert capsys.readouterr().err.count("Searching") == 0
+    assert icl.grid_search(*arguments, out=tmp_path / "grid", progress=True) == whole
+    assert sum(calls) - calls[2] == whole.trials and "Searching the grid" in capsys.readouterr().err
+    assert icl.grid_search(*arguments[:3], -scores, *arguments[4:], out=tmp_path / "grid") != whole

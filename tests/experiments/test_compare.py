@@ -16,8 +16,9 @@ from speakers import chat, factors, reference_responses, write_task
 from transformers import AutoTokenizer
 
 import icl_engine as icl
+from icl_engine.choices import GOLD_LABEL_DEMOS
 from icl_engine.errors import ArgumentError, TaskError
-from icl_engine.tasks.demonstrations import CHOICES, choose_demonstrations
+from icl_engine.tasks.demonstrations import choose_demonstrations
 from icl_engine.tasks.retrieval import Retriever
 
 SETTINGS = ["zero-shot", "di", "icl", "di+icl", "wrong-labels"]
@@ -119,7 +120,7 @@ def embed(texts):
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-@pytest.mark.parametrize("choice", CHOICES)
+@pytest.mark.parametrize("choice", ["random", "retrieval", *GOLD_LABEL_DEMOS])
 def test_each_choice_of_demonstrations(engine, task, respond, monkeypatch, choice):
     monkeypatch.setattr(Retriever, "embed", lambda _, texts: embed(texts))
     options = {"settings": "icl", "demos": choice, "shots": [1, 3], "seeds": [0, 1], "test": 4}

@@ -181,3 +181,12 @@ def test_layers_restrict_the_top():
 def test_bad_layers_are_refused(layers):
     with pytest.raises(MaskError, match="from 0 to 5"):
         icl.Mask.top(scores_of_one_layer(), layers=layers)
+
+
+def test_overlap_beside_chance():
+    first, second = icl.Mask([[2, 2, 1, 1], [1, 1, 1, 0.5]]), icl.Mask([[1, 3, 1.5, 1], [2, 1, 1, 0.5]])
+    assert first.overlap(second) == (1, 2 * 3 / 8, 2 * 2 / 4, 2, 3)
+    assert first.overlap(second, p=0.25) == (1, 2 * 2 / 8, 2 * 1 / 4, 2, 2)
+    assert first.overlap(first, p=1).shared == 2
+    with pytest.raises(icl.Error, match="one shape"):
+        first.overlap(icl.Mask([[1.0]]))

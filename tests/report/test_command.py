@@ -91,14 +91,27 @@ def test_what_is_paired_and_what_is_not(script):
     retrieval = script.decompose("oo", {("icl", "retrieval", 5): ["rr"]}, name="retrieval")
     other = script.decompose("oo", {ICL: ["rw"]}, script.task(2, text="another {}"), "other")
     paired = paired_differences(runs(other, first, retrieval, script.amplify(*["rw"] * 4)))
-    assert [bool(each.not_paired) for each in paired] == [True, False, True]
+    assert [bool(each.not_paired) for each in paired] == [True, False, False]
     last = paired[1].differences[-1]
     assert (last.condition, last.against, last.difference) == (
         "icl retrieval 5-shot",
         "icl random 5-shot",
         0.5,
     )
-    assert "exact matches" in paired[2].not_paired
+
+
+def test_a_mask_is_paired_with_demonstrations_by_exact_match(script):
+    wordy = ["It is good", "bad.", "Good", "good"]  # three are right as decompose reads them
+    shown = script.decompose("oooo", {ICL: [wordy]})
+    masked = script.amplify("ooor", "rrww", "rrrr", "oooo")
+    for first, second, sign in ((shown, masked, 1), (masked, shown, -1)):
+        (pairing,) = paired_differences(runs(first, second))
+        found = {frozenset([x.condition, x.against]): sign * x.difference for x in pairing.differences}
+        assert pairing.measure == "accuracy by exact match" and found == {
+            frozenset(["zero-shot"]): 0.25,
+            frozenset(["amplified", "zero-shot"]): 1,
+            frozenset(["amplified", "icl random 5-shot"]): 0.5,
+        }
 
 
 @pytest.mark.parametrize(

@@ -127,3 +127,36 @@ def test_readings_and_baselines_are_on_the_page(visit, tiny_engine, tmp_path):
     page.select_option("#after", label="retrieval, calibrated")
     expected = [x["calibrated"]["label"] for x in run.responses if x["condition"] == "retrieval"]
     assert page.locator("#rows td:nth-child(5) div").all_text_contents() == expected
+
+
+def test_the_page_of_a_function_vector(visit, tiny_engine, tmp_path):
+    icl.amplify(
+        tiny_engine,
+        write_task(tmp_path),
+        method="function-vector",
+        train=4,
+        test=2,
+        shots=2,
+        out=tmp_path / "run",
+    )
+    page = visit(tmp_path / "run")
+    assert "the function vector" in page.locator("h1").inner_text()
+    section = page.locator("section", has=page.locator("h2", has_text="The vector"))
+    charts = [each.text_content() for each in section.locator("svg").all()]
+    assert "Training accuracy" in charts[0] and "Head" in charts[1] and "In the vector" in charts[1]
+    assert "mask" not in " ".join(page.locator("header, section").all_inner_texts()).lower()
+
+
+def test_the_page_of_orders_and_templates(visit, tiny_engine, tmp_path):
+    templates = {"<b>$x$": "<i>{input}</i> {answer}", "plain": "{input} {answer}"}
+    options = {"shots": 2, "seeds": [0, 1], "orders": 2, "test": 2, "placement": "user", "max_new_tokens": 3}
+    icl.compare(tiny_engine, write_task(tmp_path), template=templates, out=tmp_path / "run", **options)
+    page = visit(tmp_path / "run")
+    section = page.locator("section", has=page.locator("h2", has_text="The spread"))
+    assert section.locator("thead th").all_text_contents() == ["Condition", "Orders", "Seeds", "Templates"]
+    assert "Seed 1" in section.locator("svg").text_content()
+    assert "icl random 2-shot (<b>$x$), seed 1, order 1" in page.locator("#after option").all_text_contents()
+    assert (
+        "<i>{input}</i> {answer}" in page.locator(".facts").inner_text()
+        and not page.locator("main i, main b").count()
+    )

@@ -30,6 +30,11 @@ SIZES = {  # train, test
     "rocstories": (500, 500),
     "rocstories-ending": (500, 500),
     "mmlu": (7010, 7032),
+    "antonym": (1199, 1199),
+    "country-capital": (99, 98),
+    "english-french": (2349, 2349),
+    "present-past": (147, 146),
+    "singular-plural": (103, 102),
     **{f"superni-{number}": (500, 500) for number in (242, 274, 403, 645, 1447)},
 }
 
@@ -48,6 +53,14 @@ def test_the_sample_is_balanced_and_has_no_repeats(sample):
 def test_absent_files_are_missing_data(name, tmp_path):
     with pytest.raises(MissingDataError, match=tmp_path.name):
         load_task(name, tmp_path)
+
+
+def test_word_pairs_have_no_instruction_and_need_their_files(publishers_files):
+    assert load_task("antonym", publishers_files).instruction == ""
+    with pytest.raises(
+        MissingDataError, match=r"give --data-dir, a folder that holds word_pairs/antonym\.json"
+    ):
+        load_task("antonym")
 
 
 @pytest.mark.parametrize("name", SIZES)

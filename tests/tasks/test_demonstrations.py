@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from icl_engine import Error, Example
-from icl_engine.tasks.demonstrations import CHOICES, choose_demonstrations, redrawn, with_wrong_labels
+from icl_engine.choices import DEMOS, GOLD_LABEL_DEMOS
+from icl_engine.tasks.demonstrations import choose_demonstrations, redrawn, with_wrong_labels
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Task
@@ -40,7 +41,7 @@ def test_a_spare_stands_in_only_where_the_query_is_in_the_set():
         assert [a != b for a, b in zip(shown, usual, strict=True)] == [x == query for x in usual]
 
 
-@pytest.mark.parametrize("choice", CHOICES)
+@pytest.mark.parametrize("choice", DEMOS)
 def test_neither_the_query_nor_a_duplicate_is_shown_and_the_count_holds(choice):
     copies = tuple(Example(f"ANGLE  {x.text[6:]} ", (label,)) for x in TRAIN for label in LABELS)
     task = replace(TASK, train=TRAIN + copies)
@@ -49,7 +50,7 @@ def test_neither_the_query_nor_a_duplicate_is_shown_and_the_count_holds(choice):
         assert query.text.split()[1] not in [x.text.split()[1] for x in shown]
 
 
-@pytest.mark.parametrize("choice", CHOICES[2:])
+@pytest.mark.parametrize("choice", GOLD_LABEL_DEMOS)
 def test_homo_and_hetero_keep_to_their_classes(choice):
     chosen = choose(choice, 4)
     for query, shown in zip(QUERIES, chosen, strict=True):
