@@ -6,7 +6,6 @@ from pathlib import Path
 
 from icl_engine.analysis.matching import majority_rate
 from icl_engine.analysis.orders import Ordered, summarise_orders
-from icl_engine.analysis.ranking import CALIBRATION_ROWS
 from icl_engine.choices import ORIGINAL, ReadingName
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.execution.cluster import Cluster
@@ -16,12 +15,13 @@ from icl_engine.execution.session import Answer, Ask, Session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments import notes
 from icl_engine.experiments.conditions import Condition, Design, Run
+from icl_engine.experiments.demonstrating import Demonstrating, reference_rows
 from icl_engine.experiments.given_masks import check_masks, load_masks
 from icl_engine.experiments.mistakes import errors_of
 from icl_engine.experiments.options import CompareOptions
 from icl_engine.experiments.placement import placement_for, plain_note, try_placements
-from icl_engine.experiments.readings import Answered, Readings, rows_of_each_category, runs_of
-from icl_engine.experiments.recipes import Ingredients, shown_by_category, strangers, write_recipe
+from icl_engine.experiments.readings import Answered, Readings, runs_of
+from icl_engine.experiments.recipes import Ingredients, write_recipe
 from icl_engine.experiments.recording import (
     asked_as,
     config_of,
@@ -36,13 +36,11 @@ from icl_engine.files import PathLike
 from icl_engine.options import called_with, listed, values_of
 from icl_engine.results.run import DecomposeResults, DecomposeRow, PlacementTrial, Response, stamp
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.tasks.demonstration_plan import DemonstrationPlan
-from icl_engine.tasks.demonstrations import Choice, is_by_similarity, stand_in, with_wrong_labels
 from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.prompts import cut_continuation, without_ending
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take
-from icl_engine.tasks.task import Example, Task, category_of, unseen_in_test
+from icl_engine.tasks.task import Example, Task, unseen_in_test
 from icl_engine.tasks.wording import Wording
 
 Answers = Mapping[Run, Answered]
@@ -101,14 +99,16 @@ class Comparison:
         self.test = take(task.test, options.test, options.seed)
         self.repeated_rows = len(self.task.train) - len(unseen_in_test(self.task))
         self.retriever = retriever or Retriever(options.encoder)
-        # By choice, shots, seed and split.
-        self._plans: dict[tuple[Choice, int, int, str], DemonstrationPlan] = {}
         self.design = Design(self.task, options)
         self.masks, conditions = load_masks(self.design.masks), self.design.conditions
+        self.tested = Demonstrating(self.task, self.test, self.retriever)
         for condition in conditions:
-            plan = self._plan(condition, options.each_seed[0], retrieve=False)
-            next(plan.worded(condition.framing.wording).prompts("turns", condition.lists_labels))
-        reference = self._reference_rows(task) if "calibrated" in options.each_reading else ()
+            plan = self.tested.shown(self.design.runs_of(condition)[0], retrieve=False)
+            next(plan.prompts("turns", condition.lists_labels))
+        reference: Sequence[Example] = ()
+        if "calibrated" in options.each_reading:
+            reference = reference_rows(task, self.task, self.test, conditions, options.seed)
+        self.splits = {"test": self.tested, "training": Demonstrating(self.task, reference, self.retriever)}
         self.readings = Readings(self.task, options.each_reading, strict=False, reference_rows=reference)
         self.notes = notes.warned(notes.repeated_test_rows(self.test), *_design_notes(self.design))
         if any(condition.shots for condition in conditions):
@@ -116,44 +116,6 @@ class Comparison:
                 notes.repeated_rows(self.repeated_rows, "No query is shown a copy of its own text."),
                 notes.missing_labels(task, self.task.train, task.train, self.test),
             )
-
-    def _reference_rows(self, task: Task) -> list[Example]:
-        """From all the training rows, since `train` may leave none besides the demonstrations."""
-        choices = {(stand_in(x.demos), x.shots) for x in self.design.conditions if x.demos and x.shots}
-
-        def have_demonstrations(rows: Sequence[Example]) -> bool:
-            try:
-                for choice, shots in choices:
-                    DemonstrationPlan.choose(self.task, rows, shots, 0, choice)
-            except TaskError:  # no row is left to take a query's own place
-                return False
-            return True
-
-        rows = rows_of_each_category(
-            task, unseen_in_test(task), self.test, CALIBRATION_ROWS, self.options.seed
-        )
-        if not have_demonstrations(rows):
-            rows = [row for row in rows if have_demonstrations([row])]
-        if lacking := {category_of(task, x) for x in self.test} - {category_of(task, x) for x in rows}:
-            category = min(lacking)
-            where = f"{category} in {task.name}" if category else task.name
-            raise TaskError(
-                f"calibrated reading needs training inputs besides the demonstrations, and {where} has none"
-            )
-        return rows
-
-    def _plan(
-        self, condition: Condition, seed: int, retrieve: bool = True, split: str = "test"
-    ) -> DemonstrationPlan:
-        choice = condition.demos or "random"
-        choice = choice if retrieve else stand_in(choice)
-        if (key := (choice, condition.shots, seed, split)) not in self._plans:
-            queries = self.test if split == "test" else self.readings.reference_rows
-            self._plans[key] = DemonstrationPlan.choose(
-                self.task, queries, condition.shots, seed, choice, self.retriever
-            )
-        plan = self._plans[key]
-        return plan.with_wrong_labels(seed) if condition.setting == "wrong-labels" else plan
 
     def placement(self, session: Session) -> str:
         """Before any trial. Masks are tried under the placement that `amplify` finds them under."""
@@ -195,30 +157,27 @@ class Comparison:
     ) -> Iterator[tuple[Condition, Ask]]:
         """Each run's test rows, then its reference rows. Without `retrieve`, random demonstrations stand in."""
         options = self.options
-        for condition, seed, order in self.design.runs:
-            decoding = Decoding(limit.tokens, options.temperature, options.top_k, options.top_p, seed)
-            framing, mask = condition.framing, self.masks.get(condition.mask or "")
-            labels = self._readings(framing.wording).labels
-            for split in ("test", "training"):
-                plan = _restyled(self._plan(condition, seed, retrieve, split), condition, rewrites)
-                plan = plan.in_order(order or 0, seed).worded(framing.wording)
-                writes = split == "test" and "free" in self.readings.names
-                for index, prompt in enumerate(
-                    plan.prompts(framing.placement or placement, condition.lists_labels)
-                ):
-                    name = f"{asked_as(split, index, plan.queries[index])}, {condition.name}"
-                    yield (
-                        condition,
-                        Ask(name, prompt, decoding if writes else Decoding(0), mask, limit.usual, labels),
+        for run in self.design.runs:
+            condition, framing = run.condition, run.condition.framing
+            mask, labels = self.masks.get(condition.mask or ""), self._readings(framing.wording).labels
+            for split, demonstrating in self.splits.items():
+                plan, decoding = demonstrating.shown(run, rewrites, retrieve), Decoding(0)
+                if split == "test" and "free" in self.readings.names:
+                    decoding = Decoding(
+                        limit.tokens, options.temperature, options.top_k, options.top_p, run.seed
                     )
+                prompts = plan.prompts(framing.placement or placement, condition.lists_labels)
+                for index, prompt in enumerate(prompts):
+                    name = f"{asked_as(split, index, plan.queries[index])}, {condition.name}"
+                    yield condition, Ask(name, prompt, decoding, mask, limit.usual, labels)
 
     def rewrites(self, session: Session) -> Rewrites:
         """A file that the user names serves whoever wrote it. The run folder's serves its writer alone."""
         wanted = dict.fromkeys(
-            (condition.style, example.answers[0])
-            for condition, seed, _ in self.design.runs
-            if condition.style != ORIGINAL
-            for shown in self._plan(condition, seed).shown
+            (run.condition.style, example.answers[0])
+            for run in self.design.runs
+            if run.condition.style != ORIGINAL
+            for shown in self.tested.chosen(run).shown
             for example in shown
         )
         if not wanted:
@@ -305,22 +264,10 @@ class Comparison:
 
     def _ingredients(self, condition: Condition, answers: Answers, rewrites: Rewrites) -> Ingredients:
         """Under its first seed and order."""
-        task, first, framing = self.task, self.design.runs_of(condition)[0], condition.framing
-        found = Ingredients(
-            condition.lists_labels,
-            offsets=self.readings.offsets(answers[first].reference),
-            placement=framing.placement,
-            wording=framing.wording,
-            mask=condition.mask,
+        first = self.design.runs_of(condition)[0]
+        return replace(
+            self.tested.ingredients(first, rewrites), offsets=self.readings.offsets(answers[first].reference)
         )
-        seed, choice = first.seed, str(condition.demos or "random")
-        is_wrong = condition.setting == "wrong-labels"
-        if is_by_similarity(choice):
-            (pool,) = with_wrong_labels(task, [task.train], seed) if is_wrong else [task.train]
-            return replace(found, pool=pool, shots=condition.shots, choice=choice)
-        plan = DemonstrationPlan.choose(task, strangers(task, self.test), condition.shots, seed, choice)
-        plan = plan.with_wrong_labels(seed) if is_wrong else plan
-        return replace(found, shown=shown_by_category(_restyled(plan, condition, rewrites)))
 
     def _row(
         self,
@@ -359,12 +306,6 @@ class Comparison:
             **dict(usage_of(every)),
             **endings_of(every),
         )
-
-
-def _restyled(plan: DemonstrationPlan, condition: Condition, rewrites: Rewrites | None) -> DemonstrationPlan:
-    if not rewrites or condition.style == ORIGINAL:
-        return plan
-    return plan.with_answers({x: new for (style, x), new in rewrites.items() if style == condition.style})
 
 
 def _as_read(task: Task, answer: Answer, placement: str) -> Answer:

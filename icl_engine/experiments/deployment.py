@@ -51,6 +51,10 @@ def export_run(chosen: Chosen, engine: Engine, group: str | None, out: Path, for
             f"under {row.name} the model writes other words than the task's labels, and a checkpoint cannot turn "
             "them back: choose another --condition, or use `icl-engine predict`"
         )
+    if chosen.wording.template and chosen.wording.template.takes_inputs_apart:
+        raise ArgumentError(
+            f"the template of {row.name} takes the inputs apart, and a checkpoint is given them as one message"
+        )
     query = chosen.query(_PROBE, group)
     mask = chosen.interventions.get(category_of(chosen.task, query))
     if not isinstance(mask, Mask):

@@ -96,7 +96,7 @@ def _sets_of_words(given: Any) -> list[Any]:
         if parts and set(parts) <= {ORIGINAL, FLIPPED}:
             sets += parts
         elif parts and all("=" in part for part in parts):
-            sets.append(dict(map(str.strip, part.split("=", 1)) for part in parts))  # type: ignore[arg-type]
+            sets.append({label.strip(): word for label, _, word in (part.partition("=") for part in parts)})
         else:
             sets.append(parts or item)
     return sets

@@ -62,9 +62,13 @@ class Template:
 
     def question(self, text: str) -> list[str]:
         """The pieces of an example, up to its answer."""
-        parts = self._inputs(text) if any(slot.field != _WHOLE_INPUT for slot in self.slots) else []
+        parts = self._inputs(text) if self.takes_inputs_apart else []
         filled = ((Cue(x.before), text if x.field == _WHOLE_INPUT else parts[x.field]) for x in self.slots)
         return [*(piece for pair in filled for piece in pair), Cue(self.cue)]
+
+    @property
+    def takes_inputs_apart(self) -> bool:
+        return any(slot.field != _WHOLE_INPUT for slot in self.slots)
 
     def _inputs(self, text: str) -> list[str]:
         """An example holds several inputs as lines such as `Premise: ...`."""

@@ -89,6 +89,23 @@ def test_what_no_checkpoint_can_do_is_refused(speaker, task, capsys):
         assert cause in capsys.readouterr().err and not list(Path().glob("*served*"))
 
 
+def test_a_template_and_a_given_mask_go_along_and_label_words_do_not(speaker, task, capsys):
+    mask = icl.Mask.top(icl.neuron_scores(speaker, [], "random"), 0.3, 2)
+    own = {"template": "{{Q}} {input}\nA: {answer}", "label_words": "original,flipped", "masks": {"m": mask}}
+    run, name = (
+        icl.compare(speaker, task, settings="zero-shot", out="run", **own),
+        "zero-shot with mask m ({} labels)",
+    )
+    assert main(["export", "run", "--condition", name.format("flipped")]) == 2
+    assert "cannot turn them back" in capsys.readouterr().err
+    assert main(["export", "run", "--condition", name.format("original")]) == 0
+    tokens = served_tokens("run/checkpoint", "the film").input_ids
+    assert tokens == speaker.tokens_of(run.prompt("the film", name.format("original"))).tolist()
+    exported = icl.Engine.load("run/checkpoint", "cpu").next_token_logits([tokens])
+    assert exported.allclose(speaker.next_token_logits([tokens], mask), atol=1e-3)
+    assert not exported.allclose(speaker.next_token_logits([tokens]), atol=1e-2)
+
+
 def test_llama_cpps_server_gives_the_engines_answers(smol_engine, task):
     if not llama_cpp.find_server():
         pytest.skip("llama-server is not on PATH, and LLAMA_SERVER does not name it")

@@ -63,7 +63,7 @@ def test_diverse_passes_over_a_near_copy_of_what_it_has(monkeypatch):
 def test_balanced_evens_out_the_labels_and_never_shows_the_query():
     task = numbered_task(["a", "a", "a", "a", "b", "c"], 18, 1)
     task, firsts = replace(task, labels=("a", "b", "c")), set()
-    for seed in range(8):
+    for seed in range(20):
         for query, shown in zip(
             task.train, choose_demonstrations(task, task.train, "balanced", 5, seed), strict=True
         ):
