@@ -84,7 +84,15 @@ class Mask:
         )
 
     def _amplified(self, p: float | None) -> Tensor:
-        return self.gains > 1 if p is None else (self.gains > 1) & (Mask.top(self.gains, p, 2).gains > 1)
+        amplified = self.gains > 1
+        if p is None:
+            return amplified
+        check_cell(p, 1)
+        return (
+            amplified
+            if amplified.sum() <= round(p * amplified.numel())
+            else Mask.top(self.gains, p, 2).gains > 1
+        )
 
     def save(self, path: PathLike) -> None:
         write_file(path, self.to_bytes())

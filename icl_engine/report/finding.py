@@ -167,6 +167,12 @@ def _decompose_context(data: DecomposeResults, row: Row) -> list[str]:
         context.append(f"In {row.orders} orders, the same demonstrations score from {low}% to {high}%.")
     if len(rivals) > 1:
         context.append(f"It is the highest of {len(rivals)} conditions, which tends to flatter its gain.")
+    alike = [x for x in data.rows if (x.is_probe, x.reading) == (row.is_probe, row.reading)]
+    best = max([row, *alike], key=lambda x: x.accuracy or 0)
+    if best.measured_from != row.measured_from:
+        context.append(
+            f"The highest score is in another form: {percent(best.accuracy)}% under {best.condition}."
+        )
     if row.is_probe:
         context.append("It reads each query's gold label, so it is a probe and not a method.")
     return context

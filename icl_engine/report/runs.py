@@ -6,10 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from icl_engine.choices import ORIGINAL
 from icl_engine.files import PathLike
 from icl_engine.report.figures import grouped
 from icl_engine.results.folder import read_responses
-from icl_engine.results.run import Response, RunResults
+from icl_engine.results.run import DecomposeRow, Response, RunResults
 
 
 class Example(NamedTuple):
@@ -46,7 +47,11 @@ def read_run(folder: PathLike, data: RunResults, name: str) -> Run:
         )
         for row in data.every_row
     }
-    first = next(iter(responses[data.rows[0].name].values()))
+    # Where it can, the page shows the task's own labels as the answers.
+    plainest = min(
+        data.every_row, key=lambda row: isinstance(row, DecomposeRow) and row.label_words != ORIGINAL
+    )
+    first = next(iter(responses[plainest.name].values()))
     return Run(name, data, tuple(Example(x.text, tuple(x.answers), x.group) for x in first), responses)
 
 

@@ -52,6 +52,11 @@ def test_each_template_is_measured_from_its_own_zero_shot():
     fixed = icl.compare(
         model, TASK, template=templates, baseline="zero-shot (template 1)", placement="user", **ONE
     )
+    halved = Scripted(
+        lambda prompt: gold(TASK, prompt) if "=>" in prompt else ("?", "yes")[prompt.count("Q:") > 1]
+    )
+    said = " ".join(repr(icl.compare(halved, TASK, template=templates[:2], placement="user", **ONE)).split())
+    assert "The highest score is in another form: 100.0% under zero-shot (template 1)." in said
     assert [x["gain"] for x in fixed.results] == [0, 0, -1, 0, -1, -1]
 
 
