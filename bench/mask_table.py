@@ -28,6 +28,11 @@ def rivalry_of(rivalry: dict[str, Any] | None) -> dict[str, Any]:
     }
 
 
+def control_of(gain: dict[str, Any] | None) -> dict[str, Any]:
+    names = ("versus_random", "versus_random_low", "versus_random_high")
+    return dict(zip(names, [gain["gain"], *gain["gain_interval"]], strict=True)) if gain else {}
+
+
 def rows_of(folder: Path) -> Iterator[dict[str, Any]]:
     study = json.loads((folder / "results.json").read_bytes())
     for row in study["results"]:
@@ -42,6 +47,7 @@ def rows_of(folder: Path) -> Iterator[dict[str, Any]]:
             | dict(zip(("gain_low", "gain_high"), row["gain_interval"], strict=True))
             | {key: fmean(run[key] for run in runs) for key in OF_RUNS}
             | {reading: read["accuracy"] for reading, read in (row.get("readings") or {}).items()}
+            | control_of(row.get("versus_random"))
             | rivalry_of(row.get("versus_baseline"))
         )
 

@@ -52,7 +52,8 @@ def check_responses(run, engine, task, placement):
 def test_amplify_takes_plain_text_and_says_so(base, task, method):
     with pytest.warns(UserWarning, match=SAID):
         run = icl.amplify(base, task, method=method, shots=2, **CELLS if METHODS[method].grid else {})
-    assert any(SAID in note for note in run.notes) and not run.mask.gains.eq(1).all()
+    assert any(SAID in note for note in run.notes)
+    assert run.patch.vector.any() if method.endswith("-vector") else not run.mask.gains.eq(1).all()
     check_responses(run, base, task, "plain")
 
 
