@@ -105,8 +105,8 @@ class Decoder:
         layerwise = self._layerwise(wave, step, Depths.unshared(len(alive)), wave.variants.before[alive])
         return self.model.logits(layerwise.run())
 
-    def _logits_after_prompts(self, wave: Wave, hidden: Tensor, members: slice = slice(None)) -> Tensor:
-        return self.model.logits(hidden[self.model.ops.upload(wave.tree.last_outputs[members])])
+    def _logits_after_prompts(self, wave: Wave, hidden: Tensor) -> Tensor:
+        return self.model.logits(hidden[self.model.ops.upload(wave.tree.last_outputs)])
 
     def _score_branches(self, wave: Wave, hidden: Tensor) -> Iterator[tuple[int, TokenScores]]:
         """For each prompt that has branches, by its index."""
@@ -127,16 +127,20 @@ class Decoder:
                 scored(index, scores)
 
     def next_logits(self, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None]) -> Tensor:
-        # NumPy asks for huge pages, which are many times cheaper to fill.
-        logits = torch.from_numpy(np.empty((len(prompts), self.model.config.vocab), np.float32))
-        size = min(MOST_SEQUENCES, memory.logit_rows(self.model.ops))
+        model, ops = self.model, self.model.ops
+        hidden = torch.empty(len(prompts), model.config.hidden, dtype=ops.dtype, device=ops.device)
         for wave in self._waves(prompts, gains):
-            hidden = self._prefill(wave)
-            for some in (slice(first, first + size) for first in range(0, len(wave.members), size)):
-                found = self._logits_after_prompts(wave, hidden, some).cpu()
-                if not found.amax(-1).isfinite().all():
-                    raise not_finite()
-                logits.index_copy_(0, torch.tensor(wave.members[some]), found)
+            hidden[ops.upload(indices(wave.members))] = self._prefill(wave)[
+                ops.upload(wave.tree.last_outputs)
+            ]
+        if ops.device.type == "cpu" and len(prompts):  # copying them would take half as long as making them
+            logits = model.logits(hidden)
+        else:
+            logits = torch.empty(len(prompts), model.config.vocab, dtype=torch.float32)
+            for first in range(0, len(prompts), MOST_SEQUENCES):
+                logits[first : first + MOST_SEQUENCES] = model.logits(hidden[first : first + MOST_SEQUENCES])
+        if not logits.amax(-1).isfinite().all():
+            raise not_finite()
         return logits
 
     def activations(

@@ -42,15 +42,15 @@ class LayerwisePass:
         """The final hidden state of the output rows."""
         model, upload, every = self.model, self.model.ops.upload, np.arange(len(self.step.tokens))
         residual, leaders = model.embed(upload(self.step.tokens)), self.depths.leaders(0)
-        for layer in range(model.config.layers):
-            self._through(layer, residual, leaders)
+        for layer, rotation in enumerate(model.rotations(upload(self.step.positions), self.step.long)):
+            self._through(layer, residual, rotation, leaders)
             below, leaders = leaders, self.depths.leaders(layer + 1)
             if len(forked := np.flatnonzero((leaders == every) & (below != every))):
                 residual[upload(indices(forked))] = residual[upload(below[forked])]
             self._tap(layer, indices(every), leaders, "residual", residual)
         return model.ops.add_norm(residual[upload(leaders[self.step.outputs])], None, model.norm)
 
-    def _through(self, layer: int, residual: Tensor, leaders: Indices) -> None:
+    def _through(self, layer: int, residual: Tensor, rotation: Tensor, leaders: Indices) -> None:
         """Take the leading rows of `residual` through a layer."""
         model, step, upload = self.model, self.step, self.model.ops.upload
         leading = indices(np.flatnonzero(leaders == np.arange(len(leaders))))
@@ -66,12 +66,19 @@ class LayerwisePass:
                 copied=(upload(leaders[served]), upload(served)) if len(served) else None,
                 tap=partial(self._tap, layer, rows[part.outputs], leaders),
             )
-            rotation = model.rotations(batch.positions, step.long)[layer]
-            given = Stream(residual.index_select(0, upload(rows)), None)
-            made = model.layers[layer].forward(given, batch, rotation, cache, gains, is_last, None)
+            in_one_piece = (
+                not is_last and rows[-1] - rows[0] == len(rows) - 1
+            )  # and so changed where they lie
+            chosen = slice(rows[0], rows[-1] + 1) if in_one_piece else upload(rows)
+            given = Stream(_take(residual, chosen), None)
+            made = model.layers[layer].forward(
+                given, batch, _take(rotation, chosen), cache, gains, is_last, None
+            )
             if made.update is not None:
+                made.residual.add_(made.update)
+            if not in_one_piece:
                 written = torch.from_numpy(rows[part.outputs]).to(residual.device, torch.int64)
-                residual.index_copy_(0, written, made.residual.add_(made.update))
+                residual.index_copy_(0, written, made.residual)
 
     def _borrowers(self, leading: Indices, leaders: Indices) -> Indices:
         """The rows that are not computed in this layer, and whose keys and values are read."""
@@ -89,3 +96,7 @@ class LayerwisePass:
             here = np.flatnonzero(np.isin(wanted, rows))
             places = self.model.ops.upload(indices(np.searchsorted(rows, wanted[here])))
             self.probe.values[here, layer] = activations[places].to("cpu", torch.float32)
+
+
+def _take(values: Tensor, rows: slice | Tensor) -> Tensor:
+    return values[rows] if isinstance(rows, slice) else values.index_select(0, rows)

@@ -37,8 +37,8 @@ def check_responses(run, engine, task, placement):
     for row, shots, gains in (
         ("zero-shot", 0, None),
         ("few-shot", 2, None),
-        ("amplified", 0, run.mask.gains),
-    ):
+        ("amplified", 0, run.mask and run.mask.gains),
+    )[: 2 if run.patch else 3]:  # a vector's responses have a test of their own
         prompts = list(DemonstrationPlan.choose(task, task.test, shots).prompts(placement))
         expected = reference_responses(reference, engine.tokenizer.source, prompts, gains)
         if placement == "plain":
