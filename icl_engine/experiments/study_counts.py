@@ -31,7 +31,8 @@ def check_plan(plan: Plan) -> None:
     for source in plan.sources:
         if isinstance(source, LocalSource):
             source.checkpoint.stored  # noqa: B018 (downloads the weights, and reads their headers)
-    for lineup, comparisons in ((x, [runs.decompose for runs in x.runs.values()]) for x in plan.lineups):
+    for lineup in plan.lineups:
+        comparisons = (runs.decompose for runs in lineup.runs.values())
         if masked := next((each for each in comparisons if each and each.masks), None):
             with _tokenising(lineup) as session:
                 masked.check(session)
@@ -79,10 +80,8 @@ def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashab
         )
         for condition, ask in asks:
             # Their prompts are stand-ins, which may equal another condition's.
-            stands_in = condition.style != ORIGINAL or condition.demos not in (
-                None,
-                stand_in(condition.demos or ""),
-            )
+            choice = condition.demos or "random"
+            stands_in = condition.style != ORIGINAL or choice != stand_in(choice)
             yield condition if stands_in else ask.intervention, ask
 
 

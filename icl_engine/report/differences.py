@@ -123,18 +123,14 @@ def _margin(run: Run, condition: str) -> float:
 def _scores(run: Run, condition: str, exactly: bool) -> np.ndarray:
     """Each example's mean over seeds; NaN where a response is missing."""
     row = next(row for row in run.data.every_row if row.name == condition)
-    is_plain = (
-        isinstance(row, DecomposeRow)
-        and row.placement == "plain"
-        and "\n" not in "".join(x for each in run.examples for x in each.answers)
-    )
+    is_one_line = not any("\n" in answer for example in run.examples for answer in example.answers)
 
     def score(response: Response) -> float | None:
-        if not exactly or response.response is None or run.data.kind == "amplify":
+        if not exactly or response.response is None or not isinstance(row, DecomposeRow):
             return response.score
-        text = (
-            response.response.partition("\n")[0] if is_plain else response.response
-        )  # as amplify stops there
+        text = response.response
+        if row.placement == "plain" and is_one_line:  # where amplify stops
+            text = text.partition("\n")[0]
         return exact_match(without_thinking(text), response.answers)
 
     scores = [list(map(score, each)) for each in run.responses[condition].values()]
