@@ -27,12 +27,14 @@ _DAMAGED = "some stored work in the run folder is damaged, and is done again"
 
 
 def key_of(*parts: Any) -> str:
-    """A digest of JSON data, dataclasses, arrays, tensors and module-level functions."""
+    """A digest of JSON data, bytes, dataclasses, arrays, tensors and module-level functions."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, torch.Tensor | np.ndarray):
             array = np.ascontiguousarray(value.cpu().numpy() if isinstance(value, torch.Tensor) else value)
             return [str(array.dtype), array.shape, hashlib.sha256(array.data).hexdigest()]
+        if isinstance(value, bytes):
+            return hashlib.sha256(value).hexdigest()
         if dataclasses.is_dataclass(value):
             return vars(value)
         return value.item() if isinstance(value, np.generic) else value.__qualname__

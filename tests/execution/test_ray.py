@@ -11,7 +11,8 @@ from speakers import make_speaker
 STUDY = """
 tasks: {task: reviews.csv, input: text, answer: label}
 models: model
-amplify: {methods: [final-word, attribution, tuned], train: 50, test: 70, shots: 2, ps: [0.1, 0.4], alphas: [1.2, 2]}
+amplify: {methods: [final-word, attribution, tuned, function-vector], train: 50, test: 70, shots: 2,
+  ps: [0.1, 0.4], alphas: [1.2, 2]}
 decompose: {seeds: [0, 1, 2], temperature: 0.7, test: 30}
 """
 
