@@ -47,7 +47,6 @@ class Method:
     prompts: Prompts = Prompts.ZERO_SHOT
     labels: Labels = Labels.ROWS
     contrasts_tasks: bool = False  # in a study, it also reads the other tasks' prompts
-    finds_vector: bool = False  # and no mask
     least_shots: int = 1
 
     @property
@@ -129,7 +128,6 @@ _BUILT_IN = (
         "icl_engine.experiments.vectors:task_vector",
         own_options=("layers",),
         prompts=Prompts.FEW_SHOT,
-        finds_vector=True,
     ),
     Method(
         "function-vector",
@@ -137,7 +135,6 @@ _BUILT_IN = (
         "icl_engine.experiments.vectors:function_vector",
         own_options=("layers", "heads"),
         prompts=Prompts.REDRAWN,
-        finds_vector=True,
         least_shots=2,  # whose answers can be shuffled
     ),
     Method(

@@ -20,16 +20,13 @@ class LabelTokens(NamedTuple):
     @classmethod
     def of(cls, engine: Engine, labels: Sequence[str], cue: str | None, gap: str = " ") -> "LabelTokens":
         """`cue` is the last line of a prompt in plain text, and None stands for a chat. `gap` follows it."""
+        prompt = None if cue is None else PlainPrompt.joined([cue], gap)
         by_label = []
         for forms in spellings(labels):
             ended = (
-                x
+                tokens
                 for form in forms
-                for x in (
-                    _in_chat(engine, form)
-                    if cue is None
-                    else _in_text(engine, PlainPrompt.joined([cue], gap), form)
-                )
+                for tokens in (_in_chat(engine, form) if prompt is None else _in_text(engine, prompt, form))
             )
             by_label.append(tuple(dict.fromkeys(ended)))
         return cls(tuple(by_label))

@@ -23,12 +23,10 @@ class Batch(Generic[Plan]):
     plan: Plan
     long: bool = False
     outputs: tuple[Tensor, Plan] | None = None  # the rows that are read and their plan; None for all
-    copied: tuple[Tensor, Tensor] | None = (
-        None  # slots of this step, and others that get their keys and values
-    )
-    tap: Callable[[Site, Tensor], None] | None = (
-        None  # may read the heads and the neurons, or edit them in place
-    )
+    # Slots of this step, and others that get their keys and values.
+    copied: tuple[Tensor, Tensor] | None = None
+    # May read the heads and the neurons, or edit them in place.
+    tap: Callable[[Site, Tensor], None] | None = None
 
 
 class Stream(NamedTuple):

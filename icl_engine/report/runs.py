@@ -24,9 +24,8 @@ class Run:
     name: str
     data: RunResults
     examples: tuple[Example, ...]  # in the run's order
-    responses: dict[
-        str, dict[tuple[int | None, int | None], list[Response]]
-    ]  # by row name, seed and order: one for each example
+    # By row name, seed and order: one for each example.
+    responses: dict[str, dict[tuple[int | None, int | None], list[Response]]]
 
     @cached_property
     def order(self) -> list[int]:

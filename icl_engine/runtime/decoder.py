@@ -133,7 +133,7 @@ class Decoder:
             hidden[ops.upload(indices(wave.members))] = self._prefill(wave)[
                 ops.upload(wave.tree.last_outputs)
             ]
-        if ops.device.type == "cpu" and len(prompts):  # copying them would take half as long as making them
+        if ops.device.type == "cpu" and len(prompts):  # spares a copy of the logits
             logits = model.logits(hidden)
         else:
             logits = torch.empty(len(prompts), model.config.vocab, dtype=torch.float32)

@@ -66,9 +66,8 @@ class LayerwisePass:
                 copied=(upload(leaders[served]), upload(served)) if len(served) else None,
                 tap=partial(self._tap, layer, rows[part.outputs], leaders),
             )
-            in_one_piece = (
-                not is_last and rows[-1] - rows[0] == len(rows) - 1
-            )  # and so changed where they lie
+            # Rows in one piece are changed where they lie.
+            in_one_piece = not is_last and rows[-1] - rows[0] == len(rows) - 1
             chosen = slice(rows[0], rows[-1] + 1) if in_one_piece else upload(rows)
             given = Stream(_take(residual, chosen), None)
             made = model.layers[layer].forward(

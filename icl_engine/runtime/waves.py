@@ -89,8 +89,8 @@ class Waves:
 
     def __iter__(self) -> Iterator[Wave]:
         groups = self._by_variant(range(len(self.prompts)))
-        if self.is_sweep and len(groups) > 1:
-            groups = min(groups, self._by_text() or groups, key=self._work)
+        if self.is_sweep and len(groups) > 1 and (by_text := self._by_text()):
+            groups = min(groups, by_text, key=self._work)
         return map(self._wave, groups)
 
     def _by_variant(self, members: Sequence[int]) -> list[list[int]]:
