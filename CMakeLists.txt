@@ -21,6 +21,7 @@ endif()
 
 add_library(cpu_kernels STATIC csrc/cpu/dispatch.cpp)
 target_include_directories(cpu_kernels PUBLIC csrc)
+target_link_libraries(cpu_kernels PUBLIC $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 
 function(add_cpu_kernels isa)
   add_library(${isa} OBJECT csrc/cpu/kernels.cpp)

@@ -100,6 +100,7 @@ def measurements(shapes: list[str], rehearse: bool) -> Iterator[tuple[str, Calla
     for shape in ["tiny"] if rehearse else shapes:
         for measure in (
             gpu_kernels.ffn,
+            gpu_kernels.tape,
             gpu_kernels.variance,
             gpu_model.scoring,
             gpu_model.against_transformers,

@@ -1,15 +1,18 @@
-"""The masked FFN and the variance update, each checked and then timed beside eager PyTorch."""
+"""The masked FFN, the kernels of a tape and the variance update, each checked and then timed beside eager PyTorch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from gpu_timing import Machine, Row, require, require_close
 from torch import Tensor
 from torch.nn.functional import linear, silu
+from trees import grid_cell
 
 from icl_engine.model.cuda import bucket
-from icl_engine.model.ops import Gains, Moments
+from icl_engine.model.ops import Gains, Moments, Ops
+from icl_engine.model.reference import ReferenceOps
+from icl_engine.model.step import Step
 
 MASKS = 128
 
@@ -48,6 +51,70 @@ def ffn(machine: Machine, shape: str) -> Iterator[Row]:
         if masks == MASKS or machine.rehearse:
             cost = seconds["many masks"] / seconds["no mask"] - 1
             yield machine.row(f"masked FFN, {rows} rows: cost of {masks} masks", cost, "<", 0.03, details)
+
+
+def tape_runs(ops: Ops, step: Step, drawn: list[Tensor]) -> dict[str, Callable[[], Tensor]]:
+    """On copies of what was `drawn`. The norms' runs work in place, so only their first results can be compared."""
+    config, spec, rows = ops.config, ops.config.specs[0], len(step.tokens)
+    qkv, grad_qkv, x, grad, total = (each.to(ops.dtype, copy=True) for each in drawn)
+    weight = torch.linspace(0.5, 1.5, config.qkv_width, device=ops.device)
+    head_weight = weight.view(-1, config.head_dim)[: -config.kv_heads]
+    angles = ops.upload(step.positions)[:, None] * torch.tensor(spec.rope.frequencies, device=ops.device)
+    rotation = torch.cat([angles.cos(), angles.sin()], 1)
+    cache = qkv.new_empty(2, config.kv_heads, rows, config.head_dim)
+    ops.rope_store(qkv, rotation, ops.upload(step.slots), cache)
+    forward = partial(ops.attention, qkv, cache, ops.plan_attention(step.spans, step.positions), spec)
+    plan = ops.plan_backward(step.spans, step.positions)
+
+    def through_norm() -> Tensor:
+        ops.norm_backward(grad, x, weight[: config.hidden], total)
+        return total
+
+    def through_head_norms() -> Tensor:
+        ops.norm_heads_backward(grad_qkv, qkv, head_weight, "each-head")
+        return grad_qkv
+
+    return {
+        "attention": lambda: forward().output,
+        "attention backward": partial(
+            ops.attention_backward, grad, qkv, cache, plan, spec, forward(), rotation
+        ),
+        "norm backward": through_norm,
+        "head norms backward": through_head_norms,
+    }
+
+
+def tape(machine: Machine, shape: str) -> Iterator[Row]:
+    """The kernels of a tape, on a tuning batch and on one long prompt."""
+    config, target = machine.config(shape), machine.target
+
+    def in_each_layer(run: Callable[[], Tensor]) -> None:
+        for _ in range(config.layers):
+            run()
+
+    for tree in [(2, 3, 1, 2)] if machine.rehearse else [(8, 64, 16, 48), (1, 900, 100, 100)]:
+        step = grid_cell(*tree).step
+        rows = len(step.tokens)
+        drawn = [machine.random(rows, width) for width in [config.qkv_width] * 2 + [config.hidden] * 3]
+        backends = (
+            target.ops(config),
+            ReferenceOps(config, target.device, target.dtype),
+            target.reference(config),
+        )
+        ours, eager, exact = (tape_runs(ops, step, drawn) for ops in backends)
+        for name, run in ours.items():
+            distance = require_close(name, run(), exact[name](), 4 * target.tolerance)
+            # With their launches, as a tape runs them: it has no graph.
+            runs = {"kernel": partial(in_each_layer, run), "eager": partial(in_each_layer, eager[name])}
+            seconds, details = machine.time(runs)
+            details |= {"errors": {"kernel": distance}}
+            yield machine.row(
+                f"{name}, {rows} rows: speed over eager",
+                seconds["eager"] / seconds["kernel"],
+                ">=",
+                1,
+                details,
+            )
 
 
 def variance(machine: Machine, shape: str) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Whole models of random weights: scoring on a 24 GB card, and prefill and a grid cell beside transformers."""
+"""Whole models of random weights: scoring on a 24 GB card, and each kind of work beside transformers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import gpu_workloads
 import numpy as np
 import torch
 from checkpoints import hooked
@@ -75,6 +76,8 @@ def against_transformers(machine: Machine, shape: str) -> Iterator[Row]:
         with hooked(peer, mask.gains.to(engine.device, engine.ops.dtype)):
             yield prefill(machine, engine, peer, mask)
             yield grid_cell(machine, engine, peer, scores)
+        for measure in (gpu_workloads.likelihoods, gpu_workloads.patches, gpu_workloads.tuned):
+            yield measure(machine, engine, peer)
 
 
 def prefill(machine: Machine, engine: icl.Engine, peer: Any, mask: icl.Mask) -> Row:

@@ -29,9 +29,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         def watch(owner: object, name: str) -> None:
             inner = getattr(owner, name)
 
-            def timed(*arguments: Any) -> Any:
+            def timed(*arguments: Any, **options: Any) -> Any:
                 rows, outputs, started = decoder.rows_computed, decoder.outputs_computed, time.perf_counter()
-                result = inner(*arguments)
+                result = inner(*arguments, **options)
                 seconds[name] += time.perf_counter() - started
                 flops[name] += work.flops(decoder.rows_computed - rows, decoder.outputs_computed - outputs)
                 return result

@@ -13,6 +13,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import gguf
+import torch
 from torch import Tensor
 from transformers import AutoConfig
 
@@ -23,21 +24,28 @@ from icl_engine.model.config import HEAD, LayerSpec, Names, down_proj
 
 HOST = "127.0.0.1"
 START_SECONDS = 300
+TYPES = {
+    torch.float32: (gguf.LlamaFileType.ALL_F32, gguf.GGMLQuantizationType.F32),
+    torch.bfloat16: (gguf.LlamaFileType.MOSTLY_BF16, gguf.GGMLQuantizationType.BF16),
+    torch.float16: (gguf.LlamaFileType.MOSTLY_F16, gguf.GGMLQuantizationType.F16),
+}
 
 
 def find_server() -> str | None:
     return shutil.which(os.environ.get("LLAMA_SERVER") or "llama-server")
 
 
-def write_gguf(model: PathLike, path: PathLike, gains: Tensor | None = None) -> Path:
-    """A model of the SmolLM2 family in float32, with `gains` [layers, neurons] folded into down_proj."""
+def write_gguf(
+    model: PathLike, path: PathLike, gains: Tensor | None = None, dtype: torch.dtype = torch.float32
+) -> Path:
+    """A model of the SmolLM2 family with matrices in `dtype`, and `gains` [layers, neurons] folded into down_proj."""
     checkpoint = Checkpoint(model)
     config, rope = checkpoint.config, AutoConfig.from_pretrained(checkpoint.base.path).rope_parameters
     plain = LayerSpec(config.context, config.head_dim**-0.5, rope=config.specs[0].rope)
     if set(config.specs) != {plain} or config.names != Names() or rope["rope_type"] != "default":
         raise ModelError(f"{model} is no plain Llama: use llama.cpp's own converter")
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
+    writer, (file_type, matrix_type) = gguf.GGUFWriter(path, "llama"), TYPES[dtype]
+    writer.add_file_type(file_type)
     writer.add_block_count(config.layers)
     writer.add_context_length(config.context)
     writer.add_embedding_length(config.hidden)
@@ -59,7 +67,12 @@ def write_gguf(model: PathLike, path: PathLike, gains: Tensor | None = None) -> 
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # transformers pairs dimension i with i + half a head; llama.cpp pairs neighbours.
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", weight.numpy())
+        stored = names[name.removesuffix(".weight")] + ".weight"
+        if weight.ndim == 2:
+            raw = weight.to(dtype).contiguous().view(torch.uint8).numpy()
+            writer.add_tensor(stored, raw, raw_dtype=matrix_type)
+        else:
+            writer.add_tensor(stored, weight.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

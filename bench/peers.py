@@ -4,7 +4,8 @@ import argparse
 import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,8 +19,9 @@ from torch import Tensor
 from icl_engine.arguments import check_choice
 from icl_engine.benchmark.baseline import before_end
 from icl_engine.benchmark.machine import measure
+from icl_engine.benchmark.settings import best_settings
 from icl_engine.benchmark.suite import WORKLOADS, describe, time_workload
-from icl_engine.benchmark.workloads import NEAR_TIE, Generation, GridCell, Peer, Setup
+from icl_engine.benchmark.workloads import NEAR_TIE, Generation, Peer, Setup
 from icl_engine.cli.flags import comma_list
 from icl_engine.execution.progress import Progress
 from icl_engine.model.checkpoint import Checkpoint
@@ -59,19 +61,22 @@ class LlamaCpp:
 
 
 @contextmanager
+def llama_cpp_server(model: Path, slots: int, longest: int, ends: Sequence[int]) -> Iterator[Peer]:
+    from llama_cpp import serve
+
+    # No cache beyond the slots: it would answer a later round from an earlier one.
+    flags = f"-np {slots} -c {slots * longest} -t {torch.get_num_threads()} -fa on -kvu --cache-ram 0"
+    with serve(model, *flags.split()) as url:
+        yield LlamaCpp(url, slots, ends)
+
+
+@contextmanager
 def llama_cpp(work: Generation) -> Iterator[Peer]:
-    from llama_cpp import serve, write_gguf
+    from llama_cpp import write_gguf
 
     work.near_tie = NEAR_TIE["float16"]  # of its keys and values
     longest = max(map(len, work.prompts)) + work.max_new_tokens
-
-    @contextmanager
-    def server(model: Path, slots: int) -> Iterator[Peer]:
-        # No cache beyond the slots: it would answer a later round from an earlier one.
-        flags = f"-np {slots} -c {slots * longest} -t {torch.get_num_threads()} -fa on -kvu --cache-ram 0"
-        with serve(model, *flags.split()) as url:
-            yield LlamaCpp(url, slots, work.engine.end_tokens)
-
+    server = partial(llama_cpp_server, longest=longest, ends=work.engine.end_tokens)
     with TemporaryDirectory() as scratch:
         model = write_gguf(work.engine.name, Path(scratch) / "model.gguf", work.gains)
 
@@ -114,13 +119,30 @@ class Vllm:
         )
         return [before_end(list(each.outputs[0].token_ids), self.ends) for each in made]
 
+    def close(self) -> None:
+        """The engine's core is another process, which holds the weights, keys and values."""
+        from vllm.distributed import cleanup_dist_env_and_memory
+
+        try:
+            self.server.llm_engine.engine_core.shutdown()
+        finally:
+            del self.server
+            cleanup_dist_env_and_memory()
+
 
 @contextmanager
 def vllm(work: Generation) -> Iterator[Peer]:
     with TemporaryDirectory() as scratch:
         if work.mask:
             export(work.mask, Checkpoint(work.engine.name), scratch, "checkpoint")
-        yield Vllm(scratch if work.mask else work.engine.name, work)
+        with closing(Vllm(scratch if work.mask else work.engine.name, work)) as peer:
+            yield peer
+
+
+@contextmanager
+def transformers(work: Generation) -> Iterator[Peer]:
+    with best_settings(work):
+        yield work.baseline
 
 
 def nnsight(work: Generation) -> AbstractContextManager[Peer]:
@@ -130,20 +152,11 @@ def nnsight(work: Generation) -> AbstractContextManager[Peer]:
 
 
 PEERS: dict[str, Callable[[Generation], AbstractContextManager[Peer]]] = {
-    "transformers": lambda work: nullcontext(work.baseline),
+    "transformers": transformers,
     "llama.cpp": llama_cpp,
     "vllm": vllm,
     "nnsight": nnsight,
 }
-
-
-def fewest_tokens(cell: GridCell) -> int:
-    """That give the score of full decoding, which only hindsight can know. 2 is a label and the end of the turn."""
-    responses = Generation.ours(cell)
-    counts = range(2, cell.max_new_tokens + 1)
-    return next(
-        n for n in counts if cell.accuracy([each[:n] for each in responses]) == cell.accuracy(responses)
-    )
 
 
 def beside_the_harness(setup: Setup, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
@@ -159,10 +172,6 @@ def beside_the_harness(setup: Setup, args: argparse.Namespace) -> Iterator[dict[
 def beside_a_server(setup: Setup, args: argparse.Namespace, peer_name: str) -> Iterator[dict[str, Any]]:
     for name in SWEEPS if peer_name == "nnsight" else args.workloads:
         work = WORKLOADS[name](setup, args.prompts)
-        if isinstance(work, GridCell):
-            work.max_new_tokens = fewest_tokens(work)
-        elif peer_name == "transformers":
-            continue  # the same as in `icl-engine bench`
         with PEERS[peer_name](work) as peer:
             yield {"workload": name} | time_workload(work, peer, args.rounds, Progress(False))
 
@@ -172,7 +181,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--peers",
         type=comma_list(str),
-        default=["transformers", "llama.cpp"],
+        default=["llama.cpp"],
         help=", ".join([*PEERS, HARNESS]),
     )
     parser.add_argument("--workloads", type=comma_list(str), default=["grid", "shared", "generation"])

@@ -9,10 +9,22 @@ import numpy as np
 from common import parser_for, save, setup_from
 
 from icl_engine.benchmark.machine import measure
+from icl_engine.benchmark.settings import best_settings
 from icl_engine.benchmark.suite import describe
-from icl_engine.benchmark.workloads import GridCell, disagreement
+from icl_engine.benchmark.workloads import NEW_TOKENS, GridCell, disagreement
 from icl_engine.experiments.searching import grid_search
+from icl_engine.neurons.grid import Cell
 from icl_engine.neurons.mask import Mask
+
+SAMPLE_PROMPTS = 96  # on which the peer's settings are chosen
+
+
+def peer_seconds(work: GridCell, cell: Cell, limit: int) -> float:
+    gains = Mask.top(work.scores, cell.p, cell.alpha).gains
+    peer = measure(partial(work.baseline.generate, work.prompts, limit, gains), work.engine.device)
+    if limit == NEW_TOKENS and cell.accuracy not in (None, work.accuracy(peer.output)):
+        raise disagreement(f"the accuracy of {cell}")
+    return peer.seconds
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -26,23 +38,21 @@ def main(argv: Sequence[str] | None = None) -> None:
         engine, work = setup.engine, GridCell(setup, args.prompts)
         search = partial(grid_search, engine, work.prompts, work.answers, work.scores)
         race = measure(partial(search, search="race"), engine.device)
-        grid, seconds = race.output, []
+        grid, seconds = race.output, {limit: list[float]() for limit in (NEW_TOKENS, work.max_new_tokens)}
         drawn = [grid.cells[index] for index in np.random.default_rng(0).permutation(len(grid.cells))]
-        for cell in [grid.best or drawn[-1], *drawn][: args.rounds]:
-            gains = Mask.top(work.scores, cell.p, cell.alpha).gains
-            peer = measure(
-                partial(setup.baseline.generate, work.prompts, work.max_new_tokens, gains), engine.device
-            )
-            if cell.accuracy not in (None, work.accuracy(peer.output)):
-                raise disagreement(f"the accuracy of {cell}")
-            seconds.append(peer.seconds)
+        with best_settings(GridCell(setup, min(args.prompts, SAMPLE_PROMPTS))):
+            for cell in [grid.best or drawn[-1], *drawn][: args.rounds]:
+                for limit, spent in seconds.items():
+                    spent.append(peer_seconds(work, cell, limit))
+        ratios = {limit: len(grid.cells) * mean(spent) / race.seconds for limit, spent in seconds.items()}
         best = search(search="exact").best if args.loss else None
         result = {
             "prompts": len(work.prompts),
             "seconds": race.seconds,
             "share_of_trials": grid.trials / len(grid.cells) / len(work.prompts),
             "peer_seconds_of_sampled_cells": seconds,
-            "ratio": len(grid.cells) * mean(seconds) / race.seconds,
+            "ratio": ratios[NEW_TOKENS],
+            "ratio_with_fewest_tokens": ratios[work.max_new_tokens],
             "winner": grid.best,
             "loss_bound": grid.loss_bound,
             "loss": best and best.accuracy - (grid.best.accuracy if grid.best else 0),

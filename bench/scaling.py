@@ -1,6 +1,9 @@
-"""The engine against itself: many masks against none, ten times the prompts, and bfloat16 against float32."""
+"""The engine against itself: what masks, more prompts, a limit, sampling or a second process cost it."""
 
+import multiprocessing
 from collections.abc import Callable, Sequence
+from functools import partial
+from multiprocessing.connection import Connection
 from statistics import median
 from typing import Any
 
@@ -10,8 +13,9 @@ from common import parser_for, save, setup_from
 
 from icl_engine.benchmark.machine import Measured, measure
 from icl_engine.benchmark.suite import describe
-from icl_engine.benchmark.workloads import Setup
+from icl_engine.benchmark.workloads import Setup, long_responses
 from icl_engine.cli.flags import comma_list
+from icl_engine.model.step import Indices
 from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.engine import Engine
 from icl_engine.tasks.sampling import take
@@ -69,7 +73,78 @@ def bfloat16(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
     )
 
 
-CASES = {"masks": masks, "ten-times": ten_times, "bfloat16": bfloat16}
+def limit(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
+    """Short answers with a limit of 4,096 tokens, against 20."""
+    engine, asked = setup.engine, short_prompts(setup, min(prompts, 48))
+    low, high = (partial(engine.generate, asked, most) for most in (20, 4096))
+    return {"prompts": len(asked)} | alternate(engine, rounds, low, high)
+
+
+def short_prompts(setup: Setup, count: int) -> list[Indices]:
+    """5-shot prompts that the model answers with one token."""
+    asked = setup.engine.tokenise(setup.prompts(setup.queries(2 * count), 5))
+    made = setup.engine.generate(asked, 2)
+    return [tokens for tokens, each in zip(asked, made, strict=True) if each.finish_reason == "stop"][:count]
+
+
+def mixed(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
+    """Short and long responses in one call, against a call for each kind."""
+    engine, short = setup.engine, short_prompts(setup, min(prompts, 72))
+    long, generate = (
+        long_responses(setup, min(prompts, 18)).prompts,
+        partial(engine.generate, max_new_tokens=min(1024, 16 * prompts)),
+    )
+    counts = {"prompts": [len(short), len(long)]}
+    return counts | alternate(
+        engine, rounds, lambda: generate(short) + generate(long), lambda: generate(short + long)
+    )
+
+
+def top_p(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
+    """Against greedy decoding. No token ends a response, so that both sides compute the same rows."""
+    engine = Engine(setup.engine.checkpoint, setup.engine.device, setup.engine.dtype)
+    engine.end_tokens = []
+    generate = partial(engine.generate, long_responses(setup, 96).prompts[:prompts], 32)
+    return alternate(engine, rounds, generate, partial(generate, temperature=1.0, top_p=0.9))
+
+
+def _serve(model: str, dtype: str, prompts: list[Indices], connection: Connection) -> None:
+    engine = Engine.load(model, "cpu", dtype)
+    while connection.recv():
+        connection.send(engine.generate(prompts, 32))
+
+
+def two_processes(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
+    """Each with its default threads and the same work, against one alone."""
+    engine, context, ends = setup.engine, multiprocessing.get_context("spawn"), list[Connection]()
+    asked = long_responses(setup, prompts).prompts
+    for _ in range(2):
+        ours, theirs = context.Pipe()
+        context.Process(target=_serve, args=(engine.name, engine.dtype, asked, theirs), daemon=True).start()
+        theirs.close()
+        ends.append(ours)
+
+    def run(count: int) -> Any:
+        for end in ends[:count]:
+            end.send(True)
+        return [end.recv() for end in ends[:count]][-1]
+
+    run(2)
+    result = alternate(engine, rounds, partial(run, 1), partial(run, 2))
+    for end in ends:
+        end.send(False)
+    return result
+
+
+CASES = {
+    "masks": masks,
+    "ten-times": ten_times,
+    "bfloat16": bfloat16,
+    "limit": limit,
+    "mixed": mixed,
+    "top-p": top_p,
+    "two-processes": two_processes,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -2,6 +2,8 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <atomic>
+
 #include "cpu/kernels.h"
 #include "cuda/variance.h"
 
@@ -9,6 +11,8 @@ namespace py = pybind11;
 using namespace icl::cpu;
 
 namespace {
+
+std::atomic<int> most_threads = 0;
 
 // Passes a pointer argument as an integer, and any other as it is.
 template <class T>
@@ -27,6 +31,7 @@ void def_kernel(py::class_<Kernels>& table, const char* name, void (*Kernels::* 
   table.def(
       name,
       [kernel](const Kernels& self, typename Passed<Args>::Type... args) {
+        ThreadLimit limit(most_threads);
         (self.*kernel)(Passed<Args>::get(args)...);
       },
       py::call_guard<py::gil_scoped_release>());
@@ -49,7 +54,7 @@ void def_struct(py::module_& module, const char* name) {
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  module.attr("PANEL") = kPanel;
+  module.attr("OUTPUT_STEP") = kOutputStep;
   module.attr("DEPTH_STEP") = kDepthStep;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
 
@@ -64,10 +69,10 @@ PYBIND11_MODULE(_native, module) {
 
   py::class_<Kernels> table(module, "Kernels");
   table.def_readonly("name", &Kernels::name);
+  table.def_readonly("panel", &Kernels::panel);
   def_kernel(table, "linear", &Kernels::linear);
   def_kernel(table, "linear_backward", &Kernels::linear_backward);
   def_kernel(table, "update_variance", &Kernels::update_variance);
-  def_kernel(table, "merge_variance", &Kernels::merge_variance);
   def_kernel(table, "add_norm", &Kernels::add_norm);
   def_kernel(table, "norm_backward", &Kernels::norm_backward);
   def_kernel(table, "norm_heads", &Kernels::norm_heads);
@@ -77,6 +82,8 @@ PYBIND11_MODULE(_native, module) {
   def_kernel(table, "attention_backward", &Kernels::attention_backward);
   def_kernel(table, "swiglu", &Kernels::swiglu);
   def_kernel(table, "swiglu_backward", &Kernels::swiglu_backward);
+  def_kernel(table, "draw", &Kernels::draw);
+  module.def("limit_threads", [](int most) { most_threads = most; });
 
   module.def(
       "supported_kernels",

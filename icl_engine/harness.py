@@ -52,7 +52,7 @@ _MODEL_ARGUMENTS = (
 )
 _NOT_NEEDED = ("batch_size", "max_batch_size", "trust_remote_code")
 _NEUTRAL = {"num_beams": 1, "repetition_penalty": 1.0}
-_PROMPTS_A_CALL = 256  # between updates of the progress bar and of the harness's cache
+_PROMPTS_A_CALL = 1024  # between updates of the progress bar and of the harness's cache
 _CACHE_OWNER = "icl-engine: whose results these are"
 Tokens = Sequence[int] | Indices
 

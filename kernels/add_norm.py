@@ -11,6 +11,7 @@ def add_norm_kernel(
     residual: tl.tensor,
     update: tl.tensor,
     weight: tl.tensor,
+    summed: tl.tensor,
     out: tl.tensor,
     EPS: tl.constexpr,
     HIDDEN: tl.constexpr,
@@ -27,12 +28,19 @@ def add_norm_kernel(
     unit = x * tl.rsqrt(tl.sum(x * x, 0) / HIDDEN + EPS)
     tl.store(out + at, unit * tl.load(weight + column, mask=inside, other=0.0).to(tl.float32), mask=inside)
     if update is not None:
-        tl.store(residual + at, x, mask=inside)
+        tl.store(summed + at, x, mask=inside)
 
 
-def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def row_warps(block: int) -> int:
+    """For a program that holds one row."""
+    return min(max(block // 512, 1), 16)
+
+
+def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, summed: Tensor, eps: float) -> Tensor:
+    """With an `update`, the sum is written to `summed`, which may be `residual`."""
     rows, hidden = residual.shape
     out, block = torch.empty_like(residual), triton.next_power_of_2(hidden)
-    warps = min(max(block // 512, 1), 16)
-    add_norm_kernel[(rows,)](residual, update, weight, out, eps, hidden, block, num_warps=warps)
+    add_norm_kernel[(rows,)](
+        residual, update, weight, summed, out, eps, hidden, block, num_warps=row_warps(block)
+    )
     return out

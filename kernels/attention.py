@@ -5,12 +5,14 @@ group, so a span is read once for all of them.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from icl_engine.kernels.spans import load_heads, store_heads, walk
 
 FEW_ROWS = 256  # up to here, as in decoding, rows share little and narrow blocks give more programs
 KEY_TILE_BYTES = 16384
@@ -29,6 +31,51 @@ def block_rows(rows: int, group: int, dtype: torch.dtype) -> int:
     return max(lanes // group, 1)
 
 
+@triton.jit
+def block_lanes(
+    rows: tl.tensor, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, LANES: tl.constexpr
+) -> tl.tuple:
+    """The row and the query head of each of this program's lanes. An idle lane has the row -1."""
+    lane = tl.arange(0, LANES)
+    row = tl.program_id(0) * BLOCK_ROWS + lane // GROUP
+    head = tl.program_id(1) * GROUP + lane % GROUP
+    return tl.where((lane < BLOCK_ROWS * GROUP) & (row < rows), row, -1), head
+
+
+@triton.jit
+def head_cache(cache: tl.tensor, capacity: tl.tensor, KV_HEADS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
+    """Where the keys and the values of this program's head begin."""
+    kv_head = tl.program_id(1).to(tl.int64)
+    return cache + kv_head * capacity * DIM, cache + (KV_HEADS + kv_head) * capacity * DIM
+
+
+@triton.jit
+def scores_of(left: tl.tensor, right: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> tl.tensor:
+    """Of queries and keys, in either order."""
+    scores = tl.dot(left, tl.trans(right), input_precision="ieee") * SCALE
+    if CAP is not None:
+        scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # CAP * tanh(scores / CAP)
+    return scores
+
+
+@triton.jit
+def _take_in(
+    state: tl.tuple,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    visible: tl.tensor,
+    SCALE: tl.constexpr,
+    CAP: tl.constexpr,
+) -> tl.tuple:
+    peak, total, weighted = state
+    scores = tl.where(visible, scores_of(queries, keys, SCALE, CAP), float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
+    return new_peak, total * fade + tl.sum(weights, 1), weighted
+
+
 @triton.jit(do_not_specialize=["rows", "capacity", "window"])
 def attention_kernel(
     qkv: tl.tensor,
@@ -37,6 +84,7 @@ def attention_kernel(
     spans: tl.tensor,
     offsets: tl.tensor,
     out: tl.tensor,
+    log_sum_exp: tl.tensor,
     rows: tl.tensor,
     capacity: tl.tensor,
     window: tl.tensor,
@@ -45,82 +93,83 @@ def attention_kernel(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     LANES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
 ) -> None:
-    block, kv_head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    lane, dim = tl.arange(0, LANES), tl.arange(0, BLOCK_DIM)[None, :]
-    row, head = block * BLOCK_ROWS + lane // GROUP, kv_head * GROUP + lane % GROUP
-    live = (lane < BLOCK_ROWS * GROUP) & (row < rows)
-    inside = live[:, None] & (dim < DIM)
+    row, head = block_lanes(rows, GROUP, BLOCK_ROWS, LANES)
+    live = row >= 0
     position = tl.load(positions + row, mask=live, other=0)
-    query_at = (row.to(tl.int64) * ((GROUP + 2) * KV_HEADS) + head) * DIM
-    queries = tl.load(qkv + query_at[:, None] + dim, mask=inside, other=0.0)
-    head_keys = cache + kv_head * capacity * DIM
-    head_values = cache + (KV_HEADS + kv_head) * capacity * DIM
+    queries = load_heads(
+        qkv + (row.to(tl.int64) * ((GROUP + 2) * KV_HEADS) + head) * DIM, live, DIM, BLOCK_DIM
+    )
+    head_keys, head_values = head_cache(cache, capacity, KV_HEADS, DIM)
 
     peak = tl.full((LANES,), -1e30, tl.float32)  # finite, so that a lane that sees no key yet makes no NaN
-    total = tl.zeros((LANES,), tl.float32)
-    weighted = tl.zeros((LANES, BLOCK_DIM), tl.float32)
-    for index in range(tl.load(offsets + block), tl.load(offsets + block + 1)):
-        span = spans + index * 5
-        first_slot, length = tl.load(span).to(tl.int64), tl.load(span + 1)
-        reads = live & (tl.load(span + 3) <= row) & (row < tl.load(span + 4))
-        # The last key of the span that a lane sees.
-        newest = tl.where(reads, position - tl.load(span + 2), -1)
-        # Keys beyond every reader may not be written yet, and even a weight of 0 would spread their NaN.
-        stop = tl.minimum(tl.max(newest, 0) + 1, length)
-        start = tl.maximum(tl.min(tl.where(reads, newest - window + 1, stop), 0), 0)
-        for first in range(start, stop, BLOCK_KEYS):
-            key = first + tl.arange(0, BLOCK_KEYS)
-            key_at = (first_slot + key)[:, None] * DIM + dim
-            written = (key[:, None] < stop) & (dim < DIM)
-            keys = tl.load(head_keys + key_at, mask=written, other=0.0)
-            values = tl.load(head_values + key_at, mask=written, other=0.0)
+    state = peak, tl.zeros((LANES,), tl.float32), tl.zeros((LANES, BLOCK_DIM), tl.float32)
+    peak, total, weighted = walk(
+        _take_in, state, queries, row, position, spans, offsets, head_keys, head_values, window,
+        SCALE, CAP, DIM, BLOCK_KEYS, BLOCK_DIM,
+    )  # fmt: skip
 
-            distance = newest[:, None] - key[None, :]
-            visible = (key[None, :] < stop) & (distance >= 0) & (distance < window)
-            scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
-            if CAP is not None:
-                scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # CAP * tanh(scores / CAP)
-            scores = tl.where(visible, scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-            peak = new_peak
-            total = total * fade + tl.sum(weights, 1)
-            weighted = tl.dot(
-                weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee"
-            )
-
-    out_at = (row.to(tl.int64) * (GROUP * KV_HEADS) + head) * DIM
-    tl.store(out + out_at[:, None] + dim, weighted / tl.where(total == 0, 1.0, total)[:, None], mask=inside)
+    total, at = tl.where(total == 0, 1.0, total), row.to(tl.int64) * (GROUP * KV_HEADS) + head
+    store_heads(out + at * DIM, weighted / total[:, None], live, DIM)
+    tl.store(log_sum_exp + at, peak + tl.log2(total), mask=live)
 
 
-def attention(qkv: Tensor, cache: Tensor, plan: Plan, window: int, scale: float, cap: float | None) -> Tensor:
-    """`plan` is in blocks of `block_rows`. A row that is in no span gets zeros."""
+def padded(size: int) -> int:
+    """As a side of a tile."""
+    return max(triton.next_power_of_2(size), 16)
+
+
+def tile_heads(dim: int, dtype: torch.dtype, wide: bool) -> int:
+    """How many heads of `dim` numbers a tile holds."""
+    return min(KEY_TILE_BYTES // (padded(dim) * dtype.itemsize), 64 if wide else 32)
+
+
+def layer_constants(qkv: Tensor, cache: Tensor, scale: float, cap: float | None) -> dict[str, Any]:
+    _, kv_heads, _, dim = cache.shape
+    return {
+        "SCALE": scale * BITS,
+        "CAP": None if cap is None else cap * BITS,
+        "KV_HEADS": kv_heads,
+        "GROUP": qkv.shape[1] // (kv_heads * dim) - 2,
+        "DIM": dim,
+        "BLOCK_DIM": padded(dim),
+        "num_stages": 2,
+        # With no limit named, ptxas spills a few registers in order to reach 128 or 168.
+        "maxnreg": 255,
+    }
+
+
+def attention(
+    qkv: Tensor, cache: Tensor, plan: Plan, window: int, scale: float, cap: float | None, wide: bool
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log-sum-exp to base 2. A row that is in no span gets zeros.
+
+    `plan` is in blocks of `block_rows`. `wide` is whether the card has registers for wide tiles.
+    """
     rows, (_, kv_heads, capacity, dim) = len(qkv), cache.shape
-    group = qkv.shape[1] // (kv_heads * dim) - 2
-    height, block_dim = block_rows(rows, group, qkv.dtype), max(triton.next_power_of_2(dim), 16)
+    layer = layer_constants(qkv, cache, scale, cap)
+    group = layer["GROUP"]
+    height = block_rows(rows, group, qkv.dtype)
+    lanes = padded(height * group)
     out = torch.empty(rows, kv_heads * group * dim, dtype=qkv.dtype, device=qkv.device)
+    log_sum_exp = torch.empty(rows, kv_heads * group, dtype=torch.float32, device=qkv.device)
     attention_kernel[(triton.cdiv(rows, height), kv_heads)](
         qkv,
         cache,
         *plan,
         out,
+        log_sum_exp,
         rows,
         capacity,
         window,
-        SCALE=scale * BITS,
-        CAP=None if cap is None else cap * BITS,
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        DIM=dim,
+        **layer,
         BLOCK_ROWS=height,
-        LANES=max(triton.next_power_of_2(height * group), 16),
-        BLOCK_KEYS=min(KEY_TILE_BYTES // (block_dim * qkv.itemsize), 64),
-        BLOCK_DIM=block_dim,
-        num_stages=2,
+        LANES=lanes,
+        BLOCK_KEYS=tile_heads(dim, qkv.dtype, wide or lanes == 16),
+        num_warps=4 if lanes * padded(dim) <= 64 * 128 else 8,
     )
-    return out
+    return out, log_sum_exp

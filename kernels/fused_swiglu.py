@@ -20,6 +20,7 @@ class Tiling(NamedTuple):
 
 # By the most rows that each serves. Few rows need narrow tiles to keep every multiprocessor reading.
 TILINGS = {16: Tiling(16, 32, 128, 4, 4), 128: Tiling(64, 64, 64, 4, 4), 2**31: Tiling(128, 128, 64, 8, 3)}
+NARROWER = Tiling(128, 64, 64, 8, 3)  # for the last, on a card where that would spill registers
 BAND = 8  # this many blocks of rows run side by side, so that they find the weights in L2
 
 
@@ -64,11 +65,14 @@ def fused_swiglu_kernel(
 
 
 def fused_swiglu(
-    x: Tensor, weight: Tensor, table: Tensor | None, gain_rows: Tensor | None, gelu: bool
+    x: Tensor, weight: Tensor, table: Tensor | None, gain_rows: Tensor | None, gelu: bool, wide: bool = True
 ) -> Tensor:
     """`weight` is [2 * neurons, hidden]: the gates, then the ups."""
     (rows, hidden), neurons = x.shape, len(weight) // 2
-    *block, warps, stages = tiling = next(each for most, each in TILINGS.items() if rows <= most)
+    tiling = next(each for most, each in TILINGS.items() if rows <= most)
+    if not wide and tiling.neurons > NARROWER.neurons:
+        tiling = NARROWER
+    *block, warps, stages = tiling
     out = torch.empty(rows, neurons, dtype=x.dtype, device=x.device)
     grid = (triton.cdiv(rows, tiling.rows) * triton.cdiv(neurons, tiling.neurons),)
     fused_swiglu_kernel[grid](

@@ -7,6 +7,35 @@ from torch import Tensor
 
 
 @triton.jit
+def part_of_row(
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+) -> tl.tuple:
+    """A program takes one part of a row: 0 is its queries, 1 its keys and 2 its values.
+
+    Gives the part's columns [heads, dim], their offsets in `qkv`, which of them exist, and how many heads.
+    """
+    part = tl.program_id(1)
+    first, heads = tl.where(part == 0, 0, HEADS + (part - 1) * KV_HEADS), tl.where(part == 0, HEADS, KV_HEADS)
+    head, dim = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
+    column = (first + head) * DIM + dim
+    at = tl.program_id(0).to(tl.int64) * ((HEADS + 2 * KV_HEADS) * DIM) + column
+    return column, at, (head < heads) & (dim < DIM), heads
+
+
+@triton.jit
+def norm_mean(values: tl.tensor, heads: tl.tensor, PER_HEAD: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    """Over what one norm covers."""
+    mean = tl.sum(values, 1)[:, None] / DIM
+    if not PER_HEAD:
+        mean = tl.sum(mean, 0)[:, None] / heads
+    return mean
+
+
+@triton.jit
 def norm_heads_kernel(
     qkv: tl.tensor,
     weight: tl.tensor,
@@ -19,18 +48,11 @@ def norm_heads_kernel(
     BLOCK_HEADS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> None:
-    """A program takes one part of a row: 0 is its queries, 1 its keys, and 2 its values, which are copied."""
-    part = tl.program_id(1)
-    first, heads = tl.where(part == 0, 0, HEADS + (part - 1) * KV_HEADS), tl.where(part == 0, HEADS, KV_HEADS)
-    head, dim = tl.arange(0, BLOCK_HEADS)[:, None], tl.arange(0, BLOCK_DIM)[None, :]
-    column, inside = (first + head) * DIM + dim, (head < heads) & (dim < DIM)
-    at = tl.program_id(0).to(tl.int64) * ((HEADS + 2 * KV_HEADS) * DIM) + column
+    column, at, inside, heads = part_of_row(HEADS, KV_HEADS, DIM, BLOCK_HEADS, BLOCK_DIM)
     x = tl.load(qkv + at, mask=inside, other=0.0).to(tl.float32)
-    if part < 2:
-        mean_square = tl.sum(x * x, 1)[:, None] / DIM
-        if not PER_HEAD:
-            mean_square = tl.sum(mean_square, 0)[:, None] / heads
-        x *= tl.rsqrt(mean_square + EPS) * tl.load(weight + column, mask=inside, other=0.0)
+    if tl.program_id(1) < 2:  # the values are only copied
+        scale = tl.rsqrt(norm_mean(x * x, heads, PER_HEAD, DIM) + EPS)
+        x *= scale * tl.load(weight + column, mask=inside, other=0.0)
     tl.store(out + at, x, mask=inside)
 
 

@@ -6,19 +6,22 @@ from torch import Tensor
 
 
 @triton.jit
-def _rotate(
+def rotate(
     source: tl.tensor,
     target: tl.tensor,
     live: tl.tensor,
     angles: tl.tensor,
     PAIRS: tl.constexpr,
     BLOCK: tl.constexpr,
+    BACK: tl.constexpr = False,
 ) -> None:
-    """The first 2 * PAIRS dimensions of the heads at `source` [heads, 1]."""
+    """The first 2 * PAIRS dimensions of the heads at `source` [heads, 1]. `angles` is one address, or each head's."""
     pair = tl.arange(0, BLOCK)[None, :]
     inside = live & (pair < PAIRS)
     cos = tl.load(angles + pair, mask=pair < PAIRS, other=0.0)
     sin = tl.load(angles + PAIRS + pair, mask=pair < PAIRS, other=0.0)
+    if BACK:
+        sin = -sin
     first = tl.load(source + pair, mask=inside, other=0.0).to(tl.float32)
     second = tl.load(source + PAIRS + pair, mask=inside, other=0.0).to(tl.float32)
     tl.debug_barrier()  # in place, and two warps may hold the same element
@@ -50,8 +53,8 @@ def rope_store_kernel(
 
     if PAIRS > 0:
         head, angles = tl.arange(0, BLOCK_HEADS)[:, None], rotation + row * (2 * PAIRS)
-        _rotate(source + head * DIM, source + head * DIM, head < HEADS, angles, PAIRS, BLOCK_PAIRS)
-        _rotate(keys, stored_keys, kv_head < KV_HEADS, angles, PAIRS, BLOCK_PAIRS)
+        rotate(source + head * DIM, source + head * DIM, head < HEADS, angles, PAIRS, BLOCK_PAIRS)
+        rotate(keys, stored_keys, kv_head < KV_HEADS, angles, PAIRS, BLOCK_PAIRS)
 
     inside = (kv_head < KV_HEADS) & (dim < DIM)
     if 2 * PAIRS < DIM:

@@ -98,12 +98,34 @@ def interpreted_in(*dtypes):
     return pytest.mark.parametrize("target", every, indirect=True)
 
 
+def patch_the_language_once_a_launch(monkeypatch):
+    """Triton's interpreter does so at each call of one jit function from another, which takes most of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ in patched:
+            return None
+        patched.add(function.__module__)
+        return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
 @pytest.fixture(params=targets("float32", "float16", "bfloat16"))
 def target(request, monkeypatch):
     """While it is in use, fresh memory holds NaN, so that reading what nothing wrote shows."""
     kind, dtype = request.param
     if kind == "cpu" and not INTERPRETED:
         pytest.skip("needs TRITON_INTERPRET=1")
+    if kind == "cpu":
+        patch_the_language_once_a_launch(monkeypatch)
 
     def poisoned(allocate):
         def call(*args, **kwargs):

@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from icl_engine.cli.main import main
-from icl_engine.execution import local
+from icl_engine.execution import partials
 from icl_engine.execution.store import key_of
 from icl_engine.report import page
 from icl_engine.runtime.runner import Job
@@ -38,7 +38,7 @@ def run_command(arguments, records, prepare, given):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     page.write_report = lambda *_: None  # the slowest part, and tested elsewhere
-    local.SAVE_SECONDS = 0
+    partials.SAVE_SECONDS = 0
     compute = Job.__call__
 
     def recorded(job, engine):

@@ -1,6 +1,7 @@
 """A Ray cluster of two nodes on 127.0.0.1 that contacts nothing else, and faults to bring about in it."""
 
 import os
+import pickle
 import signal
 
 import icl_engine
@@ -45,8 +46,21 @@ def drive(folder, fault=None):
     """Prepare a command's process, which must never load weights."""
     keep_local(folder)
     Transformer.__init__ = None
+    refuse_large_results()
     if fault:
         fault()
+
+
+def refuse_large_results():
+    """None may be as large as one layer's mean gradient."""
+    result_of = Workers._result
+
+    def checked(workers, sent):
+        result, config = result_of(workers, sent), workers.checkpoint.config
+        assert len(pickle.dumps(result)) < 4 * config.neurons * config.hidden, sent.job.function
+        return result
+
+    Workers._result = checked
 
 
 def kill_workers_mid_run():

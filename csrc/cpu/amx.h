@@ -2,7 +2,7 @@
 // A float32 input is the exact sum of three bfloat16 parts, so multiplying all three loses nothing.
 #pragma once
 
-#include "simd.h"
+#include "tile.h"
 
 namespace icl::cpu {
 namespace {

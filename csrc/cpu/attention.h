@@ -15,6 +15,10 @@ struct Team {
   Lanes lanes[kTeam];
   ByDimension queries[kTeam], output[kTeam];  // `output` is not yet divided by `total`
   Floats peak[kTeam], total[kTeam];
+  // What lanes read alone is summed apart, [lanes, head dim], and merged at the end.
+  bool read_alone[kTeam];
+  alignas(64) float own_output[kTeam][kLanes * kMaxHeadDim];
+  Floats own_peak[kTeam], own_total[kTeam];
 };
 
 // V members from `first` on, with each one's view of the same keys.
@@ -45,38 +49,72 @@ ICL_INLINE void attend_together(const Attention& call, const Chunk* chunks, Team
   blend<V>(call.cache.values + offset, length, all_weights, dim, keep, team.output + first);
 }
 
+// The scores of one query with `count` keys, at most a vector of them. The other lanes are -infinity.
+ICL_INLINE Floats score_alone(const Attention& call, const float* query, const float* keys, int64_t count,
+                              const float* read_next) {
+  int64_t dim = call.heads.dim;
+  Floats products[kLanes] = {};
+  for_vectors(dim, [&](int64_t d, int64_t n) __attribute__((always_inline)) {
+    Floats part = load(query + d, n);
+    ICL_UNROLL for (int key = 0; key < kLanes; ++key) {
+      __builtin_prefetch(read_next + d * kLanes + key * kLanes, 0, 2);
+      products[key] += part * load(keys + min(key, count - 1) * dim + d, n);
+    }
+  });
+  Floats scores = sums(products) * call.scale;
+  return lane_numbers() < int32_t(count) ? (call.cap ? capped(scores, call.cap) : scores) : splat(-INFINITY);
+}
+
 // For keys that few lanes read, as a sequence's own in decoding: vectors run along the head instead.
-ICL_INLINE void attend_alone(const Attention& call, const Chunk& chunk, Team& team, int member, int lane) {
-  int64_t dim = call.heads.dim, first = max(0, chunk.first[lane]);
-  int64_t count = min(chunk.length, chunk.last[lane] + 1) - first, at = chunk.offset + first * dim;
-  if (count <= 0) return;
-  const float* query = call.queries + team.lanes[member].offset(lane, call.query_stride, dim);
-  float weights[kKeyChunk], output[kMaxHeadDim], peak = team.peak[member][lane];
-  for (int64_t key = 0; key < count; ++key) {
-    for (int64_t d = 0; d < dim; d += 16) __builtin_prefetch(call.cache.values + at + key * dim + d);
-    weights[key] = dot(query, call.cache.keys + at + key * dim, dim) * call.scale;
-    peak = weights[key] > peak ? weights[key] : peak;
+// Meanwhile the values are fetched, and then what is at `next`, an offset into the cache.
+void attend_alone(const Attention& call, const Chunk& chunk, Team& team, int member, int64_t next) {
+  const Lanes& lanes = team.lanes[member];
+  int64_t dim = call.heads.dim;
+  if (!team.read_alone[member]) memset(team.own_output[member], 0, kLanes * dim * sizeof(float));
+  team.read_alone[member] = true;
+  for (int begin = chunk.lane_begin, end; begin < chunk.lane_end; begin = end) {  // the heads of one row
+    for (end = begin; end < chunk.lane_end && lanes.row[end] == lanes.row[begin];) ++end;
+    int64_t first = max(0, chunk.first[begin]), count = min(chunk.length, chunk.last[begin] + 1) - first;
+    if (count <= 0) continue;
+    int64_t offset = chunk.offset + first * dim;
+    const float *keys = call.cache.keys + offset, *values = call.cache.values + offset;
+    Floats weights[kLanes][kKeyChunk / kLanes];
+    for (int lane = begin; lane < end; ++lane) {
+      const float* query = call.queries + lanes.offset(lane, call.query_stride, dim);
+      const float* read_next = lane == begin ? values : call.cache.keys + next;
+      float before = team.own_peak[member][lane];
+      Floats *own = weights[lane], peaks = splat(before), total{};
+      for (int64_t key = 0; key < count; key += kLanes) {
+        own[key / kLanes] = score_alone(call, query, keys + key * dim, count - key, read_next + key * dim);
+        peaks = larger(peaks, own[key / kLanes]);
+      }
+      float peak = highest(peaks), keep = exp(splat(before - peak))[0], *output = team.own_output[member] + lane * dim;
+      for (int64_t key = 0; key < count; key += kLanes) total += own[key / kLanes] = exp(own[key / kLanes] - peak);
+      for_vectors(dim, [&](int64_t i, int64_t n) { store(output + i, load(output + i, n) * keep, n); });
+      team.own_peak[member][lane] = peak;
+      team.own_total[member][lane] = team.own_total[member][lane] * keep + sum(total);
+    }
+    add_weighted(values, count, reinterpret_cast<float*>(weights[begin]), kKeyChunk, dim,
+                 team.own_output[member] + begin * dim, end - begin);
   }
-  if (call.cap) {
-    for_vectors(count, [&](int64_t i, int64_t n) { store(weights + i, capped(load(weights + i, n), call.cap), n); });
-    peak = team.peak[member][lane];
-    for (int64_t key = 0; key < count; ++key) peak = weights[key] > peak ? weights[key] : peak;
+}
+
+// Writes a member's result, from its two parts.
+void finish(const Attention& call, Team& team, int member) {
+  const Lanes& lanes = team.lanes[member];
+  int64_t dim = call.heads.dim, stride = call.heads.query * dim;
+  Floats peak = larger(team.peak[member], team.own_peak[member]);
+  Floats shared = exp(team.peak[member] - peak), own = exp(team.own_peak[member] - peak);
+  Floats total = team.total[member] * shared + team.own_total[member] * own;
+  lanes.scatter(team.output[member], stride, dim, shared / total, call.output);
+  for (int lane = 0; lane < lanes.count; ++lane) {
+    float *output = call.output + lanes.offset(lane, stride, dim), share = own[lane] / total[lane];
+    if (team.read_alone[member])
+      for_vectors(dim, [&](int64_t i, int64_t n) {
+        store(output + i, load(output + i, n) + share * load(team.own_output[member] + lane * dim + i, n), n);
+      });
+    call.log_sum_exp[lanes.offset(lane, call.heads.query, 1)] = peak[lane] + logf(total[lane]);
   }
-  for (int64_t key = count; key % kLanes; ++key) weights[key] = -INFINITY;
-  Floats total{};
-  for (int64_t key = 0; key < count; key += kLanes) {
-    Floats weight = exp(load(weights + key) - peak);
-    store(weights + key, weight);
-    total += weight;
-  }
-  memset(output, 0, dim * sizeof(float));
-  add_weighted(call.cache.values + at, count, weights, dim, output);
-  float keep = exp(splat(team.peak[member][lane] - peak))[0];
-  for (int64_t d = 0; d < dim; ++d) {
-    float& value = reinterpret_cast<float*>(team.output[member] + d)[lane];
-    value = value * keep + output[d];
-  }
-  team.peak[member][lane] = peak, team.total[member][lane] = team.total[member][lane] * keep + sum(total);
 }
 
 ICL_INLINE bool all_read(const Team& team, const Span& span) {
@@ -98,11 +136,12 @@ ICL_INLINE void attend_as_a_team(const Attention& call, const Span& span, Team& 
   }
 }
 
-ICL_INLINE void attend_apart(const Attention& call, const Span& span, Team& team) {
+ICL_INLINE void attend_apart(const Attention& call, const Span& span, const Span& next, Team& team) {
+  int64_t dim = call.heads.dim, next_offset = (team.lanes[0].kv_head * call.cache.capacity + next.slot) * dim;
   for (int member = 0; member < team.size; ++member)
     for_chunks(call, team.lanes[member], span, [&](const Chunk& chunk) {
       if ((chunk.lane_end - chunk.lane_begin) * 2 >= kLanes) return attend_together<1>(call, &chunk, team, member);
-      for (int lane = chunk.lane_begin; lane < chunk.lane_end; ++lane) attend_alone(call, chunk, team, member, lane);
+      attend_alone(call, chunk, team, member, next_offset);
     });
 }
 
@@ -115,17 +154,24 @@ void attend(const Attention& call, int64_t kv_head, int64_t begin, int64_t end) 
     if (team.lanes[v].count <= 0) break;
     team.lanes[v].gather(call.queries, call.query_stride, dim, call.scale, team.queries[v]);
     memset(team.output[v], 0, dim * sizeof(Floats));
-    team.peak[v] = splat(kHidden), team.total[v] = Floats{};
+    team.peak[v] = team.own_peak[v] = splat(kHidden), team.total[v] = team.own_total[v] = Floats{};
+    team.read_alone[v] = false;
   }
   if (!team.size) return;
-  for (const Span* span = team.lanes[0].spans; span < team.lanes[0].spans_end; ++span)
-    all_read(team, *span) ? attend_as_a_team(call, *span, team) : attend_apart(call, *span, team);
-  for (int v = 0; v < team.size; ++v) {
-    const Lanes& lanes = team.lanes[v];
-    lanes.scatter(team.output[v], call.heads.query * dim, dim, 1.f / team.total[v], call.output);
-    for (int lane = 0; lane < lanes.count; ++lane)
-      call.log_sum_exp[lanes.offset(lane, call.heads.query, 1)] = team.peak[v][lane] + logf(team.total[v][lane]);
+  const Lanes& last = team.lanes[team.size - 1];
+  auto next_read = [&](const Span* span) {
+    int32_t first_row = team.lanes[0].row[0], last_row = last.row[last.count - 1];
+    while (span < last.spans_end && (span->row_end <= first_row || span->row_begin > last_row)) ++span;
+    return span;
+  };
+  for (const Span *span = next_read(last.spans), *next; span < last.spans_end; span = next) {
+    next = next_read(span + 1);
+    if (all_read(team, *span))
+      attend_as_a_team(call, *span, team);
+    else
+      attend_apart(call, *span, next < last.spans_end ? *next : *span, team);
   }
+  for (int member = 0; member < team.size; ++member) finish(call, team, member);
 }
 
 void attention(const Attention& call) {

@@ -38,13 +38,10 @@ void lanes_backward(const Attention& call, const Lanes& lanes, const float* grad
     }
     blend(call.cache.keys + chunk.offset, chunk.length, &grad_scores, dim, &whole, &grad_queries);
     int first = chunk.lane_begin, count = chunk.lane_end - first;
-    for (int key = 0; key < chunk.length; ++key) {
-      int64_t at = chunk.offset + key * dim;
-      add_weighted(query_rows + first * dim, count, reinterpret_cast<float*>(grad_scores + key) + first, dim,
-                   grad_keys + at);
-      add_weighted(grad_rows + first * dim, count, reinterpret_cast<float*>(weights + key) + first, dim,
-                   grad_values + at);
-    }
+    add_weighted(query_rows + first * dim, count, reinterpret_cast<float*>(grad_scores) + first, kLanes, dim,
+                 grad_keys + chunk.offset, chunk.length);
+    add_weighted(grad_rows + first * dim, count, reinterpret_cast<float*>(weights) + first, kLanes, dim,
+                 grad_values + chunk.offset, chunk.length);
   };
   for (const Span* span = lanes.spans; span < lanes.spans_end; ++span) for_chunks(call, lanes, *span, visit);
   lanes.scatter(grad_queries, width + 2 * call.heads.kv * dim, dim, splat(1), grad_qkv);

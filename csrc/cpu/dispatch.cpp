@@ -1,5 +1,10 @@
-// What is compiled once for every CPU: the choice of kernels, and scratch memory.
+// What is compiled once for every CPU: the choice of kernels, the number of threads, and scratch memory.
+#include <cstdlib>
+#include <cstring>
 #include <vector>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 #ifdef ICL_AMX
 #include <cpuid.h>
 #include <sys/syscall.h>
@@ -26,7 +31,9 @@ static bool amx_is_granted() {
 static std::vector<const Kernels*> detect() {
   std::vector<const Kernels*> tables;
 #ifdef ICL_X86
-  bool has_avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+  const char* limit = getenv("ATEN_CPU_CAPABILITY");  // torch's, so that one setting holds both to AVX2
+  bool has_avx512 = !(limit && !strcmp(limit, "avx2")) && __builtin_cpu_supports("avx512f") &&
+                    __builtin_cpu_supports("avx512bw") &&
                     __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   bool has_bfloat16 = has_avx512 && __builtin_cpu_supports("avx512bf16");
 #ifdef ICL_AMX
@@ -45,6 +52,20 @@ const Kernels* const* supported_kernels() {
   static const std::vector<const Kernels*> tables = detect();
   return tables.data();
 }
+
+#ifdef _OPENMP
+ThreadLimit::ThreadLimit(int most) {
+  if (!most || most >= omp_get_max_threads()) return;
+  before_ = omp_get_max_threads();
+  omp_set_num_threads(most);
+}
+ThreadLimit::~ThreadLimit() {
+  if (before_) omp_set_num_threads(before_);
+}
+#else
+ThreadLimit::ThreadLimit(int) {}
+ThreadLimit::~ThreadLimit() {}
+#endif
 
 float* scratch(Scratch use, size_t floats) {
   struct alignas(64) Line {

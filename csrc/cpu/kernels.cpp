@@ -2,6 +2,7 @@
 // All their code has internal linkage, so the linker cannot mix the instruction sets.
 #include "attention.h"
 #include "attention_backward.h"
+#include "draw.h"
 #include "linear.h"
 #include "norm.h"
 #include "rope.h"
@@ -15,8 +16,9 @@ namespace icl::cpu {
 
 extern const Kernels ICL_ISA;
 const Kernels ICL_ISA = {
-    ICL_NAME(ICL_ISA), linear, linear_backward, update_variance, merge_variance, add_norm, norm_backward,
+    ICL_NAME(ICL_ISA), kPanel, linear, linear_backward, update_variance, add_norm, norm_backward,
     norm_heads, norm_heads_backward, rope_store, attention, attention_backward, swiglu, swiglu_backward,
+    draw,
 };
 
 }  // namespace icl::cpu

@@ -7,9 +7,10 @@
 
 namespace icl::cpu {
 
-// A weight [outputs, inputs] is packed once, as [outputs / kPanel][inputs][kPanel] in float32 or
-// [outputs / kPanel][inputs / 2][kPanel][2] in bfloat16, padded with zeros to whole panels and depth steps.
-constexpr int kPanel = 48;
+// A weight [outputs, inputs] is packed once, in panels as wide as the table of kernels says:
+// [outputs / panel][inputs][panel] in float32, or [outputs / panel][inputs / 2][panel][2] in bfloat16.
+// Its outputs and inputs are padded with zeros to whole steps.
+constexpr int kOutputStep = 48;
 constexpr int kDepthStep = 32;
 constexpr int kMaxHeadDim = 256;
 
@@ -68,6 +69,7 @@ struct Gains {
 
 struct Kernels {
   const char* name;
+  int panel;
   // y = x W^T + bias (if given). With `round_inputs`, x is rounded to bfloat16 where the CPU multiplies that faster.
   void (*linear)(const float* x, int64_t rows, Matrix weight, const float* bias, bool round_inputs, float* y);
   // grad_x = grad_y W, from the same packed weight.
@@ -75,8 +77,6 @@ struct Kernels {
   // Welford's update with the sample G^T H, which is never stored; `squares` is summed over the hidden axis.
   void (*update_variance)(const float* g, int64_t g_stride, const float* h, int64_t rows, int64_t neurons,
                           int64_t hidden, int64_t count, float* mean, float* squares);
-  void (*merge_variance)(const float* added_mean, int64_t neurons, int64_t hidden, int64_t count, int64_t added,
-                         float* mean, float* squares);
   // residual += update (if given); output = RMSNorm(residual).
   void (*add_norm)(float* residual, const float* update, const float* weight, int64_t rows, int64_t hidden,
                    float eps, float* output);
@@ -97,10 +97,23 @@ struct Kernels {
   // `grad_gains` [neurons] is the sum over rows.
   void (*swiglu_backward)(const float* grad, const float* gate_up, Gains gains, bool gelu, int64_t rows,
                           int64_t neurons, float* grad_gate_up, float* grad_gains);
+  // A token for each row of logits, by temperature and top-p. A row with no finite highest logit gets that one's.
+  void (*draw)(const float* logits, int64_t rows, int64_t vocab, float temperature, float top_p,
+               const int64_t* counters, int64_t* tokens);
 };
 
 // The tables that this CPU can run, fastest first, ending in null.
 const Kernels* const* supported_kernels();
+
+// While it lives, the calling thread's kernels use at most `most` threads, or all if that is 0.
+class ThreadLimit {
+ public:
+  explicit ThreadLimit(int most);
+  ~ThreadLimit();
+
+ private:
+  int before_ = 0;
+};
 
 // 64-byte aligned memory that belongs to the calling thread, until its next call with the same use.
 enum class Scratch { kShared, kPanels, kPrivate };

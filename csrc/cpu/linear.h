@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kBlockRows = 256;    // rows that share a pass over a panel
 constexpr int64_t kBlockDepth = 1536;  // inputs in that pass: the panel stays in the L2 cache
-constexpr int64_t kWidenRows = 160;    // from here on it pays to widen a bfloat16 panel once, not once a tile
+constexpr int64_t kWidenRows = 64;     // from here on it pays to widen a bfloat16 panel once, not once a tile
 
 // Lays rows out as tiles of `words` words a row. Called by all threads.
 template <Product P>
@@ -36,10 +36,55 @@ void pack_inputs(const float* x, int64_t rows, int64_t inputs, int64_t words, fl
 
 // A stretch of one panel, ready to multiply, and the memory that the next one is read from.
 struct Stretch {
-  const float* panel;
-  const float* next;
+  const float *panel, *next;
   int64_t next_words;
+  int64_t piece_stride = 0;  // if not 0, each tile fetches a piece of `next_words`, and they lie so far apart
+  int64_t pieces = 0;
 };
+
+// So few rows wait for memory, which gives more to several streams than to one: a tile takes panels that lie far apart.
+// Says whether there are few enough rows, and panels enough to keep the threads busy.
+template <Product P, int Rows = kTileRows / 2>
+bool multiply_streams(const float* x, int64_t rows, Matrix weight, const float* bias, float* y) {
+  if constexpr (Rows > 1)
+    if (rows < Rows) return multiply_streams<P, Rows - 1>(x, rows, weight, bias, y);
+  constexpr int kStreams = kTileRows / Rows >= 4 ? 4 : 2, kNear = 768 / kStreams;
+  constexpr int kPerInputWord = P == Product::kPairs ? 2 : 1, kInputsPerWord = P == Product::kWidened ? 2 : 1;
+  int64_t panels = ceil_div(weight.outputs, kPanel), share = ceil_div(panels, kStreams);
+  if (rows > Rows || share < 2 * thread_count()) return false;
+  int64_t words = round_up(weight.inputs, kDepthStep) / kPerInputWord;
+  float* tile = scratch(Scratch::kShared, kTileRows * words);
+#pragma omp parallel
+  {
+    pack_inputs<P>(x, rows, weight.inputs, words, tile);
+#pragma omp for nowait
+    for (int64_t item = 0; item < share; ++item) {
+      Floats totals[kStreams][Rows][kTileVectors];
+      const float* streams[kStreams];
+      auto for_totals = [&](auto visit) __attribute__((always_inline)) {
+        ICL_UNROLL for (int s = 0; s < kStreams; ++s) ICL_UNROLL for (int r = 0; r < Rows; ++r)
+          ICL_UNROLL for (int v = 0; v < kTileVectors; ++v)
+            visit(totals[s][r][v], r, (item + s * share) * kPanel + v * kLanes);
+      };
+      for_totals([&](Floats& total, int, int64_t at) {
+        total = bias ? load(bias + at, weight.outputs - at) : Floats{};
+      });
+      // Past the last panel, a stream reads that one again and stores nothing.
+      ICL_UNROLL for (int s = 0; s < kStreams; ++s)
+        streams[s] = static_cast<const float*>(weight.data) +
+                     min(item + s * share, panels - 1) * (words / kInputsPerWord) * kPanel;
+      for (int64_t k = 0; k < words; k += kInputsPerWord) ICL_UNROLL for (int s = 0; s < kStreams; ++s) {
+        ICL_UNROLL for (int at = 0; at < kPanel; at += 16) __builtin_prefetch(streams[s] + kNear + at);
+        multiply_word<P>(totals[s], tile + tile_offset(0, k), streams[s], nullptr);
+        streams[s] += kPanel;
+      }
+      for_totals([&](Floats& total, int r, int64_t at) {
+        store(y + r * weight.outputs + at, total, weight.outputs - at);
+      });
+    }
+  }
+  return true;
+}
 
 // y[rows, outputs] from `depth` padded inputs a row. fetch(panel, first input, inputs) gives a Stretch.
 template <Product P, class Fetch>
@@ -62,101 +107,88 @@ void multiply(const float* x, int64_t rows, int64_t inputs, int64_t depth, int64
       for (int64_t k = 0; k < depth; k += kBlockDepth) {
         int64_t length = min(kBlockDepth, depth - k), steps = length / kPerPanelWord;
         Stretch stretch = fetch(panel, k, length);
-        int64_t all_steps = steps * ceil_div(end - begin, kTileRows) * (kPanel / (kTileVectors * kLanes));
-        int64_t ahead_step = min(64, ceil_div(stretch.next_words * kPanel * 4, all_steps));
+        int64_t fetches = steps * kPanel / kAheadEvery, sharing = stretch.pieces ? 1 : ceil_div(end - begin, kTileRows);
+        int64_t ahead_step = min(64, ceil_div(stretch.next_words * sizeof(float), fetches * sharing));
         const char* ahead = reinterpret_cast<const char*>(stretch.next);
-        for (int64_t row = begin; row < end; row += kTileRows) {
-          multiply_tile<P>({tiles + row * words + k / kPerInputWord * kTileRows, stretch.panel, steps,
-                            y + row * outputs + column, outputs, outputs - column, k > 0 || bias, ahead, ahead_step},
-                           end - row);
-          ahead += ahead_step * steps * (kPanel / (kTileVectors * kLanes));
+        bool keeps = P == Product::kWidened && end - begin >= kWidenRows;
+        float* widened = keeps ? scratch(Scratch::kPrivate, length * kPanel) : nullptr;
+        for (int64_t row = begin, done = 1; row < end; row += kTileRows, ++done) {
+          Tile tile{tiles + row * words + k / kPerInputWord * kTileRows, stretch.panel, steps,
+                    y + row * outputs + column, outputs, outputs - column, k > 0 || bias, ahead, ahead_step, widened};
+          if (!keeps) {
+            multiply_tile<P>(tile, end - row);
+          } else if (row == begin) {
+            multiply_tile<Product::kKept>(tile, end - row);
+          } else {
+            tile.panel = widened, tile.words = length, tile.ahead_step = ceil_div(ahead_step, 2);
+            multiply_tile<Product::kFloat>(tile, end - row);
+          }
+          if (!stretch.pieces) ahead += ahead_step * fetches;
+          if (done < stretch.pieces) ahead += stretch.piece_stride * sizeof(float);
         }
       }
     }
   }
 }
 
-void linear(const float* x, int64_t rows, Matrix weight, const float* bias, [[maybe_unused]] bool round_inputs, float* y) {
-  if (!rows) return;
-#ifdef ICL_AMX
-  if (weight.bfloat16) return (round_inputs ? amx::linear<1> : amx::linear<3>)(x, rows, weight, bias, y);
-#endif
+template <Product P>
+void multiply_in_place(const float* x, int64_t rows, Matrix weight, const float* bias, float* y) {
+  if (multiply_streams<P>(x, rows, weight, bias, y)) return;
   int64_t depth = round_up(weight.inputs, kDepthStep), per_word = weight.bfloat16 ? 2 : 1;
-  auto in_place = [&](int64_t panel, int64_t k, int64_t length) {
+  multiply<P>(x, rows, weight.inputs, depth, weight.outputs, bias, y, [&](int64_t panel, int64_t k, int64_t length) {
     const float* words = static_cast<const float*>(weight.data) + (panel * depth + k) / per_word * kPanel;
-    return Stretch{words, words + length / per_word * kPanel, length / per_word};
-  };
-  auto widened = [&](int64_t panel, int64_t k, int64_t length) {
-    Stretch stretch = in_place(panel, k, length);
-    float* wide = scratch(Scratch::kPrivate, length * kPanel);
-    for (int64_t word = 0; word < length / 2; ++word)
-      for (int column = 0; column < kPanel; column += kLanes) {
-        Words pair = Words(load(stretch.panel + word * kPanel + column));
-        store(wide + 2 * word * kPanel + column, Floats(pair << 16));
-        store(wide + (2 * word + 1) * kPanel + column, Floats(pair & 0xffff0000u));
-      }
-    return Stretch{wide, stretch.next, stretch.next_words};
-  };
-  int64_t inputs = weight.inputs, outputs = weight.outputs;
-  if (!weight.bfloat16) return multiply<Product::kFloat>(x, rows, inputs, depth, outputs, bias, y, in_place);
-#ifdef __AVX512BF16__
-  if (round_inputs) return multiply<Product::kPairs>(x, rows, inputs, depth, outputs, bias, y, in_place);
-#endif
-  if (rows < kWidenRows) return multiply<Product::kWidened>(x, rows, inputs, depth, outputs, bias, y, in_place);
-  multiply<Product::kFloat>(x, rows, inputs, depth, outputs, bias, y, widened);
+    return Stretch{words, words + length / per_word * kPanel, length / per_word * kPanel};
+  });
 }
 
-typedef uint32_t Quad __attribute__((vector_size(16)));
-
-// Four words of `a` and `b` laid end to end. GCC has clang's builtin only from version 12.
-template <uint32_t... At>
-ICL_INLINE Quad pick(Quad a, Quad b) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, At...);
+void linear(const float* x, int64_t rows, Matrix weight, const float* bias, [[maybe_unused]] bool round_inputs,
+            float* y) {
+  if (!rows) return;
+  if (!weight.bfloat16) return multiply_in_place<Product::kFloat>(x, rows, weight, bias, y);
+#ifdef ICL_AMX
+  (round_inputs ? amx::linear<1> : amx::linear<3>)(x, rows, weight, bias, y);
 #else
-  return __builtin_shuffle(a, b, Quad{At...});
+#ifdef __AVX512BF16__
+  if (round_inputs) return multiply_in_place<Product::kPairs>(x, rows, weight, bias, y);
 #endif
-}
-
-ICL_INLINE void store_transposed(Quad a, Quad b, Quad c, Quad d, float* to) {
-  Quad ab_low = pick<0, 4, 1, 5>(a, b), ab_high = pick<2, 6, 3, 7>(a, b);
-  Quad cd_low = pick<0, 4, 1, 5>(c, d), cd_high = pick<2, 6, 3, 7>(c, d);
-  Quad rows[4] = {pick<0, 1, 4, 5>(ab_low, cd_low), pick<2, 3, 6, 7>(ab_low, cd_low),
-                  pick<0, 1, 4, 5>(ab_high, cd_high), pick<2, 3, 6, 7>(ab_high, cd_high)};
-  for (int r = 0; r < 4; ++r) memcpy(to + r * kPanel, &rows[r], sizeof(Quad));
+  multiply_in_place<Product::kWidened>(x, rows, weight, bias, y);
+#endif
 }
 
 // Panels of the transposed weight are made as they are needed, so no second layout is held.
 void linear_backward(const float* grad_y, int64_t rows, Matrix weight, float* grad_x) {
   if (!rows) return;
-  static_assert(kBlockDepth % kPanel == 0 && kPanel % kRun == 0);
+  static_assert(kBlockDepth % kOutputStep == 0 && kOutputStep % kPanel == 0 && kOutputStep % kRun == 0);
   int64_t depth = round_up(weight.inputs, kDepthStep), per_word = weight.bfloat16 ? 2 : 1;
+  int64_t padded = round_up(weight.outputs, kOutputStep), panel_words = depth / per_word * kPanel;
+  auto source = [&](int64_t output, int64_t input) {
+    return static_cast<const float*>(weight.data) + output / kPanel * panel_words + input / per_word * kPanel;
+  };
   auto transposed = [&](int64_t panel, int64_t first_output, int64_t length) {
     float* made = scratch(Scratch::kPrivate, length * kPanel);
     int64_t first_input = panel * kPanel, inputs = min(kPanel, depth - first_input);
-    if (inputs < kPanel) memset(made, 0, length * kPanel * sizeof(float));
     for (int64_t output = 0; output < length; output += kPanel) {
-      const float* from = static_cast<const float*>(weight.data) +
-                          ((first_output + output) / kPanel * depth + first_input) / per_word * kPanel;
-      for (int64_t i = 0; i < inputs / per_word * kPanel; i += 16) __builtin_prefetch(from + depth / per_word * kPanel + i);
-      for (int64_t k = 0; k < inputs; k += 4)
-        for (int column = 0; column < kPanel; column += 4) {
-          auto quad = [&](int word) {
-            Quad words;
-            memcpy(&words, from + ((k >> weight.bfloat16) + word) * kPanel + column, sizeof words);
-            return words;
-          };
-          float* to = made + (output + column) * kPanel + k;
-          if (weight.bfloat16)
-            store_transposed(quad(0) << 16, quad(0) & 0xffff0000u, quad(1) << 16, quad(1) & 0xffff0000u, to);
-          else
-            store_transposed(quad(0), quad(1), quad(2), quad(3), to);
+      const float* from = source(first_output + output, first_input);
+      for (int64_t i = 0; i < inputs / per_word * kPanel; i += 16) __builtin_prefetch(from + panel_words + i);
+      for (int64_t k = 0; k < kPanel; k += kLanes)
+        for (int column = 0; column < kPanel; column += kLanes) {
+          Floats square[kLanes] = {};
+          if (k < inputs && weight.bfloat16)
+            ICL_UNROLL for (int i = 0; i < kLanes; i += 2) {
+              Words pair = Words(load(from + (k + i) / 2 * kPanel + column));
+              square[i] = Floats(pair << 16), square[i + 1] = Floats(pair & 0xffff0000u);
+            }
+          else if (k < inputs)
+            ICL_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(from + (k + i) * kPanel + column);
+          transpose(square);
+          ICL_UNROLL for (int i = 0; i < kLanes; ++i) store(made + (output + column + i) * kPanel + k, square[i]);
         }
     }
-    return Stretch{made, made, 0};
+    bool is_last = first_output + length == padded;
+    const float* next = is_last ? source(0, first_input + kPanel) : source(first_output + length, first_input);
+    return Stretch{made, next, kPanel / per_word * kPanel, panel_words, min(padded, kBlockDepth) / kPanel};
   };
-  multiply<Product::kFloat>(grad_y, rows, weight.outputs, round_up(weight.outputs, kPanel), weight.inputs, nullptr,
-                            grad_x, transposed);
+  multiply<Product::kFloat>(grad_y, rows, weight.outputs, padded, weight.inputs, nullptr, grad_x, transposed);
 }
 
 }  // namespace

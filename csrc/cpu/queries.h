@@ -40,20 +40,23 @@ struct Lanes {
   int64_t offset(int lane, int64_t stride, int64_t dim) const { return row[lane] * stride + head[lane] * dim; }
 
   void gather(const float* from, int64_t stride, int64_t dim, float scale, Floats* to) const {
-    if (count < kLanes) memset(to, 0, dim * sizeof(Floats));
-    for (int lane = 0; lane < count; ++lane) {
-      const float* values = from + offset(lane, stride, dim);
-      for (int64_t d = 0; d < dim; ++d) reinterpret_cast<float*>(to + d)[lane] = values[d];
-    }
-    for (int64_t d = 0; d < dim; ++d) to[d] *= scale;
+    for_vectors(dim, [&](int64_t d, int64_t n) __attribute__((always_inline)) {
+      Floats square[kLanes];
+      ICL_UNROLL for (int lane = 0; lane < kLanes; ++lane)
+        square[lane] = lane < count ? load(from + offset(lane, stride, dim) + d, n) : Floats{};
+      transpose(square);
+      ICL_UNROLL for (int i = 0; i < kLanes; ++i) to[d + i] = square[i] * scale;
+    });
   }
 
-  void scatter(Floats* from, int64_t stride, int64_t dim, Floats scale, float* to) const {
-    for (int64_t d = 0; d < dim; ++d) from[d] *= scale;
-    for (int lane = 0; lane < count; ++lane) {
-      float* values = to + offset(lane, stride, dim);
-      for (int64_t d = 0; d < dim; ++d) values[d] = reinterpret_cast<float*>(from + d)[lane];
-    }
+  void scatter(const Floats* from, int64_t stride, int64_t dim, Floats scale, float* to) const {
+    for_vectors(dim, [&](int64_t d, int64_t n) __attribute__((always_inline)) {
+      Floats square[kLanes];
+      ICL_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = i < n ? from[d + i] * scale : Floats{};
+      transpose(square);
+      ICL_UNROLL for (int lane = 0; lane < kLanes; ++lane)
+        if (lane < count) store(to + offset(lane, stride, dim) + d, square[lane], n);
+    });
   }
 };
 
@@ -131,21 +134,30 @@ ICL_INLINE void blend(const float* rows, int64_t count, const ByKey* weights, in
   if constexpr (N > 1) blend<V, 1>(rows, count, weights, dim, keep, output, d);
 }
 
-// to[d] += the sum over j of weights[j] * rows[j][d], with vectors along d.
-ICL_INLINE void add_weighted(const float* rows, int64_t count, const float* weights, int64_t dim, float* to) {
-  int64_t d = 0;
-  for (; d + 4 * kLanes <= dim; d += 4 * kLanes) {
-    Floats totals[4];
-    ICL_UNROLL for (int v = 0; v < 4; ++v) totals[v] = load(to + d + v * kLanes);
-    for (int64_t j = 0; j < count; ++j)
-      ICL_UNROLL for (int v = 0; v < 4; ++v) totals[v] += weights[j] * load(rows + j * dim + d + v * kLanes);
-    ICL_UNROLL for (int v = 0; v < 4; ++v) store(to + d + v * kLanes, totals[v]);
+// to[n][d] += the sum over j of weights[n][j] * rows[j][d], for `outputs` values of n, with vectors along d.
+template <int N = kTileRows / 2>
+ICL_INLINE void add_weighted(const float* rows, int64_t count, const float* weights, int64_t weights_stride,
+                             int64_t dim, float* to, int64_t outputs) {
+  for (; outputs >= N; outputs -= N, weights += N * weights_stride, to += N * dim) {
+    int64_t d = 0;
+    for (; d + 4 * kLanes <= dim; d += 4 * kLanes) {
+      Floats totals[N][4];
+      ICL_UNROLL for (int n = 0; n < N; ++n)
+        ICL_UNROLL for (int v = 0; v < 4; ++v) totals[n][v] = load(to + n * dim + d + v * kLanes);
+      for (int64_t j = 0; j < count; ++j) ICL_UNROLL for (int n = 0; n < N; ++n) ICL_UNROLL for (int v = 0; v < 4; ++v)
+        totals[n][v] += weights[n * weights_stride + j] * load(rows + j * dim + d + v * kLanes);
+      ICL_UNROLL for (int n = 0; n < N; ++n)
+        ICL_UNROLL for (int v = 0; v < 4; ++v) store(to + n * dim + d + v * kLanes, totals[n][v]);
+    }
+    for (int n = 0; n < N; ++n)
+      for_vectors(dim - d, [&](int64_t i, int64_t width) {
+        Floats total = load(to + n * dim + d + i, width);
+        for (int64_t j = 0; j < count; ++j)
+          total += weights[n * weights_stride + j] * load(rows + j * dim + d + i, width);
+        store(to + n * dim + d + i, total, width);
+      });
   }
-  for_vectors(dim - d, [&](int64_t i, int64_t n) {
-    Floats total = load(to + d + i, n);
-    for (int64_t j = 0; j < count; ++j) total += weights[j] * load(rows + j * dim + d + i, n);
-    store(to + d + i, total, n);
-  });
+  if constexpr (N > 1) add_weighted<N - 1>(rows, count, weights, weights_stride, dim, to, outputs);
 }
 
 }  // namespace

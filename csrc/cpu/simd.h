@@ -3,6 +3,8 @@
 
 #include <math.h>
 #include <string.h>
+
+#include <utility>
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
@@ -32,7 +34,7 @@ typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
 
 ICL_INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 ICL_INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
-ICL_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 ICL_INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 ICL_INLINE int thread_count() {
@@ -45,6 +47,12 @@ ICL_INLINE int thread_count() {
 
 ICL_INLINE Floats splat(float value) { return value - Floats{}; }
 ICL_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+ICL_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  ICL_UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
 
 // Reads `count` floats, at most a vector. The other lanes are zero.
 ICL_INLINE Floats load(const float* from, int64_t count = kLanes) {
@@ -85,6 +93,49 @@ ICL_INLINE float sum(Floats v) {
 #else
   return (v[0] + v[2]) + (v[1] + v[3]);
 #endif
+}
+
+// The lanes of `a` and `b` in turn, from lane `From` of each. GCC has clang's builtin only from version 12.
+template <int From, int... Lane>
+ICL_INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (From + Lane / 2 + Lane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(From + Lane / 2 + Lane % 2 * kLanes)...});
+#endif
+}
+constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+ICL_INLINE Floats low_halves(Floats a, Floats b) { return interleave<0>(a, b, kEachLane); }
+ICL_INLINE Floats high_halves(Floats a, Floats b) { return interleave<kLanes / 2>(a, b, kEachLane); }
+
+ICL_INLINE void transpose(Floats (&square)[kLanes]) {
+  ICL_UNROLL for (int done = 1; done < kLanes; done *= 2) {
+    Floats mixed[kLanes];
+    ICL_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = low_halves(square[i], square[i + kLanes / 2]);
+      mixed[2 * i + 1] = high_halves(square[i], square[i + kLanes / 2]);
+    }
+    ICL_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
+  }
+}
+
+// Lane i is the sum of vector i.
+template <int Count = kLanes>
+ICL_INLINE Floats sums(Floats (&vectors)[kLanes]) {
+  ICL_UNROLL for (int i = 0; i < Count / 2; ++i)
+    vectors[i] = low_halves(vectors[i], vectors[i + Count / 2]) + high_halves(vectors[i], vectors[i + Count / 2]);
+  if constexpr (Count > 2) return sums<Count / 2>(vectors);
+  return vectors[0];
+}
+
+ICL_INLINE float highest(Floats v) {
+  ICL_UNROLL for (int done = 1; done < kLanes; done *= 2) v = larger(low_halves(v, v), high_halves(v, v));
+  return v[0];
+}
+
+// Fetches floats towards the core, without waiting for them.
+ICL_INLINE void prefetch(const float* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(from + i, 0, 2);
 }
 
 ICL_INLINE float dot(const float* a, const float* b, int64_t length) {

@@ -38,12 +38,13 @@ void update_variance(const float* g, int64_t g_stride, const float* h, int64_t r
         for (int64_t r = 0; r < height; ++r) inputs[tile_offset(r, row)] = g[row * g_stride + first + r];
       Floats added[kTileRows] = {};
       for (int64_t panel = 0; panel < panels; ++panel) {
-        float sample[kTileRows][kPanel];
+        for (int64_t row = panel; row < rows; row += panels) prefetch(g + row * g_stride + first + 16, 1);
+        alignas(64) float sample[kTileRows][kPanel];
         float* means = mean + first * hidden + panel * kPanel;
-        for (int64_t r = 0; r < height; ++r)
-          for (int i = 0; i < kPanel; i += 16) __builtin_prefetch(means + r * hidden + i, 1);
+        const float* next_means = mean + (first + kTileRows) * hidden + panel * kPanel * kTileRows;
+        int64_t step = min(64, ceil_div(kTileRows * kAheadEvery * sizeof(float), depth));
         multiply_tile<Product::kFloat>({inputs, packed + panel * depth * kPanel, depth, sample[0], kPanel, kPanel,
-                                        false, reinterpret_cast<const char*>(inputs), 0},
+                                        false, reinterpret_cast<const char*>(next_means), step},
                                        height);
         for (int64_t r = 0; r < height; ++r)
           added[r] += merge_means(means + r * hidden, sample[r], min(kPanel, hidden - panel * kPanel), weights);
@@ -51,14 +52,6 @@ void update_variance(const float* g, int64_t g_stride, const float* h, int64_t r
       for (int64_t r = 0; r < height; ++r) squares[first + r] += sum(added[r]);
     }
   }
-}
-
-void merge_variance(const float* added_mean, int64_t neurons, int64_t hidden, int64_t count, int64_t added,
-                    float* mean, float* squares) {
-  MergeWeights weights = merge_weights(count, added);
-#pragma omp parallel for
-  for (int64_t neuron = 0; neuron < neurons; ++neuron)
-    squares[neuron] += sum(merge_means(mean + neuron * hidden, added_mean + neuron * hidden, hidden, weights));
 }
 
 }  // namespace

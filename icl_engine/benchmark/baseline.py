@@ -25,7 +25,7 @@ class Transformers:
 
     def __init__(self, engine: Engine, config: Any) -> None:
         """The engine's weights, dtype and device, in the model that a transformers config describes."""
-        self.device, self.ends = engine.device, engine.end_tokens
+        self.device, self.ends, self.batch = engine.device, engine.end_tokens, BATCH
         capped = any(spec.score_cap for spec in engine.config.specs)  # which the default attention ignores
         self.neurons, self.gate = engine.config.neurons, engine.config.names.gate_up[0]
         with no_init_weights(), self.device:
@@ -56,7 +56,7 @@ class Transformers:
             max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=self.ends, pad_token_id=self.ends[0]
         )
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-        for batch in (order[first : first + BATCH] for first in range(0, len(order), BATCH)):
+        for batch in (order[first : first + self.batch] for first in range(0, len(order), self.batch)):
             ids, mask = self._padded([prompts[index] for index in batch])
             with self._hooked(gains), torch.inference_mode():
                 output = self.model.generate(ids, attention_mask=mask, generation_config=settings)
@@ -68,7 +68,7 @@ class Transformers:
         fed = [(*prompt.tolist(), *choice[:-1].tolist()) for prompt, choice in pairs]
         rows, kept = sorted(set(fed), key=len), max(len(choice) for _, choice in pairs)
         found: dict[int, float] = {}
-        for batch in (rows[first : first + BATCH] for first in range(0, len(rows), BATCH)):
+        for batch in (rows[first : first + self.batch] for first in range(0, len(rows), self.batch)):
             ids, mask = self._padded(batch)
             with torch.inference_mode():
                 positions = (mask.cumsum(1) - 1).clamp_min(0)

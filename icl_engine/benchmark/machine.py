@@ -15,6 +15,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from icl_engine.benchmark import onednn
 from icl_engine.runtime import memory
 from icl_engine.runtime.engine import Engine
 
@@ -90,17 +91,13 @@ def sustained(work: Callable[[], Any], device: torch.device, seconds: float = RA
 def library_products(x: Tensor, weight: Tensor) -> dict[str, Callable[[], Tensor]]:
     """x @ weight.T in each library that torch has, with the weight packed where that is offered."""
     products: dict[str, Callable[[], Tensor]] = {"torch": lambda: x @ weight.T}
-    mkl, onednn = torch.ops.mkl, torch.ops.mkldnn
+    mkl = torch.ops.mkl
     if x.is_cpu and torch.backends.mkl.is_available() and x.dtype == torch.float32:
         for_mkl = mkl._mkl_reorder_linear_weight(weight, len(x))
         products["MKL, packed"] = lambda: mkl._mkl_linear(x, for_mkl, weight, None, len(x))
-    if (
-        x.is_cpu
-        and torch.backends.mkldnn.is_available()
-        and (x.dtype == torch.float32 or onednn._is_mkldnn_bf16_supported())
-    ):
-        for_onednn = onednn._reorder_linear_weight(weight, len(x))
-        products["oneDNN, packed"] = lambda: onednn._linear_pointwise(x, for_onednn, None, "none", [], "")
+    if onednn.has_onednn(x):
+        for_onednn = onednn.packed(weight, len(x))
+        products["oneDNN, packed"] = lambda: onednn.product(x, for_onednn)
     return products
 
 

@@ -6,6 +6,7 @@ from statistics import median
 from typing import Any
 
 from icl_engine.benchmark import machine, sweeps, workloads
+from icl_engine.benchmark.settings import best_settings
 from icl_engine.benchmark.workloads import Generation, Peer, Setup
 from icl_engine.execution.progress import Progress
 from icl_engine.results.run import stamp
@@ -100,6 +101,8 @@ def run_suite(
         work = WORKLOADS[name](setup, prompts)
         if setup.engine.device.type == "cuda":
             work.ours()  # kernels are compiled, and graphs captured, for each size
-        results.append({"workload": name} | time_workload(work, setup.baseline, rounds, progress))
+        with best_settings(work) as settings:
+            timed = time_workload(work, setup.baseline, rounds, progress)
+        results.append({"workload": name, "peer_settings": settings._asdict()} | timed)
     progress.finish()
     return describe(setup, results)

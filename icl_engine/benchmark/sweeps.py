@@ -1,5 +1,6 @@
 """The sweeps: the next token's logits after each prompt, under each of many patches or masks in turn."""
 
+import copy
 from collections.abc import Sequence
 from itertools import cycle, islice
 from typing import Any, Protocol, Self, cast
@@ -7,6 +8,7 @@ from typing import Any, Protocol, Self, cast
 import torch
 from torch import Tensor
 
+from icl_engine.benchmark.baseline import CPU_SWEEP_BATCH
 from icl_engine.benchmark.workloads import Generation, Peer, Setup, disagreement
 from icl_engine.model.step import Indices
 from icl_engine.neurons.mask import Mask
@@ -42,6 +44,15 @@ class Sweep(Generation):
     def as_trial(self) -> Self:
         self.prompts = [prompt[:TRIAL_TOKENS] for prompt in self.prompts]
         return self
+
+    def sample(self) -> Self:
+        sample = copy.copy(self)
+        sample.prompts, sample.patches = self.prompts[:1], self.patches[:CPU_SWEEP_BATCH]
+        return sample
+
+    @property
+    def batchable(self) -> int:
+        return 1  # its batch is fixed
 
     @property
     def rows(self) -> list[Indices]:

@@ -1,5 +1,6 @@
 """The work that is timed, on the engine and on a peer, and how their outputs are held together."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -25,6 +26,7 @@ from icl_engine.tasks.task import Example, Task
 
 SHOTS, NEW_TOKENS, LONG_TOKENS = 5, 20, 128
 CELL = (0.1, 1.1)
+SAMPLE_PAIRS = 32
 MOST_CHOICES = 8  # the peer's time grows with them
 RETRIEVAL_POOL = 1000  # training rows: embedding them is not what is timed
 # By dtype: how close two logits must be for either to win, and how far scores and a token's log-probability may differ.
@@ -75,6 +77,18 @@ class Generation:
         """Made small enough to be checked before any timing."""
         return self
 
+    def sample(self) -> Self:
+        """What the peer's settings are chosen on."""
+        return self
+
+    @property
+    def batchable(self) -> int:
+        """The rows that the peer's batches are cut from."""
+        return len(self.prompts)
+
+    def warm_up(self, peer: Transformers) -> None:
+        peer.generate(self.prompts[:1], 2, self.gains)
+
     def ours(self) -> Any:
         return [each.token_ids for each in self.engine.generate(self.prompts, self.max_new_tokens, self.mask)]
 
@@ -109,7 +123,10 @@ class Generation:
 
 
 class GridCell(Generation):
-    """Attribution scores, so that some answers are right and have to be decoded to their end."""
+    """Attribution scores, so that some answers are right and have to be decoded to their end.
+
+    The engine may write NEW_TOKENS. The peer gets the fewest that give the same score, which only hindsight knows.
+    """
 
     def __init__(self, setup: Setup, count: int) -> None:
         rows, queries = take(setup.task.train, min(count, 16), 0), setup.queries(count)
@@ -118,6 +135,12 @@ class GridCell(Generation):
         )
         self.answers = [query.answers for query in queries]
         super().__init__(setup, setup.prompts(queries), mask=Mask.top(self.scores, *CELL))
+        responses = super().ours()
+        self.max_new_tokens = next(  # 2 is a label and the end of the turn
+            count
+            for count in range(2, NEW_TOKENS + 1)
+            if self.accuracy([each[:count] for each in responses]) == self.accuracy(responses)
+        )
 
     def ours(self) -> Any:
         return (
@@ -148,6 +171,13 @@ class Scoring(Generation):
         self.chats = setup.prompts(take(setup.task.train, max(2, count // 4), 0), SHOTS)
         self.targets = template_targets(setup.engine, self.chats, final_only=True)
         super().__init__(setup, self.chats)
+
+    @property
+    def batchable(self) -> int:
+        return 1
+
+    def warm_up(self, peer: Transformers) -> None:
+        peer.variance_scores(self.targets[:1])
 
     def ours(self) -> Any:
         return neuron_scores(self.engine, self.chats, "final-word")
@@ -186,6 +216,15 @@ class Ranking(Generation):
             for answer in answers
         ]
         self.pairs = [(prompt, choice) for prompt in self.prompts for choice in choices]
+
+    @property
+    def batchable(self) -> int:
+        return len(self.pairs)
+
+    def sample(self) -> Self:
+        sample = copy.copy(self)
+        sample.pairs = self.pairs[:SAMPLE_PAIRS]
+        return sample
 
     def ours(self) -> Any:
         return [each.logprob for each in self.engine.loglikelihood(*zip(*self.pairs, strict=True))]

@@ -1,6 +1,7 @@
 """Label the rows of a table with a run's mask, or with another of its conditions."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
     from icl_engine.experiments.prediction import Predictor
     from icl_engine.experiments.results import chosen_of, load_run
 
-    chosen = chosen_of(load_run(args.run), args.condition)
+    chosen = replace(chosen_of(load_run(args.run), args.condition), encoder_device=args.device)
     files = Files(train=path.name, encoding=args.encoding, sheet=args.sheet or None)
     out = args.out or path.with_name(f"{path.stem}-predictions{path.suffix.lower().replace('xlsm', 'xlsx')}")
     table, predictor = (

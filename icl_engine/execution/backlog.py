@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from icl_engine.execution.labels import LabelTokens
+from icl_engine.runtime.cutting import how_many_fit
 from icl_engine.runtime.patches import Edit
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.tree import MaskedPrompt, in_groups
+from icl_engine.runtime.scheduler import EXPECTED_TOKENS, MOST_SEQUENCES
+from icl_engine.runtime.tree import MaskedPrompt
 
-BATCH_PROMPTS, REQUEST_PROMPTS = 256, 2048
+REQUEST_PROMPTS = 2048
+# A batch has more prompts than run at once, so that some can join late, unless they would take too much memory.
+BATCH_PROMPTS, BATCH_TOKENS = 4 * MOST_SEQUENCES, 2**18
 
 
 class Wanted(NamedTuple):
@@ -61,17 +65,22 @@ class Backlog:
         """Cut from sorted prompts. If they are stored in order, a resumed run forms the same ones."""
         edits = list(self.edits)
         for wanted, rows in self._grouped("gain_row, prompt, edits"):
-            extra = wanted.decoding.max_new_tokens + wanted.labels.rows
+            extra = min(wanted.decoding.max_new_tokens, EXPECTED_TOKENS) + wanted.labels.rows
             keys: list[str] = []
             prompts: list[MaskedPrompt] = []
             while True:
-                for key, _, gain_row, content, number in islice(rows, BATCH_PROMPTS - len(keys)):
+                held = sum(len(prompt.tokens) for prompt in prompts)
+                while len(keys) < (BATCH_PROMPTS if held < BATCH_TOKENS else MOST_SEQUENCES) and (
+                    row := next(rows, None)
+                ):
+                    key, _, gain_row, content, number = row
                     keys.append(key)
                     tokens = np.frombuffer(content, np.int32).copy()
                     prompts.append(MaskedPrompt(gain_row, tokens, edits=edits[number]))
+                    held += len(tokens)
                 if not keys:
                     break
-                size = len(next(in_groups(prompts, most_rows, BATCH_PROMPTS, extra)))
+                size = max(1, how_many_fit(prompts, most_rows, BATCH_PROMPTS, extra))
                 yield wanted, keys[:size], prompts[:size]
                 del keys[:size], prompts[:size]
 

@@ -1,8 +1,7 @@
 """The session of an engine, which computes here or on Ray."""
 
-import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cache, cached_property, partial
 from itertools import islice
@@ -16,6 +15,7 @@ from icl_engine.execution.backlog import Backlog, Wanted
 from icl_engine.execution.code import build_digest, code_version
 from icl_engine.execution.labels import LabelTokens
 from icl_engine.execution.leaders import leading_totals
+from icl_engine.execution.partials import Partials, drop_on_worker, fold_on_worker
 from icl_engine.execution.progress import Progress
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
@@ -29,10 +29,8 @@ from icl_engine.runtime.likelihood import Continued, Weighing
 from icl_engine.runtime.patches import Patch, edit_of
 from icl_engine.runtime.plain import gap_after
 from icl_engine.runtime.prompt_tokens import check_pair
-from icl_engine.runtime.runner import Job, Runner
+from icl_engine.runtime.runner import Fold, Job, Runner, State
 from icl_engine.runtime.tree import MaskedPrompt
-
-SAVE_SECONDS = 5  # between saves of a running sum, and at least ten times what a save takes
 
 
 def complete(
@@ -119,24 +117,37 @@ class EngineSession(Runner):
             self.progress.advance(job.work)
             yield self.store.get(key)
 
-    def fold(
-        self, jobs: Sequence[Job], merge: Callable[[Any, Any], Any], finish: Callable[[Any], Any]
-    ) -> Any:
-        key = self._key(finish, [(job.function, job.arguments) for job in jobs])
-        if key not in self.store:
-            state = self.store.read_partial(key)
-            done = int(state.pop("jobs_done")) if state else 0
-            self.progress.advance(sum(job.work for job in jobs[:done]))
-            results, next_save = self._execute(jobs[done:]), time.monotonic() + SAVE_SECONDS
-            for count, job in enumerate(jobs[done:], done + 1):
-                state = next(results) if state is None else merge(state, next(results))
-                self.progress.advance(job.work)
-                if count < len(jobs) and (started := time.monotonic()) > next_save:
-                    self.store.write_partial(key, state | {"jobs_done": Tensor([count])})
-                    next_save = time.monotonic() + max(SAVE_SECONDS, 10 * (time.monotonic() - started))
-            self.store.update({key: finish(state)})
-        self.store.drop_partial(key)
-        return self.store.get(key)
+    def fold(self, fold: Fold) -> list[State]:
+        """Each layer's result is stored by itself, so it serves whatever the groups of a later run."""
+        key = self._key(fold.finish, [(step.function, step.arguments) for step in fold.steps])
+        keys = [key_of(key, layer) for layer in range(self.engine.config.layers)]
+        missing = [layer for layer, each in enumerate(keys) if each not in self.store]
+        self.progress.advance(fold.work * (len(keys) - len(missing)))
+        partials = Partials(self.folder, key, self.progress)
+        while missing:
+            if self.workers:
+                groups = self._fold_on(self.workers, fold, missing, key)
+            else:
+                groups = iter([fold.run(self.engine, missing, partials)])
+            for results in groups:
+                self.store.update({keys[layer]: result for layer, result in results.items()})
+                missing = [layer for layer in missing if layer not in results]
+            if self.workers and not missing:
+                list(self.workers.execute_one_each([Job(drop_on_worker, (key,))] * self.workers.count()))
+        partials.drop()
+        return [self.store.get(each) for each in keys]
+
+    def _fold_on(
+        self, workers: Workers, fold: Fold, missing: Sequence[int], key: str
+    ) -> Iterator[dict[int, State]]:
+        """Workers divide the layers. A layer always goes to the same one, which may have saved its state."""
+        shares: list[list[int]] = [[] for _ in range(workers.count())]
+        for layer in missing:
+            shares[layer * len(shares) // self.engine.config.layers].append(layer)
+        jobs = [Job(fold_on_worker, (fold, share, key if self.folder else None)) for share in shares]
+        for results in workers.execute_one_each(jobs):
+            self.progress.advance(fold.work * len(results))
+            yield results
 
     def _labels(self, ask: Ask) -> LabelTokens:
         if not isinstance(prompt := ask.prompt, str) or not ask.labels:

@@ -26,6 +26,11 @@ def with_weights(model: Model) -> LocalModel:
     return model
 
 
+def device_beside(model: Model, ray: Cluster | str | None) -> str:
+    """For what this machine computes beside the model, such as embeddings."""
+    return str(model.device) if isinstance(model, Engine) and not ray else "auto"
+
+
 def open_session(
     model: Model, store: Store, progress: bool = False, ray: Cluster | str | None = None
 ) -> AbstractContextManager[Session]:

@@ -19,11 +19,11 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from icl_engine.errors import StorageError
-from icl_engine.files import PathLike, write_file
+from icl_engine.files import PathLike
 
 FORMAT_VERSION = 1
 _LEFT_BY_A_KILL = re.compile(r"\..+\.(jsonl?|html|yaml|safetensors)\.\d+\.partial")  # see write_files
-_DAMAGED = "some stored work in the run folder is damaged, and is done again"
+DAMAGED = "some stored work in the run folder is damaged, and is done again"
 
 
 def key_of(*parts: Any) -> str:
@@ -42,7 +42,7 @@ def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, default=plain, sort_keys=True).encode()).hexdigest()
 
 
-def _encode(value: Any) -> str | bytes:
+def encode(value: Any) -> str | bytes:
     if isinstance(value, dict) and any(isinstance(each, torch.Tensor) for each in value.values()):
         return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in value.items()})
     return json.dumps(value)
@@ -66,7 +66,7 @@ class Store:
         if checksum in (None, zlib.crc32(content)):
             with suppress(ValueError, SafetensorError):
                 return json.loads(content) if kind == "text" else safetensors.torch.load(content)
-        warnings.warn(_DAMAGED, stacklevel=1)
+        warnings.warn(DAMAGED, stacklevel=1)
         return None
 
     def __contains__(self, key: str) -> bool:
@@ -76,33 +76,11 @@ class Store:
         """Store all of them or none. A `checked` value counts as damaged once a single bit of it changes."""
         with self.database:
             for key, value in values.items():
-                content = _encode(value)
+                content = encode(value)
                 self.database.execute("INSERT OR REPLACE INTO results VALUES (?, ?)", (key, content))
                 if checked:
                     checksum = zlib.crc32(content.encode() if isinstance(content, str) else content)
                     self.database.execute("INSERT OR REPLACE INTO checksums VALUES (?, ?)", (key, checksum))
-
-    # A running sum can be gigabytes, so it is a file of its own, kept only until the sum is done.
-
-    def _partial(self, key: str) -> Path | None:
-        return self.folder and self.folder / f"partial-{key[:32]}.safetensors"
-
-    def read_partial(self, key: str) -> dict[str, torch.Tensor] | None:
-        if not (path := self._partial(key)) or not path.is_file():
-            return None
-        try:
-            return safetensors.torch.load(path.read_bytes())
-        except SafetensorError:
-            warnings.warn(_DAMAGED, stacklevel=1)
-            return None
-
-    def write_partial(self, key: str, tensors: dict[str, torch.Tensor]) -> None:
-        if path := self._partial(key):
-            write_file(path, _encode(tensors))
-
-    def drop_partial(self, key: str) -> None:
-        if path := self._partial(key):
-            path.unlink(missing_ok=True)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +20,8 @@ from icl_engine.runtime.runner import Job
 
 JOBS_A_WORKER = 2  # sent ahead, so that results waiting for an earlier one take bounded memory
 RESTARTS, PATIENCE_SECONDS = 2, 120
+# How long work that is divided once waits for each further worker to start.
+GATHER_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ class Workers:
         self.hosts: dict[Any, str] = {}  # by worker, of those that are not lost
         self.opening: dict[Any, Any] = {}  # workers, by the reference to their answer
         self.ready = deque[Any]()  # they take jobs in turn
+        self.has_gathered = False
 
     def round_inputs(self) -> bool:
         """As `rounds_inputs`. The nodes must agree, or a result would depend on which of them took the job."""
@@ -158,7 +161,27 @@ class Workers:
         while sent:
             yield self._result(sent.popleft())
 
+    def count(self) -> int:
+        """Of the workers that can take a job. The first call waits a little for those that are still starting."""
+        self._wait_for_one()
+        while self.opening and not self.has_gathered:
+            if not self._admit(GATHER_SECONDS):
+                break
+        self.has_gathered = True
+        return len(self.ready)
+
+    def execute_one_each(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        """As `execute`, for `count()` jobs. On the same cluster, each place in the list has the same host."""
+        workers = sorted(self.ready, key=self.hosts.__getitem__)
+        sent = [_Sent(job, worker, worker.run.remote(job)) for job, worker in zip(jobs, workers, strict=True)]
+        return map(self._result, sent)
+
     def _send(self, job: Job) -> _Sent:
+        self._wait_for_one()
+        self.ready.rotate()
+        return _Sent(job, self.ready[0], self.ready[0].run.remote(job))
+
+    def _wait_for_one(self) -> None:
         if not self.hosts:
             self._start()
         self._admit(patience=0)
@@ -168,8 +191,6 @@ class Workers:
                     "no Ray worker has started yet: the cluster is busy, or is still reading the model",
                     stacklevel=1,
                 )
-        self.ready.rotate()
-        return _Sent(job, self.ready[0], self.ready[0].run.remote(job))
 
     def _admit(self, patience: float) -> bool:
         """Whether a worker answered. One that is slow to start joins in when it can."""

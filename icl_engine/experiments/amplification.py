@@ -12,7 +12,7 @@ from icl_engine.choices import ReadingName
 from icl_engine.errors import TaskError
 from icl_engine.execution.cluster import Cluster
 from icl_engine.execution.local import EngineSession
-from icl_engine.execution.opening import Model, open_engine_session, with_weights
+from icl_engine.execution.opening import Model, device_beside, open_engine_session, with_weights
 from icl_engine.execution.session import Session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments import notes
@@ -64,7 +64,8 @@ def amplify(call: _AmplifyCall) -> Results:
     rows may be None, for all.
     """
     model = with_weights(call.engine)
-    experiment = Amplification(call.task if isinstance(call.task, Task) else load_task(call.task), call)
+    task = call.task if isinstance(call.task, Task) else load_task(call.task)
+    experiment = Amplification(task, call, retriever=Retriever(call.encoder, device_beside(model, call.ray)))
     with open_store(call.out) as store, open_engine_session(model, store, call.progress, call.ray) as session:
         results = experiment.run(session)
         if store.folder:
@@ -127,7 +128,9 @@ class Amplification:
             [x for x in rows if category_of(task, x) == category] for rows in (task.train, self.test)
         )
         if task.kind != "labels" or self.method.labels is not Labels.ROWS:  # it may not choose rows by label
-            return Training(task, take(pool, self.train_rows, self.options.seed), self.options)
+            return Training(
+                task, take(pool, self.train_rows, self.options.seed), self.options, self.retriever
+            )
         rows = take_each_label(pool, self.train_rows, self.options.seed)
         self.notes += notes.warned(notes.missing_labels(task, rows, pool, test))
         return Training(task, rows, self.options, self.retriever)

@@ -32,6 +32,7 @@ class Chosen:
     row: Row  # the condition, in the reading that was named
     masks: Mapping[str, Mask]  # the run's, by category or by name
     is_recovered: bool = False
+    encoder_device: str = "auto"
 
     @property
     def way(self) -> Way:
@@ -71,7 +72,8 @@ class Chosen:
 
     @cached_property
     def retriever(self) -> Retriever:
-        return Retriever(self.record.config.get("encoder", DEFAULT_ENCODER), caches_queries=False)
+        encoder = self.record.config.get("encoder", DEFAULT_ENCODER)
+        return Retriever(encoder, self.encoder_device, caches_queries=False)
 
     def examples(self, rows: Sequence[int]) -> tuple[Example, ...]:
         return tuple(self.task.train[row] for row in rows)

@@ -9,7 +9,7 @@ from icl_engine.analysis.orders import Ordered, summarise_orders
 from icl_engine.choices import ORIGINAL, ReadingName
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.execution.cluster import Cluster
-from icl_engine.execution.opening import Model, open_session
+from icl_engine.execution.opening import Model, device_beside, open_session
 from icl_engine.execution.remote import RemoteModel
 from icl_engine.execution.session import Answer, Ask, Session
 from icl_engine.execution.store import open_store
@@ -67,7 +67,8 @@ def compare(call: _CompareCall) -> Results:
     """
     if call.ray and isinstance(call.model, RemoteModel):
         raise ArgumentError(f"Ray spreads the work of a local model, and {call.model.name} is a remote one")
-    experiment = Comparison(call.task if isinstance(call.task, Task) else load_task(call.task), call)
+    task = call.task if isinstance(call.task, Task) else load_task(call.task)
+    experiment = Comparison(task, call, Retriever(call.encoder, device_beside(call.model, call.ray)))
     with open_store(call.out) as store:
         rewrites = None
         if call.rewriter:  # first and alone, as its workers hold the cluster

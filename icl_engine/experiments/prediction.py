@@ -82,6 +82,8 @@ def check_min_confidence(chosen: Chosen, least: Any) -> None:
 
 class Predictor:
     def __init__(self, chosen: Chosen, model: Model | None = None) -> None:
+        if isinstance(model, Engine):
+            chosen = replace(chosen, encoder_device=str(model.device))
         self.chosen, self._given = chosen, model
         self.calibration: Calibration | None = None
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from icl_engine.errors import ModelError
 from icl_engine.model.folder import Folder, read_json
 from icl_engine.model.shards import Stored, stored_in, text_name
+from icl_engine.torch_modes import own_modes
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
@@ -90,7 +91,8 @@ class Adapter:
         weight = weight.T if embedding else weight  # [outputs, inputs]
         if (len(up), down.shape[1]) != weight.shape:
             raise RuntimeError(f"it is for a weight of {[len(up), down.shape[1]]}")
-        merged = weight.addmm(up, down, alpha=scale)
+        with own_modes():  # an export merges with no engine
+            merged = weight.addmm(up, down, alpha=scale)
         if self.settings.get("use_dora"):
             merged *= (values["lora_magnitude_vector"] / merged.norm(dim=1))[:, None]
         return merged.T.contiguous() if embedding else merged

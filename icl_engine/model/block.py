@@ -49,8 +49,8 @@ class Saved(NamedTuple):
     gate_up: Tensor
     ffn_output: Tensor | None  # before its norm, if it has one
 
-    def select(self, rows: Tensor) -> "Saved":
-        return Saved._make(None if each is None else each.index_select(0, rows) for each in self)
+    def first(self, rows: int) -> "Saved":
+        return Saved._make(None if each is None else each[:rows] for each in self)
 
 
 class Block(Generic[Weight, Plan, BackwardPlan]):
@@ -120,12 +120,15 @@ class Block(Generic[Weight, Plan, BackwardPlan]):
 
     def _enter(self, stream: Stream, norm: Tensor | None, in_place: bool) -> tuple[Tensor, Tensor]:
         """The summed residual, and what the next sublayer is given of it."""
-        residual = stream.residual if in_place else stream.residual.clone()
-        if norm is not None:
-            return residual, self.ops.add_norm(residual, stream.update, norm)
-        if stream.update is not None:
-            residual += stream.update
-        return residual, residual
+        residual, update = stream
+        if update is None:
+            return residual, self._norm(residual, norm)
+        if norm is None:
+            summed = residual.add_(update) if in_place else residual + update
+            return summed, summed
+        if in_place:
+            return residual, self.ops.add_norm(residual, update, norm)
+        return self.ops.sum_and_norm(residual, update, norm)
 
     def _norm(self, x: Tensor, weight: Tensor | None) -> Tensor:
         return x if weight is None else self.ops.add_norm(x, None, weight)

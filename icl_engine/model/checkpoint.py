@@ -13,6 +13,7 @@ from icl_engine.model.adapter import ADAPTER_CONFIG, Adapter
 from icl_engine.model.config import EMBEDDING, HEAD, down_proj
 from icl_engine.model.families import read_config
 from icl_engine.model.folder import Folder, read_json
+from icl_engine.model.hashes import file_sha256, remembered_hash
 from icl_engine.model.shards import INDEX, SINGLE, Stored, find_shards, stored_in, text_name
 
 VOCABULARIES = ["tokenizer*", "tekken.json"]
@@ -127,12 +128,19 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Names all the weights, wherever they lie and however they are sharded. A bfloat16 copy has the same."""
+        names = [name for name in sorted(self.stored) if name.endswith((".weight", ".bias"))]
+        if self.tied:
+            names = [name for name in names if name != HEAD]
+        files = [*self.shards, self.adapter.path] if self.adapter else self.shards
+        kind = ["fingerprint", names, self.adapter.settings if self.adapter else None]
+        return remembered_hash(kind, files, lambda: self._hash_of(names))
+
+    def _hash_of(self, names: list[str]) -> str:
         from xxhash import xxh3_128  # several times as fast as a cryptographic hash
 
         digest = xxh3_128()
-        for name in sorted(self.stored):
-            if name.endswith((".weight", ".bias")) and not (name == HEAD and self.tied):
-                digest.update(self.read(name).bfloat16().view(torch.int16).numpy().data)
+        for name in names:
+            digest.update(self.read(name).bfloat16().view(torch.int16).numpy().data)
         return digest.hexdigest()
 
     @cached_property
@@ -153,8 +161,7 @@ class Checkpoint:
         adapter_files = [self.folder / ADAPTER_CONFIG, self.adapter.path] if self.adapter else []
         digest = hashlib.sha256()
         for path in [*self.shards, *sorted(self.side_files, key=lambda path: path.name), *adapter_files]:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+            digest.update(file_sha256(path))
         return digest.hexdigest()
 
 

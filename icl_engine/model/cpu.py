@@ -9,20 +9,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
+from icl_engine.model.cores import Cores
+from icl_engine.model.draws import Sampling
 from icl_engine.model.ops import Attended, Gains, Moments, Ops
 from icl_engine.model.pointers import address
 from icl_engine.model.step import Indices, by_block
 
 _native = import_module("icl_engine._native")
 _NO_GAINS = _native.Gains(0, 0)
+CORES = Cores(_native.limit_threads)
 
 BLOCK_ROWS = 48  # whole teams of vectors, with any number of heads
-PACK_ROWS = 64 * _native.PANEL  # packed at a time, so that no whole second copy is made
+PACK_ROWS = 64 * _native.OUTPUT_STEP  # packed at a time, so that no whole second copy is made
 
 
 @dataclass(frozen=True)
 class Packed:
-    panels: Tensor  # [panels, inputs / per word, PANEL, per word]: 1 float32 or 2 bfloat16 a word
+    panels: Tensor  # [panels, inputs / per word, panel, per word]: 1 float32 or 2 bfloat16 a word
     outputs: int
     inputs: int
     handle: Any
@@ -48,22 +51,23 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
     def pack(self, weight: Tensor) -> Packed:
         # A bfloat16 checkpoint stays so even in float32: widening is exact, and half the bytes are read.
         narrow = self.rounding or weight.dtype == torch.bfloat16
-        (outputs, inputs), per_word, panel = weight.shape, 2 if narrow else 1, _native.PANEL
-        padding = -inputs % _native.DEPTH_STEP
-        shape = (-(-outputs // panel), (inputs + padding) // per_word, panel, per_word)
+        (outputs, inputs), per_word, panel = weight.shape, 2 if narrow else 1, self.kernels.panel
+        padding, step = -inputs % _native.DEPTH_STEP, _native.OUTPUT_STEP
+        shape = ((outputs + -outputs % step) // panel, (inputs + padding) // per_word, panel, per_word)
         panels = torch.empty(shape, dtype=torch.bfloat16 if narrow else torch.float32)
         for rows, target in zip(weight.split(PACK_ROWS), panels.split(PACK_ROWS // panel), strict=True):
-            padded = functional.pad(rows.to(panels.dtype), (0, padding, 0, -len(rows) % panel)).contiguous()
+            padded = functional.pad(rows.to(panels.dtype), (0, padding, 0, -len(rows) % step)).contiguous()
             words = padded.view(torch.int32).unflatten(0, (-1, panel)).transpose(1, 2)
             target.view(torch.int32)[..., 0].copy_(words)
         return Packed(panels, outputs, inputs, _native.Matrix(panels.data_ptr(), outputs, inputs, narrow))
 
     def embed(self, tokens: Tensor, weight: Packed) -> Tensor:
-        rows = weight.panels[tokens // _native.PANEL, :, tokens % _native.PANEL]
+        rows = weight.panels[tokens // self.kernels.panel, :, tokens % self.kernels.panel]
         return rows.flatten(1)[:, : weight.inputs].float().contiguous()
 
     def linear(self, x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
         rows = x.shape[0]
+        CORES.keep_to_share()
         y, added = x.new_empty(rows, weight.outputs), 0 if bias is None else address(bias, weight.outputs)
         self.kernels.linear(
             address(x, rows, weight.inputs), rows, weight.handle, added, self.rounding, y.data_ptr()
@@ -72,12 +76,29 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
 
     def linear_backward(self, grad: Tensor, weight: Packed) -> Tensor:
         rows = grad.shape[0]
+        CORES.keep_to_share()
         out = grad.new_empty(rows, weight.inputs)
         self.kernels.linear_backward(address(grad, rows, weight.outputs), rows, weight.handle, out.data_ptr())
         return out
 
     def argmax(self, logits: Tensor) -> Tensor:
         return torch.from_numpy(logits.numpy().argmax(-1))  # vectorised, unlike torch's
+
+    def draw(self, logits: Tensor, sampling: Sampling, counters: Tensor) -> Tensor:
+        rows, vocab = logits.shape
+        if 0 < sampling.top_k < vocab:  # few are left to sort
+            return super().draw(logits, sampling, counters)
+        tokens = torch.empty_like(counters)
+        self.kernels.draw(
+            address(logits, rows, vocab),
+            rows,
+            vocab,
+            sampling.temperature,
+            sampling.top_p,
+            address(counters, rows, dtype=torch.int64),
+            tokens.data_ptr(),
+        )
+        return tokens
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         rows, hidden = residual.shape
@@ -245,17 +266,3 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
             address(moments.squares, neurons),
         )
         moments.count += 1
-
-    def merge_variance(self, moments: Moments, added: Moments) -> None:
-        neurons, hidden = moments.mean.shape
-        self.kernels.merge_variance(
-            address(added.mean, neurons, hidden),
-            neurons,
-            hidden,
-            moments.count,
-            added.count,
-            address(moments.mean, neurons, hidden),
-            address(moments.squares, neurons),
-        )
-        moments.squares += added.squares
-        moments.count += added.count

@@ -11,22 +11,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from triton.testing import do_bench
 
 from icl_engine.errors import ModelError
 from icl_engine.kernels.add_norm import add_norm
 from icl_engine.kernels.attention import Plan, attention, block_rows
+from icl_engine.kernels.attention_backward import BackwardPlan, attention_backward, query_rows
 from icl_engine.kernels.fused_swiglu import fused_swiglu
+from icl_engine.kernels.norm_backward import norm_backward
 from icl_engine.kernels.norm_heads import norm_heads
+from icl_engine.kernels.norm_heads_backward import norm_heads_backward
 from icl_engine.kernels.rope_store import rope_store
 from icl_engine.kernels.swiglu import swiglu
 from icl_engine.kernels.swiglu_backward import swiglu_backward
 from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
 from icl_engine.model.ops import Attended, Gains, Moments
 from icl_engine.model.pointers import address
-from icl_engine.model.reference import DensePlan, PlainOps
-from icl_engine.model.step import Indices, by_block
+from icl_engine.model.reference import PlainOps
+from icl_engine.model.step import Indices, by_block, readers
 
 
 def bucket(rows: int) -> int:
@@ -34,9 +36,7 @@ def bucket(rows: int) -> int:
     return 1 << (rows - 1).bit_length()
 
 
-class CudaOps(PlainOps[Plan]):
-    """The backward passes of the norms and of attention are the plain ones."""
-
+class CudaOps(PlainOps[Plan, BackwardPlan]):
     name = "cuda"
 
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
@@ -47,6 +47,8 @@ class CudaOps(PlainOps[Plan]):
                 f"the cuda backend needs compute capability 8.0, which {torch.cuda.get_device_name(device)} "
                 "lacks; use backend='reference' or the CPU"
             )
+        # An H100 multiplies straight from shared memory, which leaves it registers for wider tiles.
+        self.wide = not self.on_gpu or torch.cuda.get_device_capability(device)[0] == 9
         self.fused_wins: dict[tuple[int, bool], bool] = {}  # by bucket of rows, and whether there is a mask
 
     def _check(self, tensor: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -63,25 +65,53 @@ class CudaOps(PlainOps[Plan]):
         return table, self._check(gains.rows, rows, dtype=torch.int32)
 
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        return self._add_norm(residual, update, weight, residual)
+
+    def sum_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        summed = torch.empty_like(residual)
+        return summed, self._add_norm(residual, update, weight, summed)
+
+    def _add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor, summed: Tensor) -> Tensor:
         rows, hidden = residual.shape
         return add_norm(
             self._check(residual, rows, hidden),
             None if update is None else self._check(update, rows, hidden),
             self._check(weight, hidden, dtype=torch.float32),
+            summed,
             self.config.eps,
         )
 
-    def norm_heads(self, qkv: Tensor, weight: Tensor, over: HeadNorm) -> Tensor:
+    def norm_backward(self, grad: Tensor, x: Tensor, weight: Tensor, grad_residual: Tensor) -> None:
+        rows, hidden = x.shape
+        norm_backward(
+            self._check(grad, rows, hidden),
+            self._check(x, rows, hidden),
+            self._check(weight, hidden, dtype=torch.float32),
+            self._check(grad_residual, rows, hidden),
+            self.config.eps,
+        )
+
+    def _head_norm(
+        self, qkv: Tensor, weight: Tensor, over: HeadNorm
+    ) -> tuple[Tensor, Tensor, bool, int, float]:
         config = self.config
         self._check(qkv, len(qkv), config.qkv_width)
         self._check(weight, config.heads + config.kv_heads, config.head_dim, dtype=torch.float32)
-        return norm_heads(qkv, weight, over == "each-head", config.kv_heads, config.eps)
+        return qkv, weight, over == "each-head", config.kv_heads, config.eps
+
+    def norm_heads(self, qkv: Tensor, weight: Tensor, over: HeadNorm) -> Tensor:
+        return norm_heads(*self._head_norm(qkv, weight, over))
+
+    def norm_heads_backward(self, grad: Tensor, qkv: Tensor, weight: Tensor, over: HeadNorm) -> None:
+        norm_heads_backward(self._check(grad, *qkv.shape), *self._head_norm(qkv, weight, over))
+
+    def _rotation(self, rotation: Tensor, rows: int) -> Tensor:
+        return self._check(rotation, rows, min(rotation.shape[1], self.config.head_dim), dtype=torch.float32)
 
     def rope_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
-        turned = min(rotation.shape[1], self.config.head_dim)
         rope_store(
             self._check(qkv, len(qkv), self.config.qkv_width),
-            self._check(rotation, len(qkv), turned, dtype=torch.float32),
+            self._rotation(rotation, len(qkv)),
             self._check(slots, len(qkv), dtype=torch.int32),
             self._cache(cache),
         )
@@ -90,19 +120,51 @@ class CudaOps(PlainOps[Plan]):
         return block_rows(rows, self.config.heads // self.config.kv_heads, self.dtype)
 
     def plan_attention(self, spans: Indices, positions: Indices) -> Plan:
-        rows = len(positions)
-        return Plan(*map(self.upload, (positions, *by_block(spans, rows, self.block_rows(rows)))))
+        return self._in_blocks(spans, positions, self.block_rows(len(positions)))
+
+    def _in_blocks(self, spans: Indices, positions: Indices, height: int) -> Plan:
+        return Plan(*map(self.upload, (positions, *by_block(spans, len(positions), height))))
 
     def attention(self, qkv: Tensor, cache: Tensor, plan: Plan, spec: LayerSpec) -> Attended:
         self._check(qkv, len(plan.positions), self.config.qkv_width)
         return Attended(
-            attention(qkv, self._cache(cache), plan, spec.window, spec.score_scale, spec.score_cap)
+            *attention(
+                qkv, self._cache(cache), plan, spec.window, spec.score_scale, spec.score_cap, self.wide
+            )
         )
 
-    def _attend(self, queries: Tensor, cache: Tensor, plan: DensePlan, spec: LayerSpec) -> Tensor:
-        """For the backward pass. Not cuDNN's, which makes a new plan for each length of prompt."""
-        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-            return super()._attend(queries, cache, plan, spec)
+    def plan_backward(self, spans: Indices, positions: Indices) -> BackwardPlan:
+        config = self.config
+        height = query_rows(config.heads // config.kv_heads, config.head_dim, self.dtype, self.wide)
+        return BackwardPlan(
+            self._in_blocks(spans, positions, height), self.upload(readers(spans, len(positions)))
+        )
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        qkv: Tensor,
+        cache: Tensor,
+        plan: BackwardPlan,
+        spec: LayerSpec,
+        attended: Attended,
+        rotation: Tensor,
+    ) -> Tensor:
+        assert attended.log_sum_exp is not None
+        config, rows = self.config, len(plan.readers)
+        return attention_backward(
+            self._check(grad, rows, config.width("heads")),
+            self._check(qkv, rows, config.qkv_width),
+            self._cache(cache),
+            self._check(attended.output, *grad.shape),
+            self._check(attended.log_sum_exp, rows, config.heads, dtype=torch.float32),
+            self._rotation(rotation, rows),
+            plan,
+            spec.window,
+            spec.score_scale,
+            spec.score_cap,
+            self.wide,
+        )
 
     def gated(self, x: Tensor, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
         separate = partial(super().gated, x, gate_up, gains, activation)
@@ -110,7 +172,9 @@ class CudaOps(PlainOps[Plan]):
             return separate()
         self._check(x, len(x), self.config.hidden)
         self._check(gate_up, 2 * self.config.neurons, self.config.hidden)
-        fused = partial(fused_swiglu, x, gate_up, *self._gains(gains, len(x)), activation == "gelu")
+        fused = partial(
+            fused_swiglu, x, gate_up, *self._gains(gains, len(x)), activation == "gelu", self.wide
+        )
         shape = (bucket(len(x)), gains is not None)
         if shape not in self.fused_wins and self._can_time():
             self.fused_wins[shape] = _milliseconds(fused) < _milliseconds(separate)

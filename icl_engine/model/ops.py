@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
+from icl_engine.model.draws import Sampling, draw
 from icl_engine.model.step import Indices
 
 # Each backend has its own form of these, which nothing else looks into.
@@ -22,7 +23,7 @@ class Gains(NamedTuple):
 
 class Attended(NamedTuple):
     output: Tensor  # [rows, heads * head dim]
-    log_sum_exp: Tensor | None = None  # [rows, heads], where the backend's backward pass reads it
+    log_sum_exp: Tensor | None = None  # [rows, heads], in the form that the backend's backward pass reads
 
 
 @dataclass
@@ -46,7 +47,8 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
     dtype: torch.dtype
 
     def upload(self, values: Indices) -> Tensor:
-        return torch.from_numpy(values).to(self.device)
+        # With no wait for the device. CUDA has read pageable memory by the time that the call returns.
+        return torch.from_numpy(values).to(self.device, non_blocking=True)
 
     def pack(self, weight: Tensor) -> Weight:
         """Copy a weight [outputs, inputs] into the form that this backend multiplies."""
@@ -59,8 +61,16 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
 
     def argmax(self, logits: Tensor) -> Tensor: ...
 
+    def draw(self, logits: Tensor, sampling: Sampling, counters: Tensor) -> Tensor:
+        return draw(logits, sampling, counters)
+
     def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
         """Add `update` to `residual` in place, and return its RMSNorm."""
+
+    def sum_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """`residual + update` and its RMSNorm, with `residual` left as it is."""
+        summed = residual.clone()
+        return summed, self.add_norm(summed, update, weight)
 
     def norm_backward(self, grad: Tensor, x: Tensor, weight: Tensor, grad_residual: Tensor) -> None:
         """Add the gradient through RMSNorm(x) to `grad_residual`."""
@@ -94,7 +104,7 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
         attended: Attended,
         rotation: Tensor,
     ) -> Tensor:
-        """The gradient of `qkv` before RoPE, for a step whose row i has slot i."""
+        """The gradient of `qkv` before RoPE, for a tree whose row i has slot i."""
 
     def gated(self, x: Tensor, gate_up: Weight, gains: Gains | None, activation: Activation) -> Tensor:
         """The gate and up products, then `swiglu`. The weight's rows are the gates, then the ups."""
@@ -110,6 +120,3 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
 
     def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
         """Take in one sample, grad^T x. `grad` [rows, neurons] may be a slice of wider rows."""
-
-    def merge_variance(self, moments: Moments, added: Moments) -> None:
-        """Take in another shard's samples."""

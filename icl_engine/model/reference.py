@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
-from icl_engine.model.ops import Attended, Gains, Moments, Ops, Plan
+from icl_engine.model.ops import Attended, BackwardPlan, Gains, Moments, Ops, Plan
 from icl_engine.model.step import Indices
 
 
@@ -17,8 +17,8 @@ class DensePlan:
     visible: dict[int, Tensor]  # by window, [rows, keys]
 
 
-class PlainOps(Ops[Tensor, Plan, DensePlan]):
-    """All but the forward pass of attention, whose plan differs between the backends that build on this."""
+class PlainOps(Ops[Tensor, Plan, BackwardPlan]):
+    """All but attention, whose plans differ between the backends that build on this."""
 
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
         self.config, self.device, self.dtype = config, device, dtype
@@ -88,6 +88,42 @@ class PlainOps(Ops[Tensor, Plan, DensePlan]):
         heads = qkv.unflatten(1, (-1, config.head_dim))
         return heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
 
+    def swiglu(self, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
+        gate, up = gate_up.float().chunk(2, -1)
+        active = _opened(gate, activation) * up
+        return (active if gains is None else active * gains.table[gains.rows]).to(self.dtype)
+
+    def swiglu_backward(
+        self, grad: Tensor, gate_up: Tensor, gains: Gains | None, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
+        gate, up = gate_up.float().chunk(2, -1)
+        gained = grad.float() if gains is None else grad * gains.table[gains.rows]
+        with torch.enable_grad():
+            opened = _opened(gate := gate.detach().requires_grad_(), activation)
+            (grad_gate,) = torch.autograd.grad(opened, gate, gained * up)
+        opened = opened.detach()
+        return torch.cat([grad_gate, gained * opened], -1).to(self.dtype), (grad * opened * up).sum(0)
+
+    def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
+        sample = grad.float().T @ x.float()
+        self.merge_variance(moments, Moments(1, sample, torch.zeros_like(moments.squares)))
+
+    def merge_variance(self, moments: Moments, added: Moments) -> None:
+        share, distance = added.count / (moments.count + added.count), added.mean - moments.mean
+        moments.squares += added.squares + distance.square().sum(1) * (share * moments.count)
+        moments.mean += distance * share
+        moments.count += added.count
+
+
+class ReferenceOps(PlainOps[DensePlan, DensePlan]):
+    name = "reference"
+
+    def plan_attention(self, spans: Indices, positions: Indices) -> DensePlan:
+        return self.plan_backward(spans, positions)
+
+    def attention(self, qkv: Tensor, cache: Tensor, plan: DensePlan, spec: LayerSpec) -> Attended:
+        return Attended(self._attend(self._split_heads(qkv)[0], cache, plan, spec))
+
     def plan_backward(self, spans: Indices, positions: Indices) -> DensePlan:
         table = torch.from_numpy(spans).long()
         first_slot, length, first_position, begin, end = table.repeat_interleave(table[:, 1], 0).T
@@ -138,42 +174,6 @@ class PlainOps(Ops[Tensor, Plan, DensePlan]):
         grad_keys, grad_values = grad_cache[:, :, : len(qkv)].transpose(1, 2)
         turned_back = _rotate(torch.cat([grad_queries, grad_keys], 1), rotation, -1)
         return torch.cat([turned_back, grad_values], 1).flatten(1)
-
-    def swiglu(self, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
-        gate, up = gate_up.float().chunk(2, -1)
-        active = _opened(gate, activation) * up
-        return (active if gains is None else active * gains.table[gains.rows]).to(self.dtype)
-
-    def swiglu_backward(
-        self, grad: Tensor, gate_up: Tensor, gains: Gains | None, activation: Activation
-    ) -> tuple[Tensor, Tensor]:
-        gate, up = gate_up.float().chunk(2, -1)
-        gained = grad.float() if gains is None else grad * gains.table[gains.rows]
-        with torch.enable_grad():
-            opened = _opened(gate := gate.detach().requires_grad_(), activation)
-            (grad_gate,) = torch.autograd.grad(opened, gate, gained * up)
-        opened = opened.detach()
-        return torch.cat([grad_gate, gained * opened], -1).to(self.dtype), (grad * opened * up).sum(0)
-
-    def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
-        sample = grad.float().T @ x.float()
-        self.merge_variance(moments, Moments(1, sample, torch.zeros_like(moments.squares)))
-
-    def merge_variance(self, moments: Moments, added: Moments) -> None:
-        share, distance = added.count / (moments.count + added.count), added.mean - moments.mean
-        moments.squares += added.squares + distance.square().sum(1) * (share * moments.count)
-        moments.mean += distance * share
-        moments.count += added.count
-
-
-class ReferenceOps(PlainOps[DensePlan]):
-    name = "reference"
-
-    def plan_attention(self, spans: Indices, positions: Indices) -> DensePlan:
-        return self.plan_backward(spans, positions)
-
-    def attention(self, qkv: Tensor, cache: Tensor, plan: DensePlan, spec: LayerSpec) -> Attended:
-        return Attended(self._attend(self._split_heads(qkv)[0], cache, plan, spec))
 
 
 def _opened(gate: Tensor, activation: Activation) -> Tensor:

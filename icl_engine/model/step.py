@@ -61,3 +61,12 @@ def by_block(spans: Indices, rows: int, block_rows: int) -> tuple[Indices, Indic
     order = np.argsort(blocks, kind="stable")
     offsets = np.searchsorted(blocks[order], np.arange(-(-rows // block_rows) + 1))
     return indices(np.repeat(spans, counts, axis=0)[order]), indices(offsets)
+
+
+def readers(spans: Indices, rows: int) -> Indices:
+    """[rows, 2]: the range of rows that may read each row's key, in a tree whose row i has slot i."""
+    slots, found = ranges(spans[:, SLOT], spans[:, LENGTH]), np.zeros((rows, 2), np.int32)
+    if np.bincount(slots).max(initial=0) > 1:
+        raise ValueError("a backward pass needs each key in one span alone")
+    found[slots] = np.repeat(spans[:, ROW_BEGIN:], spans[:, LENGTH], axis=0)
+    return found

@@ -31,48 +31,52 @@ def saved_per_row(config: Config) -> int:
 
 
 class Tape:
-    """A forward pass over a whole prefix tree (row i has slot i), kept for any number of backward passes."""
+    """A forward pass over a whole prefix tree (row i has slot i), kept for backward passes."""
 
     def __init__(self, model: Transformer, step: Step, gains: Tensor | None = None) -> None:
         self.model, self.step, self.gains = model, step, gains  # gains: [layers, neurons]
         self.cache = model.new_cache(len(step.tokens))
         self.saved: list[Saved] = []
+        self.order = step.slots.copy()  # which of the tree's rows lies in each place
         batch = model.prepare(replace(step, gain_rows=np.zeros_like(step.gain_rows), outputs=step.slots))
         self.gain_rows = batch.gain_rows
         stream = model.stream(batch, self.cache, None if gains is None else gains[:, None], self.saved)
-        self.residual = stream.residual.clone()
-        self.hidden = model.ops.add_norm(self.residual, stream.update, model.norm)
+        assert stream.update is not None
+        self.residual, self.hidden = model.ops.sum_and_norm(stream.residual, stream.update, model.norm)
 
     def logits(self, rows: Indices) -> Tensor:
         return self.model.logits(self.hidden[self.model.ops.upload(rows)])
 
-    def backward(
-        self, rows: Indices, grad_logits: Tensor, path: Indices | None = None
-    ) -> Iterator[FfnGradient]:
-        """From the gradient of `logits(rows)`, each FFN's gradients, last layer first. Stop when you have enough.
+    def logits_backward(self, rows: Indices, grad_logits: Tensor) -> Tensor:
+        """From the gradient of `logits(rows)`, what `backward` takes."""
+        return self.model.logits_backward(grad_logits, self.hidden[self.model.ops.upload(rows)])
 
-        `path` is the rows of one prompt, ascending: the pass then covers that prompt alone.
+    def backward(
+        self, rows: Indices, grad_read: Tensor, path: Indices | None = None
+    ) -> Iterator[FfnGradient]:
+        """From the gradient of `hidden[rows]`, each FFN's gradients, last layer first. Stop when you have enough.
+
+        `path` is the rows of one prompt: the pass then covers that prompt alone. Prompts must come in the tree's
+        order, and no pass over the whole tree after them.
         """
         model, ops, spans, positions = self.model, self.model.ops, self.step.spans, self.step.positions
-        grad_read, residual = model.logits_backward(grad_logits, self.hidden[ops.upload(rows)]), self.residual
+        self._bring_to_front(self.step.slots if path is None else path)
         if path is not None:
-            chosen, rows = ops.upload(path), indices(np.searchsorted(path, rows))
+            rows = indices(np.searchsorted(path, rows))
             spans, positions = indices([[0, len(path), 0, 0, len(path)]]), positions[path]
-            residual = residual[chosen]
+        residual = self.residual[: len(positions)]
         plan = ops.plan_backward(spans, positions)
         rotations = model.rotations(ops.upload(positions), self.step.long)
 
         # A row may be read twice. A product sums its gradients, since index_add_ on CUDA has no fixed order.
         distinct, inverse = np.unique(rows, return_inverse=True)
-        spread = torch.from_numpy(inverse == np.arange(len(distinct))[:, None]).to(ops.device, ops.dtype)
+        spread = ops.upload(indices(inverse == np.arange(len(distinct))[:, None])).to(ops.dtype)
         grad_hidden, grad = torch.zeros_like(residual), torch.zeros_like(residual)
         grad_hidden[ops.upload(indices(distinct))] = spread @ grad_read
         ops.norm_backward(grad_hidden, residual, model.norm, grad)
 
         for index in reversed(range(len(model.layers))):
-            block, saved, cache = model.layers[index], self.saved[index], self.cache[index]
-            if path is not None:
-                saved, cache = saved.select(chosen), cache.index_select(2, chosen)
+            block, saved, cache = model.layers[index], self.saved[index].first(len(grad)), self.cache[index]
             gains = (
                 None if self.gains is None else Gains(self.gains[index, None], self.gain_rows[: len(grad)])
             )
@@ -80,3 +84,14 @@ class Tape:
             yield FfnGradient(index, grad_gate_up, grad_gains, saved.middle)
             if index:
                 block.backward_to_input(grad, grad_gate_up, saved, plan, rotations[index], cache)
+
+    def _bring_to_front(self, path: Indices) -> None:
+        """Write a prompt's rows over those of the one before it, which leaves what they share where it is."""
+        if not len(stale := np.flatnonzero(self.order[: len(path)] != path)):
+            return
+        places, moved = slice(stale[0], len(path)), path[stale[0] :]
+        assert (self.order[moved] == moved).all(), "the prompt's rows were written over"
+        self.order[places], read = moved, self.model.ops.upload(moved)
+        self.cache[:, :, :, places] = self.cache.index_select(3, read)
+        for values in (self.residual, *(each for saved in self.saved for each in saved if each is not None)):
+            values[places] = values.index_select(0, read)

@@ -173,18 +173,18 @@ def ranks(scores: Tensor, layers: Layers = None) -> Tensor:
     return ranked
 
 
-def _top_count(ranked: Tensor, p: float) -> int:
+def top_count(ranked: Tensor, p: float) -> int:
     layers = int((ranked[:, 0] != _UNRANKED).sum())
     return round(p * layers * ranked.shape[1])
 
 
 def top_gains(ranked: Tensor, p: float, alpha: float) -> Tensor:
-    return torch.ones(ranked.shape, dtype=torch.float32).masked_fill_(ranked < _top_count(ranked, p), alpha)
+    return torch.ones(ranked.shape, dtype=torch.float32).masked_fill_(ranked < top_count(ranked, p), alpha)
 
 
 def tie_at_cut(scores: Tensor, ranked: Tensor, p: float) -> str | None:
     """A warning, if many neurons share the score at which the top `p` ends."""
-    count, pool = _top_count(ranked, p), ranked != _UNRANKED
+    count, pool = top_count(ranked, p), ranked != _UNRANKED
     if not count:
         return None
     last = float(scores[ranked == count - 1])

@@ -131,15 +131,15 @@ def attribution(runner: Runner, scoring: Scoring) -> Tensor:
 def activity_shard(engine: Engine, prompts: Sequence[Indices]) -> dict[str, Tensor]:
     """On how many tokens each neuron has gate > 0. A shared row counts once for each of its prompts."""
     config = engine.config
-    counts = torch.zeros(config.layers, config.neurons, device=engine.device)
     with engine.computing() as decoder:
         decoder.release()
+        counts = torch.zeros(config.layers, config.neurons, device=engine.device)
         for members, tree in trees(engine, [MaskedPrompt(0, tokens) for tokens in prompts]):
             uses = np.bincount(np.concatenate([tree.rows_of(i) for i in range(len(members))]))
             weights = torch.from_numpy(uses).to(counts)
             for layer, saved in enumerate(Tape(decoder.model, tree.step).saved):
                 counts[layer] += weights @ (saved.gate_up[:, : config.neurons] > 0).float()
-    return {"scores": counts.cpu()}
+        return {"scores": counts.cpu()}
 
 
 def _without_demonstrations(prompts: Texts) -> Texts:

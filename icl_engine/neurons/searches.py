@@ -9,6 +9,7 @@ from icl_engine.analysis.intervals import paired_interval
 from icl_engine.neurons.trials import UNTRIED, Trials
 
 RACE_FIRST_PROMPTS, RACE_GROWTH, RACE_FINALISTS = 8, 2, 2
+RACE_TOLERANCE = 0.02  # in accuracy: a cell that can gain no more on the leader is not worth its trials
 
 
 def full(trials: Trials, columns: int) -> None:
@@ -65,7 +66,7 @@ def race(trials: Trials, columns: int) -> None:
     for number, (kept, seen, before) in enumerate(rounds):
         if number:
             ranked = alive[np.argsort(-_promise(trials, columns)[alive], kind="stable")[:kept]]
-            alive = np.sort(_not_clearly_beaten(trials, ranked, order[:before]))
+            alive = np.sort(_may_matter(trials, ranked, order[:before]))
         left = sum(count * (stop - start) for count, stop, start in rounds[number:])
         trials.run(dict.fromkeys(alive.tolist(), order[before:seen]), left)
     if trials.right.any() and not trials.right[alive].any():  # a dropped cell is known to beat the finalists
@@ -73,10 +74,11 @@ def race(trials: Trials, columns: int) -> None:
         trials.run({cell: np.flatnonzero(trials.outcomes[cell] == UNTRIED)}, int(trials.untried[cell]))
 
 
-def _not_clearly_beaten(trials: Trials, ranked: np.ndarray, seen: np.ndarray) -> list[int]:
-    """The cells whose paired 95% interval against the first of them reaches 0."""
+def _may_matter(trials: Trials, ranked: np.ndarray, seen: np.ndarray) -> list[int]:
+    """The first cell, and those whose paired 95% interval against it reaches a gain of RACE_TOLERANCE."""
     leader = trials.outcomes[ranked[0], seen]
-    return [cell for cell in ranked if paired_interval(leader, trials.outcomes[cell, seen])[1] >= 0]
+    gains = [paired_interval(leader, trials.outcomes[cell, seen])[1] for cell in ranked[1:]]
+    return [ranked[0], *ranked[1:][np.array(gains) >= RACE_TOLERANCE]]
 
 
 def _promise(trials: Trials, columns: int) -> np.ndarray:

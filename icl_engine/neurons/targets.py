@@ -11,13 +11,14 @@ from icl_engine.errors import ArgumentError, PromptError
 from icl_engine.model.step import Indices, indices
 from icl_engine.model.tape import Tape, saved_per_row
 from icl_engine.runtime import memory
-from icl_engine.runtime.decoder import not_finite
+from icl_engine.runtime.cutting import in_groups
+from icl_engine.runtime.decoder import Decoder, not_finite
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.plain import gap_after
 from icl_engine.runtime.prompt_tokens import naming_prompt
 from icl_engine.runtime.stops import LINE_BREAK
 from icl_engine.runtime.template import Chat
-from icl_engine.runtime.tree import MaskedPrompt, PrefixTree, in_groups
+from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
 
 Answers = Sequence[str | Sequence[str]]
 Texts = Sequence[Chat | str]  # prompts whose text is known
@@ -112,35 +113,69 @@ def trees(
         yield members, PrefixTree([prompts[i] for i in members], engine.config.is_long)
 
 
-def loss_and_gradient(logits: Tensor, tokens: Indices) -> tuple[float, Tensor]:
-    """The summed negative log-likelihood, and its gradient in the logits."""
-    at = (torch.arange(len(tokens)), torch.from_numpy(tokens))
+def _loss_and_gradient(logits: Tensor, tokens: Indices) -> tuple[Tensor, Tensor]:
+    at = torch.from_numpy(tokens).long()[:, None].to(logits.device, non_blocking=True)
     log_shares = logits.log_softmax(-1)
-    loss = -log_shares[at].sum()
-    if not loss.isfinite():
-        raise not_finite()
+    loss = -log_shares.gather(1, at).sum()
     gradient = log_shares.exp_()
-    gradient[at] -= 1
-    return float(loss), gradient
+    return loss, gradient.scatter_(1, at, gradient.gather(1, at) - 1)
+
+
+def read_losses(losses: Tensor) -> list[float]:
+    """It waits for the device."""
+    read = losses.tolist()
+    if not np.isfinite(read).all():
+        raise not_finite()
+    return read
+
+
+def output_gradients(
+    tape: Tape, tree: PrefixTree, targets: Sequence[Target]
+) -> tuple[Indices, Tensor, Tensor]:
+    """The rows that predict the tree's targets, the summed negative log-likelihood, and its gradient at those rows."""
+    rows = np.concatenate([tree.rows_of(i)[target.predicted - 1] for i, target in enumerate(targets)])
+    tokens = np.concatenate([target.tokens[target.predicted] for target in targets])
+    size, losses, gradients = memory.logit_rows(tape.model.ops), [], []
+    for some in (slice(first, first + size) for first in range(0, len(rows), size)):
+        loss, grad_logits = _loss_and_gradient(tape.logits(rows[some]), tokens[some])
+        losses.append(loss)
+        gradients.append(tape.logits_backward(rows[some], grad_logits))
+    return rows, torch.stack(losses).sum(), torch.cat(gradients)
+
+
+class GainGradients:
+    """The gradients of one job. They stay on the device, and the host never waits for them."""
+
+    def __init__(self, engine: Engine, decoder: Decoder) -> None:
+        decoder.release()
+        self.engine, self.model, self.room = engine, decoder.model, memory.tuning_bytes(engine.ops)
+
+    def of(self, targets: Sequence[Target], gains: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The targets' summed negative log-likelihood, and its gradient in the gains. Prefixes share both passes."""
+        parts = (
+            self._of_tree(tree, [targets[index] for index in members], gains)
+            for members, tree in trees(self.engine, [target.prompt for target in targets], self.room)
+        )
+        total, gradient = next(parts)
+        for loss, added in parts:
+            total, gradient = total + loss, gradient + added
+        return total, gradient
+
+    def _of_tree(
+        self, tree: PrefixTree, targets: list[Target], gains: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        tape = Tape(self.model, tree.step, gains)
+        rows, loss, grad_read = output_gradients(tape, tree, targets)
+        last_first = [ffn.gains for ffn in tape.backward(rows, grad_read)]
+        return loss.double(), torch.stack(last_first[::-1])
 
 
 def gain_gradient(
     engine: Engine, targets: Sequence[Target], gains: Tensor | None = None
 ) -> tuple[float, Tensor]:
-    """The targets' summed negative log-likelihood, and its gradient in the gains. Prefixes share both passes."""
-    total, gradient = 0.0, torch.zeros(engine.config.layers, engine.config.neurons, device=engine.device)
+    """`GainGradients.of`, on the CPU."""
     with engine.computing() as decoder:
-        decoder.release()
-        for members, tree in trees(
-            engine, [target.prompt for target in targets], memory.tuning_bytes(engine.ops)
-        ):
-            tape = Tape(decoder.model, tree.step, None if gains is None else gains.to(engine.device))
-            group = [targets[i] for i in members]
-            rows = np.concatenate([tree.rows_of(i)[target.predicted - 1] for i, target in enumerate(group)])
-            tokens = np.concatenate([target.tokens[target.predicted] for target in group])
-            loss, grad_logits = loss_and_gradient(tape.logits(rows), tokens)
-            total += loss
-            for ffn in tape.backward(rows, grad_logits):
-                gradient[ffn.layer] += ffn.gains
-            del tape  # before the next is made
-    return total, gradient.cpu()
+        loss, gradient = GainGradients(engine, decoder).of(
+            targets, None if gains is None else gains.to(engine.device)
+        )
+        return read_losses(loss[None])[0], gradient.cpu()

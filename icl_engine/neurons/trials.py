@@ -9,10 +9,12 @@ from torch import Tensor
 from icl_engine.analysis.matching import can_still_match, exact_match
 from icl_engine.analysis.thinking import without_thinking
 from icl_engine.model.step import Indices
-from icl_engine.neurons.mask import top_gains
+from icl_engine.neurons.mask import top_count
 from icl_engine.neurons.responses import response_text
+from icl_engine.runtime.cutting import in_groups
 from icl_engine.runtime.decoder import Scored
 from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.gains import CallGains, TopGains
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.stops import before_each_begun_stop, before_stop
@@ -30,14 +32,14 @@ class Trial(NamedTuple):
 def run_trials(engine: Engine, ranked: Tensor, trials: Sequence[Trial], decoding: Decoding) -> list[bool]:
     rows = {cell: row for row, cell in enumerate(dict.fromkeys(trial.cell for trial in trials))}
     masked = [MaskedPrompt(rows[trial.cell], trial.prompt) for trial in trials]
-    gains = [top_gains(ranked, *cell) for cell in rows]
+    gains = TopGains(ranked, [top_count(ranked, p) for p, _ in rows], [alpha for _, alpha in rows])
     return greedy_matches(engine, masked, gains, [trial.answers for trial in trials], decoding)
 
 
 def greedy_matches(
     engine: Engine,
     prompts: Sequence[MaskedPrompt],
-    gains: Sequence[Tensor | None],
+    gains: CallGains,
     answers: Sequence[tuple[str, ...]],
     decoding: Decoding,
     scored: Scored | None = None,
@@ -108,16 +110,7 @@ class Trials:
             self.outcomes[tuple(zip(*batch, strict=True))] = results
 
     def _batches(self, pairs: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
-        """A few seconds' work each, cut between cells where that is near."""
-        most_rows = 65536 if self.runner.on_gpu else 4096
-        batches: list[list[tuple[int, int]]] = []
-        rows, previous_cell = 0, None
-        for cell, prompt in pairs:
-            new_cell = cell != previous_cell
-            if not batches or rows > (most_rows if new_cell else 2 * most_rows):
-                batches.append([])
-                rows = 0
-            batches[-1].append((cell, prompt))
-            rows += self.own_rows[prompt] + (self.prefix_rows if new_cell else 0)
-            previous_cell = cell
-        return batches
+        """Some seconds' work each."""
+        prompts = [MaskedPrompt(cell, self.prompts[prompt]) for cell, prompt in pairs]
+        groups = in_groups(prompts, 131072 if self.runner.on_gpu else 8192, len(pairs))
+        return [[pairs[index] for index in group] for group in groups]

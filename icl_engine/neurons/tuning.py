@@ -11,7 +11,7 @@ from torch import Tensor
 
 from icl_engine.errors import ArgumentError
 from icl_engine.model.config import Config
-from icl_engine.neurons.targets import Target, gain_gradient
+from icl_engine.neurons.targets import GainGradients, Target, read_losses
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job, Runner
 
@@ -51,15 +51,22 @@ def tune_steps(engine: Engine, state: State, updates: Sequence[Update], betas: t
 
     The first gradients, which teach the answers' form, are so large that Adam would otherwise all but stop after them.
     """
-    gains, first, second, losses = state["gains"], state["first"], state["second"], state["losses"].tolist()
-    for batch, rate in updates:
-        loss, gradient = gain_gradient(engine, batch, gains)
-        losses.append(loss / len(batch))
-        gradient, step = gradient / gradient.norm().clamp(min=1e-20), len(losses)
-        first, second = first.lerp(gradient, 1 - betas[0]), second.lerp(gradient.square(), 1 - betas[1])
-        spread = (second / (1 - betas[1] ** step)).sqrt() + 1e-8
-        gains = gains - rate * first / (1 - betas[0] ** step) / spread
-    return {"gains": gains, "first": first, "second": second, "losses": torch.tensor(losses)}
+    earlier, totals = state["losses"].tolist(), []
+    with engine.computing() as decoder:
+        gradients = GainGradients(engine, decoder)
+        gains, first, second = (state[name].to(engine.device) for name in ("gains", "first", "second"))
+        for step, (batch, rate) in enumerate(updates, len(earlier) + 1):
+            total, gradient = gradients.of(batch, gains)
+            totals.append(total)
+            gradient = gradient / gradient.norm().clamp(min=1e-20)
+            first, second = first.lerp(gradient, 1 - betas[0]), second.lerp(gradient.square(), 1 - betas[1])
+            spread = (second / (1 - betas[1] ** step)).sqrt() + 1e-8
+            gains = gains - rate * first / (1 - betas[0] ** step) / spread
+        read = read_losses(torch.stack(totals))
+        losses = torch.tensor(
+            earlier + [total / len(each.batch) for total, each in zip(read, updates, strict=True)]
+        )
+        return {"gains": gains.cpu(), "first": first.cpu(), "second": second.cpu(), "losses": losses}
 
 
 def _balanced(lessons: Sequence[Lesson], generator: np.random.Generator) -> list[Target]:

@@ -16,8 +16,8 @@ from icl_engine.runtime.likelihood import Continued, Weighing
 from icl_engine.runtime.patches import Patch, edit_of
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
+from icl_engine.runtime.scheduler import MOST_SEQUENCES
 from icl_engine.runtime.tree import MaskedPrompt
-from icl_engine.runtime.waves import MOST_SEQUENCES
 
 Item = TypeVar("Item")
 _MEAN_SHARD, _EFFECT_SHARD = 64, 5  # prompts in a job

@@ -1,11 +1,10 @@
 """Sharing by depth. Rows that follow the same tokens are the same up to the first layer whose gains or edits differ."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
-from torch import Tensor
 
 from icl_engine.model.step import Indices, Step, indices
 from icl_engine.runtime.patches import Edit
@@ -80,23 +79,6 @@ class Depths:
         opens, leaders = self.forks <= layer, np.empty_like(self.order)
         leaders[self.order] = np.minimum.reduceat(self.order, np.flatnonzero(opens))[np.cumsum(opens) - 1]
         return leaders
-
-
-def mark_gains(gains: Sequence[Tensor | None], layers: int, neurons: int) -> np.ndarray:
-    """[layers, masks]. Two masks have the same mark in a layer if their gains are equal up to and in that layer."""
-    marks, ones = np.tile(np.arange(len(gains)), (layers, 1)), np.ones(neurons, np.float32)
-    previous = [0] * len(gains)
-    for layer in range(layers):
-        if len(set(previous)) == len(gains):
-            break
-        rows = (ones if each is None else each[layer].detach().cpu().numpy() for each in gains)
-        marks[layer] = previous = _numbered(zip(previous, (row.tobytes() for row in rows), strict=True))
-    return marks
-
-
-def _numbered(values: Iterable[Hashable]) -> list[int]:
-    numbers: dict[Hashable, int] = {}
-    return [numbers.setdefault(value, len(numbers)) for value in values]
 
 
 def _marks(variants: Sequence[Variant], gain_marks: np.ndarray) -> np.ndarray:

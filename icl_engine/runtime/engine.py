@@ -30,6 +30,7 @@ from icl_engine.runtime.template_options import TemplateOptions, checked_options
 from icl_engine.runtime.tokenizer import Tokenizer
 from icl_engine.runtime.tokenizer_files import has_tokenizer
 from icl_engine.runtime.tree import MaskedPrompt
+from icl_engine.torch_modes import own_modes
 
 Masks = HasGains | Sequence[HasGains | None] | None
 
@@ -94,8 +95,8 @@ class Engine:
 
     @contextmanager
     def computing(self) -> Iterator[Decoder]:
-        """Sole use of the loaded model, on its device."""
-        with self._turns.taken(), torch.no_grad(), ExitStack() as stack:
+        """Sole use of the loaded model, on its device, whatever modes the caller has put torch in."""
+        with self._turns.taken(), own_modes(), torch.no_grad(), ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
             try:

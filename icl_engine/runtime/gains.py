@@ -1,8 +1,10 @@
-"""From the masks of a batch to the table of gains that the kernels read."""
+"""From the masks of a call to the table of gains that the kernels read."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,10 +20,56 @@ class HasGains(Protocol):
     def fingerprint(self) -> str | None: ...
 
 
-def gain_table(gains: Sequence[Tensor | None], device: torch.device) -> Tensor | None:
-    """float32 [layers, masks, neurons], with ones for no mask; None if there is no mask at all."""
-    given = [g for g in gains if g is not None]
-    if not given:
+@dataclass(frozen=True)
+class TopGains:
+    """A search's masks, which exist only as a table on the device. Each has its alpha on the first of one ranking."""
+
+    ranked: Tensor  # int32 [layers, neurons]
+    counts: list[int]
+    alphas: list[float]
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+
+# The masks of a call, each [layers, neurons]. A prompt's `gain_row` indexes them.
+CallGains = Sequence[Tensor | None] | TopGains
+
+
+def gain_table(gains: CallGains, used: Sequence[int], device: torch.device) -> Tensor | None:
+    """float32 [layers, used, neurons], with ones for no mask; None if there is no mask at all."""
+    if isinstance(gains, TopGains):
+        counts = torch.tensor([gains.counts[row] for row in used], dtype=torch.int32).to(device)
+        alphas = torch.tensor([gains.alphas[row] for row in used], dtype=torch.float32).to(device)
+        return torch.where(gains.ranked.to(device)[:, None] < counts[:, None], alphas[:, None], 1.0)
+    placed = [None if (each := gains[row]) is None else each.to(device) for row in used]
+    if not (given := [each for each in placed if each is not None]):
         return None
     ones = torch.ones_like(given[0])
-    return torch.stack([ones if g is None else g for g in gains], 1).to(device)
+    return torch.stack([ones if each is None else each for each in placed], 1)
+
+
+def mark_gains(gains: CallGains, layers: int, neurons: int) -> np.ndarray:
+    """[layers, masks]. Two masks have the same mark in a layer if their gains are equal up to and in that layer."""
+    marks, previous = np.tile(np.arange(len(gains)), (layers, 1)), [0] * len(gains)
+    for layer in range(layers):
+        if len(set(previous)) == len(gains):
+            break
+        marks[layer] = previous = _numbered(zip(previous, _in_layer(gains, layer, neurons), strict=True))
+    return marks
+
+
+def _in_layer(gains: CallGains, layer: int, neurons: int) -> list[Hashable]:
+    """For each mask, a value that two have in common if their gains in that layer are equal."""
+    if isinstance(gains, TopGains):
+        raised = np.searchsorted(np.sort(gains.ranked[layer].numpy()), gains.counts).tolist()
+        return [
+            (n, alpha) if n and alpha != 1 else None for n, alpha in zip(raised, gains.alphas, strict=True)
+        ]
+    ones = np.ones(neurons, np.float32)
+    return [(ones if each is None else each[layer].detach().cpu().numpy()).tobytes() for each in gains]
+
+
+def _numbered(values: Iterable[Hashable]) -> list[int]:
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(value, len(numbers)) for value in values]

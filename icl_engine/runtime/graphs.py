@@ -18,7 +18,7 @@ from icl_engine.model.cuda import CudaOps, bucket
 from icl_engine.model.step import Step, by_block
 from icl_engine.model.transformer import Transformer
 from icl_engine.runtime.decoder import Decoder
-from icl_engine.runtime.waves import MOST_SEQUENCES
+from icl_engine.runtime.scheduler import MOST_SEQUENCES
 
 FEWEST_ROWS = 8  # a smaller batch is no faster: reading the weights takes the time
 
@@ -29,8 +29,8 @@ class Inputs:
     def __init__(self, ops: CudaOps, rows: int, spare_slot: int, long: bool) -> None:
         self.rows, self.block_rows, self.spare_slot = rows, ops.block_rows(rows), spare_slot
         blocks = -(-rows // self.block_rows)
-        # At worst each block reads a whole tree, of under two spans a sequence, and one more for each row.
-        most_spans = blocks * 2 * MOST_SEQUENCES + rows
+        # A row reads at most a span for each prompt of its wave, and far fewer pages than that.
+        most_spans = rows * 2 * MOST_SEQUENCES
         self.columns, spans, offsets = (
             torch.zeros(shape, dtype=torch.int32, device=ops.device)
             for shape in ((4, rows), (most_spans, 5), (blocks + 1,))
@@ -42,9 +42,13 @@ class Inputs:
         columns = np.repeat(np.array([[0], [0], [self.spare_slot], [0]], np.int32), self.rows, axis=1)
         columns[:, : len(step.tokens)] = step.tokens, step.positions, step.slots, step.gain_rows
         spans, offsets = by_block(step.spans, self.rows, self.block_rows)
-        self.columns.copy_(torch.from_numpy(columns))
-        self.batch.plan.spans[: len(spans)].copy_(torch.from_numpy(spans))
-        self.batch.plan.offsets.copy_(torch.from_numpy(offsets))
+        plan = self.batch.plan
+        for buffer, values in (
+            (self.columns, columns),
+            (plan.spans[: len(spans)], spans),
+            (plan.offsets, offsets),
+        ):
+            buffer.copy_(torch.from_numpy(values), non_blocking=True)
 
 
 class Recorder:

@@ -11,7 +11,7 @@ from icl_engine.model.block import Stream
 from icl_engine.model.config import Site
 from icl_engine.model.step import LENGTH, SLOT, Indices, Step, indices, keep_rows, ranges
 from icl_engine.model.transformer import Transformer
-from icl_engine.runtime import memory
+from icl_engine.runtime.cutting import in_steps
 from icl_engine.runtime.depths import Depths
 from icl_engine.runtime.edits import Edits
 
@@ -26,7 +26,7 @@ class Probe:
 
 @dataclass
 class LayerwisePass:
-    """Where rows are shared, row i has slot i."""
+    """Where rows are shared, their slots are consecutive."""
 
     model: Transformer
     step: Step
@@ -58,12 +58,14 @@ class LayerwisePass:
         lenders, going_on = leaders[borrowers], leaders[step.outputs] if is_last else None
         cache = self.cache[layer if self.keeps_keys else 0]  # one layer's memory stays warm
         gains = None if self.table is None else self.table[layer]
-        for rows in np.array_split(leading, -(-len(leading) // memory.step_rows(model.ops))):
+        for rows in in_steps(model.ops, leading):
             part = step.part(rows, going_on)
             served = borrowers[(rows[0] <= lenders) & (lenders <= rows[-1])]
             batch = replace(
                 model.prepare(part),
-                copied=(upload(leaders[served]), upload(served)) if len(served) else None,
+                copied=(upload(step.slots[leaders[served]]), upload(step.slots[served]))
+                if len(served)
+                else None,
                 tap=partial(self._tap, layer, rows[part.outputs], leaders),
             )
             # Rows in one piece are changed where they lie.
@@ -84,7 +86,7 @@ class LayerwisePass:
         follows = leaders != np.arange(len(leaders))
         if follows.any() and not self.keeps_keys:
             spans, is_read = keep_rows(self.step.spans, leading), np.zeros_like(follows)
-            is_read[ranges(spans[:, SLOT], spans[:, LENGTH])] = True
+            is_read[ranges(spans[:, SLOT] - self.step.slots[0], spans[:, LENGTH])] = True
             follows &= is_read
         return indices(np.flatnonzero(follows))
 

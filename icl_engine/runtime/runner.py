@@ -1,10 +1,15 @@
 """Long work as jobs, so that an experiment can store their results or hand them to other machines."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from icl_engine.runtime.engine import Engine
+from icl_engine.torch_modes import own_modes
+
+State = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -16,7 +21,51 @@ class Job:
     work: int = 1  # about how many rows it computes
 
     def __call__(self, engine: Engine) -> Any:
-        return self.function(engine, *self.arguments)
+        with own_modes():
+            return self.function(engine, *self.arguments)
+
+
+class Keeper:
+    """Keeps a fold's running states, so that it can go on after a stop. This one keeps none."""
+
+    def read(self, layer: int) -> State:
+        """Empty if there is none."""
+        return {}
+
+    def offer(self, states: Mapping[int, State]) -> None:
+        """These are whole, and may be saved now."""
+
+    def advance(self, work: int) -> None:
+        """That much more is done."""
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Work with a running state for each layer, which is too large to leave the machine that computes it."""
+
+    # Gives how many layers' states fit the device now, so its result is never stored.
+    plan: Job
+    # Each takes the states by layer before its own arguments, and gives them back. A state starts empty.
+    steps: Sequence[Job]
+    # Gives a layer's result, which is small and on the CPU.
+    finish: Callable[[State], State]
+
+    @property
+    def work(self) -> int:
+        """For each layer."""
+        return sum(step.work for step in self.steps)
+
+    def run(self, engine: Engine, layers: Sequence[int], keeper: Keeper) -> dict[int, State]:
+        """The results of the first of `layers`, as many as fit."""
+        states = {layer: keeper.read(layer) for layer in layers[: self.plan(engine)]}
+        steps_done = {layer: int(state.pop("steps_done", 0)) for layer, state in states.items()}
+        for count, step in enumerate(self.steps, 1):
+            if behind := {layer: states[layer] for layer in states if steps_done[layer] < count}:
+                states |= Job(step.function, (behind, *step.arguments))(engine)
+                if count < len(self.steps):
+                    keeper.offer({x: states[x] | {"steps_done": torch.tensor(count)} for x in behind})
+            keeper.advance(step.work * len(states))
+        return {layer: self.finish(state) for layer, state in states.items()}
 
 
 class Runner:
@@ -33,15 +82,12 @@ class Runner:
         """The jobs' results, in order."""
         return (job(self.engine) for job in jobs)
 
-    def fold(
-        self, jobs: Sequence[Job], merge: Callable[[Any, Any], Any], finish: Callable[[Any], Any]
-    ) -> Any:
-        """For results too large to keep: merge them in order, and give what `finish` makes of the whole."""
-        results = self.map(jobs)
-        state = next(results)
-        for _ in jobs[1:]:  # not `reduce`, which holds the last result while the next is made
-            state = merge(state, next(results))
-        return finish(state)
+    def fold(self, fold: Fold) -> list[State]:
+        """Each layer's result."""
+        layers, results = range(self.engine.config.layers), list[State]()
+        while missing := layers[len(results) :]:
+            results += fold.run(self.engine, missing, Keeper()).values()
+        return results
 
     def run(self, job: Job) -> Any:
         (result,) = self.map([job])

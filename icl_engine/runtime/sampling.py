@@ -5,11 +5,9 @@ import math
 from dataclasses import dataclass, fields
 from numbers import Real
 
-import torch
-from torch import Tensor
-
 from icl_engine.arguments import check_count
 from icl_engine.errors import ArgumentError
+from icl_engine.model.draws import Sampling
 from icl_engine.model.step import Indices
 
 
@@ -33,30 +31,10 @@ class Decoding:
         for field in fields(self):  # NumPy's numbers become Python's
             object.__setattr__(self, field.name, type(field.default)(getattr(self, field.name)))
 
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(max(self.temperature, 1e-30), self.top_k, self.top_p)
+
     def stream(self, tokens: Indices) -> int:
         """The start of this prompt's own random numbers."""
         return int.from_bytes(hashlib.blake2b(b"%d " % self.seed + tokens.tobytes(), digest_size=7).digest())
-
-
-def _mix(counters: Tensor) -> Tensor:
-    """SplitMix64, in wrapping signed arithmetic."""
-    x = counters * (0x9E3779B97F4A7C15 - 2**64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * (factor - 2**64)
-    return x
-
-
-def sample(logits: Tensor, decoding: Decoding, streams: Tensor, step: int) -> Tensor:
-    """Temperature, top-k and top-p in transformers' order, then the Gumbel-max draw."""
-    vocab, (highest, likeliest) = logits.shape[1], logits.max(-1)
-    scores = (logits - highest[:, None]) / max(decoding.temperature, 1e-30)
-    tokens = torch.arange(vocab, device=logits.device).expand_as(scores)
-    if decoding.top_k or decoding.top_p < 1:
-        scores, tokens = scores.topk(min(decoding.top_k or vocab, vocab))
-    if decoding.top_p < 1:
-        shares = scores.softmax(-1)
-        scores = scores.masked_fill(shares.cumsum(-1) - shares >= decoding.top_p, -math.inf)
-    bits = (_mix(streams[:, None] + step * vocab + tokens) >> 41) & (2**23 - 1)
-    gumbel = -(-((bits + 0.5) / 2**23).log()).log()
-    drawn = tokens.gather(1, (scores + gumbel).argmax(-1, keepdim=True))[:, 0]
-    return drawn.where(highest.isfinite(), likeliest)  # as in greedy decoding, a NaN wins, and so is seen

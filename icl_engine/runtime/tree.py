@@ -1,6 +1,6 @@
 """The prefix tree: each token that prompts share under one mask, and the same edits up to it, is one row."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -90,32 +90,6 @@ def common_length(first: Indices, second: Indices) -> int:
     length = min(len(first), len(second))
     differing = np.flatnonzero(first[:length] != second[:length])
     return int(differing[0]) if len(differing) else length
-
-
-def in_groups(
-    prompts: Sequence[MaskedPrompt],
-    rows: int,
-    count: int,
-    extra: int = 0,
-    is_long: Callable[[int], bool] = lambda _: False,
-) -> Iterator[list[int]]:
-    """Sorted runs of at most `count` prompts whose tree, with `extra` rows each, fits `rows` (one always does).
-
-    Under LongRoPE a long prompt's keys are not those of a short one, so no run holds both.
-    """
-    long = [is_long(prompt.longest) for prompt in prompts]
-    group: list[int] = []
-    used = 0
-    for index in sorted(range(len(prompts)), key=lambda i: (long[i], prompts[i].order())):
-        alone = len(prompts[index].tokens) + prompts[index].branch_rows + extra
-        added = alone - prompts[index].shared(prompts[group[-1]] if group else None)
-        if group and (used + added > rows or len(group) == count or long[index] != long[group[0]]):
-            yield group
-            group, used, added = [], 0, alone
-        group.append(index)
-        used += added
-    if group:
-        yield group
 
 
 @dataclass(slots=True)
@@ -213,9 +187,3 @@ class PrefixTree:
         """The row of each token of a prompt."""
         spans = keep_rows(self.prompt_spans, indices([prompt]))
         return ranges(spans[:, SLOT], spans[:, LENGTH])
-
-    def steps(self, most_rows: int) -> Iterator[Step]:
-        """The tree in equal parts, each of which needs only those before it."""
-        whole = self.step
-        for rows in np.array_split(whole.slots, -(-self.rows // most_rows)):
-            yield whole.part(rows, whole.outputs)

@@ -41,10 +41,13 @@ class Retriever:
 
     def unavailable(self, texts: Sequence[str]) -> str | None:
         """Why the default encoder cannot embed the texts, if so. One that the user chose raises instead."""
+        import torch
+
         try:
             self.embed(texts)
         except (ModelError, StorageError) as error:
-            if self.encoder != DEFAULT_ENCODER:
+            # Going on without it would make a run's results depend on the free memory.
+            if self.encoder != DEFAULT_ENCODER or isinstance(error.__cause__, torch.OutOfMemoryError):
                 raise
             return str(error)
         return None
@@ -53,8 +56,18 @@ class Retriever:
         return self.embed(texts) if self.caches_queries else self._encode(texts)
 
     def _encode(self, texts: Sequence[str]) -> np.ndarray:
+        import torch
+
+        from icl_engine.torch_modes import own_modes
+
         progress = len(texts) >= _PROGRESS_FROM and sys.stderr.isatty()
-        encoded = self._model.encode(list(texts), normalize_embeddings=True, show_progress_bar=progress)
+        try:
+            with own_modes():
+                encoded = self._model.encode(
+                    list(texts), normalize_embeddings=True, show_progress_bar=progress
+                )
+        except torch.OutOfMemoryError as error:
+            raise ModelError(f"the encoder {self.encoder} ran out of memory") from error
         vectors = np.asarray(encoded, dtype=np.float32)
         if not np.isfinite(vectors).all():
             raise ModelError(f"the encoder {self.encoder} gave embeddings that are not finite")
@@ -67,10 +80,17 @@ class Retriever:
         if count > len(candidates):  # FAISS would pad with -1, which reads as the last row
             raise ArgumentError(f"cannot find {count} neighbours among {len(candidates)} examples")
         index: Any = faiss.IndexFlatIP(candidates.shape[1])
-        if self.device != "cpu" and count <= _MAX_GPU_NEIGHBOURS and faiss.get_num_gpus():
-            index = faiss.index_cpu_to_all_gpus(index, ngpu=1)
+        if count <= _MAX_GPU_NEIGHBOURS and faiss.get_num_gpus() and self._gpu is not None:
+            index = faiss.index_cpu_to_gpus_list(index, gpus=[self._gpu])
         index.add(candidates)
         return index.search(queries, count)[1]
+
+    @cached_property
+    def _gpu(self) -> int | None:
+        """Its number. Left to themselves, FAISS and sentence-transformers take the first."""
+        from icl_engine.model.backends import choose_device
+
+        return choose_device(self.device).index
 
     @cached_property
     def _model(self) -> Any:
@@ -79,8 +99,11 @@ class Retriever:
         from icl_engine.vector_math import settle_vector_math
 
         settle_vector_math()
+        device = None if self.device == "auto" else self.device
+        if self._gpu is not None:
+            device = f"cuda:{self._gpu}"
         try:
-            return SentenceTransformer(self.encoder, device=None if self.device == "auto" else self.device)
+            return SentenceTransformer(self.encoder, device=device)
         except Exception as error:  # the Hub client, transformers and torch share no narrower base
             raise ModelError(f"cannot load the encoder {self.encoder}: {error}") from error
 

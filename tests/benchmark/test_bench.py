@@ -2,13 +2,14 @@
 
 import importlib
 import json
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from families import make_family
 
 import icl_engine as icl
-from icl_engine.benchmark import machine
+from icl_engine.benchmark import machine, onednn, settings
 from icl_engine.benchmark.models import open_setup
 from icl_engine.benchmark.suite import WORKLOADS
 from icl_engine.cli.main import main
@@ -19,6 +20,7 @@ TINY = ["--shape", "tiny", "--device", "cpu", "--rounds", "1"]
 @pytest.fixture(autouse=True)
 def single_calls(monkeypatch):
     monkeypatch.setattr(machine.sustained, "__defaults__", (0,))
+    monkeypatch.setattr(settings, "has_onednn", lambda _: False)  # trying it doubles the peer's runs
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +58,30 @@ def test_a_peer_without_the_mask_is_caught(setup):
     cell = WORKLOADS["grid"](setup, 8)
     assert cell.check(cell.ours(), cell.theirs(setup.baseline)) == 0
     with pytest.raises(icl.Error, match="disagree on token"):
-        cell.check(cell.ours(), setup.baseline.generate(cell.prompts, 20, None))
+        cell.check(cell.ours(), setup.baseline.generate(cell.prompts, cell.max_new_tokens, None))
+
+
+@pytest.mark.parametrize("name", ["generation", "scoring", "likelihood"])
+def test_the_peer_on_packed_weights_agrees(setup, name, monkeypatch):
+    work, product = WORKLOADS[name](setup, 4), MagicMock(wraps=onednn.product)
+    monkeypatch.setattr(onednn, "product", product)
+    with onednn.on_onednn(setup.baseline.model):
+        assert work.check(work.ours(), work.theirs(setup.baseline)) == 0
+    calls = product.call_count
+    work.theirs(setup.baseline)
+    assert product.call_count == calls > 0
+
+
+def test_the_peer_gets_its_fastest_settings(setup, monkeypatch):
+    def measure(*_):
+        is_packed = "forward" in vars(setup.baseline.model.lm_head)
+        return machine.Measured(None, setup.baseline.batch - is_packed, 0)
+
+    monkeypatch.setattr(machine, "measure", measure)
+    monkeypatch.setattr(settings, "has_onednn", onednn.has_onednn)
+    with settings.best_settings(WORKLOADS["shared"](setup, 12)) as chosen:
+        assert chosen == (8, "oneDNN") and measure().seconds == 7
+    assert measure().seconds == 32
 
 
 def test_a_response_cut_short_is_caught(setup):
@@ -138,9 +163,11 @@ def test_bad_flags(flags, named, capsys):
     ("script", "flags", "count"),
     [
         ("cpu_kernels", [], 12),
-        ("scaling", [], 3),
+        ("scaling", ["--cases", "masks,ten-times,bfloat16,limit,mixed,top-p"], 6),
+        ("decoding", ["--peers", "none"], 4),
         ("race", ["--loss"], 1),
-        ("peers", ["--peers", "transformers"], 1),
+        ("grid_profile", [], 1),
+        ("peers", ["--peers", "transformers", "--workloads", "grid"], 1),
     ],
 )
 def test_the_scripts_run(script, flags, count, tmp_path):

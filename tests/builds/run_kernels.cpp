@@ -21,12 +21,17 @@ class Run {
   explicit Run(const Kernels& kernels) : kernels_(kernels) {}
 
   void products() {
-    int64_t depth = (kHidden + kDepthStep - 1) / kDepthStep * kDepthStep, panels = (kNeurons + kPanel - 1) / kPanel;
+    int64_t depth = (kHidden + kDepthStep - 1) / kDepthStep * kDepthStep;
+    int64_t outputs = (kNeurons + kOutputStep - 1) / kOutputStep * kOutputStep, panel = kernels_.panel;
     for (bool bfloat16 : {false, true})
       for (int64_t rows : {int64_t{37}, kRows}) {
         // Read as pairs of bfloat16, a word's low half must be a small number too.
-        Floats words = random(panels * depth * kPanel), x = random(rows * kHidden), bias = random(kNeurons);
-        for (size_t i = 1; i < words.size(); ++i) memcpy(&words[i - 1], reinterpret_cast<char*>(&words[i]) + 2, 2);
+        Floats values = random(outputs * depth), words(values.size());
+        Floats x = random(rows * kHidden), bias = random(kNeurons);
+        for (size_t i = 1; i < values.size(); ++i) memcpy(&values[i - 1], reinterpret_cast<char*>(&values[i]) + 2, 2);
+        for (int64_t output = 0, count = bfloat16 ? depth / 2 : depth; output < outputs; ++output)
+          for (int64_t k = 0; k < count; ++k)
+            words[(output / panel * count + k) * panel + output % panel] = values[output * depth + k];
         Matrix weight{words.data(), kNeurons, kHidden, bfloat16};
         Floats y(rows * kNeurons);
         kernels_.linear(x.data(), rows, weight, bias.data(), false, y.data());
@@ -86,12 +91,18 @@ class Run {
 
   void variance() {
     Floats g = random(kRows * kNeurons), h = random(kRows * kHidden), squares(kNeurons);
-    Floats mean = random(kNeurons * kHidden), added = random(mean.size());
+    Floats mean = random(kNeurons * kHidden);
     kernels_.update_variance(g.data(), kNeurons, h.data(), kRows, kNeurons, kHidden, 2, mean.data(), squares.data());
     print("update_variance", squares);
-    kernels_.merge_variance(added.data(), kNeurons, kHidden, 3, 2, mean.data(), squares.data());
-    print("merge_variance", squares);
-    print("merge_variance", mean);
+    print("update_variance", mean);
+  }
+
+  void draws() {
+    Floats logits = random(kRows * kHidden);
+    std::vector<int64_t> counters(kRows), tokens(kRows);
+    for (int64_t row = 0; row < kRows; ++row) counters[row] = row * kHidden;
+    kernels_.draw(logits.data(), kRows, kHidden, 0.7f, 0.6f, counters.data(), tokens.data());
+    print("draw", Floats(tokens.begin(), tokens.end()));
   }
 
  private:
@@ -122,5 +133,6 @@ int main() {
     run.gates(false);
     run.gates(true);
     run.variance();
+    run.draws();
   }
 }

@@ -38,6 +38,11 @@ def folder(tmp_path_factory):
     return folder
 
 
+def without_plans(jobs):
+    """Each process makes its own."""
+    return [job for job in jobs if not job.startswith("plan_groups:")]
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_stopped_command_goes_on_to_the_same_results(folder, tmp_path, name):
     line, stops = COMMANDS[name]
@@ -53,7 +58,7 @@ def test_a_stopped_command_goes_on_to_the_same_results(folder, tmp_path, name):
             computed += stopped.jobs if function == "fsync" else stopped.jobs[:-1]  # the last was not stored
         finished = command([*arguments, out])
         assert finished.status == 0, finished.errors
-        assert computed + finished.jobs == unbroken.jobs
+        assert without_plans(computed + finished.jobs) == without_plans(unbroken.jobs)
         assert outputs(out) == outputs(tmp_path / "unbroken")
 
 

@@ -7,14 +7,12 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-import torch
 from scripted import Scripted, numbered_task
 from speakers import make_speaker, skip_charts
 
 import icl_engine as icl
 from icl_engine.errors import StorageError
 from icl_engine.execution import code
-from icl_engine.execution.store import open_store
 from icl_engine.neurons import tuning
 from icl_engine.runtime.runner import Job
 
@@ -69,17 +67,6 @@ def test_a_count_that_was_stored_as_a_string_costs_no_request(tmp_path):
     set_values(tmp_path, """'["yes", "stop", "10", null]'""")
     usage = icl.compare(model, TASK, settings="zero-shot", out=tmp_path).usage
     assert usage == {"prompt_tokens": 40, "completion_tokens": 0} and len(model.prompts) == 4
-
-
-@pytest.mark.parametrize("kept", [0, 20, -1])
-def test_a_cut_running_sum_starts_again(tmp_path, kept):
-    with open_store(tmp_path) as store:
-        store.write_partial("key", {"sum": torch.ones(9)})
-        assert store.read_partial("key")["sum"].sum() == 9
-        (path,) = tmp_path.glob("partial-*")
-        path.write_bytes(path.read_bytes()[:kept])
-        with pytest.warns(UserWarning, match="damaged"):
-            assert store.read_partial("key") is None
 
 
 def test_another_release_computes_again_and_pays_for_nothing(engine, tmp_path, monkeypatch, jobs):

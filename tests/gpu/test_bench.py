@@ -30,7 +30,11 @@ def test_every_target_is_reported_and_none_is_claimed(rehearse):
     status, rows = rehearse()
     assert status == 0, rows
     targets = {row["target"]: row["met"] for row in rows[1:]}
-    assert targets == dict.fromkeys([">= 1", "< 0.03", ">= 0.8", "< 24", ">= 0.65", ">= 10"])
+    assert targets == dict.fromkeys([">= 1", "< 0.03", ">= 0.8", "< 24", ">= 0.65", ">= 10", ">= 5", ">= 2"])
+    names = " ".join(row["name"] for row in rows)
+    assert all(
+        name in names for name in ("attention backward", "norm backward", "likelihoods", "patches", "tuned")
+    )
 
 
 def test_a_kernel_that_drops_the_mask_is_not_timed_and_the_rest_goes_on(rehearse, monkeypatch):

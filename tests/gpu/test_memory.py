@@ -18,7 +18,7 @@ from icl_engine.neurons.targets import Target
 from icl_engine.neurons.variance import variance_scores
 from icl_engine.runtime import memory
 from icl_engine.runtime.engine import Engine
-from icl_engine.runtime.runner import Runner
+from icl_engine.runtime.runner import Keeper, Runner
 
 USABLE = 22 * 2**30  # of 24 GiB, after the driver, CUDA's context and the allocator's waste
 META, aten = torch.device("meta"), torch.ops.aten
@@ -57,16 +57,9 @@ class Card(TorchDispatchMode):
 class FirstGroup(Runner):
     """The later groups of layers are no larger, so they are left out."""
 
-    groups = 0
-
-    def fold(self, *args):
-        self.groups += 1
-        return super().fold(*args) if self.groups == 1 else {"scores": torch.zeros(0)}
-
-
-def efficient_attention(queries, keys, values, visible, scale):
-    bias = queries.new_empty(visible.shape).expand(*queries.shape[:2], -1, -1)
-    return aten._scaled_dot_product_efficient_attention(queries, keys, values, bias, True)[0]
+    def fold(self, fold):
+        self.results = fold.run(self.engine, range(self.engine.config.layers), Keeper())
+        return list(self.results.values())
 
 
 @pytest.fixture
@@ -78,7 +71,6 @@ def card(monkeypatch):
     )
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *args, **options: None)
     monkeypatch.setattr(cuda, "address", lambda *args, **options: 0)
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", efficient_attention)
     monkeypatch.setattr(
         RandomCheckpoint,
         "tensor",
@@ -95,10 +87,10 @@ def test_scoring_a_7b_model_fits_24_gb(card, shape, tokens):
     engine.device, engine.ops = META, cuda.CudaOps(config, META, torch.bfloat16)
     engine.decoder.reserve(memory.cache_slots(engine.ops))  # as generating leaves it
 
-    # Three shards, so that a merged state waits while the next is made. Their prompts share a prefix.
+    # Three shards, so that the states outlast a tape. Their prompts share a prefix.
     prompts = [indices(np.where(np.arange(tokens) < 0.76 * tokens, 0, i)) for i in range(4)]
     targets = [Target(prompt, indices([tokens - 2, tokens - 1])) for prompt in prompts]
     runner = FirstGroup(engine)
     variance_scores(runner, [targets[:1], targets[1:2], targets[2:]], "gate", "")
-    assert runner.groups > 1
+    assert len(runner.results) < config.layers
     assert 0.8 * USABLE < card.peak < USABLE

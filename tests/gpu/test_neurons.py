@@ -20,7 +20,6 @@ FINAL_WORD = "<|im_end|>\n<|im_start|>assistant\n"
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Its heads have a width that the fused attention of the backward pass takes."""
     return make_checkpoint(tmp_path_factory.mktemp("llama"), head_dim=16, num_hidden_layers=2)
 
 

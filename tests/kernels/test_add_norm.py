@@ -13,3 +13,11 @@ def test_matches_the_reference(target, rows, hidden, scale, updated):
     expected = target.reference(config).add_norm(expected_residual, update, weight)
     assert error(target.ops(config).add_norm(residual, update, weight), expected) < target.tolerance
     assert residual.equal(expected_residual)
+
+
+def test_the_sum_out_of_place_is_the_same_and_leaves_the_residual(target):
+    ops, weight = target.ops(sized()), target.random(72).float()
+    residual, update = target.random(5, 72), target.random(5, 72)
+    summed, normed = ops.sum_and_norm(residual, update, weight)
+    assert normed.equal(ops.add_norm(residual, update, weight))
+    assert summed is not residual and summed.equal(residual)

@@ -2,15 +2,9 @@ import numpy as np
 import pytest
 import torch
 from devices import error, sized
+from trees import branching, decoding, grid_cell
 
-from icl_engine.model.step import indices, keep_rows
-from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
-
-
-def branching(prefix, tails):
-    """A shared prefix, a tail of each length, and one prompt under another mask."""
-    paths = [MaskedPrompt(0, indices([0] * prefix + [1 + i % 2] + [3 + i] * n)) for i, n in enumerate(tails)]
-    return PrefixTree(sorted([*paths, MaskedPrompt(1, indices([0] * 3))], key=MaskedPrompt.order))
+from icl_engine.model.step import LENGTH, SLOT, indices, keep_rows, ranges
 
 
 def attend(ops, qkv, cache, spans, positions):
@@ -54,7 +48,7 @@ def test_single_rows_read_a_long_prefix(target, rows):
 
 def test_keys_of_a_later_step_are_not_read(target):
     tree = branching(30, [5])
-    step, cache = next(tree.steps(14)), target.random(2, 2, tree.rows, 12)
+    step, cache = tree.step.part(indices(range(13)), None), target.random(2, 2, tree.rows, 12)
     cache[:, :, len(step.tokens) :] = torch.nan
     assert distance(target, sized(), cache, step.spans, step.positions) < target.tolerance
 
@@ -79,3 +73,13 @@ def test_a_row_in_no_span_gets_zeros(target):
     found = attend(target.ops(config), qkv, cache, spans, indices(np.zeros(9)))
     assert found[0].equal(cache[1].repeat_interleave(3, 0).flatten())
     assert (found[1:] == 0).all()
+
+
+@pytest.mark.parametrize(("heads", "window"), [(1, 4096), (1, 25), (3, 120)])
+def test_rows_read_pages_that_lie_apart(target, heads, window):
+    """A block has more spans than are packed at a time, and some are long. What no span holds is NaN."""
+    config, tree = sized(heads=heads, kv_heads=1, window=window), grid_cell(19, 70, 1, 80)
+    spans, positions = decoding(tree, 35)
+    cache = target.random(2, 1, tree.rows + 19 * 48, 12)
+    cache[:, :, np.setdiff1d(np.arange(cache.shape[2]), ranges(spans[:, SLOT], spans[:, LENGTH]))] = torch.nan
+    assert distance(target, config, cache, spans, positions) < target.tolerance

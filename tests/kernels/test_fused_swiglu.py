@@ -24,6 +24,13 @@ def test_matches_the_reference(target, rows, hidden, neurons, masks, activation)
     assert error(found, expected) < target.tolerance
 
 
+@only("float16", "bfloat16")
+def test_the_narrower_tiling(target):
+    x, weight, gains = target.random(131, 70), target.random(262, 70) / 8, target.gains(3, 131, 131)
+    expected = target.reference(sized(70, 131)).gated(x.float(), weight.float(), gains, "silu")
+    assert error(fused_swiglu(x, weight, *gains, False, wide=False), expected) < target.tolerance
+
+
 @only("float16")
 @pytest.mark.parametrize("fused_wins", [True, False])
 def test_each_bucket_is_timed_once_and_keeps_the_faster_form(target, monkeypatch, fused_wins):

@@ -202,3 +202,10 @@ def test_an_adapter_of_attention_alone_refuses_its_bases_mask(base, tmp_path):
     mask = icl.Mask(torch.ones(3, 106), fingerprint=Checkpoint(base).fingerprint)
     with pytest.raises(MaskError, match="another model"):
         icl.Engine.load(tmp_path, "cpu").generate(PROMPTS, 1, mask)
+
+
+def test_a_callers_autocast_does_not_round_the_merge(adapter):
+    name, config = "model.layers.0.mlp.down_proj.weight", Checkpoint(adapter).config
+    with torch.autocast("cpu"):
+        inside = Checkpoint(adapter).tensor(name, config.hidden, config.neurons)
+    assert inside.equal(Checkpoint(adapter).tensor(name, config.hidden, config.neurons))

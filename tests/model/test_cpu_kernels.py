@@ -1,5 +1,7 @@
 """Each compiled kernel against plain PyTorch, for every instruction set that this CPU has."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,10 @@ from oracle import branching_prompts
 from torch.testing import assert_close
 
 from icl_engine import _native
+from icl_engine.model import cores
 from icl_engine.model.backends import rounds_inputs
 from icl_engine.model.cpu import NativeOps
+from icl_engine.model.draws import Sampling
 from icl_engine.model.ops import Gains, Moments
 from icl_engine.model.reference import ReferenceOps
 from icl_engine.model.step import indices
@@ -55,6 +59,40 @@ def random_weight(outputs, inputs, dtype=torch.float32):
 
 def random_table(rows, neurons, masks=150):
     return Gains(torch.rand(masks, neurons) + 1.5, torch.randint(masks, (rows,), dtype=torch.int32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+def test_a_few_rows_get_the_bits_that_they_get_among_many(make_ops, dtype, stored):
+    native, outputs = make_ops(dtype)[0], 48 * 8 * torch.get_num_threads() + 53
+    packed, x, bias = (
+        native.pack(random_weight(outputs, 75, stored)),
+        torch.randn(70, 75),
+        torch.randn(outputs),
+    )
+    among_many = native.linear(x, packed, bias)
+    for rows in range(1, 10):
+        assert native.linear(x[:rows], packed, bias).equal(among_many[:rows])
+
+
+@pytest.mark.parametrize("vocab", [1, 23, 1001])
+@pytest.mark.parametrize(
+    "settings", [(1.0, 0, 1.0), (0.7, 0, 0.9), (3.0, 0, 0.2), (1e-30, 0, 0.5), (1, 5000, 0.6)]
+)
+def test_draws_are_those_of_a_sort(make_ops, vocab, settings):
+    native, reference = make_ops()
+    logits, counters = 3 * torch.randn(300, vocab), torch.randint(2**56, (300,))
+    logits[:, 1::7] = -torch.inf
+    logits[0, vocab // 2], logits[1, -1], logits[2, 0] = torch.nan, torch.inf, torch.nan
+    found = native.draw(logits, Sampling(*settings), counters)
+    assert found.equal(reference.draw(logits, Sampling(*settings), counters))
+    if settings[2] < 1 and settings[0] > 0.1 and vocab > 1:
+        assert not found.equal(reference.draw(logits, Sampling(settings[0]), counters))
+
+
+def test_top_p_cuts_a_tie(make_ops):
+    drawn = make_ops()[0].draw(torch.zeros(500, 40), Sampling(1.0, 0, 0.24), 40 * torch.arange(500))
+    assert drawn.unique().tolist() == list(range(10))
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -269,23 +307,37 @@ def moments_of(ops, samples):
 
 
 @pytest.mark.parametrize(("neurons", "hidden"), [(1, 1), (13, 47), (106, 145)])
-def test_variance_update_and_merge(make_ops, neurons, hidden):
+def test_variance_update(make_ops, neurons, hidden):
     lengths = [1600, 1, 17, 16, 3]
     samples = [(torch.randn(n, 2 * neurons)[:, neurons:] / n**0.5, torch.randn(n, hidden)) for n in lengths]
     products = torch.stack([grad.double().T @ x.double() for grad, x in samples])
     for ops in make_ops():
-        merged = moments_of(ops, samples[:2])
-        ops.merge_variance(merged, moments_of(ops, samples[2:]))
-        for moments in (moments_of(ops, samples), merged):
-            assert moments.count == 5
-            check(moments.mean, products.mean(0).float())
-            check(moments.squares / 5, products.var(0, correction=0).sum(1).float())
+        moments = moments_of(ops, samples)
+        assert moments.count == 5
+        check(moments.mean, products.mean(0).float())
+        check(moments.squares / 5, products.var(0, correction=0).sum(1).float())
 
 
 def test_variance_survives_a_large_mean(make_ops):
     samples = [(torch.ones(1, 3), 1000 + torch.randn(1, 50)) for _ in range(20)]
     expected = torch.cat([x for _, x in samples]).double().var(0, correction=0).sum().float()
     assert_close(moments_of(make_ops()[0], samples).squares / 20, expected.expand(3), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "ours", "unused", "threads"),
+    [(2, 2, 0, 2), (2, 1, 0, 1), (2, 1, 0.9, 2), (2, 0.3, 0, 1), (4, 1, 30, 4), (16, 8, 0, 8), (16, 1, 0, 4)],
+)
+def test_the_kernels_take_the_cores_that_others_leave(monkeypatch, wanted, ours, unused, threads):
+    readings = iter(cores.Usage(now, now * ours, now * unused) for now in (0, 1, 99))
+    limits, clock = [], SimpleNamespace(monotonic=iter([0.01, 1, 99]).__next__)
+    monkeypatch.setattr(cores, "usage", readings.__next__)
+    monkeypatch.setattr(cores, "time", clock)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: wanted)
+    watch = cores.Cores(limits.append)
+    for _ in range(3):  # too soon to tell; after a second; after a long pause
+        watch.keep_to_share()
+    assert limits == [threads % wanted, 0]
 
 
 def test_the_number_of_threads_changes_no_bit(make_ops):

@@ -46,7 +46,7 @@ def test_the_gains_gradient_summed_over_a_tree(folder, model, masked):
     logits.backward(grad)
 
     def gradient(tape):
-        layers = list(tape.backward(tree.last_rows, grad))
+        layers = list(tape.backward(tree.last_rows, tape.logits_backward(tree.last_rows, grad)))
         assert [layer.layer for layer in layers] == [2, 1, 0]
         return torch.stack([layer.gains for layer in reversed(layers)])
 
@@ -64,7 +64,7 @@ def test_each_prompts_own_weight_gradient_from_one_shared_tape(folder, model):
         logits, rows = logits_of(reference, path, gains)[-3:], tree.rows_of(index)
         grad = torch.randn(logits.shape, generator=torch.Generator().manual_seed(index))
         logits.backward(grad)
-        for found in tape.backward(rows[-3:], grad, rows):
+        for found in tape.backward(rows[-3:], tape.logits_backward(rows[-3:], grad), rows):
             layer = reference.model.layers[found.layer]
             expected = torch.cat([layer.mlp.gate_proj.weight.grad, layer.mlp.up_proj.weight.grad])
             assert is_close(found.gate_up.T @ layer.post_attention_layernorm(found.middle), expected)

@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 
 import icl_engine as icl
 from icl_engine.errors import ArgumentError, MaskError, PromptError
-from icl_engine.runtime import memory, waves
+from icl_engine.runtime import memory, scheduler
 
 PROMPTS = branching_prompts()
 
@@ -103,7 +103,7 @@ def test_the_batch_and_the_budget_change_nothing(tiny, tiny_engine, monkeypatch,
     budget = 64_000  # little more than the longest prompt
     monkeypatch.setattr(memory, "working_bytes", lambda _: budget)
     monkeypatch.setattr(memory, "step_rows", lambda _: 13)
-    monkeypatch.setattr(waves, "MOST_SEQUENCES", 4)
+    monkeypatch.setattr(scheduler, "MOST_SEQUENCES", 4)
     small = icl.Engine.load(tiny, "cpu")
     assert small.generate(prompts, 6, masks, **sampling) == alone
     assert (
@@ -111,6 +111,36 @@ def test_the_batch_and_the_budget_change_nothing(tiny, tiny_engine, monkeypatch,
         < 1e-3
     )
     assert small.decoder.cache.nbytes <= budget < tiny_engine.decoder.cache.nbytes
+
+
+@pytest.mark.parametrize("backend", ["cpu-native", "reference"])
+@pytest.mark.parametrize("patched", [False, True])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.9}], ids=str)
+def test_responses_that_join_move_and_wait_again_are_as_alone(tiny, monkeypatch, backend, patched, sampling):
+    engine = icl.Engine.load(tiny, "cpu", backend=backend)
+    engine.end_tokens, stem = list(range(0, engine.config.vocab, 11)), random_tokens(9)
+    prompts = [stem + random_tokens(1 + seed % 4, seed) for seed in range(18)]
+    masks, vector = masks_for(engine, len(prompts)), torch.linspace(-1, 1, engine.config.hidden)
+    kinds = [None, *(icl.Patch(1, vector, mode="add", at=at) for at in ("last", "all") if patched)]
+    patches = [kinds[i // 2 % len(kinds)] for i in range(len(prompts))]
+    alone = [
+        engine.generate([prompt], 25, mask, patch=patch, **sampling)[0]
+        for prompt, mask, patch in zip(prompts, masks, patches, strict=True)
+    ]
+    assert len({len(each.token_ids) for each in alone}) > 5
+
+    monkeypatch.setattr(memory, "cache_slots", lambda _: 70)
+    monkeypatch.setattr(scheduler, "LEAST_PAGE", 2)
+    monkeypatch.setattr(scheduler, "EXPECTED_TOKENS", 2)
+    engine.decoder.release()
+    engine.decoder.reserve(70)
+    engine.decoder.cache.fill_(torch.nan)
+    engine.decoder._budget, waited, wait_again = 70, [], scheduler.Scheduler._wait_again
+    monkeypatch.setattr(
+        scheduler.Scheduler, "_wait_again", lambda self, some: waited.extend(some) or wait_again(self, some)
+    )
+    assert engine.generate(prompts, 25, masks, patch=patches, **sampling) == alone
+    assert waited and engine.decoder.cache.shape[3] == 70
 
 
 def test_threads_take_turns(tiny_engine):

@@ -19,7 +19,7 @@ import icl_engine as icl
 from icl_engine.errors import ArgumentError, PatchError
 from icl_engine.model.block import Block
 from icl_engine.model.transformer import Transformer
-from icl_engine.runtime import memory, waves
+from icl_engine.runtime import memory, scheduler
 
 PROMPT, LAYERS = random_tokens(20), 3
 
@@ -167,7 +167,7 @@ def test_a_long_shared_opening_is_not_given_up_to_share_a_layer(tiny, passes, mo
     monkeypatch.setattr(memory, "cache_slots", lambda _: 130)
     engine = icl.Engine.load(tiny, "cpu")
     texts = [[*random_tokens(100), number] for number in range(20)]
-    monkeypatch.setattr(waves, "MOST_IN_A_SWEEP", 20)
+    monkeypatch.setattr(scheduler, "MOST_IN_A_SWEEP", 20)
     engine.next_token_logits(texts * 2, [mask for mask in (None, mask_of(engine.config, 1)) for _ in texts])
     assert passes == [240, 240, 240]
 

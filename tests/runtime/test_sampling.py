@@ -6,8 +6,9 @@ from oracle import reference_logits
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from icl_engine.model.draws import Sampling
 from icl_engine.model.step import indices
-from icl_engine.runtime.sampling import Decoding, sample
+from icl_engine.runtime.sampling import Decoding
 
 LOGITS = torch.randn(1, 23, generator=torch.Generator().manual_seed(0))
 
@@ -32,13 +33,14 @@ def streams():
 @pytest.mark.parametrize(
     "settings", [(1.0,), (2.5,), (0.7, 5), (1.0, 99), (1.0, 0, 0.6), (3.0, 0, 0.6), (0.8, 8, 0.75)], ids=str
 )
-def test_the_distribution(streams, settings):
-    drawn = sample(LOGITS.expand(len(streams), -1), Decoding(1, *settings), streams, 0)
+def test_the_distribution(tiny_engine, streams, settings):
+    drawn = tiny_engine.ops.draw(LOGITS.repeat(len(streams), 1), Sampling(*settings), streams)
     assert_drawn_from(drawn, shares(LOGITS, *settings))
 
 
-def test_one_steps_draw_says_nothing_of_the_next(streams):
-    first, second = (sample(torch.zeros(len(streams), 7), Decoding(2, 1.0), streams, step) for step in (0, 1))
+def test_one_steps_draw_says_nothing_of_the_next(tiny_engine, streams):
+    logits = torch.zeros(len(streams), 7)
+    first, second = (tiny_engine.ops.draw(logits, Sampling(1.0), streams + 7 * step) for step in (0, 1))
     assert_drawn_from(7 * first + second, torch.full((49,), 1 / 49, dtype=torch.float64))
 
 

@@ -6,7 +6,8 @@ from itertools import pairwise
 import numpy as np
 
 from icl_engine.model.step import indices
-from icl_engine.runtime.tree import MaskedPrompt, PrefixTree, in_groups
+from icl_engine.runtime.cutting import in_groups
+from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
 
 
 def cases():
@@ -25,7 +26,8 @@ def test_each_prefix_is_one_row_that_reads_its_own_tokens_alone():
     for draw, paths in cases():
         paths.sort(key=MaskedPrompt.order)
         tree, slots, read, outputs = PrefixTree(paths), {}, {}, set()
-        for step in tree.steps(draw.randint(1, 12)):
+        for rows in np.array_split(tree.step.slots, draw.randint(1, tree.rows)):
+            step = tree.step.part(rows, tree.step.outputs)
             slots |= {
                 s: rest
                 for s, *rest in zip(step.slots, step.positions, step.tokens, step.gain_rows, strict=True)

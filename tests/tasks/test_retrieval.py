@@ -1,8 +1,10 @@
 import subprocess
 import sys
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
+import torch
 
 from icl_engine import Error, Example
 from icl_engine.tasks.demonstrations import choose_demonstrations
@@ -42,6 +44,13 @@ def test_the_default_encoder_finds_a_paraphrase_and_is_not_loaded_again(sample, 
     assert np.linalg.norm(again.embed([queries[0].text])) == pytest.approx(1, abs=1e-5)
 
 
+def test_a_callers_autocast_does_not_round_the_embeddings(cache):
+    retriever = Retriever(device="cpu")
+    with torch.autocast("cpu"):
+        inside = retriever.embed(["a film"])
+    assert np.array_equal(inside, retriever._encode(["a film"]))
+
+
 def test_the_cache_key_covers_the_encoder_its_files_and_the_texts(cache, write):
     def encoded(encoder, texts):
         retriever = Counting(encoder)
@@ -61,6 +70,32 @@ def test_the_cache_key_covers_the_encoder_its_files_and_the_texts(cache, write):
 def test_a_folder_that_is_no_encoder_is_a_clear_error(cache, write):
     with pytest.raises(Error, match="cannot load the encoder"):
         Retriever(write("encoder/config.json", "{}").parent).embed(["a"])
+
+
+@pytest.mark.parametrize(
+    ("device", "gpu"), [("cuda:1", 1), ("cuda:0", 0), ("cuda", 2), ("auto", 2), ("cpu", None)]
+)
+def test_the_index_and_the_encoder_go_to_the_device_that_was_asked_for(monkeypatch, device, gpu):
+    import faiss
+
+    to_gpus, library = MagicMock(side_effect=lambda index, **_: index), MagicMock()
+    monkeypatch.setattr(faiss, "get_num_gpus", lambda: 3)
+    monkeypatch.setattr(faiss, "index_cpu_to_gpus_list", to_gpus)
+    monkeypatch.setitem(sys.modules, "sentence_transformers", library)
+    for name, value in {"is_available": True, "device_count": 3, "current_device": 2}.items():
+        monkeypatch.setattr(torch.cuda, name, MagicMock(return_value=value))
+    library.SentenceTransformer.return_value.encode.return_value = np.eye(2)
+    retriever = Retriever(device=device, caches_queries=False)
+    vectors = retriever.embed_queries(["a", "b"])
+    assert retriever.nearest(vectors, vectors, 1).tolist() == [[0], [1]]
+    assert [call.kwargs for call in to_gpus.call_args_list] == ([] if gpu is None else [{"gpus": [gpu]}])
+    assert library.SentenceTransformer.call_args.kwargs == {"device": "cpu" if gpu is None else f"cuda:{gpu}"}
+
+
+def test_an_encoder_that_runs_out_of_memory_stops_the_run(cache, monkeypatch):
+    monkeypatch.setattr(Counting, "encode", MagicMock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(Error, match="ran out of memory"):
+        Counting().unavailable(["a"])
 
 
 @pytest.mark.parametrize("order", ["faiss, torch", "torch, faiss"])
