@@ -18,6 +18,7 @@ from peers import llama_cpp_server
 from icl_engine.benchmark.machine import measure, sustained
 from icl_engine.benchmark.suite import describe, weight_bytes
 from icl_engine.benchmark.workloads import NEAR_TIE, Generation, Peer, Setup
+from icl_engine.model.cpu import on_huge_pages
 
 ROWS = (1, 2, 4, 8)
 # Short, so that prefill is a small part of the time that is taken off.
@@ -48,7 +49,7 @@ def decoding(
     device, size = setup.engine.device, weight_bytes(setup.engine)
     first, whole = (Generation(setup, OPENINGS[:rows], count) for count in (1, steps + 1))
     whole.near_tie = NEAR_TIE["bfloat16"]  # llama.cpp rounds the inputs of its products
-    values = torch.rand(min(size, MOST_READ_BYTES) // 16384 + 1, 4096)
+    values = on_huge_pages((min(size, MOST_READ_BYTES) // 16384 + 1, 4096), torch.float32).uniform_()
     for _ in range(rounds):
         before, start, ours = bandwidth(values), measure(first.ours, device), measure(whole.ours, device)
         made = max(map(len, ours.output)) - 1

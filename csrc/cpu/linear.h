@@ -42,18 +42,28 @@ struct Stretch {
   int64_t pieces = 0;
 };
 
+// AMD's cores read streams a quarter faster through the L2 cache than if they are asked into the L1.
+ICL_INLINE bool streams_through_l2() {
+#ifdef __AVX2__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 // So few rows wait for memory, which gives more to several streams than to one: a tile takes panels that lie far apart.
 // Says whether there are few enough rows, and panels enough to keep the threads busy.
 template <Product P, int Rows = kTileRows / 2>
 bool multiply_streams(const float* x, int64_t rows, Matrix weight, const float* bias, float* y) {
   if constexpr (Rows > 1)
     if (rows < Rows) return multiply_streams<P, Rows - 1>(x, rows, weight, bias, y);
-  constexpr int kStreams = kTileRows / Rows >= 4 ? 4 : 2, kNear = 768 / kStreams;
+  constexpr int kStreams = kTileRows / Rows >= 4 ? 4 : 2, kNear = 768 / kStreams, kFar = 768;
   constexpr int kPerInputWord = P == Product::kPairs ? 2 : 1, kInputsPerWord = P == Product::kWidened ? 2 : 1;
   int64_t panels = ceil_div(weight.outputs, kPanel), share = ceil_div(panels, kStreams);
   if (rows > Rows || share < 2 * thread_count()) return false;
   int64_t words = round_up(weight.inputs, kDepthStep) / kPerInputWord;
   float* tile = scratch(Scratch::kShared, kTileRows * words);
+  const bool through_l2 = streams_through_l2();
 #pragma omp parallel
   {
     pack_inputs<P>(x, rows, weight.inputs, words, tile);
@@ -74,7 +84,10 @@ bool multiply_streams(const float* x, int64_t rows, Matrix weight, const float* 
         streams[s] = static_cast<const float*>(weight.data) +
                      min(item + s * share, panels - 1) * (words / kInputsPerWord) * kPanel;
       for (int64_t k = 0; k < words; k += kInputsPerWord) ICL_UNROLL for (int s = 0; s < kStreams; ++s) {
-        ICL_UNROLL for (int at = 0; at < kPanel; at += 16) __builtin_prefetch(streams[s] + kNear + at);
+        if (through_l2)
+          prefetch(streams[s] + kFar, kPanel);
+        else
+          ICL_UNROLL for (int at = 0; at < kPanel; at += 16) __builtin_prefetch(streams[s] + kNear + at);
         multiply_word<P>(totals[s], tile + tile_offset(0, k), streams[s], nullptr);
         streams[s] += kPanel;
       }

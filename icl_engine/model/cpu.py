@@ -1,9 +1,11 @@
 """The operations of the `cpu-native` backend, from csrc/cpu."""
 
+import math
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -21,6 +23,7 @@ CORES = Cores(_native.limit_threads)
 
 BLOCK_ROWS = 48  # whole teams of vectors, with any number of heads
 PACK_ROWS = 64 * _native.OUTPUT_STEP  # packed at a time, so that no whole second copy is made
+CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,14 @@ class Blocks(NamedTuple):
     positions: Tensor  # int32 [rows]
     spans: Tensor  # int32 [spans, 5], block after block
     offsets: Tensor  # int32 [blocks + 1], into `spans`
+
+
+def on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """An empty tensor. From 4 MiB on, NumPy asks Linux for pages of 2 MiB, which are read faster; torch does not."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
 
 
 class NativeOps(Ops[Packed, Blocks, Blocks]):
@@ -54,7 +65,7 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
         (outputs, inputs), per_word, panel = weight.shape, 2 if narrow else 1, self.kernels.panel
         padding, step = -inputs % _native.DEPTH_STEP, _native.OUTPUT_STEP
         shape = ((outputs + -outputs % step) // panel, (inputs + padding) // per_word, panel, per_word)
-        panels = torch.empty(shape, dtype=torch.bfloat16 if narrow else torch.float32)
+        panels = on_huge_pages(shape, torch.bfloat16 if narrow else torch.float32)
         for rows, target in zip(weight.split(PACK_ROWS), panels.split(PACK_ROWS // panel), strict=True):
             padded = functional.pad(rows.to(panels.dtype), (0, padding, 0, -len(rows) % step)).contiguous()
             words = padded.view(torch.int32).unflatten(0, (-1, panel)).transpose(1, 2)
