@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from typing import NamedTuple
 
 from icl_engine.benchmark import machine
@@ -11,6 +10,7 @@ from icl_engine.benchmark.onednn import has_onednn, on_onednn
 from icl_engine.benchmark.workloads import Generation
 
 BATCHES = (8, BATCH, 128)
+FINALISTS = 2
 
 
 class Settings(NamedTuple):
@@ -28,26 +28,32 @@ def _applied(peer: Transformers, settings: Settings) -> Iterator[None]:
         peer.batch = BATCH
 
 
+def _candidates(peer: Transformers, rows: int) -> list[Settings]:
+    # The packed weights are a second copy, and a third in a backward pass.
+    can_pack = (
+        has_onednn(next(peer.model.parameters())) and machine.free_bytes(peer.device) > 3 * peer.weight_bytes
+    )
+    libraries = ("torch", "oneDNN") if can_pack else ("torch",)
+    batches = sorted({min(batch, rows) for batch in BATCHES})
+    return [Settings(batch, products) for batch in batches for products in libraries]
+
+
 @contextmanager
 def best_settings(work: Generation) -> Iterator[Settings]:
-    """The products are chosen first and then the batch, each by a run of the work's sample."""
+    """Each batch is tried with each library on the work's sample. One run is noisy, so the fastest run again."""
     peer, sample = work.baseline, work.sample()
 
-    @cache
     def seconds(settings: Settings) -> float:
         with _applied(peer, settings):
             work.warm_up(peer)
             return machine.measure(lambda: sample.theirs(peer), peer.device).seconds
 
-    # The packed weights are a second copy, and a third in a backward pass.
-    can_pack = (
-        has_onednn(next(peer.model.parameters())) and machine.free_bytes(peer.device) > 3 * peer.weight_bytes
-    )
-    best = Settings(min(BATCH, sample.batchable), "torch")
-    if can_pack:
-        best = min(best, best._replace(products="oneDNN"), key=seconds)
-    if len(batches := sorted({min(batch, sample.batchable) for batch in BATCHES})) > 1:
-        best = min((best._replace(batch=batch) for batch in batches), key=seconds)
+    candidates = _candidates(peer, sample.batchable)
+    best = candidates[0]
+    if len(candidates) > 1:
+        first = {settings: seconds(settings) for settings in candidates}
+        finalists = sorted(candidates, key=first.__getitem__)[:FINALISTS]
+        best = min(finalists, key=lambda settings: min(first[settings], seconds(settings)))
     with _applied(peer, best):
         work.warm_up(peer)
         yield best

@@ -72,16 +72,24 @@ def test_the_peer_on_packed_weights_agrees(setup, name, monkeypatch):
     assert product.call_count == calls > 0
 
 
-def test_the_peer_gets_its_fastest_settings(setup, monkeypatch):
-    def measure(*_):
-        is_packed = "forward" in vars(setup.baseline.model.lm_head)
-        return machine.Measured(None, setup.baseline.batch - is_packed, 0)
+@pytest.mark.parametrize(
+    "runs",
+    [
+        {(8, "torch"): [4, 4], (8, "oneDNN"): [1, 1], (12, "torch"): [2, 2], (12, "oneDNN"): [3, 3]},
+        {(8, "torch"): [4, 4], (8, "oneDNN"): [3, 1], (12, "torch"): [2, 2], (12, "oneDNN"): [5, 5]},
+    ],
+    ids=["a library that wins at one batch only", "a first run that is disturbed"],
+)
+def test_the_peer_gets_its_fastest_settings(setup, monkeypatch, runs):
+    def applied():
+        return setup.baseline.batch, "oneDNN" if "forward" in vars(setup.baseline.model.lm_head) else "torch"
 
-    monkeypatch.setattr(machine, "measure", measure)
+    seconds = {each: iter(times) for each, times in runs.items()}
+    monkeypatch.setattr(machine, "measure", lambda *_: machine.Measured(None, next(seconds[applied()]), 0))
     monkeypatch.setattr(settings, "has_onednn", onednn.has_onednn)
     with settings.best_settings(WORKLOADS["shared"](setup, 12)) as chosen:
-        assert chosen == (8, "oneDNN") and measure().seconds == 7
-    assert measure().seconds == 32
+        assert chosen == applied() == (8, "oneDNN")
+    assert applied() == (32, "torch")
 
 
 def test_a_response_cut_short_is_caught(setup):
