@@ -1,0 +1,47 @@
+"""The recorded runs of a study: how each test row was answered, and no text of it."""
+
+from pathlib import Path
+
+from icl_engine.files import write_file
+from icl_engine.records import Record
+from icl_engine.results.run import Response
+
+RESULTS = Path(__file__).with_name("results")
+RIGHT = "R"
+# The letters of wrong answers, by category. An open task's have none.
+WRONG = {"isif": "w", "isoof": "f", "oos": "o", None: "w"}
+
+
+class RecordedRun(Record):
+    model: str
+    task: str
+    method: str | None  # of an amplify run
+    seed: int
+    outcomes: dict[str, list[str]]  # by row: a letter for each test row, under each seed or draw
+    majority: float | None
+    p: float | None = None
+    alpha: float | None = None
+    layer: int | None = None  # of a vector
+    strongest_baseline: str | None = None
+    version: str
+    machine: str
+    dtype: str
+    seconds: int  # its share of the piece that held it
+
+
+def letter(response: Response) -> str:
+    if response.score is None:
+        raise ValueError(f"{response.condition} has no response to test row {response.index}")
+    return RIGHT if response.score else WRONG[response.category]
+
+
+def file_of(study: str) -> Path:
+    return RESULTS / "studies" / f"{study}.jsonl"
+
+
+def read_runs(path: Path) -> list[RecordedRun]:
+    return [RecordedRun.model_validate_json(line) for line in path.read_text().splitlines()]
+
+
+def write_runs(path: Path, runs: list[RecordedRun]) -> None:
+    write_file(path, "".join(run.model_dump_json(exclude_defaults=True) + "\n" for run in runs))
