@@ -9,4 +9,5 @@ amplify:
   methods: [attribution]
   search: race
   reading: free
-  test: 60
+  train: 24
+  test: 50

@@ -13,4 +13,5 @@ amplify:
   alphas: [1.1, 1.2, 1.3, 1.5, 1.7, 2.0, 2.5]
   search: race
   reading: free
-  test: 60
+  train: 24
+  test: 50

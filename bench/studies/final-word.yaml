@@ -9,4 +9,5 @@ amplify:
   methods: [final-word]
   search: race
   reading: free
-  test: 60
+  train: 24
+  test: 50

@@ -9,5 +9,5 @@ decompose:
   settings: [zero-shot, di, di+icl, wrong-labels]
   placement: turns
   seeds: [0, 1, 2]
-  test: 100
+  test: 60
   train: 2000

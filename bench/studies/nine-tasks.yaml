@@ -10,5 +10,5 @@ decompose:
   reading: [free, ranked]
   placement: turns
   seeds: [0, 1, 2]
-  test: 100
+  test: 60
   train: 2000

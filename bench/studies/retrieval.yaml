@@ -9,5 +9,5 @@ decompose:
   demos: [retrieval, homo-random]
   placement: turns
   seeds: [0, 1, 2]
-  test: 100
+  test: 60
   train: 2000

@@ -7,4 +7,5 @@ models:
   - HuggingFaceTB/SmolLM2-1.7B-Instruct
 amplify:
   methods: [tuned]
-  test: 60
+  train: 24
+  test: 50
