@@ -103,7 +103,9 @@ def write_task(folder, train=14, test=16):
 
 def skip_charts(monkeypatch):
     """Drawing the page takes longer than a whole run on the speaker."""
-    monkeypatch.setattr("icl_engine.report.page.write_report", lambda _, path: write_file(path, "films"))
+    monkeypatch.setattr(
+        "icl_engine.report.page.write_report", lambda _, path, **__: write_file(path, "films")
+    )
 
 
 def factors(gold, before, after, strict):

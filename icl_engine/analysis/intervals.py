@@ -1,8 +1,8 @@
 """95% intervals over examples."""
 
 import math
-from collections.abc import Callable
-from statistics import NormalDist
+from collections.abc import Callable, Iterable
+from statistics import NormalDist, fmean
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -50,6 +50,15 @@ def widened(value: float, limits: Interval, margin: float, least: float = -1.0) 
     return max(least, value - math.hypot(value - low, margin)), min(
         1.0, value + math.hypot(high - value, margin)
     )
+
+
+def mean_of_tasks(figures: Iterable[tuple[float | None, Interval | None]]) -> tuple[float, Interval]:
+    """Tasks are independent samples, so the distances to their limits add in quadrature."""
+    known = [(value, *limits) for value, limits in figures if value is not None and limits]
+    mean = fmean(value for value, _, _ in known)
+    below = math.hypot(*(value - low for value, low, _ in known)) / len(known)
+    above = math.hypot(*(high - value for value, _, high in known)) / len(known)
+    return mean, (mean - below, mean + above)
 
 
 def bootstrap_interval(counts: np.ndarray, metric: Callable[[np.ndarray], float]) -> Interval:

@@ -81,6 +81,13 @@ class Summary(Record):
         assert self.gain is not None and self.gain_interval
         return Gain(gain=self.gain, gain_interval=self.gain_interval)
 
+    @property
+    def isif_in_both(self) -> int | None:
+        """The examples that `transitions` are shares of, on average over the runs."""
+        if not (self.transitions and self.flow and self.n_paired):
+            return None
+        return max(1, round(self.flow[ISIF][ISIF] * self.n_paired))
+
     def without_forms(self) -> Self:
         """For answers that no model gave, whose form says nothing."""
         forms = (*FACTORS, "factor_intervals", "isif", "new_isif", "transitions", "flow")

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple, TypeVar
 
 from icl_engine.analysis.control import gain_over_control
-from icl_engine.analysis.intervals import Interval
+from icl_engine.analysis.intervals import mean_of_tasks
 from icl_engine.choices import ReadingName
 from icl_engine.experiments.amplification import Amplification
 from icl_engine.experiments.judging import MASKED, WITHOUT_A_MODEL, Judge, ReadRuns, read_runs
@@ -179,15 +179,15 @@ def _mean_of_its_kind(rows: Sequence[TaskRow]) -> AmplifyMean | DecomposeMean:
 def _mean_readings(rows: Sequence[AmplifyTaskRow]) -> dict[ReadingName, Level] | None:
     levels = {}
     for alike in zip(*(row.each_reading for row in rows), strict=True):
-        accuracy, interval = _mean_with_interval([(row.accuracy, row.interval) for row in alike])
+        accuracy, interval = mean_of_tasks([(row.accuracy, row.interval) for row in alike])
         levels[alike[0].reading] = Level(accuracy=accuracy, interval=interval)
     return levels or None
 
 
 def _mean_row(rows: Sequence[TaskRow]) -> MeanRow:
     first, moved = rows[0], [row.transitions for row in rows if row.transitions]
-    accuracy, interval = _mean_with_interval([(row.accuracy, row.interval) for row in rows])
-    gain, gain_interval = _mean_with_interval([(row.gain, row.gain_interval) for row in rows])
+    accuracy, interval = mean_of_tasks([(row.accuracy, row.interval) for row in rows])
+    gain, gain_interval = mean_of_tasks([(row.gain, row.gain_interval) for row in rows])
     return MeanRow(
         model=first.model,
         experiment=first.experiment,
@@ -216,15 +216,6 @@ def _mean_row(rows: Sequence[TaskRow]) -> MeanRow:
 def _mean(values: Iterable[float | None]) -> float | None:
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
-
-
-def _mean_with_interval(figures: Iterable[tuple[float | None, Interval | None]]) -> tuple[float, Interval]:
-    """Tasks are independent samples, so the distances to their limits add in quadrature."""
-    known = [(value, *limits) for value, limits in figures if value is not None and limits]
-    mean = fmean(value for value, _, _ in known)
-    below = math.hypot(*(value - low for value, low, _ in known)) / len(known)
-    above = math.hypot(*(high - value for value, _, high in known)) / len(known)
-    return mean, (mean - below, mean + above)
 
 
 def paper_record(paper: Paper) -> PaperRecord:

@@ -92,6 +92,7 @@ class Readings:
             score=judged.score,
             category=judged.category,
             label=judged.label,
+            went_on=True if answer.finish_reason == "length" and answer.went_on else None,
         )
 
     def _rankings(self, examples: Sequence[Example], logprobs: np.ndarray) -> list[Ranking]:

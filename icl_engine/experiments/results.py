@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from icl_engine.execution.opening import Model
     from icl_engine.experiments.choosing import Chosen
     from icl_engine.experiments.prediction import Prediction, Predictor
+    from icl_engine.report.study_page import Study
     from icl_engine.tasks.prompts import Messages
 
 
@@ -132,12 +133,15 @@ class Results:
 
     def save(self, folder: PathLike) -> None:
         """Write a run folder. The files of another run that is there move to `earlier/`."""
-        from icl_engine.report.page import write_report
+        save_run(self, Path(folder).expanduser())
 
-        path = Path(folder).expanduser()
-        masks = {category: mask.to_bytes() for category, mask in self.masks.items()}
-        write_run(path, self.data, self.response_records, masks, self.recipe)
-        write_report([path], path / PAGE)
+
+def save_run(run: Results, folder: Path, study: "Study | None" = None) -> None:
+    from icl_engine.report.page import write_report
+
+    masks = {category: mask.to_bytes() for category, mask in run.masks.items()}
+    write_run(folder, run.data, run.response_records, masks, run.recipe)
+    write_report([folder], folder / PAGE, study=study)
 
 
 def chosen_of(run: Results, condition: str | None) -> "Chosen":

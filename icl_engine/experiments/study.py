@@ -17,12 +17,13 @@ from icl_engine.execution.session import Session
 from icl_engine.execution.store import Store, hold_folder, open_store
 from icl_engine.experiments.amplification import Amplification
 from icl_engine.experiments.averages import amplify_rows, decompose_rows, paper_record, summary_rows
-from icl_engine.experiments.results import Results
+from icl_engine.experiments.results import Results, save_run
 from icl_engine.experiments.rewrites import Rewrites
 from icl_engine.experiments.study_counts import check_plan
 from icl_engine.experiments.study_plan import Lineup, LocalSource, Plan
 from icl_engine.files import PathLike
 from icl_engine.model.backends import choose_device, choose_dtype
+from icl_engine.report.study_page import Study
 from icl_engine.results.folder import short_digest
 from icl_engine.results.run import DecomposeResults
 from icl_engine.results.study import ListedRun, StudyResults, TaskRow
@@ -123,7 +124,7 @@ class _Running:
         words = (re.sub(r"[\W_]+", "-", part).strip("-")[:40] for part in (Path(model).name, task, about))
         folder = f"runs/{'_'.join(words)}_{short_digest(model, task, about)}"
         with hold_folder(self.folder / folder):
-            results.save(self.folder / folder)
+            save_run(results, self.folder / folder, Study(self.plan.study.name, self.folder))
         record = results.record
         assert not isinstance(record, StudyResults)
         self.listed.append(

@@ -47,6 +47,7 @@ class ModelEntry(Section):
     placement: Word | None = None
     template_options: dict[str, JsonValue] | None = None
     without: Words = ()  # tasks
+    retired: bool = False  # it runs only where the command line names it
 
     @property
     def label(self) -> str:
@@ -159,7 +160,7 @@ class StudyFile(Section):
             own = {name: entry for entry in self.models for name in (entry.model, entry.label)}
             changes["models"] = tuple(
                 own.get(entry.model, entry).model_copy(
-                    update=entry.model_dump(exclude={"model"}, exclude_unset=True)
+                    update=entry.model_dump(exclude={"model"}, exclude_unset=True) | {"retired": False}
                 )
                 for entry in models
             )

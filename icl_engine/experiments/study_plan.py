@@ -69,9 +69,16 @@ class Plan:
         device: str = "auto",
     ) -> None:
         """`only` names the tasks to keep. `device` is the encoder's."""
+        self.notes = [
+            f"{entry.label} is retired, and was left out. Name it with --model to run it."
+            for entry in study.models
+            if entry.retired
+        ]
+        study = study.model_copy(update={"models": tuple(x for x in study.models if not x.retired)})
+        if not study.models:
+            raise TaskError("every model of the study is retired: name one with --model")
         self.study = study
         self.skipped: list[Skipped] = []
-        self.notes: list[str] = []
         _refuse_twins("models", [entry.label for entry in study.models])
         self.tasks = self._load_tasks(data_dir, only)
         self._retriever = cache(lambda encoder: Retriever(encoder, device))

@@ -4,7 +4,7 @@ import io
 import re
 import textwrap
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from icl_engine.report.figures import printable
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, PINK, SKY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9"
 PALETTE = (BLUE, ORANGE, GREEN, PINK, RED, SKY)
+FACTOR_COLOURS = (BLUE, ORANGE, PINK)
 INK, GREY = "#1f2933", "#9aa5b1"
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, to search and to edit
@@ -29,38 +30,77 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
 }
+_NARROW = 2.2  # inches of axes, which with their labels fit a phone
+_LINE = 0.15  # inches
+
+
+@dataclass(frozen=True)
+class Drawing:
+    width: float  # in points, as is the height
+    height: float
+    marks: str  # what its <svg> element holds
 
 
 @dataclass(frozen=True)
 class Chart:
     name: str  # of its file, without the suffix
     title: str
-    svg: str
+    wide: Drawing
+    narrow: Drawing | None  # for a phone, where the wide one does not fit
 
 
-def chart(name: str, title: str, size: tuple[float, float], draw: Callable[[Axes], None]) -> Chart:
-    """`size` is that of the axes in inches. Labels and legends add to it."""
-    name = re.sub(r"\W+", "-", name).strip("-").lower()[:100]
+def chart(
+    name: str, title: str, size: tuple[float, float], draw: Callable[[Axes], None], narrow: float = _NARROW
+) -> Chart:
+    """`size` is that of the axes in inches, and `narrow` their width on a phone. Labels and legends add to it."""
+    name = slug(name)[:100]
+    on_a_phone = _drawn(f"{name} narrow", (narrow, size[1]), draw, True) if narrow < size[0] else None
+    return Chart(name, title, _drawn(name, size, draw, False), on_a_phone)
+
+
+def slug(text: str) -> str:
+    return re.sub(r"\W+", "-", text).strip("-").lower()
+
+
+def _drawn(salt: str, size: tuple[float, float], draw: Callable[[Axes], None], narrow: bool) -> Drawing:
     defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
-    with matplotlib.rc_context(defaults | _STYLE | {"svg.hashsalt": name}), warnings.catch_warnings():
+    with matplotlib.rc_context(defaults | _STYLE | {"svg.hashsalt": salt}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
         figure, output = Figure(figsize=size), io.StringIO()
-        axes = figure.add_axes((0, 0, 1, 1))
+        axes = figure.add_axes((0, 0, 1, 1), label="narrow" if narrow else "wide")
         draw(axes)
+        if narrow:
+            axes.set_xlabel(label(axes.get_xlabel(), 32))
         metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         figure.savefig(output, format="svg", bbox_inches="tight", pad_inches=0.06, metadata=metadata)
-    svg = output.getvalue()
+    parts = re.search(r'<svg[^>]* viewBox="0 0 (\S+) (\S+)"[^>]*>(.*)</svg>', output.getvalue(), re.DOTALL)
+    assert parts
     # Nothing refers to the groups' ids, and they would repeat among the charts of a page.
-    return Chart(name, title, re.sub(r'<g id="[^"]*"', "<g", svg[svg.index("<svg") :]))
+    return Drawing(float(parts[1]), float(parts[2]), re.sub(r'<g id="[^"]*"', "<g", parts[3]))
+
+
+def is_narrow(axes: Axes) -> bool:
+    return axes.get_label() == "narrow"
 
 
 def label(text: str, width: int = 40) -> str:
     return textwrap.fill(printable(text), width)
 
 
+def name_rows(axes: Axes, places: Iterable[float], names: Sequence[str], width: int = 40) -> None:
+    """The figure grows where the names' lines need more room."""
+    lines = [label(name, 15 if is_narrow(axes) else width) for name in names]
+    axes.set_yticks(list(places), lines)
+    figure, tallest = axes.get_figure(root=True), max(name.count("\n") + 1 for name in lines)
+    assert figure
+    figure.set_figheight(max(figure.get_figheight(), (_LINE * tallest + 0.05) * len(lines)))
+
+
 def legend(axes: Axes, entries: Mapping[str, Any], columns: int = 4) -> None:
     """Above the axes, from their left edge."""
-    names = [label(name) for name in entries]
+    if is_narrow(axes):
+        columns = min(columns, 2 if max(map(len, entries), default=0) <= 14 else 1)
+    names = [label(name, 28 if is_narrow(axes) else 40) for name in entries]
     axes.legend(
         list(entries.values()),
         names,

@@ -1,23 +1,23 @@
-"""Charts of the conditions: accuracy, factors, flow and shots."""
+"""Charts of the conditions: accuracy, factors and flow."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from icl_engine.report.canvas import (
     BLUE,
+    FACTOR_COLOURS,
     GREEN,
     GREY,
     INK,
     ORANGE,
     PALETTE,
-    PINK,
     Chart,
     chart,
     label,
     legend,
+    name_rows,
 )
 from icl_engine.report.figures import (
     FACTOR_NAMES,
@@ -64,7 +64,7 @@ def accuracy_chart(runs: Sequence[Run]) -> list[Chart]:
         for place, row in zip(places, rows, strict=True):
             axes.text(1.015 * limit, place, percent(row.accuracy), va="center")
         middles = [places[[row.marked_name == name for row in rows]].mean() for name in conditions]
-        axes.set_yticks(middles, map(label, conditions))
+        name_rows(axes, middles, conditions)
         axes.set(xlim=(0, limit), ylim=(places[-1] + 0.6, -0.6), xlabel=f"{metric} (%)")
         axes.tick_params(axis="y", length=0)
         if len(runs) > 1:
@@ -131,7 +131,7 @@ def factor_chart(data: RunResults) -> list[Chart]:
     def draw(axes: Axes) -> None:
         right, left = np.zeros((2, len(rows)))
         entries: dict[str, object] = {}
-        for (key, name), colour in zip(FACTOR_NAMES.items(), (BLUE, ORANGE, PINK), strict=True):
+        for (key, name), colour in zip(FACTOR_NAMES.items(), FACTOR_COLOURS, strict=True):
             values = 100 * np.array([getattr(row, key) for row in rows])
             entries[name] = axes.barh(places, values, 0.66, np.where(values < 0, left, right), color=colour)
             right, left = right + values.clip(min=0), left + values.clip(max=0)
@@ -139,7 +139,7 @@ def factor_chart(data: RunResults) -> list[Chart]:
             gains = [100 * row.as_gain().gain for row in rows]
             (entries["Net gain"],) = axes.plot(gains, places, "D", color=INK, mec="white", ms=6.5)
         axes.axvline(0, color=INK, lw=0.8)
-        axes.set_yticks(places, [label(row.marked_name) for row in rows])
+        name_rows(axes, places, [row.marked_name for row in rows])
         margin = max(1, 0.05 * (right.max() - left.min()))
         axes.set(xlim=(left.min() - margin, right.max() + margin), ylim=(len(rows) - 0.4, -0.6))
         axes.set_xlabel(
@@ -180,7 +180,7 @@ def _flow_chart(row: Row) -> Chart:
             axes.text(
                 1.08 * side - 0.04,
                 -0.08,
-                label(row.marked_name if side else row.measured_from, 20),
+                label(row.marked_name if side else row.measured_from, 18),
                 ha="center",
                 weight="bold",
             )
@@ -194,50 +194,4 @@ def _flow_chart(row: Row) -> Chart:
         axes.set(xlim=(-0.1, 1.1), ylim=(1.02 + 2 * gap, -0.04))
         axes.set_axis_off()
 
-    return chart(f"flow-{row.condition}", f"From {row.measured_from} to {row.condition}.", (1.9, 1.9), draw)
-
-
-def _design(run: Run) -> tuple[object, ...]:
-    """All that a run's figures depend on, besides what its conditions are named after."""
-    named = ("settings", "demos", "shots", "styles", "reading", "baseline")
-    config = {key: value for key, value in run.data.config.items() if key not in named}
-    return run.data.model, run.data.task, config, run.test_set
-
-
-def _swept(data: RunResults) -> list[tuple[str, int, Row]]:
-    """Each row that a number of shots bears on: its name without that number, and the number."""
-    if isinstance(data, AmplifyResults):
-        return [(name, data.shots, data.row(name)) for name in ("few-shot", "amplified")]
-    return [(row.marked_name.replace(f" {row.shots}-shot", ""), row.shots, row) for row in data.rows]
-
-
-def shot_chart(runs: Sequence[Run]) -> list[Chart]:
-    """A line joins conditions that differ in shots alone, in one run or across several."""
-    series: dict[tuple[str, int], list[tuple[int, Row]]] = {}  # by name, and the first run that is alike
-    designs = [_design(run) for run in runs]
-    for run, design in zip(runs, designs, strict=True):
-        for name, shots, row in _swept(run.data):
-            if shots and row.interval:
-                series.setdefault((name, designs.index(design)), []).append((shots, row))
-    lines = {key: sorted(dict(each).items()) for key, each in series.items() if len(dict(each)) > 1}
-
-    def draw(axes: Axes) -> None:
-        entries = {}
-        for number, ((name, first), line) in enumerate(lines.items()):
-            if len({key[1] for key in lines}) > 1:
-                name += f", as in {runs[first].name}"
-            values, errors = _levels([row for _, row in line])
-            marker, colour = "os^Dv"[number // len(PALETTE) % 5], PALETTE[number % len(PALETTE)]
-            shots = [count for count, _ in line]
-            entries[name] = axes.errorbar(
-                shots, values, errors, marker=marker, color=colour, ms=4, capsize=2, elinewidth=0.7
-            )[0]
-        if len(runs) == 1 and (baseline := runs[0].data.rows[0]).accuracy is not None:
-            entries[baseline.name] = axes.axhline(100 * baseline.accuracy, color=INK, ls=":", lw=1.2)
-        axes.set(xlabel="Demonstrations in the prompt", ylabel=f"{_metric(runs)} (%)")
-        axes.set_xticks(sorted({count for line in lines.values() for count, _ in line}))
-        axes.yaxis.set_major_locator(MaxNLocator(5))
-        legend(axes, entries, 2)
-
-    title = f"{_metric(runs)} by the number of demonstrations, with 95% intervals."
-    return [chart("shots", title, (_WIDTH, 2.3), draw)] if lines else []
+    return chart(f"flow-{row.condition}", f"From {row.measured_from} to {row.condition}.", (1.7, 1.9), draw)

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from icl_engine.analysis.label_errors import NO_LABEL
-from icl_engine.report.canvas import Chart, chart, label
+from icl_engine.report.canvas import Chart, chart, label, name_rows
 from icl_engine.report.errors import NO_LABEL_NAME, leading_errors, weakest_labels
 from icl_engine.results.run import RunResults
 
@@ -30,11 +30,12 @@ def confusion_chart(data: RunResults) -> list[Chart]:
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", size=8, color=colour)
         names = [label(name or NO_LABEL_NAME, 60) for name in columns]
         axes.set_xticks(range(len(columns)), names, rotation=40, ha="right", rotation_mode="anchor")
-        axes.set_yticks(range(len(rows)), [label(each.label, 60) for each in rows])
+        name_rows(axes, range(len(rows)), [each.label for each in rows], 60)
         axes.set(xlabel="Predicted", ylabel="Answer")
         axes.invert_yaxis()
 
     weakest = "" if len(rows) == len(errors.labels) else f", for the {len(rows)} weakest labels"
     cell = 0.5 if len(columns) <= 8 else 0.26
     size = (cell * len(columns), 0.8 * cell * len(rows))
-    return [chart("confusion", f"Confusion matrix under {errors.name}{weakest}", size, draw)]
+    narrow = 0.26 * max(len(columns), 8)
+    return [chart("confusion", f"Confusion matrix under {errors.name}{weakest}", size, draw, narrow)]

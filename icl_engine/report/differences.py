@@ -10,7 +10,7 @@ from icl_engine.analysis.intervals import Interval, difference_interval, widened
 from icl_engine.analysis.matching import exact_match
 from icl_engine.analysis.thinking import without_thinking
 from icl_engine.records import Record
-from icl_engine.report.figures import leading_row, metric_name, percent, points, verdict
+from icl_engine.report.figures import in_words, leading_row, metric_name, percent, points, verdict
 from icl_engine.report.runs import Run
 from icl_engine.report.tables import Table
 from icl_engine.results.run import AmplifyResults, DecomposeRow, Response, named
@@ -30,6 +30,7 @@ class Pairing(Record):
     measure: str
     not_paired: str | None  # the reason
     differences: list[Difference]
+    finding: str  # which is better, in words
 
 
 def side_by_side(runs: Sequence[Run]) -> Table:
@@ -52,16 +53,38 @@ def paired_differences(runs: Sequence[Run]) -> list[Pairing]:
     for index, run in enumerate(runs[1:], 1):
         first = min(runs[:index], key=lambda x: (_obstacle(x, run) is not None, x.test_set != run.test_set))
         obstacle = _obstacle(first, run)
+        differences = [] if obstacle else [_difference(first, run, *x) for x in _pairs(first, run)]
         found.append(
             Pairing(
                 run=run.name,
                 against=first.name,
                 measure=_measure(first, run),
                 not_paired=obstacle,
-                differences=[] if obstacle else [_difference(first, run, *x) for x in _pairs(first, run)],
+                differences=differences,
+                finding=f"{run.name} is not paired with {first.name}: {obstacle}."
+                if obstacle
+                else _finding(first, run, differences),
             )
         )
     return found
+
+
+def _finding(first: Run, second: Run, differences: Sequence[Difference]) -> str:
+    """Of the conditions that the runs' own findings are about, or of the nearest pair that was compared."""
+    old, new = leading_row(first.data).name, leading_row(second.data).name
+    chosen = max(differences, key=lambda x: (x.against == old) + (x.condition == new), default=None)
+    if not chosen or chosen.difference is None or not chosen.interval:
+        return f"{second.name} cannot be compared with {first.name}: they have no responses in common."
+    names = [f"{second.name} ({chosen.condition})", f"{first.name} ({chosen.against})"]
+    difference, (low, high) = chosen.difference, chosen.interval
+    if difference < 0:
+        names, difference, low, high = names[::-1], -difference, -high, -low
+    amount = f"{in_words(difference, (low, high))} of {_measure(first, second)}"
+    if low > 0:
+        return f"{names[0]} is better than {names[1]}, by more than chance: {amount}."
+    if difference < 1e-9:
+        return f"Neither {names[0]} nor {names[1]} is better: {amount}."
+    return f"{names[0]} is ahead of {names[1]}, but that could be chance: {amount}."
 
 
 def _obstacle(first: Run, second: Run) -> str | None:
@@ -153,5 +176,6 @@ def difference_tables(paired: Sequence[Pairing]) -> list[Table]:
     ]
 
 
-def unpaired_notes(paired: Sequence[Pairing]) -> list[str]:
-    return [f"{x.run} is not paired with {x.against}: {x.not_paired}." for x in paired if x.not_paired]
+def which_is_better(paired: Sequence[Pairing]) -> list[str]:
+    """A sentence for each pairing, those with a difference first."""
+    return [pair.finding for pair in sorted(paired, key=lambda pair: pair.not_paired is not None)]

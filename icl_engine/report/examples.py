@@ -19,7 +19,11 @@ def pack_examples(runs: Sequence[Run]) -> dict[str, Any]:
         if number == len(sets):
             sets.append(run)
         order = [own for _, own in sorted(zip(sets[number].order, run.order, strict=True))]
-        for condition, seeds in run.responses.items():
+        for row in run.data.every_row:
+            condition, seeds = row.name, run.responses[row.name]
+            # An older folder does not say which responses had gone on to another example when they were cut.
+            cuts = sum(each.is_cut for responses in seeds.values() for each in responses)
+            marks_cuts = row.reading == "free" and row.cut in (None, cuts)
             for (seed, number_of_order), responses in seeds.items():
                 ordered = [responses[index] for index in order]
                 name = f"{condition}, seed {seed}" if len({each for each, _ in seeds}) > 1 else condition
@@ -32,6 +36,7 @@ def pack_examples(runs: Sequence[Run]) -> dict[str, Any]:
                         "binary": run.data.task.metric == "accuracy",
                         "responses": [texts.setdefault(each.response, len(texts)) for each in ordered],
                         "scores": [None if each.score is None else round(each.score, 4) for each in ordered],
+                        "cut": [index for index, each in enumerate(ordered) if marks_cuts and each.is_cut],
                         "categories": [each.category for each in ordered],
                     }
                 )

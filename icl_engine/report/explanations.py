@@ -1,9 +1,10 @@
 """The page's terms, each in a line, for a reader who has not read the papers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from icl_engine.methods import METHODS
-from icl_engine.results.run import AmplifyResults, RunResults
+from icl_engine.results.run import AmplifyResults, DecomposeRow, RunResults
+from icl_engine.results.study import AmplifyTaskRow, DecomposeTaskRow, StudyResults
 
 Terms = Sequence[tuple[str, str]]
 
@@ -66,6 +67,12 @@ _SPREAD = [
         "The same condition in each wording. The intervals elsewhere leave all of this spread out.",
     ),
 ]
+_INTERVAL = (
+    "95% interval",
+    "The range that the true figure is likely to lie in. A gain whose interval includes 0 may be chance.",
+)
+_FEW_SHOT = ("few-shot", "The prompt also holds solved examples, called demonstrations or shots.")
+_CUT = ("Cut", "The token limit ended the response. It is scored as it stands.")
 _STRONGEST = (
     "Strongest baseline",
     "The highest score of the other conditions, each prompt in the reading that was best on training rows.",
@@ -96,7 +103,7 @@ _CATEGORIES = {
         ("OOS", "Out of space: none of the task's labels."),
         (
             "R2R, W2W, W2R, R2W",
-            "Right or wrong before, to right or wrong after, among examples that are ISIF both times.",
+            "Right or wrong before, to right or wrong after, as shares of the examples that are ISIF in both.",
         ),
     ],
     "spans": [
@@ -114,10 +121,7 @@ def explanations(data: RunResults) -> dict[str, Terms]:
         *_conditions(data),
         _METRICS[data.task.metric],
         ("Gain", f"The change from {baseline} on the same n examples, in percentage points."),
-        (
-            "95% interval",
-            "The range that the true figure is likely to lie in. A gain whose interval includes 0 may be chance.",
-        ),
+        _INTERVAL,
     ]
     if isinstance(data, AmplifyResults):
         accuracy += [
@@ -137,7 +141,7 @@ def explanations(data: RunResults) -> dict[str, Terms]:
         forms = [("Contains", "The answer is somewhere in the response, as whole words.")]
     cut = []
     if any(row.cut for row in data.rows):
-        cut.append(("Cut", "The token limit ended the response. It is scored as it stands."))
+        cut.append(_CUT)
     mask = []
     if isinstance(data, AmplifyResults) and data.method in METHODS:
         mask.append((data.method, METHODS[data.method].about))
@@ -164,14 +168,45 @@ def explanations(data: RunResults) -> dict[str, Terms]:
     }
 
 
+def study_explanations(data: StudyResults) -> Terms:
+    masks = [row for row in data.results if isinstance(row, AmplifyTaskRow)]
+    terms = list(_named_in(row for row in data.results if isinstance(row, DecomposeTaskRow)))
+    if masks:
+        terms += [
+            ("zero-shot", _CONDITIONS["zero-shot"]),
+            _FEW_SHOT,
+            ("k", "The number of demonstrations in a few-shot prompt."),
+            ("mask", _CONDITIONS["mask"]),
+            *((row.method, METHODS[row.method].about) for row in masks if row.method in METHODS),
+            *((row.row, _BASELINES[row.row]) for row in masks if row.row in _BASELINES),
+            *(_STRONGEST for row in masks if row.versus_baseline),
+            ("Total Diff", "The gains over zero-shot, summed over the tasks."),
+            (
+                "Gap closed",
+                "A method's gain as a share of few-shot's: at 100% it matches the demonstrations.",
+            ),
+        ]
+    terms += [_METRICS[row.metric] for row in data.results]
+    terms += [("Mean", "Each task counts alike, however many examples it has."), _INTERVAL]
+    if any(row.reading != "free" for row in data.results) or any(row.readings for row in masks):
+        terms += _READINGS
+    kinds = dict.fromkeys(row.kind for row in data.results if row.kind in _FACTORS)
+    shows_forms = data.paper and any(x.measure not in ("accuracy", "gain") for x in data.paper.figures)
+    for kind in kinds:
+        of = f" ({kind})" if len(kinds) > 1 else ""
+        terms += [
+            (name + of, text) for name, text in _FACTORS[kind] + (_CATEGORIES[kind] if shows_forms else [])
+        ]
+    terms += [("New ISIF", "ISIF now, and not under the baseline.")] if shows_forms else []
+    terms += [_CUT for row in data.results if row.cut]
+    return list(dict.fromkeys(terms))
+
+
 def _conditions(data: RunResults) -> Terms:
     if isinstance(data, AmplifyResults):
         return [
             ("zero-shot", _CONDITIONS["zero-shot"]),
-            (
-                "few-shot",
-                "The prompt also holds solved examples, called demonstrations or shots.",
-            ),
+            _FEW_SHOT,
             *_INTERVENTIONS[data.subject].items(),
             *(
                 (row.condition, _BASELINES[row.condition])
@@ -179,8 +214,12 @@ def _conditions(data: RunResults) -> Terms:
                 if row.condition in _BASELINES
             ),
         ]
+    return _named_in(data.rows)
+
+
+def _named_in(rows: Iterable[DecomposeRow]) -> Terms:
     words = set()
-    for row in data.rows:
+    for row in rows:
         words |= {
             *row.setting.split("+"),
             *str(row.demos).split("-"),

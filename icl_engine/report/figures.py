@@ -41,7 +41,23 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
 
 def metric_name(data: RunResults, capital: bool = False) -> str:
     name = METRIC_NAMES[data.task.metric]
-    return name[0].upper() + name[1:] if capital else name
+    return capitalised(name) if capital else name
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def span(counts: Sequence[int]) -> str:
+    return " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
+
+
+def factor_unit(metric: str) -> str:
+    return "faults removed per 100 sentences" if metric == "f1" else "points"
 
 
 def percent(value: float | None, interval: Sequence[float] | None = None) -> str:
@@ -51,6 +67,10 @@ def percent(value: float | None, interval: Sequence[float] | None = None) -> str
 def points(value: float | None, interval: Sequence[float] | None = None) -> str:
     """A difference in percentage points, with its sign."""
     return _hundredths(value, interval, "+z.1f")
+
+
+def in_words(difference: float, interval: Sequence[float]) -> str:
+    return f"{points(difference)} points (95% interval {points(interval[0])} to {points(interval[1])})"
 
 
 def verdict(interval: Sequence[float] | None) -> str:

@@ -1,7 +1,18 @@
 """A run's finding in words. It claims a difference only where the 95% interval excludes 0."""
 
+from collections.abc import Mapping
+
+from icl_engine.analysis.intervals import Interval
 from icl_engine.analysis.summary import Gain
-from icl_engine.report.figures import FACTOR_NAMES, compared, leading_row, metric_name, percent, points
+from icl_engine.report.figures import (
+    FACTOR_NAMES,
+    compared,
+    in_words,
+    leading_row,
+    metric_name,
+    percent,
+    points,
+)
 from icl_engine.results.run import (
     AmplifyResults,
     DecomposeResults,
@@ -17,7 +28,7 @@ _FACTOR_MEANINGS = {
     "format": "writing the label in the expected form",
     "discrimination": "choosing the right label",
 }
-_READ_BY = {
+READ_BY = {
     "free": "read freely",
     "ranked": "read by ranked likelihood",
     "calibrated": "read by calibrated likelihood",
@@ -36,7 +47,7 @@ def finding(data: RunResults) -> list[str]:
 
 def _of_demonstrations(data: DecomposeResults) -> list[str]:
     baseline, row, metric = data.baseline, leading_row(data), metric_name(data)
-    read = "" if row.reading == "free" else f"{_READ_BY[row.reading]}, "
+    read = "" if row.reading == "free" else f"{READ_BY[row.reading]}, "
     if row is baseline and not compared(data) and row.accuracy is not None:
         return [
             f"{read}{row.condition} {metric} is {percent(row.accuracy)}%{_doubts(data, row, ', which is')}.",
@@ -74,7 +85,7 @@ def _standing(data: AmplifyResults, rivalry: Rivalry) -> str:
     else:
         verdict = "is behind, though not clearly," if rivalry.gain < -1e-9 else "is not clearly better than"
     prompt = f"{data.shots}-shot" if rivalry.condition == "few-shot" else rivalry.condition
-    name = _BASELINE_NAMES.get(rivalry.condition, f"{prompt} {_READ_BY[rivalry.reading]}")
+    name = _BASELINE_NAMES.get(rivalry.condition, f"{prompt} {READ_BY[rivalry.reading]}")
     return (
         f"{verdict} the strongest baseline, {name}, at {percent(rivalry.accuracy)}%: {_difference(rivalry)}"
     )
@@ -118,8 +129,7 @@ def _change(baseline: Row, row: Row, metric: str) -> str:
 
 
 def _difference(change: Gain) -> str:
-    low, high = change.gain_interval
-    return f"{points(change.gain)} points (95% interval {points(low)} to {points(high)})"
+    return in_words(change.gain, change.gain_interval)
 
 
 def _doubts(data: RunResults, row: Row, joint: str) -> str:
@@ -136,12 +146,17 @@ def _doubts(data: RunResults, row: Row, joint: str) -> str:
 def _main_factor(data: RunResults, row: Row) -> list[str]:
     if data.task.kind != "labels" or not row.factor_intervals or not row.as_gain().is_clear:
         return []
-    factor = max(FACTOR_NAMES, key=lambda key: getattr(row, key))
-    if row.factor_intervals[factor][0] <= 0:
+    return largest_factor({key: (getattr(row, key), row.factor_intervals[key]) for key in FACTOR_NAMES})
+
+
+def largest_factor(factors: Mapping[str, tuple[float, Interval]]) -> list[str]:
+    """Nothing, unless it is clearly above 0."""
+    key = max(factors, key=lambda key: factors[key][0])
+    value, (low, _) = factors[key]
+    if low <= 0:
         return []
-    name = FACTOR_NAMES[factor].lower()
     return [
-        f"Its largest part, {points(getattr(row, factor))} points, is {name}: {_FACTOR_MEANINGS[factor]}."
+        f"Its largest part, {points(value)} points, is {FACTOR_NAMES[key].lower()}: {_FACTOR_MEANINGS[key]}."
     ]
 
 
@@ -158,7 +173,7 @@ def _amplify_context(data: AmplifyResults) -> list[str]:
 def _decompose_context(data: DecomposeResults, row: Row) -> list[str]:
     rivals = [each for each in compared(data) if (each.is_probe, each.reading) == (row.is_probe, row.reading)]
     context = [
-        f"{_READ_BY[each.reading].capitalize()}, the change is {_difference(each.as_gain())}."
+        f"{READ_BY[each.reading].capitalize()}, the change is {_difference(each.as_gain())}."
         for each in compared(data)
         if each.condition == row.condition and each is not row
     ]

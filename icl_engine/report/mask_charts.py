@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from icl_engine.report.canvas import PALETTE, RED, Chart, chart, legend
+from icl_engine.report.canvas import PALETTE, RED, Chart, chart, is_narrow, legend
 from icl_engine.results.run import (
     CellRecord,
     MaskRecord,
@@ -46,7 +46,7 @@ def _grid_chart(mask: MaskRecord, cells: Sequence[CellRecord]) -> Chart:
                     f"{value:.0f}",
                     ha="center",
                     va="center",
-                    size=7.5,
+                    size=8,
                     color=colour,
                     in_layout=False,
                 )
@@ -63,7 +63,7 @@ def _grid_chart(mask: MaskRecord, cells: Sequence[CellRecord]) -> Chart:
                 columns, rows, "x", color="#7b8794", ms=4, mew=0.8
             )
         for axis, ticks in ((axes.xaxis, alphas), (axes.yaxis, ps)):
-            step = -(-len(ticks) // 15)
+            step = -(-len(ticks) // (8 if is_narrow(axes) and axis is axes.xaxis else 15))
             axis.set_ticks(range(0, len(ticks), step), [f"{tick:g}" for tick in ticks[::step]])
         axes.set(xlabel="alpha (how much they are amplified)", ylabel="p (share of neurons)")
         axes.tick_params(length=0)
@@ -72,7 +72,7 @@ def _grid_chart(mask: MaskRecord, cells: Sequence[CellRecord]) -> Chart:
 
     category = f" of {mask.category}" if mask.category else ""
     title = f"Accuracy of each cell on {mask.train_rows:,} training rows{category}."
-    return chart(f"grid-{mask.category}", title, (5.4, float(np.clip(0.26 * len(ps), 1.5, 4))), draw)
+    return chart(f"grid-{mask.category}", title, (5.4, float(np.clip(0.26 * len(ps), 1.5, 4))), draw, 2.7)
 
 
 def layer_chart(masks: Sequence[MaskRecord]) -> list[Chart]:
@@ -99,4 +99,4 @@ def layer_chart(masks: Sequence[MaskRecord]) -> list[Chart]:
     title = "The share of each layer's neurons that the mask amplifies."
     if tuned:
         title = "How far the mask turns each layer's neurons up or down, on average."
-    return [chart("layers", title, (5.8, 1.6), draw)] if masks else []
+    return [chart("layers", title, (5.8, 1.6), draw, 3)] if masks else []

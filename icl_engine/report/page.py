@@ -1,12 +1,11 @@
 """The self-contained HTML page of one run, or of several side by side."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 from icl_engine.errors import ArgumentError
 from icl_engine.files import PathLike, write_file
-from icl_engine.report import charts, errors, mask_charts, tables, vector_charts
+from icl_engine.report import charts, errors, mask_charts, saving, shot_charts, tables, vector_charts
 from icl_engine.report.canvas import Chart
 from icl_engine.report.confusion import confusion_chart
 from icl_engine.report.differences import (
@@ -14,36 +13,31 @@ from icl_engine.report.differences import (
     difference_tables,
     paired_differences,
     side_by_side,
-    unpaired_notes,
+    which_is_better,
 )
 from icl_engine.report.examples import pack_examples
-from icl_engine.report.explanations import Terms, explanations
+from icl_engine.report.explanations import explanations
 from icl_engine.report.figures import metric_name
 from icl_engine.report.finding import finding
 from icl_engine.report.runs import Run, read_run, run_names
+from icl_engine.report.sections import Section, filled
+from icl_engine.report.settings import run_settings
 from icl_engine.report.spread import spread_chart
-from icl_engine.report.study_page import study_page
-from icl_engine.report.tables import Table
+from icl_engine.report.study_page import Study, address, study_holding, study_page
 from icl_engine.report.templates import render
 from icl_engine.results.folder import read_results
 from icl_engine.results.run import AmplifyResults
 from icl_engine.results.study import StudyResults
 
 
-@dataclass(frozen=True)
-class Section:
-    title: str
-    charts: Sequence[Chart] = ()
-    tables: Sequence[Table] = ()
-    terms: Terms = ()
-    facts: Terms = ()
-    notes: Sequence[str] = ()
-    folded: Sequence[Table] = ()  # shown on request
+def write_report(
+    folders: Sequence[PathLike], path: PathLike, svg: PathLike | None = None, study: Study | None = None
+) -> list[Pairing]:
+    """Write the page, and each chart into the folder `svg`. Returns the paired differences between the runs.
 
-
-def write_report(folders: Sequence[PathLike], path: PathLike, svg: PathLike | None = None) -> list[Pairing]:
-    """Write the page, and each chart into the folder `svg`. Returns the paired differences between the runs."""
-    runs = []
+    `study` is the one that holds the run, and need be given only until it has finished.
+    """
+    runs, home = [], Path(path).parent
     for folder, name in zip(folders, run_names(folders), strict=True):
         data = read_results(folder)
         if not isinstance(data, StudyResults):
@@ -53,21 +47,34 @@ def write_report(folders: Sequence[PathLike], path: PathLike, svg: PathLike | No
                 f"{folder} is a study: to compare runs or save charts, name the run folders inside it"
             )
         else:
-            write_file(path, study_page(data, Path(folder), Path(path).parent))
+            write_file(path, study_page(data, Path(folder), home))
             return []
-    paired = paired_differences(runs)
+    paired, study = paired_differences(runs), study or study_holding(Path(folders[0]))
     overview = _overview(runs, paired) if len(runs) > 1 else []
     bodies = [_sections(run, f"run{number}-" if len(runs) > 1 else "") for number, run in enumerate(runs, 1)]
     shown = [
-        {"name": run.name, "data": run.data, "finding": finding(run.data), "sections": sections}
+        {
+            "name": run.name,
+            "data": run.data,
+            "finding": finding(run.data),
+            "sections": sections,
+            "settings": run_settings(run.data),
+        }
         for run, sections in zip(runs, bodies, strict=True)
     ]
-    write_file(path, render("page.html", runs=shown, overview=overview, examples=pack_examples(runs)))
+    page = render(
+        "page.html",
+        runs=shown,
+        overview=overview,
+        compared=which_is_better(paired),
+        study=study and {"name": study.name, "address": address(study.folder, home)},
+        examples=pack_examples(runs),
+    )
+    write_file(path, page)
     if svg:
-        for chart in (
-            chart for sections in (overview, *bodies) for each in sections for chart in each.charts
-        ):
-            write_file(Path(svg) / f"{chart.name}.svg", chart.svg)
+        for section in (section for sections in (overview, *bodies) for section in sections):
+            for figure in section.figures:
+                figure.save(Path(svg))
     return paired
 
 
@@ -75,20 +82,16 @@ def _overview(runs: Sequence[Run], paired: Sequence[Pairing]) -> list[Section]:
     meaning = (
         "The two runs are compared example by example. A difference whose interval includes 0 may be chance."
     )
-    return _filled(
+    figure = saving.of_runs({run.name: run.data for run in runs}).figure
+    return filled(
         Section(
             "Side by side",
-            charts.accuracy_chart(runs),
+            list(map(figure, charts.accuracy_chart(runs))),
             [side_by_side(runs)],
             notes=tables.marks(*(run.data for run in runs)),
         ),
-        Section(
-            "Paired differences",
-            tables=difference_tables(paired),
-            terms=[("Paired", meaning)],
-            notes=unpaired_notes(paired),
-        ),
-        Section("Number of demonstrations", charts.shot_chart(runs)),
+        Section("Paired differences", tables=difference_tables(paired), terms=[("Paired", meaning)]),
+        Section("Number of demonstrations", list(map(figure, shot_charts.run_charts(runs)))),
     )
 
 
@@ -96,10 +99,12 @@ def _sections(run: Run, prefix: str) -> list[Section]:
     data, terms = run.data, explanations(run.data)
     masks, vectors = (data.masks, data.vectors) if isinstance(data, AmplifyResults) else ([], [])
 
-    def named(some: Iterable[Chart]) -> list[Chart]:
-        return [replace(chart, name=prefix + chart.name) for chart in some]
+    source = saving.of_run(data, prefix)
 
-    return _filled(
+    def named(some: Iterable[Chart]) -> list[saving.Figure]:
+        return list(map(source.figure, some))
+
+    return filled(
         Section(
             metric_name(data, capital=True),
             named(charts.accuracy_chart([run])),
@@ -140,10 +145,6 @@ def _sections(run: Run, prefix: str) -> list[Section]:
             named(vector_charts.layer_chart(vectors) + vector_charts.head_charts(vectors)),
             terms=terms["mask"],
         ),
-        Section("Number of demonstrations", named(charts.shot_chart([run]))),
+        Section("Number of demonstrations", named(shot_charts.run_charts([run]))),
         Section("By group", tables=list(tables.group_tables(data))),
     )
-
-
-def _filled(*sections: Section) -> list[Section]:
-    return [section for section in sections if section.charts or section.tables or section.notes]

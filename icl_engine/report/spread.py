@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
-from icl_engine.report.canvas import INK, PALETTE, Chart, chart, label, legend
+from icl_engine.report.canvas import INK, PALETTE, Chart, chart, legend, name_rows
 from icl_engine.report.figures import metric_name
 from icl_engine.results.run import DecomposeResults, DecomposeRow, RunResults
 
@@ -34,7 +34,7 @@ def spread_chart(data: RunResults) -> list[Chart]:
             (entries[name],) = axes.plot(*np.reshape(dots, (-1, 2)).T, "o", color=colour, ms=4.5, alpha=0.7)
         means = [100 * (row.accuracy or 0) for row in rows]
         (entries["Mean"],) = axes.plot(means, range(len(rows)), "|", color=INK, ms=16, mew=1.5)
-        axes.set_yticks(range(len(rows)), [label(row.marked_name) for row in rows])
+        name_rows(axes, range(len(rows)), [row.marked_name for row in rows])
         axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{metric_name(data, capital=True)} (%)")
         axes.tick_params(axis="y", length=0)
         legend(axes, entries, 7)

@@ -1,26 +1,62 @@
-"""The page of a study."""
+"""The page of a study, and the links between it and its runs' pages."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
+from icl_engine.errors import StorageError
 from icl_engine.report import study_tables as tables
-from icl_engine.report.study_charts import shot_charts
+from icl_engine.report.explanations import study_explanations
+from icl_engine.report.figures import grouped
+from icl_engine.report.saving import of_study
+from icl_engine.report.sections import Section, filled
+from icl_engine.report.settings import study_settings
+from icl_engine.report.shot_charts import study_charts
+from icl_engine.report.study_finding import study_finding
 from icl_engine.report.templates import render
-from icl_engine.results.folder import PAGE
+from icl_engine.results.folder import PAGE, read_results
 from icl_engine.results.study import StudyResults
+
+
+class Study(NamedTuple):
+    name: str | None
+    folder: Path
+
+
+def study_holding(run_folder: Path) -> Study | None:
+    run_folder = run_folder.resolve()
+    folder = run_folder.parent.parent
+    with suppress(StorageError):
+        data = read_results(folder)
+        if isinstance(data, StudyResults) and any(folder / run.folder == run_folder for run in data.runs):
+            return Study(data.name, folder)
+    return None
+
+
+def address(folder: Path, home: Path) -> str:
+    """Of that folder's page, from a page in `home`."""
+    return quote(Path(os.path.relpath(folder.resolve() / PAGE, home.resolve())).as_posix())
 
 
 def study_page(data: StudyResults, folder: Path, home: Path) -> str:
     """`folder` is the study's, and `home` is where the page will lie."""
-    pages = (Path(os.path.relpath(folder / run.folder / PAGE, home)) for run in data.runs)
+    terms, (headline, findings) = study_explanations(data), study_finding(data)
+    overall = [*tables.rivalry_tables(data), *tables.summary_tables(data), *tables.paper_tables(data)]
     by_task = [table for name in tables.measures(data) for table in tables.task_tables(data, name)]
+    links = [(run, address(folder / run.folder, home)) for run in data.runs]
     return render(
         "study.html",
         data=data,
+        headline=headline,
+        findings=findings,
         notes=tables.notes(data),
-        overall=[*tables.rivalry_tables(data), *tables.summary_tables(data), *tables.paper_tables(data)],
-        charts=list(shot_charts(data)),
-        by_task=[*by_task, *tables.ending_tables(data)],
-        runs=[(run, quote(page.as_posix())) for run, page in zip(data.runs, pages, strict=True)],
+        sections=filled(
+            Section("Over the tasks", tables=overall, terms=terms),
+            Section("Number of demonstrations", list(map(of_study(data).figure, study_charts(data)))),
+            Section("Task by task", tables=[*by_task, *tables.ending_tables(data)]),
+        ),
+        runs=grouped(links, lambda link: link[0].model),
+        settings=study_settings(data),
     )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
 
 from icl_engine.choices import READINGS, ReadingName
 from icl_engine.report.figures import (
@@ -9,9 +10,13 @@ from icl_engine.report.figures import (
     FACTOR_NAMES,
     METRIC_NAMES,
     TRANSITIONS,
+    capitalised,
+    counted,
+    factor_unit,
     grouped,
     percent,
     points,
+    span,
     verdict,
 )
 from icl_engine.report.tables import Columns, Table, by_condition
@@ -31,6 +36,7 @@ _DIFFERENCES = {"gain": "Gain", **FACTOR_NAMES, "new_isif": "New ISIF"}
 _SHARES = {"accuracy": "Score", "isif": "ISIF", **{key: key.upper() for key in TRANSITIONS}}
 _NAMES = _DIFFERENCES | _SHARES
 _OVER_TASKS = ("mean", "total")
+_FEW_EXAMPLES = 10
 _Cells = dict[str, dict[str, dict[str, str]]]  # by condition, source and column
 
 
@@ -72,11 +78,35 @@ def _factor(key: str) -> Callable[[MeanRow], str]:
     return lambda row: points(getattr(row, key))
 
 
+def rows_of(data: StudyResults, mean: MeanRow) -> list[TaskRow]:
+    """The tasks' rows that it is the mean of."""
+    return [
+        row
+        for row in data.results
+        if (row.model, row.experiment, row.name) == (mean.model, mean.experiment, mean.name)
+        and row.task in mean.tasks
+    ]
+
+
+def _examples(rows: Sequence[TaskRow], measure: str) -> list[int]:
+    """How many the measure rests on, in each task that has it."""
+    if measure in TRANSITIONS:
+        return [row.isif_in_both for row in rows if row.isif_in_both]
+    return [row.n_paired or row.n for row in rows if getattr(row, measure) is not None]
+
+
+def basis(rows: Sequence[TaskRow], measure: str) -> str:
+    """What a mean over those rows rests on."""
+    if not (counts := _examples(rows, measure)):
+        return "no task"
+    return f"{counted(len(counts), 'task')} of {span(counts)} {'example' if max(counts) == 1 else 'examples'}"
+
+
 def summary_tables(data: StudyResults) -> Iterator[Table]:
-    for (model, _, metric), rows in grouped(
+    for (name, experiment, metric), rows in grouped(
         data.summary, lambda x: (x.model, x.experiment, x.metric)
     ).items():
-        most = max(len(row.tasks) for row in rows)
+        model = name + _which(data, experiment)
         columns: Columns[MeanRow] = {
             f"Mean {METRIC_NAMES[metric]}": lambda x: percent(x.accuracy, x.interval)
         }
@@ -84,17 +114,31 @@ def summary_tables(data: StudyResults) -> Iterator[Table]:
             columns |= {"Total Diff": _total_diff, "Gap closed": _gap_closed}
         else:
             columns["Mean gain"] = _mean_gain
-        if any(len(row.tasks) < most for row in rows):
-            columns["Tasks"] = lambda row: str(len(row.tasks))
-        yield from by_condition(f"{model}, {_tasks(most)}: % and points, with 95% intervals", rows, columns)
+        over, extra = _rests_on(data, rows, "gain")
+        yield from by_condition(f"{model}, {over}: % and points, with 95% intervals", rows, columns | extra)
         yield from _reading_means(model, [row for row in rows if isinstance(row, AmplifyMean)])
-        names = FACTOR_NAMES | {"indistinguishable": "Right pairs"}
-        unit = "faults removed per 100 sentences" if metric == "f1" else "points"
-        yield from by_condition(
-            f"{model}: mean gain by factor on {_tasks(len(rows[0].factor_tasks))} with labels ({unit})",
-            [row for row in rows if not row.is_baseline and row.factor_tasks],
-            {name: _factor(key) for key, name in names.items()},
-        )
+        if split := [row for row in rows if not row.is_baseline and row.factor_tasks]:
+            names = FACTOR_NAMES | {"indistinguishable": "Right pairs"}
+            over, extra = _rests_on(data, split, "format")
+            yield from by_condition(
+                f"{model}: mean gain by factor on {over} ({factor_unit(metric)})",
+                split,
+                {name: _factor(key) for key, name in names.items()} | extra,
+            )
+
+
+def _which(data: StudyResults, experiment: str) -> str:
+    return f", {experiment}" if data.config.get("amplify") and data.config.get("decompose") else ""
+
+
+def _rests_on(data: StudyResults, means: Sequence[MeanRow], measure: str) -> tuple[str, Columns[MeanRow]]:
+    """For a table's title; or where its rows differ in that, for its columns."""
+    if len(bases := {basis(rows_of(data, mean), measure) for mean in means}) == 1:
+        return bases.pop(), {}
+    return "the tasks", {
+        "Tasks": lambda mean: str(len(_examples(rows_of(data, mean), measure))),
+        "Examples in each": lambda mean: span(_examples(rows_of(data, mean), measure)),
+    }
 
 
 def _reading_means(model: str, rows: Sequence[AmplifyMean]) -> list[Table]:
@@ -105,7 +149,7 @@ def _reading_means(model: str, rows: Sequence[AmplifyMean]) -> list[Table]:
 
     if all(len(row.readings or ()) < 2 for row in rows):
         return []
-    title = f"{model}: mean accuracy in each reading on {_tasks(len(rows[0].factor_tasks))} with labels (%)"
+    title = f"{model}: mean accuracy in each reading on {counted(len(rows[0].factor_tasks), 'task')} with labels (%)"
     return by_condition(title, rows, {reading.capitalize(): cell(reading) for reading in READINGS})
 
 
@@ -126,10 +170,6 @@ def rivalry_tables(data: StudyResults) -> Iterator[Table]:
         yield Table(title, ["Method", "Difference", "Verdict"], lines)
 
 
-def _tasks(count: int) -> str:
-    return "1 task" if count == 1 else f"{count} tasks"
-
-
 def paper_tables(data: StudyResults, across: int | None = None) -> Iterator[Table]:
     """The figures over all tasks, beside the paper's."""
     figures = [figure for figure in _figures(data) if figure.column in _OVER_TASKS]
@@ -139,12 +179,11 @@ def paper_tables(data: StudyResults, across: int | None = None) -> Iterator[Tabl
 
     columns, printed = {heading(x): x for x in figures}, {figure.condition for figure in figures}
     cells: _Cells = defaultdict(lambda: defaultdict(dict))
-    for row in data.summary:
-        if row.name in printed:
-            cells[row.name][f"{row.model} ({_tasks(len(row.tasks))})"] |= {
-                name: _total_diff(row, interval=False) if x.column == "total" else _cell(row, x.measure)
-                for name, x in columns.items()
-            }
+    for row, (name, figure) in product(data.summary, columns.items()):
+        cell = _total_diff(row, interval=False) if figure.column == "total" else _cell(row, figure.measure)
+        if row.name in printed and (cell != ABSENT or row.is_baseline):
+            # Measures that rest on other examples get a line of their own.
+            cells[row.name][f"{row.model} ({basis(rows_of(data, row), figure.measure)})"][name] = cell
     _add_paper(cells, figures, heading)
     title = f"Over the tasks, beside {_sources(figures)} (% and points)"
     return _side_by_side(title, cells, [*columns], across)
@@ -156,15 +195,15 @@ def task_tables(data: StudyResults, measure: str, across: int | None = None) -> 
         cells: _Cells = defaultdict(lambda: defaultdict(dict))
         for row in (each for whole in rows for each in _in_each_reading(whole, measure)):
             if (cell := _cell(row, measure)) != ABSENT:
-                cells[row.name][row.model][row.task] = cell
+                of = f" of {row.isif_in_both:,}" if measure in TRANSITIONS else ""
+                cells[row.name][row.model][row.task] = cell + of
         tasks = list(dict.fromkeys(row.task for row in rows))
         beside = [figure for figure in figures if figure.column in tasks and figure.condition in cells]
         _add_paper(cells, beside, lambda figure: figure.column)
         name = METRIC_NAMES[metric] if measure == "accuracy" else _NAMES[measure]
         unit = "per 100 sentences" if metric == "f1" and measure in FACTOR_NAMES else "points"
-        title = f"{name[0].upper()}{name[1:]} by task ({unit if measure in _DIFFERENCES else '%'})"
-        if data.config.get("amplify") and data.config.get("decompose"):
-            title += f", {experiment}"
+        title = f"{capitalised(name)} by task ({unit if measure in _DIFFERENCES else '%'})"
+        title += _which(data, experiment)
         if beside:
             title += f", beside {_sources(beside)}"
         yield from _side_by_side(title, cells, tasks, across)
@@ -246,7 +285,7 @@ def notes(data: OfAStudy) -> list[str]:
         )
     if any(row.is_probe for row in data.results):
         found.append("* marks a condition that reads the query's gold label.")
-    found += _notes_of_runs(data)
+    found += [*_small_tasks(data), *_notes_of_runs(data)]
     if paper := data.paper:
         sentences = [f"The paper: {paper.title}."]
         if paper.figures:
@@ -255,6 +294,13 @@ def notes(data: OfAStudy) -> list[str]:
             )
         found.append(" ".join([*sentences, paper.note]).rstrip())
     return found
+
+
+def _small_tasks(data: StudyResults) -> Iterator[str]:
+    rows = [row for mean in data.summary if len(mean.tasks) > 1 for row in rows_of(data, mean)]
+    for task, some in grouped(rows, lambda row: row.task).items():
+        if (fewest := min(_examples(some, "gain"))) < _FEW_EXAMPLES:
+            yield f"A mean counts each task alike, and {task} rests on as few as {counted(fewest, 'example')}."
 
 
 def _notes_of_runs(data: StudyResults) -> Iterator[str]:

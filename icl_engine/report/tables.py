@@ -10,11 +10,13 @@ from icl_engine.report.figures import (
     ABSENT,
     FACTOR_NAMES,
     TRANSITIONS,
+    capitalised,
     compared,
     grouped,
     metric_name,
     percent,
     points,
+    span,
 )
 from icl_engine.results.run import AmplifyResults, AmplifyRow, DecomposeRow, Named, Row, RunResults
 
@@ -132,6 +134,9 @@ def response_table(data: RunResults) -> list[Table]:
         "ISIF": lambda row: percent(row.isif),
         "New ISIF": lambda row: percent(None if row.is_baseline else row.new_isif),
         **{key.upper(): transition(key) for key in TRANSITIONS},
+        "ISIF in both": lambda row: (
+            ABSENT if row.is_baseline or not row.isif_in_both else f"{row.isif_in_both:,}"
+        ),
         "Contains": lambda row: percent(row.contains),
     }
     title = "Responses that are a label in the expected form (ISIF), and how they changed (%)"
@@ -175,15 +180,11 @@ def group_tables(data: RunResults) -> Iterator[Table]:
 
     for some in (columns[start : start + size] for start in range(0, len(columns), size)):
         lines = [
-            [name, _span([of[name].n for _, of in some]), *(cell(row, of[name]) for row, of in some)]
+            [name, span([of[name].n for _, of in some]), *(cell(row, of[name]) for row, of in some)]
             for name in data.rows[0].groups or ()
         ]
         title = f"{metric_name(data, capital=True)} by group (%), with the gain (points)"
         yield Table(title, ["Group", "n", *(row.marked_name for row, _ in some)], lines)
-
-
-def _span(counts: Sequence[int]) -> str:
-    return "-".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
 
 
 def facts(data: RunResults) -> list[tuple[str, str]]:
@@ -199,7 +200,7 @@ def facts(data: RunResults) -> list[tuple[str, str]]:
     if seeds > 1:
         found.append(("Seeds", f"{seeds}, averaged wherever a choice is random"))
     templates = data.config.get("template") or {}
-    found += [(name[:1].upper() + name[1:], text) for name, text in templates.items() if text]
+    found += [(capitalised(name), text) for name, text in templates.items() if text]
     for name, words in (data.config.get("label_words") or {}).items():
         if words != data.task.labels:
             pairs = zip(data.task.labels, words, strict=False)

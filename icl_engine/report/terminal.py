@@ -12,9 +12,10 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from icl_engine.report import errors, study_tables
-from icl_engine.report.differences import Pairing, difference_tables, unpaired_notes
+from icl_engine.report.differences import Pairing, difference_tables, which_is_better
 from icl_engine.report.figures import printable
 from icl_engine.report.finding import finding
+from icl_engine.report.study_finding import study_finding
 from icl_engine.report.tables import (
     Table,
     accuracy_table,
@@ -52,8 +53,10 @@ def results_text(data: AnyResults | DryRun, width: int = WIDTH) -> str:
 def _study_text(data: StudyResults | DryRun) -> str:
     """The page has every measure by task. This has the first."""
     if isinstance(data, DryRun):
-        shown = list(study_tables.count_tables(data))
+        said, shown = [], list(study_tables.count_tables(data))
     else:
+        headline, paragraphs = study_finding(data)
+        said = [_render(_literal(text), WIDTH) for text in (headline, *map(" ".join, paragraphs))]
         shown = [
             *study_tables.rivalry_tables(data),
             *study_tables.summary_tables(data),
@@ -63,7 +66,7 @@ def _study_text(data: StudyResults | DryRun) -> str:
         shown += study_tables.ending_tables(data, _TASKS_ACROSS)
     opening = printable(": ".join(filter(None, (data.name, data.about))))
     closing = "\n".join(map(printable, study_tables.notes(data)))
-    return "\n\n".join([opening, *map(table_text, shown), closing]).rstrip()
+    return "\n\n".join([opening, *said, *map(table_text, shown), closing]).rstrip()
 
 
 def print_results(data: AnyResults | DryRun) -> None:
@@ -71,16 +74,14 @@ def print_results(data: AnyResults | DryRun) -> None:
 
 
 def print_comparison(names: Sequence[str], results: Sequence[RunResults], paired: Sequence[Pairing]) -> None:
-    width, blocks = _terminal_width(), []
+    width = _terminal_width()
+    blocks = [_render(_literal(sentence), width) for sentence in which_is_better(paired)]
     for name, data in zip(names, results, strict=True):
         blocks.append(_render(_literal(f"{name}: {finding(data)[0]}"), width))
         blocks += [table_text(table, width) for table in accuracy_table(data)]
     blocks += [table_text(table, width) for table in difference_tables(paired)]
-    print(
-        "\n\n".join(
-            blocks + [_render(_literal(note), width) for note in marks(*results) + unpaired_notes(paired)]
-        )
-    )
+    blocks += [_render(_literal(note), width) for note in marks(*results)]
+    print("\n\n".join(blocks))
 
 
 def _terminal_width() -> int:

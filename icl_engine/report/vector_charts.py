@@ -28,7 +28,7 @@ def layer_chart(vectors: Sequence[VectorRecord]) -> list[Chart]:
         legend(axes, entries | {"Chosen": chosen})
 
     title = "Accuracy on the training rows, by the layer at which the vector is patched in."
-    return [chart("vector-layers", title, (5.8, 1.9), draw)] if vectors else []
+    return [chart("vector-layers", title, (5.8, 1.9), draw, 3)] if vectors else []
 
 
 def head_charts(vectors: Sequence[VectorRecord]) -> list[Chart]:
@@ -57,4 +57,6 @@ def _head_chart(vector: VectorRecord) -> Chart:
 
     of = f" on {vector.category}" if vector.category else ""
     title = f"Each head's effect{of}: the rise in the right answer's probability when its mean is patched in."
-    return chart(f"heads-{vector.category}", title, (5.4, float(np.clip(0.18 * len(effects), 1.5, 4))), draw)
+    return chart(
+        f"heads-{vector.category}", title, (5.4, float(np.clip(0.18 * len(effects), 1.5, 4))), draw, 2.6
+    )

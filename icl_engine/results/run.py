@@ -46,15 +46,20 @@ class Response:
     ranked: Ranking | None = None
     calibrated: Ranking | None = None
     order: int | None = None  # of the demonstrations, where there are several
+    went_on: bool | None = None  # the limit fell in a further example, so the answer itself is whole
 
     def as_json(self) -> dict[str, Any]:
-        optional = (*READINGS, "order")
+        optional = (*READINGS, "order", "went_on")
         return {key: value for key, value in asdict(self).items() if value is not None or key not in optional}
 
     @property
     def run(self) -> tuple[int | None, int | None]:
         """Which of a condition's passes over the test rows it is from."""
         return self.seed, self.order
+
+    @property
+    def is_cut(self) -> bool:
+        return self.finish_reason == "length" and not self.went_on
 
     def has(self, reading: ReadingName) -> bool:
         return reading == "free" or getattr(self, reading) is not None

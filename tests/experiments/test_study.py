@@ -210,3 +210,21 @@ def test_a_built_in_study_is_counted(name, capsys):
     flags = ["--data-dir", DATA, "--model", SMOL, "--test", "2", "--seeds", "0", "--dry-run", "--json"]
     assert main(["run", name, "--tasks", read_study(name).tasks[0].task, "--train", "200", *flags]) == 0
     assert json.loads(capsys.readouterr().out)["total"]["prompts"] >= 4
+
+
+def test_a_retired_model_runs_only_where_it_is_named(run, speaker):
+    retired = {"model": "far", "api_base": "http://127.0.0.1:9", "retired": True}
+    keys = {"models": [retired, str(speaker)], "decompose": {"seeds": 0}}
+    _, data = run("--dry-run", **keys)
+    assert [row["model"] for row in data["counts"]] == [str(speaker)] and "far is retired" in data["notes"][0]
+    _, data = run("--dry-run", "--model", "far", **keys)
+    assert [(row["model"], row["api_base"]) for row in data["counts"]] == [("far", retired["api_base"])]
+    status, error = run(models=[retired], decompose={})
+    assert status == 2 and "retired" in error
+
+
+@pytest.mark.parametrize("name", builtin_studies())
+def test_a_built_in_study_calls_no_server_unasked(name):
+    study = read_study(name)
+    assert all(entry.retired == bool(entry.remote()) for entry in study.models)
+    assert not (study.decompose and study.decompose.rewriter)

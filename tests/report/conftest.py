@@ -1,23 +1,30 @@
-"""Run folders from scripted responses, measured and stored by the product's own code."""
+"""Run folders from scripted responses, measured and stored by the product's own code, and a browser."""
 
 import json
+import os
+import shutil
 
 import pytest
+from matplotlib.figure import Figure
+from playwright.sync_api import sync_playwright
 
 from icl_engine.analysis.summary import summarise
 from icl_engine.execution.session import Answer
 from icl_engine.experiments.conditions import Condition, Framing
 from icl_engine.experiments.readings import Readings
+from icl_engine.report.canvas import is_narrow
+from icl_engine.report.page import write_report
 from icl_engine.results.run import stamp
 from icl_engine.tasks.task import Example, Task
 
 FRAMING = Framing(None, "original", "original", None, "")
 ZERO_SHOT = Condition(FRAMING, "zero-shot")
+CUT = "Well, on the one"
 USAGE = {"prompt_tokens": 1234567, "completion_tokens": 890}
 
 
 class Script:
-    """Responses are spelt as letters: right, wrong, out of space, out of format, and `-` for none."""
+    """Responses are spelt as letters: right, wrong, out of space, out of format, cut, and `-` for none."""
 
     def __init__(self, root):
         self.root = root
@@ -36,8 +43,8 @@ class Script:
         if not isinstance(letters, str):
             return letters
         words = {
-            "good": {"r": "good", "w": "bad", "o": "Hard to say.", "f": "It is fine", "-": None},
-            "bad": {"r": "bad", "w": "good", "o": "Hard to say.", "f": "It is poor", "-": None},
+            "good": {"r": "good", "w": "bad", "o": "Hard to say.", "f": "It is fine", "c": CUT, "-": None},
+            "bad": {"r": "bad", "w": "good", "o": "Hard to say.", "f": "It is poor", "c": CUT, "-": None},
         }
         return [words[example.answers[0]][letter] for example, letter in zip(task.test, letters, strict=True)]
 
@@ -120,7 +127,7 @@ class Script:
                 condition,
                 seed,
                 task.test,
-                [Answer(text, "stop", 1, 1) for text in texts],
+                [Answer(text, "length" if text == CUT else "stop", 1, 1) for text in texts],
             )
         ]
         folder = self.root / name
@@ -139,3 +146,50 @@ def script(tmp_path):
 def clear_win(script):
     """From 20% to 80%: +50 points of label space, +20 of format and -10 of discrimination."""
     return script.amplify("oooooffrrw" * 10, "rrrrrrwwww" * 10, "rrrrrrrrww" * 10, "oooooffrrw" * 10)
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The axes of each wide chart made, with no time spent on SVG."""
+    axes = []
+
+    def keep(figure, output, **_):
+        if not is_narrow(figure.axes[0]):
+            axes.append(figure.axes[0])
+        output.write('<svg viewBox="0 0 200 100"></svg>')
+
+    monkeypatch.setattr(Figure, "savefig", keep)
+    return axes
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no Chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=found)
+
+
+@pytest.fixture
+def tab(browser):
+    """It must load nothing but pages, and raise no error."""
+    page, events = browser.new_page(offline=True), []
+    page.on("request", lambda request: request.is_navigation_request() or events.append(request.url))
+    page.on("console", lambda message: events.append(message.text))
+    page.on("pageerror", lambda error: events.append(error))
+    yield page
+    page.close()
+    assert events == []
+
+
+@pytest.fixture
+def visit(tab, tmp_path):
+    """Opens the page of some folders."""
+
+    def visit(*folders):
+        write_report(folders, tmp_path / "page.html")
+        tab.goto((tmp_path / "page.html").as_uri())
+        return tab
+
+    return visit

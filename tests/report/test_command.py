@@ -9,7 +9,7 @@ import pytest
 import icl_engine as icl
 from icl_engine.analysis.intervals import paired_interval
 from icl_engine.cli.main import main
-from icl_engine.report import charts, mask_charts
+from icl_engine.report import charts, mask_charts, shot_charts
 from icl_engine.report.differences import paired_differences
 from icl_engine.report.runs import read_run
 from icl_engine.results.folder import read_results
@@ -28,21 +28,6 @@ def runs(*folders):
 
 def texts(svg):
     return [element.text for element in ElementTree.fromstring(svg).iterfind(".//{*}text")]
-
-
-@pytest.fixture
-def drawn(monkeypatch):
-    """The axes of each chart made, with no time spent on SVG."""
-    from matplotlib.figure import Figure
-
-    axes = []
-
-    def keep(figure, output, **_):
-        axes.append(figure.axes[0])
-        output.write("<svg/>")
-
-    monkeypatch.setattr(Figure, "savefig", keep)
-    return axes
 
 
 def test_a_real_run_is_rebuilt_to_the_same_page_with_its_charts(tiny_engine, tmp_path, capsys):
@@ -199,13 +184,32 @@ def test_the_heat_map_tells_a_dropped_cell_from_a_zero(clear_win, drawn):
 
 def test_shots_are_swept_within_a_run_and_across_runs(script, drawn):
     sweep = script.decompose("oooo", {("icl", "random", 7): ["rrrw"], ("icl", "random", 1): ["rwww"]})
-    charts.shot_chart(runs(sweep))
+    names = [chart.name for chart in shot_charts.run_charts(runs(sweep))]
+    assert names == ["shots", "shot-factors-icl-random"]
     few = {1: "rwww", 7: "rrrw"}
     folders = [script.amplify("oooo", few[k], "rrrr", "oooo", name=str(k), shots=k) for k in few]
-    charts.shot_chart(runs(*folders))
-    assert [axes.lines[0].get_xydata().tolist() for axes in drawn] == [[[1, 25], [7, 75]]] * 2
+    shot_charts.run_charts(runs(*folders))
+    assert [axes.lines[0].get_xydata().tolist() for axes in (drawn[0], drawn[2])] == [[[1, 25], [7, 75]]] * 2
     unlike = script.amplify(*["rrrr"] * 4, name="unlike", config={"shots": 3, "train": 9})
-    assert charts.shot_chart(runs(folders[0], unlike)) == []
+    assert shot_charts.run_charts(runs(folders[0], unlike)) == []
+
+
+def test_a_sweep_draws_each_factor(script, drawn):
+    said = {("icl", "random", 7): ["rrrrrw"], ("icl", "random", 1): ["rooffw"]}
+    shot_charts.run_charts(runs(script.decompose("oooffr", said)))
+    lines = [line.get_xydata() * [1, 6 / 100] for line in drawn[1].lines[1:]]
+    assert [line.round().tolist() for line in lines] == [
+        [[1, 1], [7, 3]],
+        [[1, 0], [7, 2]],
+        [[1, -1], [7, -1]],
+    ]
+
+
+def test_saved_charts_never_share_a_name(script, tmp_path, drawn):
+    said = {("icl", "a+b", 5): ["rr"], ("icl", "a-b", 5): ["rw"]}
+    for name, zero in (("first", "oo"), ("second", "ow")):
+        assert report(script.decompose(zero, said, name=name), "--svg", tmp_path / "svg") == 0
+    assert len(list((tmp_path / "svg").glob("reviews-model-decompose-*-flow-icl-a-b-5-shot*.svg"))) == 4
 
 
 def test_names_in_a_chart_stay_text(script):
@@ -216,7 +220,7 @@ def test_names_in_a_chart_stay_text(script):
         for run in runs(script.decompose("rw", {}, name=str(len(name))))
     )
     (chart,) = charts.accuracy_chart([first, second])
-    assert {r"$\bad{$ <b>", r"_日本\x01"} <= set(texts(chart.svg))
+    assert {r"$\bad{$ <b>", r"_日本\x01"} <= set(texts(f'<svg xmlns:xlink="x">{chart.wide.marks}</svg>'))
 
 
 def test_a_report_needs_neither_torch_nor_the_experiments():

@@ -2,8 +2,8 @@ version: 1
 about: "Section 5.2: demonstrations against an instruction that lists the labels."
 tasks: [sst2, wnli, rte, medq, mrpc, tweet-hate, hate18, ag-news, trec]
 models:
-  - {model: gpt-3.5-turbo-0613, api_base: "https://api.openai.com/v1"}
-  - {model: gpt-3.5-turbo-instruct, api_base: "https://api.openai.com/v1", api: completions}
+  - {model: gpt-3.5-turbo-0613, api_base: "https://api.openai.com/v1", retired: true}
+  - {model: gpt-3.5-turbo-instruct, api_base: "https://api.openai.com/v1", api: completions, retired: true}
   - {model: mistralai/Mistral-7B-Instruct-v0.2, placement: user}
   - {model: meta-llama/Llama-2-13b-chat-hf, placement: system-cues, without: [tweet-hate, hate18]}
 decompose:

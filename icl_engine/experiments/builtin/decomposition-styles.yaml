@@ -2,20 +2,19 @@ version: 1
 about: "Section 7: generation, with the demonstrations' answers rewritten in three styles."
 tasks: [reddit, samsum, rocstories, rocstories-ending]
 models:
-  - {model: gpt-3.5-turbo-0613, api_base: "https://api.openai.com/v1"}
-  - {model: gpt-3.5-turbo-instruct, api_base: "https://api.openai.com/v1", api: completions}
+  - {model: gpt-3.5-turbo-0613, api_base: "https://api.openai.com/v1", retired: true}
+  - {model: gpt-3.5-turbo-instruct, api_base: "https://api.openai.com/v1", api: completions, retired: true}
   - {model: mistralai/Mistral-7B-Instruct-v0.2, placement: user}
   - {model: meta-llama/Llama-2-13b-chat-hf, placement: system-cues}
 decompose:
   settings: [zero-shot, icl]
   styles: [original, active, formal, passive]
-  rewriter: {model: gpt-3.5-turbo-0613, api_base: "https://api.openai.com/v1"}
   temperature: 1.0
   top_k: 50
 paper:
   title: Does In-Context Learning Really Learn? (Long, Wu, Wang and Pan)
   note: >-
-    The paper's authors also corrected the rewrites by hand.
+    Here each model rewrites its own demonstrations. The paper had ChatGPT's rewrites, corrected by people.
   tables:
     - source: Table 1
       measure: accuracy

@@ -3,6 +3,7 @@ const PAGE_ROWS = 25;
 const byId = (id) => document.getElementById(id);
 const { texts, sets, columns, factors } = JSON.parse(byId("responses").textContent);
 const number = (value) => value.toLocaleString("en");
+const folded = (text) => text.normalize("NFKC").toLowerCase().replace(/\s+/g, " ");
 let kinds, haystacks, matches, page;
 
 const chosen = () => [columns[byId("before").value], columns[byId("after").value]];
@@ -16,6 +17,7 @@ function sortByChange(before, after) {
   before.scores.forEach((old, index) => {
     const now = after.scores[index];
     add("All examples", index);
+    if (before.cut.has(index) || after.cut.has(index)) add("Cut at the token limit", index);
     if (old === null || now === null) return add("Response missing", index);
     const move = [before.categories[index], after.categories[index]];
     if (old === now) add(binary ? (now ? "Both right" : "Both wrong") : "Equal score", index);
@@ -29,7 +31,7 @@ function sortByChange(before, after) {
   return new Map([...entries.slice(0, 3), ...entries.slice(3).sort(([a], [b]) => a.localeCompare(b))]);
 }
 
-function choosePair() {
+function choosePair(kept = byId("change").value) {
   const set = chosen()[0].set;
   for (const option of byId("after").options) option.disabled = columns[option.value].set !== set;
   if (chosen()[1].set !== set) byId("after").value = leadingColumn(set);
@@ -37,17 +39,18 @@ function choosePair() {
   byId("before-name").textContent = before.name;
   byId("after-name").textContent = after.name;
   haystacks = sets[set].map((example, index) =>
-    [...example.flat(), texts[before.responses[index]], texts[after.responses[index]]].join("\n").toLowerCase());
+    folded([...example.flat(), texts[before.responses[index]], texts[after.responses[index]]].join("\n")));
   kinds = sortByChange(before, after);
-  const kept = byId("change").value;
   byId("change").replaceChildren(...[...kinds].map(([kind, members]) =>
     new Option(`${kind} (${number(members.length)})`, kind, false, kind === kept)));
   filter();
 }
 
+// An example must hold every word, in any order. Words in double quotes must stand together.
 function filter() {
-  const wanted = byId("search").value.trim().toLowerCase();
-  matches = kinds.get(byId("change").value).filter((index) => haystacks[index].includes(wanted));
+  const terms = folded(byId("search").value).replace(/[“”]/g, '"').matchAll(/"([^"]+)"?|[^\s"]+/g);
+  const wanted = [...terms].map(([word, phrase]) => phrase ?? word);
+  matches = kinds.get(byId("change").value).filter((index) => wanted.every((term) => haystacks[index].includes(term)));
   show(0);
 }
 
@@ -62,7 +65,8 @@ function responseCell(column, index) {
   if (text === null) return element("td", "", element("small", "", "no response"));
   const verdict = column.binary ? (score ? "right" : "wrong") : `score ${(100 * score).toFixed(1)}`;
   const tags = [verdict, column.categories[index]?.toUpperCase()].filter(Boolean).join(" · ");
-  return element("td", "", element("small", column.binary ? verdict : "", tags), element("div", "", text));
+  const cut = column.cut.has(index) ? [element("small", "cut", " · cut at the token limit")] : [];
+  return element("td", "", element("small", column.binary ? verdict : "", tags), ...cut, element("div", "", text));
 }
 
 function show(wanted) {
@@ -78,19 +82,43 @@ function show(wanted) {
       responseCell(before, index),
       responseCell(after, index));
   }));
+  const headings = byId("rows").parentElement.tHead.rows[0].cells;
+  for (const cell of byId("rows").querySelectorAll("td")) cell.dataset.heading = headings[cell.cellIndex].textContent;
   byId("count").textContent = end ? `${number(start + 1)} to ${number(end)} of ${number(matches.length)}` : "No example matches";
   byId("previous").disabled = page === 0;
   byId("next").disabled = end === matches.length;
 }
 
+function turnTo(wanted) {
+  show(wanted);
+  document.querySelector("#examples .controls").scrollIntoView();
+}
+
+// The filters are kept with the page's place in the history, so Back, Forward and reloading bring them back.
+function remember() {
+  const [before, after] = chosen().map((column) => column.name);
+  history.replaceState({ before, after, change: byId("change").value, search: byId("search").value, page }, "");
+}
+
+function restore(state) {
+  const columnOf = (name, usual) => (columns.some((x) => x.name === name) ? columns.findIndex((x) => x.name === name) : usual);
+  byId("before").value = columnOf(state.before, 0);
+  byId("after").value = columnOf(state.after, leadingColumn(0));
+  byId("search").value = state.search ?? "";
+  choosePair(state.change);
+  if (state.page * PAGE_ROWS < matches.length) show(state.page);
+}
+
 const leadingColumn = (set) => columns.findIndex((column) => column.leading && column.set === set);
+for (const column of columns) column.cut = new Set(column.cut);
 for (const id of ["before", "after"]) {
   byId(id).append(...columns.map((column, index) => new Option(column.name, index)));
-  byId(id).addEventListener("change", choosePair);
+  byId(id).addEventListener("change", () => choosePair());
 }
-byId("after").value = leadingColumn(0);
 byId("change").addEventListener("change", filter);
 byId("search").addEventListener("input", filter);
-byId("previous").addEventListener("click", () => show(page - 1));
-byId("next").addEventListener("click", () => show(page + 1));
-choosePair();
+byId("previous").addEventListener("click", () => turnTo(page - 1));
+byId("next").addEventListener("click", () => turnTo(page + 1));
+for (const event of ["change", "click"]) byId("examples").addEventListener(event, remember);
+addEventListener("pagehide", remember);
+restore(history.state ?? {});

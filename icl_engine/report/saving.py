@@ -1,0 +1,68 @@
+"""A chart as a file of its own: with a caption, and a name that no other run's chart has."""
+
+import json
+import textwrap
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from icl_engine.files import write_file
+from icl_engine.report.canvas import Chart, slug
+from icl_engine.report.figures import counted, printable
+from icl_engine.report.templates import render
+from icl_engine.results.folder import short_digest
+from icl_engine.results.run import AmplifyResults, RunResults
+from icl_engine.results.study import StudyResults
+
+_LETTER = 5.2  # points: a caption's average, with room to spare
+
+
+@dataclass(frozen=True)
+class Figure:
+    chart: Chart
+    file: str
+    caption: list[str]  # by line
+
+    def save(self, folder: Path) -> None:
+        """Also under the short name, which a script can know beforehand."""
+        svg = render("figure.svg", figure=self)
+        for name in (self.file, f"{self.chart.name}.svg"):
+            write_file(folder / name, svg)
+
+
+@dataclass
+class Source:
+    """What some charts are of."""
+
+    stem: str  # of their files
+    about: str
+    prefix: str = ""  # of their short names
+    _names: Counter[str] = field(default_factory=Counter)
+
+    def figure(self, chart: Chart) -> Figure:
+        self._names[chart.name] += 1  # two names may differ only in what a file's name cannot hold
+        name = chart.name if self._names[chart.name] == 1 else f"{chart.name}--{self._names[chart.name]}"
+        caption = textwrap.wrap(printable(f"{chart.title} {self.about}"), int(chart.wide.width / _LETTER))
+        return Figure(replace(chart, name=self.prefix + name), f"{self.stem}-{name}.svg", caption)
+
+
+def of_run(data: RunResults, prefix: str = "") -> Source:
+    how = data.method if isinstance(data, AmplifyResults) else "decompose"
+    examples = counted(data.rows[0].n + data.rows[0].missing, "test example")
+    stem = _stem([data.task.name, Path(data.model).name, how], data)
+    return Source(stem, f"Task {data.task.name}, {examples}; model {data.model}; {how}.", prefix)
+
+
+def of_runs(runs: dict[str, RunResults]) -> Source:
+    each = "; ".join(f"{name}: {data.task.name}, {data.model}" for name, data in runs.items())
+    return Source(_stem(["comparison"], *runs.values()), f"Runs {each}.")
+
+
+def of_study(data: StudyResults) -> Source:
+    models = ", ".join(dict.fromkeys(row.model for row in data.results))
+    return Source(_stem([data.name or "study"], data), f"Study {data.name}, on {models}.")
+
+
+def _stem(words: list[str], *results: RunResults | StudyResults) -> str:
+    digest = short_digest(*(json.dumps(data.as_json(), sort_keys=True) for data in results))
+    return "-".join([*(slug(word).encode()[:30].decode(errors="ignore") for word in words), digest])

@@ -1,0 +1,64 @@
+"""How a run or a study was set up, as lines of plain text."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from icl_engine.report.explanations import Terms
+from icl_engine.report.figures import span
+from icl_engine.results.run import AmplifyResults, RunResults
+from icl_engine.results.study import StudyResults
+
+
+def run_settings(data: RunResults) -> Terms:
+    first, config = data.rows[0], dict(data.config)
+    config["test"] = _rows([first.n + first.missing], config.get("test"))
+    if isinstance(data, AmplifyResults):
+        config["train"] = _rows([x.train_rows for x in data.masks or data.vectors], config.get("train"))
+    else:
+        config["train"] = _at_most(config.get("train"))
+    return list(
+        _lines({"instruction": data.task.instruction, "labels": data.task.labels} | config | data.versions)
+    )
+
+
+def study_settings(data: StudyResults) -> Terms:
+    config = dict(data.config)
+    for experiment in ("amplify", "decompose"):
+        counts = [row.n + row.missing for row in data.results if row.experiment == experiment]
+        if counts and (section := config.get(experiment)):
+            rows = {"test": _rows(counts, section.get("test")), "train": _at_most(section.get("train"))}
+            config[experiment] = section | rows
+    return list(_lines(config | data.versions))
+
+
+def _rows(counts: list[int], asked: object) -> str:
+    """The rows that were used. The option only sets the most."""
+    used = f"{span(counts)} {'row' if max(counts) == 1 else 'rows'}"
+    return (
+        f"{used} (at most {asked:,} were asked for)"
+        if isinstance(asked, int) and asked > min(counts)
+        else used
+    )
+
+
+def _at_most(asked: object) -> str:
+    return f"at most {asked:,} rows" if isinstance(asked, int) else str(asked or "all rows")
+
+
+def _lines(settings: Mapping[str, Any], within: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        name = f"{within} · {key}" if within else key
+        if isinstance(value, dict):
+            yield from _lines(value, name)
+        elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+            yield from _lines({str(number): item for number, item in enumerate(value, 1)}, name)
+        elif isinstance(value, list) and value:
+            yield name, ", ".join(map(_text, value))
+        elif value not in (None, [], ""):
+            yield name, _text(value)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return str(value)

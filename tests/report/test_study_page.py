@@ -1,0 +1,105 @@
+"""A study's page in a real browser."""
+
+import json
+
+import pytest
+from browsing import assert_fits
+from speakers import make_speaker, write_task
+
+from icl_engine.cli.main import main
+from icl_engine.experiments.averages import decompose_rows, summary_rows
+from icl_engine.report.study_finding import study_finding
+from icl_engine.results.folder import read_results
+from icl_engine.results.run import stamp
+from icl_engine.results.study import StudyResults
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ICL = ("icl", "random", 5)
+
+
+@pytest.fixture
+def study(script):
+    """The folder of a study, from zero-shot's letters and the conditions' for each model and task."""
+
+    def study(models, measures=()):
+        rows, runs = [], []
+        for model, tasks in models.items():
+            for task, (zero, said) in tasks.items():
+                folder = f"study/runs/{len(runs)}"
+                data = read_results(script.decompose(zero, said, script.task(len(zero), task), folder))
+                rows += decompose_rows(model, data)
+                runs.append(
+                    {"model": model, "task": task, "about": "decompose", "folder": folder[6:], "notes": []}
+                )
+        printed = {"source": "Table 7", "model": "Big", "condition": "icl random 5-shot", "value": 0.1}
+        figures = [printed | {"measure": x, "column": column} for x in measures for column in ("mean", task)]
+        config = {"tasks": [{"task": name, "input": []} for name in tasks], "decompose": {"test": 200}}
+        data = StudyResults(
+            **stamp(),
+            **{"kind": "study", "name": "trial", "about": "", "config": config, "notes": [], "skipped": []},
+            runs=runs,
+            results=rows,
+            summary=summary_rows(rows),
+            paper={"title": "A paper", "note": "", "figures": figures},
+        )
+        (script.root / "study/results.json").write_text(json.dumps(data.as_json()))
+        return script.root / "study"
+
+    return study
+
+
+def test_it_leads_with_a_finding_and_explains_its_terms(visit, study):
+    said = {ICL: ["rrrw" * 10], ("icl", "random", 1): ["rooo" * 10]}
+    page = visit(study({MODEL: {f"a-long-name-of-task-{n}": ("ooor" * 10, said) for n in range(9)}}))
+    assert page.inner_text("h1") == f"On {MODEL}, icl random 5-shot raised mean accuracy."
+    finding = page.inner_text(".finding")
+    assert "+50.0 points" in finding and "over 9 tasks of 40 examples" in finding
+    assert "Its largest part, +75.0 points, is label space" in finding
+    assert {"zero-shot", "icl", "Mean", "95% interval", "Discrimination"} <= set(
+        page.locator("aside dt").all_text_contents()
+    )
+    assert page.locator("[data-save^='trial-'][data-save*='shot-factors']").count() == 1
+    settings = page.text_content("footer")
+    assert "40 rows (at most 200 were asked for)" in settings and not set("{[") & set(settings)
+    assert page.locator("#runs a").count() == 9
+    assert_fits(page)
+
+
+def test_a_mean_says_how_many_examples_it_rests_on(visit, study):
+    tasks = {"none": ("o" * 30, {ICL: ["r" * 30]}), "one": ("wr", {ICL: ["r-"]})}
+    page = visit(study({"m": tasks}, ["gain", "w2r"]))
+    beside = page.locator("table", has_text="Over the tasks, beside").locator("tbody tr").all_text_contents()
+    assert beside[1:3] == ["- m (2 tasks of 1 to 30 examples)+100.0-", "- m (1 task of 1 example)-100.0"]
+    assert "100.0 of 1" in page.locator("table", has_text="W2R by task").inner_text()
+    assert "one rests on as few as 1 example" in page.inner_text("header")
+
+
+def test_the_finding_of_several_models_claims_only_what_is_clear(study):
+    said = {"wins": "rrrr", "loses": "wwww", "ties": "wwrr"}
+    folder = study({name: {"t": ("rrww" * 10, {ICL: [letters * 10]})} for name, letters in said.items()})
+    headline, paragraphs = study_finding(read_results(folder))
+    assert headline == "The best condition clearly beats zero-shot on 1 of the 3 models."
+    assert [sentences[0].partition("5-shot ")[2] for sentences in paragraphs] == [
+        f"{verb} mean accuracy." for verb in ("raised", "lowered", "made no clear difference to")
+    ]
+
+
+def test_a_study_and_its_runs_link_to_each_other(tab, drawn, tmp_path):
+    out = tmp_path / "my #1 study"
+    described = {"name": "<b>ours", "tasks": [str(write_task(tmp_path, test=4))]}
+    described |= {"models": [str(make_speaker(tmp_path / "speaker"))], "amplify": {"shots": 1, "train": 4}}
+    (tmp_path / "study.yaml").write_text(json.dumps(described))
+    assert main(["run", str(tmp_path / "study.yaml"), "--out", str(out), "--device", "cpu"]) == 0
+    tab.goto((out / "report.html").as_uri())
+    assert "the strongest baseline on" in tab.inner_text(".finding") and "Total Diff" in tab.inner_text(
+        "aside"
+    )
+    assert_fits(tab)
+    tab.click("#runs a")
+    assert tab.inner_text("nav") == "← The study <b>ours"
+    tab.click("nav a")
+    assert tab.inner_text("header .about") == "icl-engine study · <b>ours"
+
+    (page,) = out.glob("runs/*/report.html")
+    written = page.read_bytes()
+    assert main(["report", str(page.parent)]) == 0 and page.read_bytes() == written
