@@ -14,7 +14,6 @@ import pandas as pd
 from intents import eight_intents
 
 import icl_engine as icl
-from icl_engine.analysis.intervals import paired_interval
 from icl_engine.cli.options import DEFAULT_MODEL
 from icl_engine.execution.local import EngineSession
 from icl_engine.execution.opening import open_engine_session
@@ -29,7 +28,6 @@ from icl_engine.tasks.retrieval import Retriever
 
 TASKS = ("sst2", "trec", "ag-news", "superni-274", "superni-403", "8-intents")
 ROWS = ("tuned", "few-shot", "retrieval", "embeddings", "distilled")
-BASELINES = ("embeddings", "few-shot, calibrated", "retrieval, ranked")
 KEYS = ["model", "task", "seed", "row"]
 Scores = tuple[str, list[float]]  # a row and its reading, and each test example's score
 
@@ -80,25 +78,6 @@ def scores_of(
             )
 
 
-def summary(table: pd.DataFrame) -> Iterator[str]:
-    for model, own in table.groupby("model"):
-        by_task = (100 * own.pivot_table("accuracy", "row", "task", sort=False)).assign(
-            mean=lambda x: x.mean(axis=1)
-        )
-        yield f"\n{model}\n{by_task.assign(runs=own.groupby('row').size()).round(1).to_string()}"
-        right = own.pivot(index=["task", "seed"], columns="row", values="right")
-        pairs = [
-            *product(["tuned, ranked"], [*BASELINES, "random, ranked", "tuned, free"]),
-            ("distilled, ranked", BASELINES[1]),
-        ]
-        for mask, other in (pair for pair in pairs if set(pair) <= set(right)):
-            both = right[[other, mask]].dropna()
-            before, after = (np.array([x == "R" for x in "".join(both[name])]) for name in both)
-            low, high = paired_interval(before, after)
-            gain = after.mean() - before.mean()
-            yield f"{mask} minus {other}: {100 * gain:+.1f} ({100 * low:+.1f} to {100 * high:+.1f}), {len(both)} runs"
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -124,7 +103,6 @@ def main() -> None:
                     lines.append(line | {"accuracy": round(float(np.mean(scores)), 4), "right": right})
                     print(name, seed, read, lines[-1]["accuracy"], flush=True)
                 write_file(args.save, pd.DataFrame(lines).to_csv(index=False))
-    print("\n".join(summary(pd.DataFrame(lines))))
 
 
 if __name__ == "__main__":

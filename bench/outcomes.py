@@ -21,7 +21,6 @@ class RecordedRun(Record):
     majority: float | None
     p: float | None = None
     alpha: float | None = None
-    layer: int | None = None  # of a vector
     strongest_baseline: str | None = None
     version: str
     machine: str
@@ -40,7 +39,8 @@ def file_of(study: str) -> Path:
 
 
 def read_runs(path: Path) -> list[RecordedRun]:
-    return [RecordedRun.model_validate_json(line) for line in path.read_text().splitlines()]
+    lines = path.read_text().splitlines() if path.exists() else []
+    return [RecordedRun.model_validate_json(line) for line in lines]
 
 
 def write_runs(path: Path, runs: list[RecordedRun]) -> None:

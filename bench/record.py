@@ -39,7 +39,6 @@ def run_piece(plan: Plan, out: Path, dtype: str) -> Iterator[RecordedRun]:
             majority=data.majority,
             p=found.p if found else None,
             alpha=found.alpha if found else None,
-            layer=found.vectors[0].layer if found and found.vectors else None,
             strongest_baseline=found.versus_baseline.name if found and found.versus_baseline else None,
             version=data.versions["icl-engine"],
             machine=describe(choose_device("auto")),
@@ -61,7 +60,7 @@ def main() -> None:
     args = parser.parse_args()
     study = read_study(args.study)
     path = args.save or file_of(str(study.name))
-    runs = read_runs(path) if path.exists() else []
+    runs = read_runs(path)
     done = {(run.model, run.task) for run in runs}
     tasks = Plan(study, args.data_dir).tasks
     left = [(model, task) for model in study.models for task in tasks if (model.label, task) not in done]

@@ -55,3 +55,14 @@ def smol_reference():
 def no_hub(monkeypatch):
     """For a test that stands in for `snapshot_download`."""
     monkeypatch.setattr("huggingface_hub.hf_hub_download", MagicMock(side_effect=OSError))
+
+
+@pytest.fixture
+def only_our_benchmarks(monkeypatch):
+    """Reading the harness's own thousands of task files takes seconds."""
+    from lm_eval.tasks import TaskManager
+
+    original = TaskManager.__init__
+    monkeypatch.setattr(
+        TaskManager, "__init__", lambda self, **given: original(self, **given | {"include_defaults": False})
+    )

@@ -1,26 +1,42 @@
 """The manual's examples, run on a tiny model in place of the one that they name."""
 
+import argparse
+import importlib
 import json
+import os
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
 from checkpoints import SMOL
+from release.record import reply
 from speakers import make_speaker, sentences
 
 import icl_engine as icl
+from icl_engine.benchmark import machine, settings
 from icl_engine.cli.main import build_parser, main
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.folder import Folder
+from icl_engine.report.canvas import Drawing
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# A command with one of these needs a server, a cluster, a GPU, a download or minutes. It is only parsed.
-OUT_OF_REACH = re.compile(
-    r"--api-base|--ray|cuda|--data-dir|run (decomposition|amplification|vectors)|^icl-engine (bench|eval)"
-)
+DATA = os.environ.get("ICL_ENGINE_DATA")
+# What stands in for a cluster, a GPU, a download or hours of work. A later flag outweighs an earlier one.
+STAND_INS = {
+    r" --ray \S+": " --dry-run",
+    r"--device cuda": f"--device cpu --data-dir {DATA} --train 2 --test 2",
+    r"^icl-engine run (decomposition|vectors).*": rf"\g<0> --data-dir {DATA} --dry-run",
+    r"^icl-engine bench(?!.*--workloads).*": r"\g<0> --workloads grid",
+    r"^icl-engine bench(?!.*--shape).*": rf"\g<0> --data-dir {DATA} --prompts 1 --rounds 1",
+    r"--shape \S+": "--shape tiny --prompts 1 --rounds 1",
+    r"^icl-engine eval.*": r"\g<0> --include_path .",
+}
+PLACEHOLDERS = {"N": "1", "NAME": "grid", "CASE": "limit"}
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +51,42 @@ def workplace(no_hub, speaker, tmp_path, monkeypatch):
     monkeypatch.setattr(Folder, "_download", lambda *_, **__: speaker)
     rows = [f"{text},{('yes', 'no')[i % 2]},a,{text},{i % 3 + 1}\n" for i, text in enumerate(sentences(40))]
     Path("tickets.csv").write_text("text,label,subject,body,queue\n" + "".join(rows))
+    shutil.copy(ROOT / "examples/new-tickets.csv", ".")
     Path("RUN").mkdir()
     config = Checkpoint(SMOL).config
     icl.Mask([[1.5] * config.neurons] * config.layers, model=SMOL).save("RUN/mask.safetensors")
+
+
+@pytest.fixture
+def stand_ins(workplace, monkeypatch):
+    """A server and a benchmark of the harness, and no time spent on charts or on steady timings."""
+    opened = MagicMock()
+    opened.return_value.__enter__.return_value.chat.completions.create = reply
+    monkeypatch.setattr("openai.OpenAI", opened)
+    Path("anatomy.json").write_text(json.dumps([{"text": text} for text in sentences(7)]))
+    source = {"dataset_path": "json", "dataset_kwargs": {"data_files": "anatomy.json", "cache_dir": "cache"}}
+    asked = {
+        "output_type": "multiple_choice",
+        "doc_to_text": "text",
+        "doc_to_choice": ["A", "B"],
+        "doc_to_target": 0,
+    }
+    Path("anatomy.yaml").write_text(
+        json.dumps({"task": "mmlu_anatomy", "test_split": "train"} | source | asked)
+    )
+    monkeypatch.setattr(machine.sustained, "__defaults__", (0,))
+    monkeypatch.setattr(settings, "has_onednn", lambda _: False)
+    monkeypatch.setattr("icl_engine.report.canvas._drawn", lambda *_: Drawing(200, 100, ""))
+
+
+def run_command(line, request):
+    assert build_parser().parse_args(shlex.split(line)[1:])
+    if line.startswith("icl-engine eval"):
+        request.getfixturevalue("only_our_benchmarks")
+    for pattern, stand_in in STAND_INS.items():
+        line = re.sub(pattern, stand_in, line)
+    if DATA or "--data-dir" not in line:
+        assert main(shlex.split(line)[1:]) == 0, line
 
 
 def blocks(page):
@@ -45,7 +94,7 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_examples_run(page, workplace):
+def test_examples_run(page, stand_ins, request):
     names = {}
     for language, file_name, text in blocks(page):
         if language == "python":
@@ -54,10 +103,64 @@ def test_examples_run(page, workplace):
             Path(file_name or "task.yaml").write_text(text)
             assert file_name or icl.load_task("task.yaml").test
         elif language == "sh":
-            for line in re.findall(r"^(?:\./dev )?(icl-engine .*)", text.replace("\\\n", ""), re.MULTILINE):
-                arguments = shlex.split(line, comments=True)[1:]
-                assert build_parser().parse_args(arguments)
-                assert OUT_OF_REACH.search(line) or main(arguments) == 0, line
+            for line in re.findall(
+                r"^(?:\./dev )?(icl-engine [^#\n]*)", text.replace("\\\n", ""), re.MULTILINE
+            ):
+                run_command(line, request)
+
+
+def test_the_readme_shows_what_its_first_command_prints(tmp_path, monkeypatch, capsys):
+    (_, _, command), (_, _, shown), *_ = blocks(PAGES[0])
+    monkeypatch.chdir(tmp_path)
+    assert main([*shlex.split(command, comments=True)[2:], "--device", "cpu"]) == 0
+    assert set(shown.splitlines()) <= set(capsys.readouterr().out.splitlines())
+
+
+def test_the_tutorials_table():
+    task, page = (
+        icl.load_task(ROOT / "examples/tickets.csv", None, "text", "label"),
+        ROOT / "docs/tutorial.md",
+    )
+    assert (len(task.train), len(task.test), task.labels) == (36, 36, ("account", "billing", "delivery"))
+    assert set(blocks(page)[1][2].splitlines()) <= set(
+        (ROOT / "examples/tickets.csv").read_text().splitlines()
+    )
+
+
+class Parsed(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    "line", sorted({x for page in PAGES for x in re.findall(r"python (bench/[^`#\n]*)", page.read_text())})
+)
+def test_a_scripts_command_has_its_flags(line, monkeypatch):
+    script, *arguments = (PLACEHOLDERS.get(word, word) for word in shlex.split(line))
+    parse = argparse.ArgumentParser.parse_args
+
+    def parse_and_stop(parser, *_):
+        raise Parsed(parse(parser, arguments))
+
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+    with pytest.raises(Parsed):
+        importlib.import_module(Path(script).stem).main()
+
+
+def test_every_flag_that_is_named_exists():
+    (commands,) = build_parser()._subparsers._group_actions
+    known = {flag for parser in commands.choices.values() for flag in parser._option_string_actions}
+    scripts = [*ROOT.glob("bench/*.py"), ROOT / "icl_engine/cli/eval.py"]
+    known |= {flag for path in scripts for flag in re.findall(r'"(--[\w-]+)"', path.read_text())}
+    known |= {
+        "--num_fewshot",
+        "--model_args",
+        "--batch_size",
+        "--use_cache",
+        "--no-deps",
+        "--target",
+    }  # others'
+    for page in PAGES:
+        assert set(re.findall(r"(?<=[ `])--\w[\w-]*", page.read_text())) <= known, page.name
 
 
 def test_the_large_grid_example(speaker, workplace, capsys):

@@ -196,12 +196,7 @@ def test_the_harnesss_cache_serves_one_mask(tiny, tmp_path):
 
 
 @pytest.fixture
-def command(tasks, tmp_path, monkeypatch):
-    """Reading the harness's own thousands of task files takes seconds."""
-    original = TaskManager.__init__
-    monkeypatch.setattr(
-        TaskManager, "__init__", lambda self, **given: original(self, **given | {"include_defaults": False})
-    )
+def command(tasks, tmp_path, only_our_benchmarks):
     shared = ["--tasks", "texts", "--include_path", tasks, "--output_path", tmp_path / "out"]
     return lambda *flags: main(["eval", *map(str, [*flags, *shared])])
 

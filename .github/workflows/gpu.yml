@@ -1,4 +1,4 @@
-# Needs a self-hosted runner labelled `gpu`, and the repository variable GPU_RUNNER set to true: see docs/gpu.md.
+# Needs a self-hosted runner labelled `gpu`, and the repository variable GPU_RUNNER set to true: see docs/developing.md.
 name: GPU
 
 # No pull_request trigger: a fork's code must never reach the runner. A branch of this repository runs on its push.

@@ -103,8 +103,9 @@ _CATEGORIES = {
         ("OOS", "Out of space: none of the task's labels."),
         (
             "R2R, W2W, W2R, R2W",
-            "Right or wrong before, to right or wrong after, as shares of the examples that are ISIF in both.",
+            "Right or wrong before, to right or wrong after, as shares of the examples that are ISIF both times.",
         ),
+        ("Both ISIF", "How many examples those are."),
     ],
     "spans": [
         ("ISIF", "In space, in format: readable spans, all with labels of the task."),

@@ -134,7 +134,7 @@ def response_table(data: RunResults) -> list[Table]:
         "ISIF": lambda row: percent(row.isif),
         "New ISIF": lambda row: percent(None if row.is_baseline else row.new_isif),
         **{key.upper(): transition(key) for key in TRANSITIONS},
-        "ISIF in both": lambda row: (
+        "Both ISIF": lambda row: (
             ABSENT if row.is_baseline or not row.isif_in_both else f"{row.isif_in_both:,}"
         ),
         "Contains": lambda row: percent(row.contains),

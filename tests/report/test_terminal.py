@@ -34,7 +34,7 @@ def test_the_table_of_amplify(clear_win):
 
 def test_the_table_of_decompose(script):
     lines = lines_of(script.decompose("rrrwwwwwwwoo", {("icl", "homo-random", 5): ["rwwwwwrrrrro"]}))
-    assert "Condition ISIF New ISIF R2R W2W W2R R2W both" in lines
+    assert "Condition ISIF New ISIF R2R W2W W2R R2W Both ISIF" in lines
     assert "icl homo-random 5-shot* 91.7 8.3 10.0 30.0 40.0 20.0 10" in lines
     assert "Tokens used 1,234,567 in prompts, 890 in responses" in lines
     assert any(line.startswith("* marks") for line in lines)

@@ -1,0 +1,177 @@
+"""Each claim of the two papers, as a difference that recorded runs can test."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+from estimates import ICL, NINE_TASKS, SUPERNI_TASKS, THREE_TASKS, ZERO_SHOT, Answers, Estimate, Measure
+
+from icl_engine.experiments.averages import paper_record
+from icl_engine.experiments.study_file import builtin_studies, read_study
+from icl_engine.results.study import PaperFigure
+
+SMALL = 0.05  # the most that counts as little or no difference
+DI, DI_ICL = "di", "di+icl random 5-shot"
+WRONG_LABELS, RETRIEVED, SAME_CLASS = (
+    f"{x} 5-shot" for x in ("wrong-labels random", "icl retrieval", "icl homo-random")
+)
+Printed = Callable[[str, str], float]  # a paper's figure, by measure and condition
+
+
+@dataclass(frozen=True)
+class Claim:
+    text: str
+    expects: Literal["above 0", "below 0", "at most small", "small"] = "above 0"
+    tasks: Sequence[str] = ()
+    ours: Measure | None = None
+    papers: Callable[[Printed], float] | None = None
+    against_control: bool = False
+
+    @property
+    def papers_figure(self) -> float | None:
+        """On the same tasks: the mean over the paper's models, each on those of them that it has."""
+
+        def printed(measure: str, condition: str) -> float:
+            figures = [x for x in _figures() if (x.measure, x.condition) == (measure, condition)]
+            # Two tables may print one figure.
+            values = {(x.model, x.column): x.value for x in figures if x.column in self.tasks}
+            models = {model for model, _ in values}
+            return fmean(fmean(x for (own, _), x in values.items() if own == model) for model in models)
+
+        return self.papers(printed) if self.papers else None
+
+    def verdict(self, estimate: Estimate) -> str:
+        (low, high), expected = estimate.interval, self.papers_figure or 0
+        if self.expects == "below 0":
+            low, high, expected = -high, -low, -expected
+        if self.expects == "small":
+            holds, fails = low > -SMALL and high < SMALL, low > SMALL or high < -SMALL
+        elif self.expects == "at most small":
+            holds, fails = high < SMALL, low > SMALL
+        else:
+            holds, fails = low > 0, high < max(0, expected / 2)
+        return "holds" if holds else "fails" if fails else "undecided"
+
+
+@cache
+def _figures() -> list[PaperFigure]:
+    papers = (read_study(name).paper for name in builtin_studies())
+    return [figure for paper in papers if paper for figure in paper_record(paper).figures]
+
+
+def _form_over_choice(answers: Answers, row: str) -> np.ndarray:
+    return answers.gain(row) - 2 * answers.factor("discrimination", row)
+
+
+def _of_a_factor(text: str, factor: str, expects: Literal["above 0", "at most small"] = "above 0") -> Claim:
+    return Claim(text, expects, NINE_TASKS, lambda x: x.factor(factor, ICL), lambda paper: paper(factor, ICL))
+
+
+def _against_random_demonstrations(
+    text: str, expects: Literal["above 0", "below 0", "small"], measure: str, row: str
+) -> Claim:
+    def ours(answers: Answers, condition: str) -> np.ndarray:
+        return answers.new_isif(condition) if measure == "new_isif" else answers.factor(measure, condition)
+
+    return Claim(
+        text,
+        expects,
+        THREE_TASKS,
+        lambda x: ours(x, row) - ours(x, ICL),
+        lambda paper: paper(measure, row) - paper(measure, ICL),
+    )
+
+
+def _of_a_mask(text: str, row: str, over: str, papers_row: str, papers_over: str) -> Claim:
+    return Claim(
+        text,
+        "above 0",
+        SUPERNI_TASKS,
+        lambda x: x.gain(row, over),
+        lambda paper: paper("accuracy", papers_row) - paper("accuracy", papers_over),
+        against_control=over.endswith("control"),
+    )
+
+
+DECOMPOSITION = (
+    Claim(
+        "Demonstrations raise accuracy",
+        "above 0",
+        NINE_TASKS,
+        lambda x: x.gain(ICL),
+        lambda paper: paper("gain", ICL),
+    ),
+    _of_a_factor("They buy label space", "label_space"),
+    _of_a_factor("They buy format", "format"),
+    _of_a_factor("They buy little discrimination", "discrimination", "at most small"),
+    Claim(
+        "The same, by the gain in ranked reading",
+        "at most small",
+        NINE_TASKS,
+        lambda x: x.gain(f"{ICL}, ranked", f"{ZERO_SHOT}, ranked"),
+    ),
+    Claim(
+        "Label space and format together exceed discrimination",
+        "above 0",
+        NINE_TASKS,
+        lambda x: _form_over_choice(x, ICL),
+        lambda paper: paper("label_space", ICL) + paper("format", ICL) - paper("discrimination", ICL),
+    ),
+    Claim(
+        "They score about what a detailed instruction does",
+        "small",
+        THREE_TASKS,
+        lambda x: x.gain(ICL, DI),
+        lambda paper: paper("accuracy", ICL) - paper("accuracy", DI),
+    ),
+    Claim(
+        "They add little to that instruction",
+        "at most small",
+        THREE_TASKS,
+        lambda x: x.gain(DI_ICL, DI),
+        lambda paper: paper("accuracy", DI_ICL) - paper("accuracy", DI),
+    ),
+    _against_random_demonstrations("Wrong labels leave new ISIF as it is", "small", "new_isif", WRONG_LABELS),
+    _against_random_demonstrations(
+        "Wrong labels lower discrimination", "below 0", "discrimination", WRONG_LABELS
+    ),
+    Claim(
+        "Retrieval raises accuracy",
+        "above 0",
+        THREE_TASKS,
+        lambda x: x.gain(RETRIEVED, ICL),
+        lambda paper: paper("gain", RETRIEVED) - paper("gain", ICL),
+    ),
+    _against_random_demonstrations("Retrieval raises discrimination", "above 0", "discrimination", RETRIEVED),
+    _against_random_demonstrations("Retrieval leaves new ISIF as it is", "small", "new_isif", RETRIEVED),
+    _against_random_demonstrations(
+        "Demonstrations of one class lower new ISIF", "below 0", "new_isif", SAME_CLASS
+    ),
+    Claim("Responses copy the demonstrations' style"),
+)
+_FINAL_WORD, _RANDOM = "final-word k=5", "random-fixed k=5"
+AMPLIFICATION = (
+    _of_a_mask("`final-word` beats zero-shot", "final-word", ZERO_SHOT, _FINAL_WORD, ZERO_SHOT),
+    _of_a_mask("The same, with `abs-sum` and `up`", "final-word-variant", ZERO_SHOT, _FINAL_WORD, ZERO_SHOT),
+    _of_a_mask("`final-word` beats random neurons", "final-word", "final-word control", _FINAL_WORD, _RANDOM),
+    _of_a_mask(
+        "The same, with `abs-sum` and `up`",
+        "final-word-variant",
+        "final-word-variant control",
+        _FINAL_WORD,
+        _RANDOM,
+    ),
+    Claim(
+        "Its label space and format exceed its discrimination",
+        "above 0",
+        SUPERNI_TASKS[:2],  # the third has no labels
+        lambda x: _form_over_choice(x, "final-word"),
+    ),
+    _of_a_mask("It beats `cgvst`", "final-word", "cgvst", _FINAL_WORD, "cgvst k=5"),
+    _of_a_mask("`cgvst` beats zero-shot", "cgvst", ZERO_SHOT, "cgvst k=5", ZERO_SHOT),
+    _of_a_mask("`lape` beats zero-shot", "lape", ZERO_SHOT, "lape k=5", ZERO_SHOT),
+    Claim("More shots do not improve the mask"),
+)

@@ -1,0 +1,245 @@
+"""Writes the tables of docs/results.md from the recorded files, each after the comment that names it."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+import claims
+import numpy as np
+import pandas as pd
+from estimates import (
+    ICL,
+    MODELS,
+    NINE_TASKS,
+    SUPERNI_TASKS,
+    THREE_TASKS,
+    ZERO_SHOT,
+    Answers,
+    Estimate,
+    Recorded,
+    mean_difference,
+    measured,
+    read_recorded,
+)
+from outcomes import RESULTS, RIGHT, file_of, read_runs
+
+from icl_engine.analysis.decomposition import FACTORS
+from icl_engine.analysis.intervals import mean_of_tasks
+from icl_engine.files import write_file
+
+PAGE = Path(__file__).parents[1] / "docs/results.md"
+NOT_RUN = "not run"
+Lines = Iterator[Sequence[str]]  # the headings, then the rows
+
+
+def whole(share: float) -> str:
+    return f"{100 * share:.0f}"
+
+
+def tenths(share: float) -> str:
+    return f"{100 * share:.1f}"
+
+
+def claim_table(recorded: Recorded) -> Lines:
+    yield "Claim", "Tasks", "Paper", *MODELS
+    for paper, own in (("decomposition", claims.DECOMPOSITION), ("amplification", claims.AMPLIFICATION)):
+        yield f"**The {paper} paper**", "", "", *[""] * len(MODELS)
+        for claim in own:
+            printed = "" if claim.papers_figure is None else f"{100 * claim.papers_figure:+z.1f}"
+            cells = (_claim_cell(recorded, model, claim) for model in MODELS.values())
+            yield claim.text, str(len(claim.tasks) or ""), printed, *cells
+
+
+def _claim_cell(recorded: Recorded, model: str, claim: claims.Claim) -> str:
+    if not claim.ours or not (tasks := measured(recorded, model, claim.tasks, claim.ours)):
+        return NOT_RUN
+    estimate = mean_difference(tasks, claim.against_control)
+    verdict = claim.verdict(estimate)
+    return f"{verdict if verdict == 'undecided' else f'**{verdict}**'} {estimate}"
+
+
+def nine_tasks(recorded: Recorded) -> Lines:
+    def cells(answers: Answers) -> tuple[str, str]:
+        if ICL not in answers.letters:
+            return NOT_RUN, NOT_RUN
+        free, ranked = (
+            " → ".join(whole(answers.right(row + reading).mean()) for row in (ZERO_SHOT, ICL))
+            for reading in ("", ", ranked")
+        )
+        factors = ", ".join(f"{100 * answers.factor(name, ICL).mean():+z.0f}" for name in FACTORS)
+        return f"{free} ({factors})", ranked
+
+    yield "Task", "Commonest answer", *(name for size in MODELS for name in (f"{size}, free", "ranked"))
+    for task in NINE_TASKS:
+        each = [recorded[model, task] for model in MODELS.values()]
+        yield f"`{task}`", whole(each[0].runs[None].majority or 0), *(x for own in each for x in cells(own))
+
+
+def three_tasks(recorded: Recorded) -> Lines:
+    names = {
+        claims.DI: "Detailed instruction",
+        claims.DI_ICL: "The same, with random demonstrations",
+        claims.WRONG_LABELS: "Wrong labels",
+        claims.RETRIEVED: "Retrieval",
+        claims.SAME_CLASS: "Random, from the query's own class",
+    }
+    yield "Accuracy on SST-2, AG News, TREC", *MODELS
+    for row, name in names.items():
+        scores = (
+            measured(recorded, x, THREE_TASKS, partial(Answers.right, row=row)) for x in MODELS.values()
+        )
+        yield name, *(", ".join(whole(x.mean()) for x in tasks) or NOT_RUN for tasks in scores)
+
+
+def masks(recorded: Recorded) -> Lines:
+    yield "Model", "Row", "242", "274", "1447", "Mean", "Minus its control", "Minus the strongest baseline"
+    for size, model in MODELS.items():
+        tasks = [recorded[model, task] for task in SUPERNI_TASKS]
+        if not all("tuned" in each.runs for each in tasks):
+            yield size, NOT_RUN, *[""] * 6
+            continue
+        yield size, "Zero-shot", *_scores(tasks, [ZERO_SHOT] * len(tasks)), "", ""
+        yield "", "5-shot, read freely", *_scores(tasks, ["few-shot"] * len(tasks)), "", ""
+        strongest = [each.strongest_baseline for each in tasks]
+        yield "", "Strongest baseline", *_scores(tasks, strongest, strongest), "", ""
+        for method in ("final-word", "final-word-variant", "attribution", "tuned"):
+            if not all(method in each.runs for each in tasks):
+                continue
+            controls = [whole(each.right(f"{method} control").mean()) for each in tasks]
+            over_control = mean_difference([each.gain(method, f"{method} control") for each in tasks], True)
+            yield (
+                "",
+                "The same, with `abs-sum` and `up`" if method == "final-word-variant" else f"`{method}`",
+                *_scores(tasks, [method] * len(tasks), controls),
+                "[above](#the-papers-claims)" if method.startswith("final-word") else str(over_control),
+                str(mean_difference([each.gain(method, each.strongest_baseline) for each in tasks])),
+            )
+
+
+def _scores(tasks: Sequence[Answers], rows: Sequence[str], asides: Sequence[str] = ()) -> list[str]:
+    """Each task's in its row, then their mean."""
+    scores = [answers.right(row).mean() for answers, row in zip(tasks, rows, strict=True)]
+    cells = [whole(score) + (f" ({asides[i]})" if asides else "") for i, score in enumerate(scores)]
+    return [*cells, tenths(fmean(scores))]
+
+
+def few_labels(_: Recorded) -> Lines:
+    names = {
+        "embeddings": "`embeddings`",
+        "few-shot, calibrated": "5-shot, calibrated",
+        "retrieval, ranked": "`retrieval`",
+        "distilled, ranked": "`distilled` (5 labels)",
+        "tuned, ranked": "`tuned`",
+        "tuned, free": "`tuned`, read freely",
+        "random, ranked": "Its control",
+    }
+    table = pd.read_csv(RESULTS / "few-labels.csv").sort_values("seed", kind="stable")
+    tasks = list(table.task.unique())
+    yield "Model", "Row", *(f"`{task}`" for task in tasks), "Mean", "`tuned` minus it"
+    for size, model in MODELS.items():
+        pooled = table[table.model == model].groupby(["row", "task"]).right.sum()
+        if pooled.empty:
+            continue
+        right = {row: np.array([list(pooled[row, task]) for task in tasks]) == RIGHT for row in names}
+        for row, name in names.items():
+            lead = mean_difference([(right["tuned, ranked"].astype(float) - right[row]).reshape(1, -1)])
+            scores = *map(whole, right[row].mean(axis=1)), tenths(right[row].mean())
+            yield (
+                size if row == "embeddings" else "",
+                name,
+                *scores,
+                "" if row == "tuned, ranked" else str(lead),
+            )
+
+
+def intents(_: Recorded) -> Lines:
+    rows = {
+        "few-shot": "5-shot",
+        "retrieval": "`retrieval`",
+        "embeddings": "`embeddings`",
+        "tuned": "`tuned`",
+    }
+    rows["tuned control"] = "Its control"
+    yield *rows.values(), "`tuned` minus `embeddings`"
+    for run in read_runs(file_of("intents")):
+        answers = Answers()
+        answers.add(run, run.method)
+        lead = mean_difference([answers.gain("tuned", "embeddings")])
+        yield *(tenths(answers.right(row).mean()) for row in rows), str(lead)
+
+
+def confidence(_: Recorded) -> Lines:
+    figures, tasks = json.loads((RESULTS / "in-use.json").read_text()), ("8-intents", "sst2", "trec")
+    yield "Accuracy; calibration error", *(f"`{task}`" for task in tasks)
+    for row in figures[tasks[0]]:
+        own = (figures[task][row] for task in tasks)
+        yield f"`{row}`", *(f"{tenths(x['accuracy'])}; {x['calibration_error']:.3f}" for x in own)
+
+
+def unknown_intents(_: Recorded) -> Lines:
+    yield "", "AUROC", "From 0.7 on: known texts kept, their accuracy, unknown texts kept", "From 0.9 on"
+    for row, own in json.loads((RESULTS / "in-use.json").read_text())["8-intents"].items():
+        kept = (", ".join(map(whole, own[key].values())) for key in ("from_0.7", "from_0.9"))
+        yield f"`{row}`", f"{own['unknown_auroc']:.2f}", *kept
+
+
+def mmlu(_: Recorded) -> Lines:
+    own = json.loads((RESULTS / "in-use.json").read_text())["mmlu"]
+    yield "No mask", "The SST-2 mask", "Difference"
+    yield (
+        tenths(own["plain"]),
+        tenths(own["masked"]),
+        str(Estimate(own["masked"] - own["plain"], own["interval"])),
+    )
+
+
+def vectors(_: Recorded) -> Lines:
+    def mean(rows: pd.DataFrame, value: str) -> str:
+        limits = zip(rows[f"{value}_low"], rows[f"{value}_high"], strict=True)
+        figures = zip(rows[value], limits, strict=True)
+        return str(Estimate(*mean_of_tasks(figures)))
+
+    table = pd.read_csv(RESULTS / "vectors.csv")
+    yield "Row", *(f"`{task}`" for task in table.task.unique()), "Minus zero-shot", "Minus its control"
+    for condition, rows in table[~table.condition.str.endswith("control")].groupby("condition", sort=False):
+        gain = "" if condition == ZERO_SHOT else mean(rows, "gain")
+        over_control = mean(rows, "versus_random") if rows.versus_random.notna().all() else ""
+        yield f"`{str(condition).removesuffix(' k=5')}`", *map(whole, rows.accuracy), gain, over_control
+
+
+TABLES: dict[str, Callable[[Recorded], Lines]] = {
+    "claims": claim_table,
+    "nine-tasks": nine_tasks,
+    "three-tasks": three_tasks,
+    "masks": masks,
+    "few-labels": few_labels,
+    "intents": intents,
+    "confidence": confidence,
+    "unknown-intents": unknown_intents,
+    "mmlu": mmlu,
+    "vectors": vectors,
+}
+
+
+def with_tables(page: str) -> str:
+    recorded = read_recorded()
+
+    def written(found: re.Match[str]) -> str:
+        headings, *rows = TABLES[found[1]](recorded)
+        lines = (f"| {' | '.join(cells)} |\n" for cells in (headings, ["---"] * len(headings), *rows))
+        return f"<!-- table: {found[1]} -->\n\n{''.join(lines)}"
+
+    return re.sub(r"<!-- table: (\S+) -->\n(?:\n(?:\|.*\n)+)?", written, page)
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    write_file(PAGE, with_tables(PAGE.read_text("utf-8")))
+
+
+if __name__ == "__main__":
+    main()
