@@ -37,6 +37,7 @@ _SHARES = {"accuracy": "Score", "isif": "ISIF", **{key: key.upper() for key in T
 _NAMES = _DIFFERENCES | _SHARES
 _OVER_TASKS = ("mean", "total")
 _FEW_EXAMPLES = 10
+_PAPERS = "paper's"
 _Cells = dict[str, dict[str, dict[str, str]]]  # by condition, source and column
 
 
@@ -180,10 +181,12 @@ def paper_tables(data: StudyResults, across: int | None = None) -> Iterator[Tabl
     columns, printed = {heading(x): x for x in figures}, {figure.condition for figure in figures}
     cells: _Cells = defaultdict(lambda: defaultdict(dict))
     for row, (name, figure) in product(data.summary, columns.items()):
+        if row.name not in printed:
+            continue
+        lines = cells[row.name]  # the paper's figure is shown even where there is none of ours
         cell = _total_diff(row, interval=False) if figure.column == "total" else _cell(row, figure.measure)
-        if row.name in printed and (cell != ABSENT or row.is_baseline):
-            # Measures that rest on other examples get a line of their own.
-            cells[row.name][f"{row.model} ({basis(rows_of(data, row), figure.measure)})"][name] = cell
+        if cell != ABSENT:  # measures that rest on other examples get a line of their own
+            lines[f"{row.model} ({basis(rows_of(data, row), figure.measure)})"][name] = cell
     _add_paper(cells, figures, heading)
     title = f"Over the tasks, beside {_sources(figures)} (% and points)"
     return _side_by_side(title, cells, [*columns], across)
@@ -228,7 +231,7 @@ def ending_tables(data: StudyResults, across: int | None = None) -> Iterator[Tab
 def _add_paper(cells: _Cells, figures: Iterable[PaperFigure], heading: Callable[[PaperFigure], str]) -> None:
     for figure in figures:
         if figure.condition in cells:
-            line = cells[figure.condition][f"paper's {figure.model}"]
+            line = cells[figure.condition][f"{_PAPERS} {figure.model}"]
             line[heading(figure)] = _written(figure.measure, figure.value)
 
 
@@ -240,7 +243,8 @@ def _side_by_side(title: str, cells: _Cells, columns: Sequence[str], across: int
     """With several sources, a condition's line is followed by one for each."""
     if not cells:
         return
-    alone = len({source for sources in cells.values() for source in sources}) == 1
+    names = {source for sources in cells.values() for source in sources}
+    alone = len(names) == 1 and not min(names).startswith(_PAPERS)
     width = across or len(columns)
     for start in range(0, len(columns), width):
         some, lines = columns[start : start + width], []

@@ -77,8 +77,9 @@ def test_an_invented_example_that_the_limit_cuts_is_no_part_of_the_answer(limit,
     rows = (icl.Example("The Netherlands", "Amsterdam"),)
     task = icl.Task("capitals", "open", (), rows, rows, "", input_names=("Input",))
     model = Scripted(lambda _: " Amsterdam\n\nInput: Spain\nLabel: Madrid", api="completions", cuts=True)
-    (row,) = icl.compare(model, task, settings="zero-shot", max_new_tokens=limit).results
-    assert (row["accuracy"], row["cut"]) == (accuracy, cut)
+    run = icl.compare(model, task, settings="zero-shot", max_new_tokens=limit)
+    (row,), (response,) = run.results, run.response_records
+    assert (row["accuracy"], row["cut"], response.is_cut) == (accuracy, cut, cut)
 
 
 def test_unfinished_thinking_is_counted():
