@@ -18,7 +18,7 @@ THREE_TASKS = ("sst2", "ag-news", "trec")
 SUPERNI_TASKS = ("superni-242", "superni-274", "superni-1447")
 ZERO_SHOT, ICL = "zero-shot", "icl random 5-shot"
 _DECOMPOSING = ("nine-tasks", "instruction-and-labels", "retrieval")
-_AMPLIFYING = ("tuned", "final-word", "final-word-variant", "attribution", "other-scores")
+_AMPLIFYING = ("tuned", "final-word", "final-word-variant", "attribution")
 _CATEGORIES = {letter: category for category, letter in WRONG.items() if category} | {RIGHT: "isif"}
 
 
@@ -65,7 +65,8 @@ Measure = Callable[[Answers], np.ndarray]
 def read_recorded() -> Recorded:
     recorded: Recorded = defaultdict(Answers)
     for study in (*_DECOMPOSING, *_AMPLIFYING):
-        for run in read_runs(file_of(study)):
+        # The largest model may have a study of its own, with fewer rows and cells.
+        for run in read_runs(file_of(study)) + read_runs(file_of(f"{study}-1.7B")):
             recorded[run.model, run.task].add(run, study if study == "final-word-variant" else run.method)
     return recorded
 

@@ -4,7 +4,6 @@ tasks: [superni-242, superni-274, superni-1447]
 models:
   - HuggingFaceTB/SmolLM2-135M-Instruct
   - HuggingFaceTB/SmolLM2-360M-Instruct
-  - HuggingFaceTB/SmolLM2-1.7B-Instruct
 amplify:
   methods: [attribution]
   search: race
