@@ -1,7 +1,6 @@
 import os
 from functools import cache
 from pathlib import Path
-from unittest.mock import MagicMock
 
 import pytest
 from checkpoints import SMOL, load_reference, make_checkpoint
@@ -54,7 +53,8 @@ def smol_reference():
 @pytest.fixture
 def no_hub(monkeypatch):
     """For a test that stands in for `snapshot_download`."""
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", MagicMock(side_effect=OSError))
+    # Not the Hub's own function: a library that is first imported in the test would keep the stand-in.
+    monkeypatch.setattr("icl_engine.model.folder._commit_of", lambda _, revision: revision)
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ def run_command(arguments, records, prepare, given):
     os.dup2(os.open(records / "errors", os.O_WRONLY | os.O_CREAT), 2)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    page.write_report = lambda *_: None  # the slowest part, and tested elsewhere
+    page.write_report = lambda *_, **__: None  # the slowest part, and tested elsewhere
     partials.SAVE_SECONDS = 0
     compute = Job.__call__
 
