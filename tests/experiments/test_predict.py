@@ -198,8 +198,9 @@ def test_a_remote_run_is_asked_only_where_the_caller_says():
     assert run.predict(["row 70.", "row 99."], model=model) == [("yes", sure, None), (None, None, None)]
 
 
-def test_a_released_folder_predicts_what_it_can(engine, tmp_path):
+def test_a_released_folder_predicts_what_it_can():
     folder = Path(__file__).parents[1] / "release/0.1.0"
+    engine = folder.with_name("0.8.0") / "speaker"
     run = icl.load_run(folder / "tuned")
     with pytest.warns(UserWarning, match="its test rows calibrate"):
         assert run.predict(["the film"], model=engine)[0].label in ("yes", "no")

@@ -1,5 +1,6 @@
 """What a release stored still opens, and what was written against it still runs. `record.py` made the folders."""
 
+import csv
 import json
 import re
 import shutil
@@ -7,35 +8,43 @@ from html import unescape
 from pathlib import Path
 
 import pytest
-from release.record import interface
+from release.record import PREDICTIONS, interface, predict_command
 from safetensors import safe_open
-from speakers import make_speaker, skip_charts
+from speakers import skip_charts
 
 import icl_engine as icl
 from icl_engine.cli.main import main
 
-RELEASE = Path(__file__).with_name("0.1.0")  # commit 15d8359
-RELEASED = json.loads((RELEASE / "interface.json").read_text())
-FOLDERS = sorted(str(path.parent.relative_to(RELEASE)) for path in RELEASE.rglob("results.json"))
-MASKS = sorted(str(path.relative_to(RELEASE)) for path in RELEASE.rglob("*.safetensors"))
+HERE = Path(__file__).parent
+RELEASES = ("0.1.0", "0.8.0")  # commits 15d8359 and 5aabcf0
+RELEASED = {name: json.loads((HERE / name / "interface.json").read_text()) for name in RELEASES}
+SPEAKER = HERE / "0.8.0/speaker"  # the model of every release's runs
 
 
-@pytest.fixture(scope="module")
-def speaker(tmp_path_factory):
-    return make_speaker(tmp_path_factory.mktemp("speaker"))
+def in_each_release(pattern):
+    return [
+        (name, str(x.relative_to(HERE / name)))
+        for name in RELEASES
+        for x in sorted((HERE / name).rglob(pattern))
+    ]
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True)
-def in_a_copy(speaker, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "copy"))
-    shutil.copytree(speaker, "speaker")
+def in_a_copy(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / release, tmp_path / "copy"))
+    shutil.copytree(SPEAKER, "speaker", dirs_exist_ok=True)
 
 
 @pytest.fixture
-def command(monkeypatch, capsys):
+def command(release, monkeypatch, capsys):
     def run(name):
         skip_charts(monkeypatch)
-        assert main([*RELEASED["commands"][name].split(), "--json"]) == 0
+        assert main([*RELEASED[release]["commands"][name].split(), "--json"]) == 0
         out, err = capsys.readouterr()
         return json.loads(out), Path(re.search("Report: (.*)", err)[1]).parent
 
@@ -58,16 +67,16 @@ def keys_of(value, within=""):
     return {found for each in value for found in keys_of(each, within)} if isinstance(value, list) else set()
 
 
-def test_calls_and_flags_are_still_there():
+def test_calls_and_flags_are_still_there(release):
     now = interface()
-    for name, parameters in RELEASED["calls"].items():
+    for name, parameters in RELEASED[release]["calls"].items():
         positional = [each for each in parameters if each[1] != "KEYWORD_ONLY"]
         assert now["calls"][name][: len(positional)] == positional
         assert all(each in now["calls"][name] for each in parameters)
         assert not [
             each for each in now["calls"][name] if each[2] and each not in parameters
         ]  # newly required
-    for name, flags in RELEASED["flags"].items():
+    for name, flags in RELEASED[release]["flags"].items():
         assert set(flags) <= set(now["flags"][name])
 
 
@@ -79,7 +88,7 @@ def test_the_task_file():
     assert task.read("é") == icl.Reading("isoof", "no")
 
 
-@pytest.mark.parametrize("path", MASKS)
+@pytest.mark.parametrize(("release", "path"), in_each_release("mask.safetensors"))
 def test_a_mask_opens_whole_and_fits_its_model(path):
     mask = icl.Mask.load(path)
     with safe_open(path, "pt") as file:
@@ -94,8 +103,9 @@ def test_a_mask_opens_whole_and_fits_its_model(path):
     assert main(["export", path, "--model", "speaker", "--format", "ia3", "--out", "adapter"]) == 0
 
 
-@pytest.mark.parametrize("folder", FOLDERS)
-def test_a_folder_opens_whole(folder, capsys):
+@pytest.mark.parametrize(("release", "path"), in_each_release("results.json"))
+def test_a_folder_opens_whole(path, capsys):
+    folder = str(Path(path).parent)
     stored = results_in(folder)
     run = icl.load_run(folder)
     assert run.data == stored and (run.kind == "study" or run.responses == responses_in(folder))
@@ -107,24 +117,46 @@ def test_a_folder_opens_whole(folder, capsys):
 
 
 @pytest.mark.parametrize("name", ["chat", "completions", "long-labels"])
-def test_paid_responses_are_not_asked_for_again(command, monkeypatch, name):
+def test_paid_responses_are_not_asked_for_again(release, command, monkeypatch, name):
     monkeypatch.setattr("openai.OpenAI", lambda **_: pytest.fail("a request was made"))
     data, folder = command(name)
-    assert responses_in(folder) == responses_in(RELEASE / folder)
-    assert data["usage"] == results_in(RELEASE / folder)["usage"]
+    assert responses_in(folder) == responses_in(HERE / release / folder)
+    assert data["usage"] == results_in(HERE / release / folder)["usage"]
 
 
 @pytest.mark.parametrize("name", ["amplify", "decompose", "study"])
-def test_a_command_goes_on_in_its_folder_to_the_same_figures(command, name):
-    data, stored = command(name)[0], results_in(RELEASE / name)
+def test_a_command_goes_on_in_its_folder_to_the_same_figures(release, command, name):
+    data, stored = command(name)[0], results_in(HERE / release / name)
     assert keys_of(stored) <= keys_of(data)
-    added = ("retrieval", "embeddings", "majority")
+    added = ("retrieval", "embeddings", "majority") if release == "0.1.0" else ()
     released = [row for row in data["results"] if row.get("row", row["condition"]) not in added]
     for new, old in zip(released, stored["results"], strict=True):
         # A control has more draws than it had.
         if old["condition"] != "random" and old.get("row") != "random":
             old.pop("versus_random", None)
             assert old.items() <= new.items()
+
+
+@pytest.mark.parametrize("release", ["0.8.0"])
+@pytest.mark.parametrize("name", PREDICTIONS)
+def test_a_recipe_gives_the_released_predictions(name, own_calibrations):
+    assert main(predict_command(name, name)) == 0
+    found, released = (
+        list(csv.DictReader(Path(x, name).read_text().splitlines())) for x in (".", "predictions")
+    )
+    for new, old in zip(found, released, strict=True):
+        assert float(new.pop("confidence")) == pytest.approx(float(old.pop("confidence")), abs=0.01)
+        assert new == old
+
+
+@pytest.mark.parametrize("release", ["0.8.0"])
+def test_a_recipe_exports():
+    assert main(["export", "tuned", "--out", "served"]) == 0
+    stored = [each for each in responses_in("tuned") if each["condition"] == "amplified"]
+    made = icl.Engine.load("served", "cpu").generate(
+        [[{"role": "user", "content": x["text"]}] for x in stored]
+    )
+    assert [each.text for each in made] == [each["response"] for each in stored]
 
 
 def test_a_program():

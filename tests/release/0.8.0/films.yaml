@@ -1,0 +1,1 @@
+{"instruction": "it is a film", "files": {"train": "train.csv", "test": "test.csv"}, "input": "text", "answer": "label", "labels": {"yes": {}, "no": {"synonyms": ["\u00e9"]}}}

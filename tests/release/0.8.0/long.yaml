@@ -1,0 +1,1 @@
+{"instruction": "it is a film", "files": {"train": "train.csv", "test": "test.csv"}, "input": "text", "answer": "label", "labels": {"a film that is good to see": {"values": "yes"}, "a film that is bad to see": {"values": "no"}}}
