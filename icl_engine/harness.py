@@ -51,7 +51,35 @@ _MODEL_ARGUMENTS = (
     "chat_template_args",
 )
 _NOT_NEEDED = ("batch_size", "max_batch_size", "trust_remote_code")
-_NEUTRAL = {"num_beams": 1, "repetition_penalty": 1.0}
+# Settings of transformers' `generate` that change the text, and that the engine lacks, with the values that do nothing.
+_NEUTRAL: dict[str, Any] = {
+    "num_beams": 1,
+    "repetition_penalty": 1,
+    "encoder_repetition_penalty": 1,
+    "guidance_scale": 1,
+}
+_NEUTRAL |= dict.fromkeys(
+    (
+        *(
+            "no_repeat_ngram_size",
+            "encoder_no_repeat_ngram_size",
+            "min_length",
+            "min_new_tokens",
+            "penalty_alpha",
+        ),
+        *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "force_words_ids"),
+        *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "stop_strings"),
+        *("dola_layers", "token_healing", "watermarking_config", "max_time"),
+    )
+)
+_NEUTRAL_IN_SAMPLING = {
+    "typical_p": 1,
+    "min_p": None,
+    "top_h": None,
+    "epsilon_cutoff": None,
+    "eta_cutoff": None,
+}
+_USUAL_TOP_K = 50  # transformers', where neither the task nor the model has one
 _PROMPTS_A_CALL = 1024  # between updates of the progress bar and of the harness's cache
 _CACHE_OWNER = "icl-engine: whose results these are"
 Tokens = Sequence[int] | Indices
@@ -144,13 +172,14 @@ class EngineLM(TemplateLM):
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         def rendered(chat: list[dict[str, str]]) -> str:
-            return self.tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 chat,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=not add_generation_prompt,
                 **self.chat_template_args,
             )
+            return self.engine.tokenizer.template.opened(text) if add_generation_prompt else text
 
         if not self.tokenizer.chat_template:
             raise PromptError(f"{self.engine.name} has no chat template: leave out --apply_chat_template")
@@ -244,14 +273,15 @@ class EngineLM(TemplateLM):
         ]
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        self._warn_of_penalty()
         decodings, repeats = [], Counter[str]()
         for request in requests:  # a request that is repeated is to be sampled anew
             decodings.append(
                 self._decoding(request.args[1], repeats[key := json.dumps(request.args, default=str)])
             )
             repeats[key] += 1
-        rooms = [self.max_length - decoding.max_new_tokens for decoding in decodings]
+        rooms = [
+            self.max_length - normalize_gen_kwargs(request.args[1])["max_gen_toks"] for request in requests
+        ]
         prompts = self._fitted(
             [(self.tok_encode(x.args[0]), room) for x, room in zip(requests, rooms, strict=True)]
         )
@@ -263,7 +293,9 @@ class EngineLM(TemplateLM):
             for decoding, members in groups.items():
                 for start in range(0, len(members), _PROMPTS_A_CALL):
                     some = members[start : start + _PROMPTS_A_CALL]
-                    made = self.engine.complete([prompts[index] for index in some], self._gains, decoding)
+                    made = self.engine.complete(
+                        [prompts[index] for index in some], self._gains, decoding, alone=True
+                    )
                     for index, completion in zip(some, made, strict=True):
                         texts[index] = completion.text
                         self.cache_hook.add_partial("generate_until", requests[index].args, completion.text)
@@ -271,26 +303,38 @@ class EngineLM(TemplateLM):
         return texts
 
     def _decoding(self, given: dict[str, Any], repeat: int) -> Decoding:
-        settings = dict(normalize_gen_kwargs(given))
+        """The task's settings, over those of the model's generation config, as in transformers."""
+        settings, checkpoint = dict(normalize_gen_kwargs(given)), self.engine.checkpoint
+        models_own = checkpoint.generation_config if isinstance(checkpoint, Checkpoint) else {}
         limit, stops = settings.pop("max_gen_toks"), tuple(filter(None, settings.pop("until")))
-        temperature, top_k, top_p = (settings.pop(name, None) for name in ("temperature", "top_k", "top_p"))
+        temperature = settings.pop("temperature", None)
+        top_k, top_p = (settings.pop(name, models_own.get(name)) for name in ("top_k", "top_p"))
         samples = settings.pop("do_sample") and temperature
-        if unknown := [name for name, value in settings.items() if value != _NEUTRAL.get(name)]:
+        neutral = _NEUTRAL | _NEUTRAL_IN_SAMPLING if samples else _NEUTRAL
+        if unknown := [name for name, value in settings.items() if not _does_nothing(name, value)]:
             raise ArgumentError(f"the engine cannot generate with {unknown[0]}={settings[unknown[0]]!r}")
+        if unfollowed := [
+            x for x in neutral if x not in settings and not _does_nothing(x, models_own.get(x))
+        ]:
+            raise ArgumentError(
+                f"the generation config of {self.engine.name} has {unfollowed[0]}={models_own[unfollowed[0]]!r:.60}, "
+                "which the engine cannot follow; to generate without it, give --gen_kwargs "
+                + ",".join(f"{name}={neutral[name]}" for name in unfollowed)
+            )
         if limit >= self.max_length:
             raise ArgumentError(
                 f"max_gen_toks is {limit}, which leaves a prompt none of the {self.max_length} tokens"
             )
+        limit = models_own.get("max_new_tokens") or limit  # transformers lets it outweigh the task's
         if not samples:
             return Decoding(limit, stop=stops)
         seed = (torch.initial_seed() << 32) + repeat  # the harness's --seed sets torch's
-        return Decoding(limit, float(temperature), top_k or 0, top_p or 1.0, seed, stops)
+        top_k = _USUAL_TOP_K if top_k is None else top_k
+        return Decoding(limit, float(temperature), top_k, top_p or 1.0, seed, stops)
 
-    def _warn_of_penalty(self) -> None:
-        checkpoint = self.engine.checkpoint
-        if isinstance(checkpoint, Checkpoint) and checkpoint.repetition_penalty != 1:
-            warnings.warn(
-                f"{self.engine.name} has a repetition penalty in its generation config. The engine applies none, "
-                "so its text is that of the harness's hf model with --gen_kwargs repetition_penalty=1.0",
-                stacklevel=1,
-            )
+
+def _does_nothing(setting: str, value: Any) -> bool:
+    if setting in ("forced_bos_token_id", "forced_eos_token_id"):  # 0 is a token
+        return value is None
+    neutral = _NEUTRAL | _NEUTRAL_IN_SAMPLING
+    return value is None or (setting in neutral and (value or None) == neutral[setting])

@@ -11,6 +11,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from lm_eval.utils import simple_parse_args_string
 from oracle import edit_json, random_gains
 from speakers import make_inst_tokenizer, sentences
 
@@ -175,13 +176,39 @@ def test_what_does_not_fit_is_told(tiny_engine):
         EngineLM(tiny_engine, max_length=4096)
 
 
-def test_repeats_are_sampled_anew_and_other_decodings_are_refused(tiny, tmp_path):
-    edit_json(shutil.copytree(tiny, tmp_path / "m") / "generation_config.json", repetition_penalty=1.1)
-    model, request = EngineLM(tmp_path / "m", device="cpu"), ("the", {"temperature": 1.0, "max_gen_toks": 9})
-    with pytest.warns(match="repetition penalty"):
-        assert len(set(ask(model.generate_until, request, request, request))) == 3
-        with pytest.raises(icl.Error, match="num_beams=4"):
-            ask(model.generate_until, ("the", {"num_beams": 4}))
+def test_repeats_are_sampled_anew_and_other_decodings_are_refused(tiny_engine):
+    model, request = EngineLM(tiny_engine), ("the", {"temperature": 1.0, "max_gen_toks": 9})
+    assert len(set(ask(model.generate_until, request, request, request))) == 3
+    with pytest.raises(icl.Error, match="num_beams=4"):
+        ask(model.generate_until, ("the", {"num_beams": 4}))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"no_repeat_ngram_size": 1}, {"suppress_tokens": [7]}, {"num_beams": 3}, {"repetition_penalty": 1.3}],
+    ids=str,
+)
+def test_a_generation_config_that_changes_hfs_text_is_refused_with_the_remedy(
+    tiny, tiny_engine, tmp_path, setting
+):
+    edit_json(shutil.copytree(tiny, tmp_path / "m") / "generation_config.json", **setting)
+    model, asked = EngineLM(tmp_path / "m", device="cpu"), {"max_gen_toks": 9, "until": []}
+    with pytest.raises(icl.Error, match=f"generation config .* has {next(iter(setting))}=") as refusal:
+        ask(model.generate_until, ("the", asked))
+    remedy = simple_parse_args_string(str(refusal.value).rpartition("--gen_kwargs ")[2])
+    expected = ask(HFLM(str(tmp_path / "m"), device="cpu").generate_until, ("the", asked | remedy))
+    assert ask(model.generate_until, ("the", asked | remedy)) == expected
+    assert expected == ask(EngineLM(tiny_engine).generate_until, ("the", asked))
+
+
+def test_a_generation_configs_limit_and_top_k_are_followed(tiny, tmp_path):
+    settings = {"do_sample": True, "top_k": 1, "max_new_tokens": 3}
+    edit_json(shutil.copytree(tiny, tmp_path / "m") / "generation_config.json", **settings)
+    request = ("the", {"temperature": 5.0, "max_gen_toks": 9, "until": []})
+    ours, theirs = (
+        ask(x(str(tmp_path / "m"), device="cpu").generate_until, request) for x in (EngineLM, HFLM)
+    )
+    assert ours == theirs
 
 
 def test_the_harnesss_cache_serves_one_mask(tiny, tmp_path):

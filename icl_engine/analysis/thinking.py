@@ -2,17 +2,31 @@
 
 import re
 
-_OPENINGS = ("<think>", "<thinking>", "[think]")
-_CLOSINGS = ("</think>", "</thinking>", "[/think]")
-TAGS = _OPENINGS + _CLOSINGS
+_NAMES = ("think", "thinking", "thought", "reasoning", "seed:think")
+_OPENINGS = (*(f"<{name}>" for name in _NAMES), "[think]", "\u25c1think\u25b7")
+_CLOSINGS = (*(f"</{name}>" for name in _NAMES), "[/think]", "\u25c1/think\u25b7")
+# Gemma's and gpt-oss's channels. A server that drops special tokens leaves "assistantfinal" of the last.
+_OPENINGS += ("<|channel>thought", "<|channel|>analysis", "<|channel|>commentary")
+_CLOSINGS += ("<channel|>", "<|channel|>final", "assistantfinal")
+_MESSAGE_MARKS = ("<|message|>", "<|return|>", "<|end|>")  # around the text of gpt-oss's final channel
+TAGS = (
+    *_OPENINGS,
+    *_CLOSINGS,
+    "<|channel>",
+    "<|channel|>",
+    "<|message|>",
+)  # to keep, if they are special tokens
+
 _OPENING = re.compile("|".join(map(re.escape, _OPENINGS)), re.IGNORECASE)
 _CLOSING = re.compile("|".join(map(re.escape, _CLOSINGS)), re.IGNORECASE)
 _BLOCK = re.compile(rf"(?:{_OPENING.pattern}).*?(?:{_CLOSING.pattern}|\Z)", re.IGNORECASE | re.DOTALL)
+_MESSAGE_MARK = re.compile("|".join(map(re.escape, _MESSAGE_MARKS)))
 
 
 def without_thinking(response: str) -> str:
-    """A closing tag alone ends thinking that the prompt opened."""
-    return _CLOSING.split(_BLOCK.sub("", response))[-1]
+    """Return the answer alone. A closing tag with no opening one ends thinking that the prompt opened."""
+    answer = _CLOSING.split(_BLOCK.sub("", response))[-1]
+    return _MESSAGE_MARK.sub("", answer) if "<|channel|>" in response else answer
 
 
 def is_unfinished(response: str) -> bool:
@@ -20,7 +34,9 @@ def is_unfinished(response: str) -> bool:
 
 
 def may_open_thinking(beginning: str) -> bool:
-    return any(tag.startswith(beginning.strip().casefold()) for tag in _OPENINGS)
+    """Whether a response in progress has written nothing but its thinking and the start of a tag."""
+    rest = without_thinking(beginning).strip().casefold()
+    return any(tag.startswith(rest) for tag in (*_OPENINGS, *_MESSAGE_MARKS, "<|channel|>final"))
 
 
 def opened_by(prompt_end: str) -> str:

@@ -48,6 +48,10 @@ class LabelTokens(NamedTuple):
 
 def _in_chat(engine: Engine, label: str) -> list[Tokens]:
     tokens = answer_tokens(engine, _ANY_CHAT, label, LINE_BREAK)
+    if engine.end_texts:
+        while any(end in engine.tokenizer.decode(tokens[:-1]) for end in engine.end_texts):
+            tokens = tokens[:-1]
+        return [tuple(tokens)]
     return [(*tokens[:-1], end) for end in engine.end_tokens] or [tuple(tokens)]
 
 

@@ -53,7 +53,11 @@ def complete(
     answers = []
     for prompt, made in zip(prompts, completions, strict=True):
         # A stop may begin within a token, so the ids alone do not give the text.
-        text = made.text if decoding.stop else response_text(engine, prompt.tokens, made.token_ids)
+        text = (
+            made.text
+            if decoding.stop or engine.end_texts
+            else response_text(engine, prompt.tokens, made.token_ids)
+        )
         totals = wanted.labels.totals(list(islice(logprobs, len(responses))))
         answers.append(
             [text, made.finish_reason, len(prompt.tokens), len(made.token_ids), made.token_ids, totals]

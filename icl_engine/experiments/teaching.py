@@ -150,6 +150,7 @@ def _taught_by_writing(session: EngineSession, training: Training, inputs: Seque
 
 def _plain_ending(engine: Engine, prompt: str, answer: Answer, form: Form) -> list[int]:
     """The end of the answer, after any text that shared a token with the stop."""
-    said = engine.tokenizer.decode(answer.token_ids)
+    keep_space = engine.tokenizer.is_within_text(engine.tokens_of(prompt))
+    said = engine.tokenizer.decode(answer.token_ids, keep_space=keep_space)
     rest = str(answer.text).removeprefix(said)
     return engine.tokenizer.encode_after(prompt + said, rest + form.end_of_answer)

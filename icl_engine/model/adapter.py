@@ -8,23 +8,23 @@ from typing import Any
 from torch import Tensor
 
 from icl_engine.errors import ModelError
+from icl_engine.model.config import EMBEDDING, HEAD
 from icl_engine.model.folder import Folder, read_json
 from icl_engine.model.shards import Stored, stored_in, text_name
 from icl_engine.torch_modes import own_modes
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
-_PARTS = r"lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector(?:\.weight)?|ia3_l"
-_PARTS += r"|(?:base_layer\.)?(?:weight|bias)"
-_KEY = re.compile(rf"(?:{re.escape(PEFT_PREFIX)})?((?:(?!\.lora_|\.base_layer).)+)\.({_PARTS})")
+_PARTS = (
+    r"lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector(?:\.weight)?|ia3_l|trainable_tokens_delta"
+)
+_PARTS += r"|(?:(?:base_layer|original_module|modules_to_save)\.)?(?:weight|bias)"
+_KEY = re.compile(rf"(?:{re.escape(PEFT_PREFIX)})?((?:(?!\.lora_).)+?)(?:\.token_adapter)?\.({_PARTS})")
+# PEFT stores the base model's own tensors too if the embeddings were resized or adapted.
+_BASE_COPY = re.compile(r"^(?:base_layer|original_module)\.")
 # Options whose effect is in the tensors, and kinds of start that leave the base's weights as they are.
 _KNOWN_OPTIONS = ("use_rslora", "use_dora", "eva_config", "runtime_config")
-_OTHER_MODELS = (
-    "alora_invocation_tokens",
-    "layer_replication",
-    "target_parameters",
-    "trainable_token_indices",
-)
+_OTHER_MODELS = ("alora_invocation_tokens", "layer_replication", "target_parameters")
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
@@ -39,6 +39,7 @@ class Adapter:
         if folder.fetch([ADAPTER_WEIGHTS]):
             raise ModelError(f"{self.name} has no {ADAPTER_WEIGHTS}; only safetensors weights are read")
         self.parts: dict[str, dict[str, Stored]] = defaultdict(dict)  # by the text model's module
+        self.base_copies: dict[str, Stored] = {}  # by tensor name; they replace the base model's
         self.peft_names: dict[str, str] = {}  # what the settings call each module
         for stored in stored_in(self.path):
             if not (key := _KEY.fullmatch(stored.name)):
@@ -46,7 +47,10 @@ class Adapter:
                     f"the adapter in {self.name} holds {stored.name}, which the engine cannot apply"
                 )
             if module := text_name(key[1]):
-                self.parts[module][key[2].removeprefix("base_layer.").removesuffix(".weight")] = stored
+                if _BASE_COPY.match(part := key[2]):
+                    self.base_copies[f"{module}.{_BASE_COPY.sub('', part)}"] = stored
+                else:
+                    self.parts[module][part.removeprefix("modules_to_save.").removesuffix(".weight")] = stored
                 self.peft_names[module] = key[1]
         if not self.parts:
             raise ModelError(f"{self.path} holds no tensor of the text model")
@@ -54,10 +58,26 @@ class Adapter:
     def replacement(self, name: str) -> Stored | None:
         """Where the adapter holds a whole tensor, as it does for `modules_to_save`."""
         module, _, kind = name.rpartition(".")
-        return self.parts.get(module, {}).get(kind)
+        return self.parts.get(module, {}).get(kind) or self.base_copies.get(name)
+
+    def vocabulary(self) -> int | None:
+        """The number of tokens that the adapter was trained with, if one of its tensors shows it."""
+        for name, part, axis in ((EMBEDDING, "lora_embedding_A", 1), (HEAD, "lora_B", 0)):
+            if whole := self.replacement(name):
+                return len(whole.read())
+            if factor := self.parts.get(name.removesuffix(".weight"), {}).get(part):
+                return factor.read().shape[axis]
+        return None
+
+    def tie_trained_tokens(self) -> None:
+        """Give a tied head the embedding's trained tokens, which PEFT stores only once."""
+        embedding, head = (name.removesuffix(".weight") for name in (EMBEDDING, HEAD))
+        if rows := self.parts.get(embedding, {}).get("trainable_tokens_delta"):
+            self.parts[head].setdefault("trainable_tokens_delta", rows)
+            self.peft_names.setdefault(head, head)
 
     def changes(self, name: str) -> bool:
-        return name.rpartition(".")[0] in self.parts
+        return name.rpartition(".")[0] in self.peft_names
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:
         """In float32, so that a small change is not rounded away."""
@@ -73,9 +93,21 @@ class Adapter:
             values = {part: stored.read().float() for part, stored in parts.items()}
             if "ia3_l" in values:
                 return _rescaled(tensor.float(), values["ia3_l"])
+            if "trainable_tokens_delta" in values:
+                return self._with_trained_tokens(module, tensor.float(), values["trainable_tokens_delta"])
             return tensor if kind == "bias" else self._with_lora(module, tensor.float(), values)
-        except (KeyError, RuntimeError, TypeError, re.error) as error:
+        except (LookupError, RuntimeError, TypeError, re.error) as error:
             raise ModelError(f"the adapter in {self.name} does not fit {name}: {error!r}") from error
+
+    def _with_trained_tokens(self, module: str, weight: Tensor, rows: Tensor) -> Tensor:
+        """Replace the rows of `trainable_token_indices`. A tied head has the embedding's list."""
+        tokens = self.settings["trainable_token_indices"]
+        if isinstance(tokens, dict):
+            lists = {name.rpartition(".")[2]: each for name, each in tokens.items()}
+            tokens = lists.get(module.rpartition(".")[2]) or lists["embed_tokens"]
+        weight = weight.clone()
+        weight[tokens] = rows
+        return weight
 
     def _with_lora(self, module: str, weight: Tensor, values: dict[str, Tensor]) -> Tensor:
         embedding = "lora_embedding_A" in values

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -39,8 +40,11 @@ class Checkpoint:
         self.base = _base_of(given, self.adapter) if self.adapter else given
         self.tokenizer_folder = given.path if _found(given.path, VOCABULARIES) else self.base.path
         self.config = read_config(self.base.path, self.base.name)
-        if self.adapter and (embedding := self.adapter.replacement(EMBEDDING)):  # tokens may have been added
-            self.config = replace(self.config, vocab=len(embedding.read()))
+        self._base_vocab = self.config.vocab
+        if self.adapter and (vocab := self.adapter.vocabulary()):  # tokens may have been added
+            self.config = replace(self.config, vocab=vocab)
+        if self.adapter and self.config.tied:
+            self.adapter.tie_trained_tokens()
 
     @cached_property
     def shards(self) -> list[Path]:
@@ -70,7 +74,9 @@ class Checkpoint:
             raise ModelError(f"{self.name} has a bias ({unread[0]}) that its config does not call for")
         if (beyond := down_proj(self.config.layers)) in stored:
             raise ModelError(f"{self.name} holds {beyond}, but its config has {self.config.layers} layers")
-        if strays := [x for x in (self.adapter.parts if self.adapter else ()) if f"{x}.weight" not in stored]:
+        if strays := [
+            x for x in (self.adapter.peft_names if self.adapter else ()) if f"{x}.weight" not in stored
+        ]:
             raise ModelError(f"the adapter in {self.name} changes {strays[0]}, which {self.base.name} lacks")
         return stored
 
@@ -91,7 +97,17 @@ class Checkpoint:
             raise ModelError(f"{self.name} has no tensor {name}")
         if not self.adapter:
             return self.stored[name].read()
-        return self.adapter.apply(name, (self.adapter.replacement(name) or self.stored[name]).read())
+        if name not in (EMBEDDING, HEAD):
+            return self.adapter.apply(name, (self.adapter.replacement(name) or self.stored[name]).read())
+        twin = (
+            self.adapter.base_copies.get(HEAD if name == EMBEDDING else EMBEDDING)
+            if self.config.tied
+            else None
+        )
+        weight = (self.adapter.replacement(name) or twin or self.stored[name]).read()
+        if len(weight) == self._base_vocab != self.config.vocab:
+            weight = _resized(weight, self.config.vocab)
+        return self.adapter.apply(name, weight)
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         if (tensor := self.read(name)).shape != shape:
@@ -120,10 +136,10 @@ class Checkpoint:
         return tokens
 
     @cached_property
-    def repetition_penalty(self) -> float:
-        """That transformers would generate with. The engine applies none."""
-        path = self.base.path / "generation_config.json"
-        return (read_json(path).get("repetition_penalty") if path.is_file() else None) or 1.0
+    def generation_config(self) -> dict[str, Any]:
+        """The settings that transformers would generate with. Older checkpoints keep them in config.json."""
+        name = "generation_config.json" if self.base.has("generation_config.json") else "config.json"
+        return read_json(self.base.path / name)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -163,6 +179,12 @@ class Checkpoint:
         for path in [*self.shards, *sorted(self.side_files, key=lambda path: path.name), *adapter_files]:
             digest.update(file_sha256(path))
         return digest.hexdigest()
+
+
+def _resized(weight: torch.Tensor, vocab: int) -> torch.Tensor:
+    """Resize an embedding or a head as transformers does: a new token starts at the mean of the others."""
+    added = weight.float().mean(0).to(weight.dtype).expand(max(0, vocab - len(weight)), -1)
+    return torch.cat([weight[:vocab], added])
 
 
 def _base_of(given: Folder, adapter: Adapter) -> Folder:

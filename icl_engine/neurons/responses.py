@@ -11,5 +11,6 @@ _TAG_TOKENS = 8  # more than a tag and the line break after it take
 
 def response_text(engine: Engine, prompt: Indices, made: Sequence[int], stops: Sequence[str] = ()) -> str:
     """Thinking keeps its tags, also where they are special tokens, or where the prompt holds the first."""
-    decode = engine.tokenizer.decode
-    return opened_by(decode(prompt[-_TAG_TOKENS:].tolist(), TAGS)) + decode(made, [*TAGS, *stops])
+    tokenizer = engine.tokenizer
+    opening = opened_by(tokenizer.decode(prompt[-_TAG_TOKENS:].tolist(), TAGS))
+    return opening + tokenizer.decode(made, [*TAGS, *stops], tokenizer.is_within_text(prompt))

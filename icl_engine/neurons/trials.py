@@ -45,7 +45,7 @@ def greedy_matches(
     scored: Scored | None = None,
 ) -> list[bool]:
     """Whether each response is an exact match. One that can no longer match stops at once."""
-    ends, stops = set(engine.end_tokens), decoding.stop
+    ends, stops = set(engine.end_tokens), (*decoding.stop, *engine.end_texts)
 
     def text(index: int, tokens: list[int]) -> str:
         return response_text(

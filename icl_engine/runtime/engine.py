@@ -119,9 +119,16 @@ class Engine:
 
     @cached_property
     def end_tokens(self) -> list[int]:
-        """From the tokenizer, the generation config and the config. Any of them ends the turn."""
+        """The tokens that end a turn: the tokenizer's, the generation config's, the config's and the template's."""
         own = self._tokenizer.source.eos_token_id if self._tokenizer else None
-        return list(dict.fromkeys(([] if own is None else [own]) + self.checkpoint.end_tokens))
+        ends = [own, *self.checkpoint.end_tokens, self._tokenizer and self._tokenizer.end_of_turn]
+        return list(dict.fromkeys(end for end in ends if isinstance(end, int)))
+
+    @cached_property
+    def end_texts(self) -> tuple[str, ...]:
+        """The chat template's end of a turn, if the tokenizer spells it with several tokens."""
+        end = self._tokenizer and self._tokenizer.end_of_turn
+        return (end,) if isinstance(end, str) else ()
 
     def _prompt_tokens(self) -> PromptTokens:
         return PromptTokens(self.config, lambda: self.tokenizer)
@@ -229,9 +236,13 @@ class Engine:
         gains: Sequence[Tensor | None],
         decoding: Decoding,
         scored: Scored | None = None,
+        alone: bool = False,
     ) -> list[Completion]:
-        """`generate`, for prompts and masks that are already checked."""
-        ends, stops = set(self.end_tokens), decoding.stop
+        """`generate`, for prompts and masks that are already checked.
+
+        With `alone`, a response is decoded as a text of its own, so SentencePiece drops its first space.
+        """
+        ends, stops = set(self.end_tokens), (*decoding.stop, *self.end_texts)
         # A token is a byte or more, and the first in a stretch may lose its space.
         reach = max((len(stop.encode(errors="replace")) for stop in stops), default=0) + 2
 
@@ -243,15 +254,19 @@ class Engine:
 
         with self.computing() as decoder:
             made = decoder.generate(masked, gains, decoding, go_on, scored)
-        return [self._completion(tokens, stops) for tokens in made]
+        tokenizer = None if alone else self._tokenizer
+        return [
+            self._completion(tokens, stops, tokenizer is not None and tokenizer.is_within_text(prompt.tokens))
+            for prompt, tokens in zip(masked, made, strict=True)
+        ]
 
-    def _completion(self, tokens: list[int], stops: Sequence[str]) -> Completion:
+    def _completion(self, tokens: list[int], stops: Sequence[str], keep_space: bool) -> Completion:
         ended = bool(tokens) and tokens[-1] in self.end_tokens
         tokens = tokens[:-1] if ended else tokens
-        whole = self._tokenizer.decode(tokens, stops) if self._tokenizer else ""
+        whole = self._tokenizer.decode(tokens, stops, keep_space) if self._tokenizer else ""
         if (text := before_stop(whole, stops)) == whole:
             return Completion(text, tokens, "stop" if ended else "length")
-        while not text.startswith(self.tokenizer.decode(tokens, stops)):
+        while not text.startswith(self.tokenizer.decode(tokens, stops, keep_space)):
             tokens = tokens[:-1]
         return Completion(text, tokens, "stop")
 

@@ -11,6 +11,8 @@ from icl_engine.runtime.template_options import TemplateOptions, call_arguments
 
 Chat = Sequence[Mapping[str, str]]
 _PLACEHOLDER = re.compile("\ufdd1(\\d+)\ufdd1")  # a noncharacter, which Unicode keeps for internal use
+_QUESTION = [{"role": "user", "content": "\ufdd10\ufdd1"}]
+_EXCHANGE = [*_QUESTION, {"role": "assistant", "content": "\ufdd11\ufdd1"}]
 
 
 class ChatTemplate:
@@ -43,9 +45,53 @@ class ChatTemplate:
         if not self._takes_system and any(message["role"] == "system" for message in chat):
             chat = _alternating(chat, ())
         try:
-            return self._apply(chat, reply)
+            text = self._apply(chat, reply)
         except PromptError:
-            return self._apply(_alternating(chat, ("system",) if self._takes_system else ()), reply)
+            text = self._apply(_alternating(chat, ("system",) if self._takes_system else ()), reply)
+        return self.opened(text) if reply else text
+
+    def opened(self, prompt: str) -> str:
+        """Open the assistant's turn in a rendered prompt, if the template ignores `add_generation_prompt`."""
+        surplus, opening = self._missing_opening
+        return prompt.removesuffix(surplus) + opening
+
+    @cached_property
+    def _missing_opening(self) -> tuple[str, str]:
+        """What to take off the end of a rendered prompt, and what to add, to reach the start of an answer."""
+        try:
+            asked, answered = self._apply(_QUESTION, True), self._apply(_EXCHANGE, False)
+            if asked != self._apply(_QUESTION, False):
+                return "", ""
+        except PromptError:
+            return "", ""
+        without, with_answer = _PLACEHOLDER.split(asked), _PLACEHOLDER.split(answered)
+        if without[1::2] != ["0"] or with_answer[1::2] != ["0", "1"]:
+            return "", ""
+        # A space before the answer belongs to its first token.
+        ending, opening = without[2], with_answer[2].rstrip(" ")
+        if ending.startswith(opening):  # it opens the turn every time
+            return "", ""
+        # It may end a whole conversation with white space or EOS. Anything else is its own way to ask for an answer.
+        forms = (ending, ending.rstrip(), ending.rstrip().removesuffix(self.tokenizer.eos_token or ""))
+        kept = next((form for form in forms if opening.startswith(form)), None)
+        return ("", "") if kept is None else (ending[len(kept) :], opening[len(kept) :])
+
+    @cached_property
+    def before_answer(self) -> str:
+        """What the template writes between a user's message and the answer."""
+        return self._last_piece(_QUESTION, reply=True)
+
+    @cached_property
+    def after_answer(self) -> str:
+        """What the template writes after the assistant's answer."""
+        return self._last_piece(_EXCHANGE, reply=False)
+
+    def _last_piece(self, chat: Chat, reply: bool) -> str:
+        try:
+            _, found, piece = self.render(chat, reply).rpartition(chat[-1]["content"])
+        except PromptError:
+            return ""
+        return piece if found else ""
 
     def locate(self, chat: Chat, text: str) -> Iterator[tuple[int, int, int]]:
         """Each message's index, start and end in its rendered `text`, from the end backwards.

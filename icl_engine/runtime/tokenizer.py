@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from icl_engine.errors import PromptError
+from icl_engine.model.step import Indices
 from icl_engine.runtime.plain import PlainPrompt, data_in
 from icl_engine.runtime.template import Chat, ChatTemplate
 from icl_engine.runtime.template_options import TemplateOptions, in_effect
@@ -19,6 +20,8 @@ from icl_engine.runtime.tokenizer_files import load_tokenizer
 # spells the aliases of the template's own control tokens.
 _BREAK, _ALIAS = "\ufdd0", "\ufdd2"
 Offsets = Sequence[tuple[int, int]]  # each token's start and end in the text
+_MARKER = re.compile(r"<[^<>\s]+>")  # such as <|im_end|>
+_OPENING_TOKENS = 32  # more than a template writes between a message and its answer
 
 
 class Tokenizer:
@@ -51,11 +54,43 @@ class Tokenizer:
                 return token
         raise PromptError(f"it is empty, and {self.model} has no BOS or EOS token to stand in for it")
 
-    def decode(self, tokens: Sequence[int], kept: Collection[str] = ()) -> str:
-        """Without special tokens, but for those that are `kept`, in any case."""
+    @cached_property
+    def end_of_turn(self) -> int | str | None:
+        """The token with which the chat template ends an answer, or its marker's text if that is no single token."""
+        ending = self.template.after_answer.lstrip() if self.has_template else ""
+        if control := self._control.match(ending):
+            return self.controls[control[0]]
+        return marker[0] if (marker := _MARKER.match(ending)) else None
+
+    def decode(self, tokens: Sequence[int], kept: Collection[str] = (), keep_space: bool = False) -> str:
+        """The text of the tokens, without the special ones, but for those that are `kept`, in any case.
+
+        SentencePiece drops the space at the start of a text, unless `keep_space` says that the text has begun.
+        """
         kept = [text.casefold() for text in kept]
         shown = [token for token in tokens if token not in self._special or self._special[token] in kept]
-        return self.source.backend_tokenizer.decode(shown, skip_special_tokens=False)
+        lead, lead_text = self._any_word if keep_space else ([], "")
+        return self.source.backend_tokenizer.decode(lead + shown, skip_special_tokens=False)[len(lead_text) :]
+
+    @cached_property
+    def _any_word(self) -> tuple[list[int], str]:
+        tokens = self._encode_rendered("a")[0]
+        return tokens, self.decode(tokens)
+
+    @cached_property
+    def _drops_first_space(self) -> bool:
+        tokens = self.encode_after("a", " a")
+        return self.decode(tokens) != self.decode(tokens, keep_space=True)
+
+    def is_within_text(self, prompt: Indices) -> bool:
+        """Whether a response to the prompt needs `keep_space`: it goes on with a text, and opens no chat turn."""
+        if not self._drops_first_space or all(token in self._special for token in prompt):
+            return False
+        opening = self.template.before_answer.strip() if self.has_template else ""
+        ending = self.source.backend_tokenizer.decode(
+            prompt[-_OPENING_TOKENS:].tolist(), skip_special_tokens=False
+        )
+        return not (opening and "".join(ending.split()).endswith("".join(opening.split())))
 
     def count(self, text: str) -> int:
         _check_unicode(text)

@@ -1,5 +1,6 @@
 """Reading a folder's tokenizer, from whichever kind of file it is published in."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,20 @@ def load_tokenizer(folder: Path, model: str) -> Any:
         raise ModelError(f"cannot read the tokenizer of {model}: {error}") from error
     if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):  # transformers made it up
         raise ModelError(f"the tokenizer of {model} has no vocabulary: its tokenizer.json is missing")
+    _add_nothing_after_a_text(backend)
     return source
+
+
+def _add_nothing_after_a_text(backend: tokenizers.Tokenizer) -> None:
+    """A tokenizer that was saved for training ends each text with EOS. The model has to go on from a prompt."""
+    if backend.post_processor is None or backend.encode("a").special_tokens_mask[-1:] != [1]:
+        return
+    spec = json.loads(backend.to_str())
+    for processor in spec["post_processor"].get("processors", [spec["post_processor"]]):
+        pieces = processor.get("single", [])
+        while pieces and "SpecialToken" in pieces[-1]:
+            pieces.pop()
+    backend.post_processor = tokenizers.Tokenizer.from_str(json.dumps(spec)).post_processor
 
 
 def _load(folder: Path) -> Any:

@@ -40,6 +40,7 @@ ADAPTERS = {
     "whole-head": lambda: lora(["q_proj"], modules_to_save=["lm_head", "input_layernorm"]),
     "whole-embedding": lambda: lora(["q_proj"], modules_to_save=["embed_tokens"]),
     "whole-tied": lambda: lora(["q_proj"], modules_to_save=["embed_tokens"], ensure_weight_tying=True),
+    "tokens": lambda: lora(["q_proj"], trainable_token_indices=[5, 300]),
     "ia3": lambda: IA3Config(
         target_modules=["k_proj", "o_proj", "down_proj"], feedforward_modules=["o_proj", "down_proj"]
     ),
@@ -50,7 +51,7 @@ def adapt(base, out, config, vocab=None):
     """Save a trained-looking adapter, and give the logits of PEFT's model."""
     model = load_reference(base)
     if vocab:
-        model.resize_token_embeddings(vocab, mean_resizing=False)
+        model.resize_token_embeddings(vocab)
     model = get_peft_model(model, config)
     torch.manual_seed(1)
     for parameter in model.parameters():
@@ -95,8 +96,13 @@ def test_an_adapter_alone_and_its_export(base, tmp_path, kind):
     check_adapter(base, tmp_path, ADAPTERS[kind]())
 
 
-def test_an_adapter_with_added_tokens(base, tmp_path):
-    check_adapter(base, tmp_path, lora(["q_proj"]), vocab=400)
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    "kind",
+    ["attention", "embedding", "head", "both-tied", "whole-head", "whole-embedding", "whole-tied", "tokens"],
+)
+def test_an_adapter_with_added_tokens(base, tiny, tmp_path, tied, kind):
+    check_adapter(base if tied else tiny, tmp_path, ADAPTERS[kind](), vocab=400)
 
 
 @pytest.mark.parametrize(
