@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from icl_engine.tasks.loading import load_task
     from icl_engine.tasks.task import Example, Task
 
-__version__ = "0.8.0"
+__version__ = "0.9.0"
 __all__ = [
     "Cell",
     "Completion",

@@ -43,3 +43,7 @@ class RemoteError(Error):
 
 class MissingExtraError(Error, ImportError):
     """An optional package is not installed."""
+
+
+class Notice(UserWarning):
+    """Says what became of a user's file or row. A command shows it whatever the filters on warnings."""

@@ -15,9 +15,12 @@ def cache_file(kind: str, name: str) -> Path:
 
 
 def write_files(
-    contents: Mapping[Path, Iterable[bytes]], make_room: Callable[[], None] | None = None
+    contents: Mapping[Path, Iterable[bytes]], make_room: Callable[[Mapping[Path, Path]], None] | None = None
 ) -> None:
-    """Nothing that is there changes until all are complete. Then `make_room` runs, and they take their names."""
+    """Nothing that is there changes until all the files are complete, under temporary names.
+
+    Then `make_room` is given each target with its finished file, and the files take their names.
+    """
     partials = {target: target.with_name(f".{target.name}.{os.getpid()}.partial") for target in contents}
     try:
         for target, partial in partials.items():
@@ -27,7 +30,7 @@ def write_files(
                 file.flush()
                 os.fsync(file.fileno())
         if make_room:
-            make_room()
+            make_room(partials)
         for target, partial in partials.items():
             partial.replace(target)
     except OSError as error:

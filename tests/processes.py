@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 from icl_engine.cli.main import main
 from icl_engine.execution import partials
 from icl_engine.execution.store import key_of
+from icl_engine.neurons import export
 from icl_engine.report import page
 from icl_engine.runtime.runner import Job
 
@@ -90,6 +91,18 @@ def stop_at(function, count, number):
 
     Job.__call__ = lambda job, engine: passing(job.function.__name__, compute(job, engine))
     os.fsync = lambda file: passing("fsync", fsync(file))
+
+
+def kill_export_after(step):
+    """`step` is "weights", once the first are written, or "first move", of a file into its folder."""
+
+    def killing(function):
+        return lambda *arguments: (function(*arguments), os.kill(os.getpid(), signal.SIGKILL))
+
+    if step == "weights":
+        export.save_file = killing(export.save_file)
+    else:
+        Path.rename = killing(Path.rename)
 
 
 def pause_in_a_job(connection):

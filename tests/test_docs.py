@@ -24,7 +24,7 @@ from icl_engine.model.folder import Folder
 from icl_engine.report.canvas import Drawing
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 DATA = os.environ.get("ICL_ENGINE_DATA")
 # What stands in for a cluster, a GPU, a download or hours of work. A later flag outweighs an earlier one.
 STAND_INS = {
@@ -154,6 +154,7 @@ def test_every_flag_that_is_named_exists():
     known |= {
         "--num_fewshot",
         "--model_args",
+        "--gen_kwargs",
         "--batch_size",
         "--use_cache",
         "--no-deps",

@@ -49,3 +49,15 @@ def macro_f1(labels: Sequence[str], outcomes: Sequence[Outcome]) -> float:
     """Over the labels that are an answer or a prediction."""
     occurring = [score for score in label_scores(labels, outcomes) if score.n or score.predicted]
     return fmean([2 * x.taken_for.get(x.label, 0) / (x.n + x.predicted) for x in occurring] or [0])
+
+
+class LabelledRow(Record):
+    place: str  # the file and row
+    label: str
+
+
+class Conflict(Record):
+    """A text that the data gives under more than one label."""
+
+    text: str
+    rows: list[LabelledRow]

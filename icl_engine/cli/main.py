@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from icl_engine import __version__
-from icl_engine.errors import Error
+from icl_engine.errors import Error, Notice
 
 COMMANDS = ("amplify", "decompose", "predict", "run", "eval", "tasks", "export", "report", "bench")
 
@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
+            warnings.simplefilter("always", Notice)
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             args.handler(args)
     except (Error, OSError) as error:

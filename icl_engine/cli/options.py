@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from icl_engine.tasks.task import Task
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DELIMITER_HELP = "between a text file's cells, or the word tab (default: the one that its header has)"
 _NOT_OF_THE_RUN = ("handler", "json", "out", "ray", "concurrency", "api_key_env", "dry_run")
 
 
@@ -42,6 +43,8 @@ def add_task_options(parser: argparse.ArgumentParser, default: str | None) -> No
     group.add_argument("--test-file", metavar="TABLE", help="the test rows (default: half of the table)")
     group.add_argument("--sheet", metavar="NAME", help="of an Excel workbook (default: the first)")
     group.add_argument("--test-sheet", metavar="NAME", help="the sheet that has the test rows")
+    group.add_argument("--kind", help="labels, open or generation (default: by how often the answers repeat)")
+    group.add_argument("--delimiter", metavar="CHAR", help=DELIMITER_HELP)
     group.add_argument("--instruction", metavar="TEXT", help="in place of the task's own")
     group.add_argument("--encoding", default="utf-8", help="of the task's files (default: utf-8)")
     group.add_argument(
@@ -98,6 +101,8 @@ def source_from(args: argparse.Namespace) -> "Source":
         args.sheet,
         args.test_file,
         args.test_sheet,
+        args.kind,
+        args.delimiter,
     )
     return find_source(args.task, args.data_dir, *of_table)
 

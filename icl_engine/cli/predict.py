@@ -1,11 +1,14 @@
 """Label the rows of a table with a run's mask, or with another of its conditions."""
 
 import argparse
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from icl_engine.cli import flags, options
+from icl_engine.credentials import NOT_SAVED
+from icl_engine.errors import ArgumentError
 from icl_engine.execution.remote import RemoteModel
 from icl_engine.options import options_of
 
@@ -36,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--group", metavar="COL", help="the column of each row's group, where the task has groups")
     add("--sheet", metavar="NAME", help="of an Excel workbook (default: the first)")
     add("--encoding", default="utf-8", help="of the table (default: utf-8)")
+    add("--delimiter", metavar="CHAR", help=options.DELIMITER_HELP)
     add("--model", help="a Hub id or a folder (default: the run's)")
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     add("--dtype", default="auto", help="auto, float32, bfloat16 or float16")
@@ -45,17 +49,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from icl_engine.tasks.tables import table_file
-    from icl_engine.tasks.task_file import Files
+    from icl_engine.tasks.task_file import Files, checked_delimiter
 
     path = table_file(args.table)
 
-    from icl_engine.experiments.labelling import NewRows, label_table
+    from icl_engine.experiments.labelling import NewRows, label_table, written_suffix
     from icl_engine.experiments.prediction import Predictor
     from icl_engine.experiments.results import chosen_of, load_run
 
     chosen = replace(chosen_of(load_run(args.run), args.condition), encoder_device=args.device)
-    files = Files(train=path.name, encoding=args.encoding, sheet=args.sheet or None)
-    out = args.out or path.with_name(f"{path.stem}-predictions{path.suffix.lower().replace('xlsm', 'xlsx')}")
+    files = Files(
+        train=path.name,
+        encoding=args.encoding,
+        sheet=args.sheet or None,
+        delimiter=checked_delimiter(args.delimiter),
+    )
+    out = args.out or path.with_name(f"{path.stem}-predictions{written_suffix(path)}")
     table, predictor = (
         NewRows(path, files, args.input or (), args.group),
         Predictor(chosen, _model(args, chosen)),
@@ -73,6 +82,8 @@ def _model(args: argparse.Namespace, chosen: "Chosen") -> "Model | None":
     if args.api_base:
         stored = chosen.record.config.get("model_identity", {})
         like = {name: stored[name] for name in ("api", "extra_body") if name in stored}
+        if args.extra_body is None and NOT_SAVED in (fields := json.dumps(like.get("extra_body"))):
+            raise ArgumentError(f"the run did not save all of its --extra-body, so give that again: {fields}")
         return RemoteModel(
             args.model or chosen.record.model, **like | flags.given(args, options_of(RemoteModel))
         )
@@ -83,8 +94,12 @@ def _summary(done: "Labelled") -> list[str]:
     lines = [
         f"Wrote {done.out}: {done.predicted:,} of {done.rows:,} rows have a prediction, by {done.condition}."
     ]
-    unanswered = done.rows - done.predicted - done.empty_texts - done.below_min_confidence
-    causes = {"with no text": done.empty_texts, "below --min-confidence": done.below_min_confidence}
+    unanswered = done.rows - done.predicted - done.empty_texts - done.below_min_confidence - done.unreadable
+    causes = {
+        "with no text": done.empty_texts,
+        "that the model cannot take": done.unreadable,
+        "below --min-confidence": done.below_min_confidence,
+    }
     causes["with no answer from the model"] = unanswered
     if left := [f"{count:,} {cause}" for cause, count in causes.items() if count]:
         lines.append(f"Left empty: {', '.join(left)}.")

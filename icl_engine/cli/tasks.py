@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from icl_engine.tasks.task import Task
 
 _PREVIEW_SHOTS = 2
+_SHOWN_CHARACTERS = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,6 +52,7 @@ def _listing() -> dict[str, Any]:
 
 
 def _overview(task: "Task", seed: int) -> dict[str, Any]:
+    from icl_engine.tasks.conflicts import conflicts_in
     from icl_engine.tasks.demonstrations import choose_demonstrations
     from icl_engine.tasks.prompts import build_prompt
     from icl_engine.tasks.task import unseen_in_test
@@ -72,6 +74,7 @@ def _overview(task: "Task", seed: int) -> dict[str, Any]:
         "train": len(task.train),
         "test": len(task.test),
         "repeated_rows": len(task.train) - len(unseen_in_test(task)),
+        "conflicts": [conflict.as_json() for conflict in conflicts_in(task)],
         "labels": {label: {"train": train[label], "test": test[label]} for label in task.labels},
         "prompt": build_prompt(task, task.test[0], demonstrations),
         "answers": list(task.test[0].answers),
@@ -87,6 +90,14 @@ def _show_overview(overview: dict[str, Any]) -> None:
     _print_table(["Task", "Kind", "Metric", "Train", "Test"], counts)
     if overview["repeated_rows"]:
         print(f"Training rows that repeat a test text, and are not trained on: {overview['repeated_rows']:,}")
+    if conflicts := overview["conflicts"]:
+        print(f"Texts that have more than one label: {len(conflicts):,}")
+        rows = [
+            [each["text"][:_SHOWN_CHARACTERS], x["label"], x["place"]]
+            for each in conflicts
+            for x in each["rows"]
+        ]
+        _print_table(["Text", "Label", "Row"], rows)
     if overview["labels"]:
         _print_table(["Label", "Train", "Test"], [[x, *n.values()] for x, n in overview["labels"].items()])
     turns = [[message["role"], message["content"]] for message in overview["prompt"]]

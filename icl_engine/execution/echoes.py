@@ -61,13 +61,23 @@ def label_logprobs(labels: Sequence[str], echoes: Sequence[Sequence[Echo]]) -> l
     """From where the texts part, so that a server's noise in the prompt's own tokens does not count."""
     every = [echo for own in echoes for echo in own]
     parting = max(echo.start for echo in every)
-    while len(found := {tuple(echo.since(parting).tokens[:1]) for echo in every}) == 1 and found != {()}:
+    while _is_one_token({tuple(echo.since(parting).tokens[:1]) for echo in every}):
         parting += 1
     totals = []
     for label, own in zip(labels, echoes, strict=True):
-        ended = [_to_the_break(echo.since(parting), label) for echo in own]
-        totals.append(total_logprob(list({tuple(x.tokens): math.fsum(x.logprobs) for x in ended}.values())))
+        # The endings of one spelling may be the same tokens. Two spellings are not, however their tokens are shown.
+        ended = {
+            (index // len(LINE_ENDINGS), *cut.tokens): math.fsum(cut.logprobs)
+            for index, cut in enumerate(_to_the_break(echo.since(parting), label) for echo in own)
+        }
+        totals.append(total_logprob(list(ended.values())))
     return totals
+
+
+def _is_one_token(shown: set[tuple[str, ...]]) -> bool:
+    """A token that is part of a character is shown as nothing or as U+FFFD, so equal texts may be different tokens."""
+    text = "".join(next(iter(shown)))
+    return len(shown) == 1 and bool(text) and "\ufffd" not in text
 
 
 def _to_the_break(echo: Echo, label: str) -> Echo:

@@ -1,8 +1,10 @@
 """A model behind an OpenAI-compatible API."""
 
+import copy
 import json
 import math
 import os
+import re
 import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from icl_engine.arguments import check_count
+from icl_engine.credentials import credentials_in, without_credentials
 from icl_engine.errors import ArgumentError, MaskError, PromptError, RemoteError
 from icl_engine.execution.in_flight import as_they_arrive
+from icl_engine.execution.optional_fields import NEUTRAL_VALUES, Field, logprob_fields, refused_by
 from icl_engine.execution.replies import Reply, read_reply
 from icl_engine.options import Option, check_options
 
@@ -26,6 +30,11 @@ NEWER_LIMIT = "max_completion_tokens"
 _OWN_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens", NEWER_LIMIT)
 NO_REMOTE_TEMPLATE = "template options are for a local model; a server takes its own through extra_body"
 _REFUSALS = (400, 422, 500, 501)  # the statuses that servers give a field which they do not support
+WITNESSES = 3  # the first prompts of a call, whose log-probabilities are asked for: see witnesses.py
+_TOO_LONG = re.compile(
+    r"context[ _](length|size|window)|maximum (model )?length|(prompt|input) is too long", re.IGNORECASE
+)
+_LEAST_SECRET = 6  # characters; blanking a shorter text would garble a message
 _FLAGS = "remote model, named by --model"
 
 
@@ -38,6 +47,10 @@ class UnansweredError(RemoteError):
 
     def __str__(self) -> str:
         return self.naming(f"prompt {self.index}")
+
+    @property
+    def is_too_long(self) -> bool:
+        return _TOO_LONG.search(self.cause) is not None
 
     def naming(self, prompt: str) -> str:
         return f"{self.server} did not answer {prompt}: {self.cause}"
@@ -87,15 +100,30 @@ class RemoteModel:
         self.api_base = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
         self._extra = {} if self.extra_body is None else _checked_fields(self.extra_body)
         self._length_field, self.refuses_greedy = "max_tokens", False
+        self._neutral = () if self.is_openai else NEUTRAL_VALUES  # OpenAI fills in nothing, and refuses most
+        self._logprob_fields = logprob_fields(self.api)
+        self._taken: set[Field] = set()  # optional fields, by what the server has made of them
+        self._refused: set[Field] = set()
 
     def __repr__(self) -> str:
         return f"RemoteModel({self.name!r}, {self.api_base!r}, {self.api!r})"
 
     @property
-    def identity(self) -> dict[str, Any]:
-        """What decides the responses. The URL is without its user, password and query."""
+    def whole_identity(self) -> dict[str, Any]:
+        """What decides the responses. It may hold credentials, so only digests of it are stored."""
         identity = {"backend": self.backend, "model": self.name, "api": self.api, "api_base": self.api_base}
         return identity | {"extra_body": self._extra} if self._extra else identity
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a run records of the model. The URL is without its user, password and query."""
+        return self.whole_identity | ({"extra_body": without_credentials(self._extra)} if self._extra else {})
+
+    def with_server_defaults(self) -> "RemoteModel":
+        """The same model, asked as releases before 0.9 did: with no optional field."""
+        other = copy.copy(self)
+        other._neutral = other._logprob_fields = ()
+        return other
 
     @property
     def sampling_note(self) -> str:
@@ -213,37 +241,55 @@ class RemoteModel:
             timeout=self.timeout,
         )
 
-    def _ask(
-        self, client: Any, given: dict[str, Any], decoding: "Decoding", index: int, may_sample: bool = False
-    ) -> Reply:
-        """With `may_sample`, a temperature of 0 is left out."""
+    def _ask(self, client: Any, given: dict[str, Any], decoding: "Decoding", index: int) -> Reply:
+        """Ask again without whatever the server refuses. That is remembered only once the rest is answered."""
         from openai import BadRequestError
 
-        fields = _sampling(given, decoding) | {self._length_field: decoding.max_new_tokens}
-        if (may_sample or self.refuses_greedy) and not decoding.temperature:
-            del fields["temperature"]
-        fields = {field: value for field, value in (fields | self._extra).items() if value is not None}
         create = client.chat.completions.create if self.api == "chat" else client.completions.create
-        try:
-            reply = read_reply(create(model=self.name, **given, extra_body=fields), self.api)
-        except Exception as error:  # the client's own, or a body that is not the API's
-            if isinstance(error, BadRequestError):
-                if error.code == "content_filter":  # Azure's answer to a filtered prompt
+        wanted = (*(self._logprob_fields if index < WITNESSES else ()), *self._neutral)
+        refused: set[Field] = set()
+        may_sample = False
+        while True:
+            fields = _sampling(given, decoding) | {self._length_field: decoding.max_new_tokens}
+            if (may_sample or self.refuses_greedy) and not decoding.temperature:
+                del fields["temperature"]
+            fields |= self._extra
+            optional = [x for x in wanted if x.name not in fields and x not in refused | self._refused]
+            fields = {field: value for field, value in (dict(optional) | fields).items() if value is not None}
+            try:
+                reply = read_reply(create(model=self.name, **given, extra_body=fields), self.api)
+            except Exception as error:  # the client's own, or a body that is not the API's
+                said, cause = str(error), self._cause(error)
+                is_bad_request = isinstance(error, BadRequestError)
+                if (
+                    is_bad_request and getattr(error, "code", None) == "content_filter"
+                ):  # Azure's, for a prompt
                     return Reply(None, "content_filter", 0, 0)
-                # Some servers ignore the newer name in silence, whereas those that want it say so.
-                if self.api == "chat" and NEWER_LIMIT not in fields and NEWER_LIMIT in str(error):
-                    self._length_field = NEWER_LIMIT
-                    return self._ask(client, given, decoding, index, may_sample)
                 is_greedy = fields.get("temperature") == 0 and "temperature" not in self._extra
-                if is_greedy and "temperature" in str(error).lower():
-                    return self._ask(client, given, decoding, index, may_sample=True)
-            message = self._cause(error)
-        else:
-            if may_sample:  # only now is it known that the temperature was the cause
-                self.refuses_greedy = True
-            return reply
+                names_optional = any(x.name in said and x not in self._taken for x in optional)
+                # Some servers ignore the newer name in silence, whereas those that want it say so.
+                if (
+                    is_bad_request
+                    and self.api == "chat"
+                    and NEWER_LIMIT not in fields
+                    and NEWER_LIMIT in said
+                ):
+                    self._length_field = NEWER_LIMIT
+                elif is_bad_request and is_greedy and "temperature" in said.lower() and not names_optional:
+                    may_sample = True
+                elif not _TOO_LONG.search(said) and (
+                    more := refused_by(getattr(error, "status_code", None), said, optional, self._taken)
+                ):
+                    refused.update(more)
+                else:
+                    break
+            else:
+                self.refuses_greedy |= may_sample
+                self._refused.update(refused)
+                self._taken.update(optional)
+                return reply
         # Raised out here, so that it has no link to the first error, which may quote a secret.
-        raise UnansweredError(f"{self.name} at {self.api_base}", index, message)
+        raise UnansweredError(f"{self.name} at {self.api_base}", index, cause)
 
     def _cause(self, error: Exception) -> str:
         cause = f"{error} ({error.__cause__})" if str(error.__cause__ or "") else str(error)
@@ -254,6 +300,7 @@ class RemoteModel:
         url = self._url
         written = [url.username, url.password, *(pair.split("=", 1)[-1] for pair in url.query.split("&"))]
         secrets = {self._key, *(form for part in written if part for form in (part, unquote(part)))}
+        secrets |= {secret for secret in credentials_in(self._extra) if len(secret) >= _LEAST_SECRET}
         for secret in sorted(filter(None, secrets), key=len, reverse=True):
             text = text.replace(secret, "***")
         return text
@@ -275,7 +322,7 @@ def _checked_fields(given: Any) -> dict[str, Any]:
         fields = json.loads(json.dumps(dict(given.items()), allow_nan=False))
     except (AttributeError, TypeError, ValueError) as error:
         raise ArgumentError(
-            f"extra_body must be a JSON object of request fields, not {given!r:.80}"
+            f"extra_body must be a JSON object of request fields, not this {type(given).__name__}"
         ) from error
     if ours := [name for name in fields if name in _OWN_FIELDS]:
         raise ArgumentError(f"extra_body cannot hold {ours[0]}: the engine sets that field itself")

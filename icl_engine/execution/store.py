@@ -53,6 +53,9 @@ class Store:
 
     def __init__(self, database: sqlite3.Connection, folder: Path | None) -> None:
         self.database, self.folder = database, folder
+        self.checked: set[str] = (
+            set()
+        )  # keys whose values are checked once each time that the store is opened
 
     def get(self, key: str) -> Any:
         """None for a value that is absent or damaged, which its owner then makes again."""

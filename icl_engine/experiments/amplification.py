@@ -39,6 +39,7 @@ from icl_engine.results.folder import mask_file
 from icl_engine.results.recipe import Recipe
 from icl_engine.results.run import AmplifyResults, AmplifyRow, MaskRecord, stamp
 from icl_engine.runtime.patches import Patch
+from icl_engine.tasks.conflicts import conflicts_in
 from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take, take_each_label
@@ -101,7 +102,7 @@ class Amplification:
             raise TaskError(
                 f"every training row of {task.name} repeats a test text, so none is left to train on"
             )
-        self.repeated_rows = len(task.train) - len(unseen)
+        self.repeated_rows, self.conflicts = len(task.train) - len(unseen), conflicts_in(task)
         self.task, self.options, self.method = replace(task, train=unseen), options, options.chosen_method
         self.test = take(task.test, options.test, options.seed if test_seed is None else test_seed)
         self.notes = notes.warned(
@@ -110,6 +111,7 @@ class Amplification:
                 self.repeated_rows, "Such rows are not trained on, or shown as demonstrations."
             ),
             notes.repeated_test_rows(self.test),
+            notes.conflicting_labels(self.conflicts),
         )
         self.retriever = retriever or Retriever(options.encoder)
         self.evaluation = Evaluation(self.task, self.test, options, self.retriever)
@@ -202,6 +204,7 @@ class Amplification:
             majority=majority_rate([example.answers for example in self.test]),
             max_new_tokens=limit.tokens,
             repeated_rows=self.repeated_rows,
+            conflicts=self.conflicts,
             gap_closed=amplified.gain / few_shot.gain if few_shot.gain > 0 else None,
             versus_random=gain_over_control(self.task, self.test, masked, runs["random"]["free"]),
             versus_baseline=evaluation.judge.rivalry(masked, rivals),
@@ -220,7 +223,9 @@ class Amplification:
         conditions = self.evaluation.ingredients(answers, [row for each in trainings for row in each.rows])
         taught = {text_key(row) for each in trainings for row in each.unlabelled}
         untaught = tuple(row for row in self.task.train if not taught or text_key(row) not in taught)
-        recipe = write_recipe(session, self.task, untaught, self.test, conditions, self.options.seed)
+        recipe = write_recipe(
+            session, self.task, untaught, self.test, conditions, self.options.seed, self.retriever
+        )
         fingerprint = session.engine.checkpoint.fingerprint
         vectors = {name: stored_vector(x, fingerprint) for name, x in applied.items() if isinstance(x, Patch)}
         return recipe.model_copy(update={"vectors": vectors})

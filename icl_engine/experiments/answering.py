@@ -1,6 +1,6 @@
 """What a chosen condition makes of new texts: a written answer, or its two best labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -11,6 +11,8 @@ from icl_engine.analysis.classifier import Classifier, fit
 from icl_engine.analysis.confidence import Lead
 from icl_engine.analysis.limits import USUAL_LIMIT
 from icl_engine.analysis.thinking import without_thinking
+from icl_engine.errors import PromptError
+from icl_engine.execution.prompt_cuts import PromptTooLongError
 from icl_engine.execution.session import Answer, Ask, Intervention, Session, fits
 from icl_engine.experiments.choosing import Chosen
 from icl_engine.results.run import AmplifyResults
@@ -32,6 +34,7 @@ class ByModel:
     chosen: Chosen
     session: Session
     interventions: Mapping[str, Intervention | None]  # by category
+    left_out: Callable[[str], None]  # is told the name of each query that the model cannot take, and why
 
     @property
     def ranks(self) -> bool:
@@ -63,8 +66,36 @@ class ByModel:
             query for query, ask in zip(queries, self.asks(queries), strict=True) if fits(self.session, ask)
         ]
 
+    def _answers(self, queries: Sequence[Example], stage: str) -> list[Answer | None]:
+        """None for a query that the model cannot take, such as one that is too long. The others are answered."""
+        asks = dict(enumerate(self.asks(queries)))
+        while True:
+            try:
+                answers = dict(zip(asks, self.session.answer(asks.values(), stage), strict=True))
+                return [answers.get(index) for index in range(len(queries))]
+            except (PromptError, PromptTooLongError) as error:
+                causes = {index: cause for index, ask in asks.items() if (cause := self._refusal(ask, error))}
+                if not causes:
+                    raise
+            for index, cause in causes.items():
+                self.left_out(cause)
+                del asks[index]
+
+    def _refusal(self, ask: Ask, raised: Exception) -> str | None:
+        if isinstance(raised, PromptTooLongError):
+            return (
+                f"{ask.name}: it is too long for the server's context"
+                if ask.prompt == raised.prompt
+                else None
+            )
+        try:
+            self.session.prompt_length(ask)
+        except PromptError as error:
+            return str(error)
+        return None
+
     def written(self, queries: Sequence[Example], stage: str) -> list[str | None]:
-        return list(map(self._text, self.session.answer(self.asks(queries), stage)))
+        return [self._text(answer) if answer else None for answer in self._answers(queries, stage)]
 
     def _text(self, answer: Answer) -> str | None:
         task, text = self.chosen.wording.task, answer.text or ""
@@ -80,7 +111,9 @@ class ByModel:
         offsets = chosen.way.offsets if chosen.row.reading == "calibrated" else None
         return [
             Lead.of(np.subtract(answer.label_logprobs, offsets[category_of(task, query)] if offsets else 0))
-            for query, answer in zip(queries, self.session.answer(self.asks(queries), stage), strict=True)
+            if answer
+            else None
+            for query, answer in zip(queries, self._answers(queries, stage), strict=True)
         ]
 
 

@@ -47,6 +47,10 @@ class Chosen:
         """In place of a language model."""
         return self.row.condition == "embeddings"
 
+    @property
+    def needs_encoder(self) -> bool:
+        return self.uses_embeddings or self.way.retrieves_by_embedding
+
     @cached_property
     def interventions(self) -> Mapping[str, Intervention]:
         """By category. The random control has those that it imitates."""
@@ -73,7 +77,7 @@ class Chosen:
     @cached_property
     def retriever(self) -> Retriever:
         encoder = self.record.config.get("encoder", DEFAULT_ENCODER)
-        return Retriever(encoder, self.encoder_device, caches_queries=False)
+        return Retriever(encoder, self.encoder_device, caches_queries=False, signature=self.recipe.encoder)
 
     def examples(self, rows: Sequence[int]) -> tuple[Example, ...]:
         return tuple(self.task.train[row] for row in rows)

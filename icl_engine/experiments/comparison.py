@@ -36,6 +36,7 @@ from icl_engine.files import PathLike
 from icl_engine.options import called_with, listed, values_of
 from icl_engine.results.run import DecomposeResults, DecomposeRow, PlacementTrial, Response, stamp
 from icl_engine.runtime.sampling import Decoding
+from icl_engine.tasks.conflicts import conflicts_in
 from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.prompts import cut_continuation, without_ending
 from icl_engine.tasks.retrieval import Retriever
@@ -111,7 +112,12 @@ class Comparison:
             reference = reference_rows(task, self.task, self.test, conditions, options.seed)
         self.splits = {"test": self.tested, "training": Demonstrating(self.task, reference, self.retriever)}
         self.readings = Readings(self.task, options.each_reading, strict=False, reference_rows=reference)
-        self.notes = notes.warned(notes.repeated_test_rows(self.test), *_design_notes(self.design))
+        self.conflicts = conflicts_in(task)
+        self.notes = notes.warned(
+            notes.repeated_test_rows(self.test),
+            notes.conflicting_labels(self.conflicts),
+            *_design_notes(self.design),
+        )
         if any(condition.shots for condition in conditions):
             self.notes += notes.warned(
                 notes.repeated_rows(self.repeated_rows, "No query is shown a copy of its own text."),
@@ -209,7 +215,7 @@ class Comparison:
         task, design, limit, readings = self.task, self.design, self.token_limit(session), self.readings
         said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note)
         trial = self._placement_trial(session, limit)
-        placement = "turns" if trial and trial.is_clear else self.placement(session)
+        placement = "turns" if trial and trial.turns > trial.system else self.placement(session)
         rewrites = rewrites or self.rewrites(session)
         answers = self._answers(session, placement, limit, rewrites)
         responses = [
@@ -246,6 +252,7 @@ class Comparison:
             majority=majority_rate([x.answers for x in self.test]) if task.kind == "labels" else None,
             max_new_tokens=limit.tokens,
             repeated_rows=self.repeated_rows,
+            conflicts=self.conflicts,
             placement_trial=trial,
             usage=usage_of(every, with_echoes=True),
             errors=[
@@ -260,7 +267,9 @@ class Comparison:
             record,
             responses,
             self.masks,
-            write_recipe(session, task, unseen_in_test(task), self.test, usable, self.options.seed),
+            write_recipe(
+                session, task, unseen_in_test(task), self.test, usable, self.options.seed, self.retriever
+            ),
         )
 
     def _ingredients(self, condition: Condition, answers: Answers, rewrites: Rewrites) -> Ingredients:

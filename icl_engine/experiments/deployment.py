@@ -9,6 +9,7 @@ import torch
 from icl_engine.analysis.limits import USUAL_LIMIT
 from icl_engine.errors import ArgumentError, PromptError
 from icl_engine.experiments.choosing import Chosen
+from icl_engine.experiments.same_model import check_same_model
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.folder import read_json, write_json
 from icl_engine.neurons.export import export
@@ -26,11 +27,26 @@ _TEMPLATE = """\
 {%- set query = namespace(text="") -%}
 {%- for message in messages -%}
     {%- if message["role"] == "user" -%}
-        {%- set query.text = message["content"] -%}
+        {%- if message["content"] is string -%}
+            {%- set query.text = message["content"] -%}
+        {%- else -%}
+            {%- set query.text = "" -%}
+            {%- for part in message["content"] -%}
+                {%- if part["type"] != "text" -%}
+                    {{- raise_exception("This model reads text alone.") -}}
+                {%- endif -%}
+                {%- set query.text = query.text + part["text"] -%}
+            {%- endfor -%}
+        {%- endif -%}
     {%- endif -%}
 {%- endfor -%}
 """
-_SAMPLING = ("temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "max_length")
+# A zero-width space after its first character keeps a control token's spelling in a message from being that token.
+_KEEP_AS_TEXT = """\
+{%- for control in CONTROLS -%}
+    {%- set query.text = query.text | replace(control[0] + control[1], control[0] + "\u200b" + control[1]) -%}
+{%- endfor -%}
+"""
 
 
 def export_run(chosen: Chosen, engine: Engine, group: str | None, out: Path, format: str, dtype: str) -> Path:
@@ -55,16 +71,17 @@ def export_run(chosen: Chosen, engine: Engine, group: str | None, out: Path, for
         raise ArgumentError(
             f"the template of {row.name} takes the inputs apart, and a checkpoint is given them as one message"
         )
+    check_same_model(chosen.record, chosen.recipe, chosen.masks.values(), engine)
     query = chosen.query(_PROBE, group)
     mask = chosen.interventions.get(category_of(chosen.task, query))
     if not isinstance(mask, Mask):
         mask = Mask(torch.ones(engine.config.layers, engine.config.neurons))
     template = _chat_template(chosen, engine, group)
-    stop = chosen.recipe.end_of_answer if chosen.placement == "plain" else None
+    stop = chosen.recipe.end_of_answer if chosen.placement == "plain" else next(iter(engine.end_texts), None)
 
     def prepare(folder: Path) -> None:
         _write_template(folder, source, template)
-        write_json(folder / "generation_config.json", _generation_config(folder, chosen, engine, stop))
+        write_json(folder / "generation_config.json", _generation_config(chosen, engine, stop))
         card = model_card(chosen.record, row, chosen.task.input_names, query.group, format == "ia3", stop)
         (folder / "README.md").write_text(card, "utf-8")
         chat = [{"role": "user", "content": _PROBE}]
@@ -82,7 +99,16 @@ def _chat_template(chosen: Chosen, engine: Engine, group: str | None) -> str:
     (prompt,), tokenizer = chosen.prompts([chosen.query(_PLACEHOLDER, group)]), engine.tokenizer
     text = _opening(tokenizer) + prompt if isinstance(prompt, str) else tokenizer.template.render(prompt)
     before, _, after = text.rpartition(_PLACEHOLDER)
-    return _TEMPLATE + "{{- " + _literal(before) + " + (query.text | trim) + " + _literal(after) + " -}}"
+    controls = ", ".join(f"[{_literal(x[0])}, {_literal(x[1:])}]" for x in tokenizer.controls if len(x) > 1)
+    return (
+        _TEMPLATE
+        + _KEEP_AS_TEXT.replace("CONTROLS", f"[{controls}]")
+        + "{{- "
+        + _literal(before)
+        + " + (query.text | trim) + "
+        + _literal(after)
+        + " -}}"
+    )
 
 
 def _opening(tokenizer: Tokenizer) -> str:
@@ -106,14 +132,14 @@ def _write_template(folder: Path, source: Checkpoint, template: str) -> None:
     (folder / "chat_template.json").unlink(missing_ok=True)
     (folder / "chat_template.jinja").write_text(template, "utf-8")
     path = folder / "tokenizer_config.json"
-    write_json(path, (read_json(path) if path.is_file() else {}) | {"chat_template": template})
+    settings = (read_json(path) if path.is_file() else {}) | {"chat_template": template}
+    write_json(path, settings | {"add_eos_token": False} if settings.get("add_eos_token") else settings)
 
 
-def _generation_config(folder: Path, chosen: Chosen, engine: Engine, stop: str | None) -> dict[str, Any]:
-    path, ends = folder / "generation_config.json", list(engine.end_tokens)
-    own = {
-        name: x for name, x in (read_json(path) if path.is_file() else {}).items() if name not in _SAMPLING
-    }
+def _generation_config(chosen: Chosen, engine: Engine, stop: str | None) -> dict[str, Any]:
+    """The run's decoding. Of the source's settings, which the engine did not follow, only two token ids stay."""
+    ends, source = list(engine.end_tokens), cast(Checkpoint, engine.checkpoint).generation_config
+    own = {name: source[name] for name in ("bos_token_id", "pad_token_id") if name in source}
     if stop == LINE_BREAK:
         breaks = (engine.tokenizer.encode_after("x", ending)[0] for ending in LINE_ENDINGS)
         ends += [token for token in dict.fromkeys(breaks) if LINE_BREAK in engine.tokenizer.decode([token])]

@@ -13,15 +13,16 @@ from icl_engine.execution.progress import Progress, bars
 from icl_engine.execution.store import Store, open_store
 from icl_engine.experiments.choosing import Chosen
 from icl_engine.experiments.prediction import CHUNK, Predictor, check_min_confidence
+from icl_engine.outputs import make_room
 from icl_engine.records import Record
-from icl_engine.tasks.columns import select, spelling
+from icl_engine.tasks.columns import naming_errors, select, spelling
 from icl_engine.tasks.delimited import delimiter_of
 from icl_engine.tasks.examples import cell_text, has_input, input_text
 from icl_engine.tasks.table_writing import Extended, TableWriter
 from icl_engine.tasks.tables import parquet_schema, read_lines
 from icl_engine.tasks.task import Example
 from icl_engine.tasks.task_file import Files
-from icl_engine.tasks.text import Line
+from icl_engine.tasks.text import Line, encoding_of
 
 ADDED: dict[str, type] = {"prediction": str, "confidence": float, "runner_up": str}
 
@@ -33,6 +34,7 @@ class Labelled(Record):
     predicted: int
     empty_texts: int
     below_min_confidence: int
+    unreadable: int  # rows that the model cannot take, such as those too long for its context
     calibration_rows: int | None
     calibration_accuracy: float | None
     defused_cells: int
@@ -45,12 +47,15 @@ class NewRows:
     columns: Sequence[str] = ()  # by default the run's own
     group: str | None = None  # a column
 
-    def queries(self, chosen: Chosen) -> Iterator[tuple[Line, Example]]:
-        fields = _fields(chosen, self.columns)
-        wanted = [column for columns in fields.values() for column in columns] + (
-            [self.group] if self.group else []
-        )
-        for line in read_lines(self.path, self.files, wanted):
+    def wanted(self, chosen: Chosen) -> list[str]:
+        """The columns that are read."""
+        inputs = [column for columns in _fields(chosen, self.columns).values() for column in columns]
+        return [*inputs, self.group] if self.group else inputs
+
+    def queries(self, chosen: Chosen, names_errors: bool = False) -> Iterator[tuple[Line, Example]]:
+        fields, wanted = _fields(chosen, self.columns), self.wanted(chosen)
+        lines = read_lines(self.path, self.files, wanted)
+        for line in naming_errors(lines, wanted) if names_errors else lines:
             row = select(line, wanted)
             if not has_input(row, fields):
                 yield line, Example("", ())
@@ -82,16 +87,17 @@ def label_table(
 ) -> Labelled:
     chosen = predictor.chosen
     check_min_confidence(chosen, min_confidence)
-    writer = _writer(table, out)
-    _check_free(out, table.path)
-    if (longest := _survey(chosen, table, writer)).text:
-        predictor.check(longest)
+    writer = _writer(table, table.wanted(chosen), out)
+    _check_free(out, table.path, table.files.delimiter)
+    _survey(chosen, table, writer)
+    predictor.check()
     work, tally = out.with_name(f".{out.name}.work"), _Tally()
     with open_store(work) as store:
         predictor.calibrate(store, progress)
         with bars(progress) as bar:
             bar.stage("Predicting", writer.rows)
             writer.write(work / "table", _predicted(predictor, store, table, min_confidence, tally, bar))
+        make_room({out: work / "table"})
         (work / "table").replace(out)
     shutil.rmtree(work)
     calibration = predictor.calibration
@@ -100,6 +106,7 @@ def label_table(
         condition=chosen.row.name,
         rows=writer.rows,
         **vars(tally),
+        unreadable=predictor.unreadable,
         calibration_rows=calibration.rows if calibration else None,
         calibration_accuracy=calibration.accuracy if calibration else None,
         defused_cells=writer.defused,
@@ -127,43 +134,44 @@ def _predicted(
         bar.advance(len(chunk))
 
 
-def _survey(chosen: Chosen, table: NewRows, writer: TableWriter) -> Example:
-    """Read it all once, so that a bad row is named before any work. Gives the longest query."""
-    longest = Example("", ())
-    for line, query in table.queries(chosen):
+def _survey(chosen: Chosen, table: NewRows, writer: TableWriter) -> None:
+    """Read the whole table once, so that a bad row is named before any work."""
+    for line, _ in table.queries(chosen, names_errors=True):
         writer.expect(line)
-        longest = max(longest, query, key=lambda each: len(each.text))
     if not writer.rows:
         raise TaskError(f"{table.path} has no rows")
     if taken := [name for name in writer.header if name.strip() in ADDED]:
         raise TaskError(f"{table.path} has a column {taken[0]!r} already; rename it, so that it is not lost")
-    return longest
 
 
-def _writer(table: NewRows, out: Path) -> TableWriter:
+def written_suffix(table: Path) -> str:
+    """The ending of a table's predictions, unless the user names another."""
+    return {".xlsm": ".xlsx", ".txt": ".tsv"}.get(table.suffix.lower(), table.suffix.lower())
+
+
+def _writer(table: NewRows, wanted: Sequence[str], out: Path) -> TableWriter:
     """One that follows the table's own habits, where the two are of one kind."""
     path, suffix = table.path, out.suffix.lower()
     writer = TableWriter(suffix, ADDED, "\t" if suffix == ".tsv" else ",")
-    if suffix != path.suffix.lower():
+    if suffix != written_suffix(path):
         return writer
     if suffix == ".parquet":
         writer.schema = parquet_schema(path)
     elif suffix in (".csv", ".tsv"):
-        writer.delimiter = delimiter_of(path, table.files)
-        with path.open("rb") as file:
-            is_marked = file.read(3) == codecs.BOM_UTF8
-        if is_marked or codecs.lookup(table.files.encoding).name != "utf-8":
+        writer.delimiter = delimiter_of(path, table.files, wanted)
+        if codecs.lookup(encoding_of(path, table.files.encoding)).name != "utf-8":
             writer.encoding = "utf-8-sig"  # Excel takes a file with no mark for the system's encoding
     return writer
 
 
-def _check_free(out: Path, table: Path) -> None:
-    """Only earlier predictions are replaced."""
+def _check_free(out: Path, table: Path, delimiter: str | None) -> None:
+    """Refuse a file that holds no predictions. One that does is set aside later, if the new ones differ."""
     if not out.exists():
         return
     with suppress(TaskError, StopIteration):
-        if not out.samefile(table) and set(ADDED) <= set(
-            next(read_lines(out, Files(train=out.name), list(ADDED))).names
-        ):
+        files = Files(
+            train=out.name, delimiter=delimiter if out.suffix.lower() == written_suffix(table) else None
+        )
+        if not out.samefile(table) and set(ADDED) <= set(next(read_lines(out, files, list(ADDED))).names):
             return
     raise StorageError(f"{out} exists and is not an earlier output of predict; choose another --out")

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Sequence
 
+from icl_engine.analysis.label_errors import Conflict
 from icl_engine.analysis.reading import OOS
 from icl_engine.results.run import Response, Row
 from icl_engine.tasks.task import Example, Task, text_key
@@ -10,6 +11,7 @@ from icl_engine.tasks.task import Example, Task, text_key
 CHECK_THE_TASK = "Check the instruction and the label words."
 _MANY_REPEATS = 0.1  # of the test rows
 _LABELS_NAMED = 3
+_CONFLICTS_NAMED, _ROWS_NAMED = 3, 4
 
 
 def warned(*notes: str | None) -> list[str]:
@@ -31,6 +33,21 @@ def repeated_test_rows(test: Sequence[Example]) -> str | None:
     return (
         f"The {len(test):,} test rows hold only {texts:,} different texts. "
         "The intervals count every row, so they are too narrow."
+    )
+
+
+def conflicting_labels(conflicts: Sequence[Conflict]) -> str | None:
+    if not conflicts:
+        return None
+    texts = "1 text has" if len(conflicts) == 1 else f"{len(conflicts):,} texts have"
+    named = (
+        f"{each.text[:40]!r} is "
+        + " and ".join(f"{row.label} ({row.place})" for row in each.rows[:_ROWS_NAMED])
+        for each in conflicts[:_CONFLICTS_NAMED]
+    )
+    return (
+        f"{texts} more than one label, in {sum(len(each.rows) for each in conflicts):,} rows: {'; '.join(named)}. "
+        "`icl-engine tasks` lists them all."
     )
 
 

@@ -12,6 +12,7 @@ from icl_engine.experiments.token_limit import token_limit
 from icl_engine.results.run import PlacementTrial
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
+from icl_engine.tasks.prompts import without_ending
 from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Task, unseen_in_test
@@ -65,8 +66,11 @@ def try_placements(
     if not every or not kept:
         return None
     answers = iter(session.answer((run[index] for run in every for index in kept), "Choosing the placement"))
-    system, turns = ([[next(answers).text for _ in kept] for _ in runs[name]] for name in _PLACEMENTS)
     task, examples = wording.task, [wording.example(rows[index]) for index in kept]
+    system, turns = (
+        [[without_ending(task, next(answers).text or "") for _ in kept] for _ in runs[name]]
+        for name in _PLACEMENTS
+    )
     before, after = summarise(task, examples, system), summarise(task, examples, turns, system)
     assert before.accuracy is not None and after.accuracy is not None
     return PlacementTrial(

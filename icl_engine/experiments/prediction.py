@@ -1,5 +1,6 @@
 """Answers for new texts, from a finished run."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from icl_engine.analysis.confidence import Calibration, Lead
-from icl_engine.errors import ArgumentError, ModelError, PatchError
+from icl_engine.errors import ArgumentError, ModelError, Notice
 from icl_engine.execution.code import code_version
 from icl_engine.execution.local import EngineSession
 from icl_engine.execution.opening import Model, open_session, with_weights
@@ -16,13 +17,14 @@ from icl_engine.execution.progress import bars
 from icl_engine.execution.remote import RemoteModel
 from icl_engine.execution.session import Intervention, Session
 from icl_engine.execution.store import Store, key_of, open_store
-from icl_engine.experiments import notes
+from icl_engine.execution.witnesses import check_same_server
 from icl_engine.experiments.answering import ByEmbeddings, ByModel, Labeller
 from icl_engine.experiments.calibrating import calibration_of
 from icl_engine.experiments.choosing import Chosen
 from icl_engine.experiments.control import controls
 from icl_engine.experiments.finders import find
 from icl_engine.experiments.options import AmplifyOptions
+from icl_engine.experiments.same_model import check_same_model
 from icl_engine.experiments.training import Training
 from icl_engine.files import PathLike
 from icl_engine.methods import METHODS
@@ -86,13 +88,18 @@ class Predictor:
             chosen = replace(chosen, encoder_device=str(model.device))
         self.chosen, self._given = chosen, model
         self.calibration: Calibration | None = None
+        self.unreadable = 0  # texts that the model could not take
+        self._is_checked = False
 
     @cached_property
     def model(self) -> Engine | RemoteModel:
         given = self._given
         if self.chosen.interventions and given is not None:
             with_weights(given)
-        return given if isinstance(given, Engine | RemoteModel) else engine_of(self.chosen, given)
+        model = given if isinstance(given, Engine | RemoteModel) else engine_of(self.chosen, given)
+        if isinstance(model, Engine):
+            check_same_model(self.chosen.record, self.chosen.recipe, self.chosen.masks.values(), model)
+        return model
 
     @property
     def loaded_model(self) -> Engine | RemoteModel | None:
@@ -104,7 +111,14 @@ class Predictor:
             yield self._embeddings
             return
         with open_session(self.model, store, progress) as session:
-            yield ByModel(self.chosen, session, self._interventions(session))
+            yield ByModel(self.chosen, session, self._interventions(session), self._leave_out)
+
+    def _leave_out(self, cause: str) -> None:
+        if (
+            self.calibration or self.chosen.task.kind != "labels"
+        ):  # otherwise it is a training row, which calibrates
+            self.unreadable += 1
+            warnings.warn(f"Left without a prediction: {cause}", Notice, stacklevel=1)
 
     @cached_property
     def _embeddings(self) -> ByEmbeddings:
@@ -114,18 +128,6 @@ class Predictor:
         chosen, config, found = self.chosen, self.chosen.record.config, self.chosen.interventions
         if not isinstance(session, EngineSession):
             return {}
-        stored = chosen.recipe.vectors.values() if found else ()
-        if not all(session.engine.checkpoint.has_fingerprint(each.fingerprint) for each in stored):
-            raise PatchError(
-                f"the vector was made for another model ({chosen.record.model}), "
-                f"whose weights differ from those of {session.name}"
-            )
-        if chosen.row.condition == "amplified":
-            return found
-        if session.identity["digest"] != config.get("model_identity", {}).get("digest"):
-            notes.warned(
-                f"The files of {session.name} are not those of the run's model, so its scores may not hold."
-            )
         if chosen.row.condition != "random":
             return found
         winners = {
@@ -135,11 +137,15 @@ class Predictor:
             name: controls(session, x, config["seed"], config.get("layers"))[0] for name, x in winners.items()
         }
 
-    def check(self, query: Example) -> None:
-        """That the model can be had, and that the query fits its context."""
-        with open_store(None) as store, self._labeller(store, progress=False) as labeller:
-            if isinstance(labeller, ByModel):
-                labeller.session.prompt_length(*labeller.asks([query]))
+    def check(self) -> None:
+        """Check, once, that the model and the encoder can be had, and are those that the run used."""
+        if self._is_checked:
+            return
+        if not self.chosen.uses_embeddings and isinstance(self.model, RemoteModel):
+            check_same_server(self.model, self.chosen.recipe.witnesses)
+        if self.chosen.needs_encoder:
+            self.chosen.retriever.check_signature()
+        self._is_checked = True
 
     def calibrate(self, store: Store, progress: bool) -> None:
         if self.chosen.task.kind != "labels" or self.calibration:
@@ -151,7 +157,10 @@ class Predictor:
     def _key(self, labeller: ByModel | ByEmbeddings) -> str:
         chosen = self.chosen
         own = [labeller.session.identity, labeller.interventions] if isinstance(labeller, ByModel) else []
-        return key_of(code_version(), chosen.recipe.as_json(), chosen.record.config, chosen.row.name, own)
+        encoder = chosen.retriever.digest if chosen.needs_encoder else None
+        return key_of(
+            code_version(), chosen.recipe.as_json(), chosen.record.config, chosen.row.name, own, encoder
+        )
 
     def _refitted(self, labeller: ByModel | ByEmbeddings, rows: Sequence[Example]) -> Labeller | None:
         if isinstance(labeller, ByEmbeddings):
@@ -221,7 +230,7 @@ def predict_texts(
     ]
     if not any(query.text for query in queries):
         return [NOTHING] * len(queries)
-    predictor.check(max(queries, key=lambda query: len(query.text)))
+    predictor.check()
     with open_store(None) as store:
         predictor.calibrate(store, progress)
     found: list[Prediction] = []

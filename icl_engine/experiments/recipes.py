@@ -7,11 +7,15 @@ from pathlib import Path
 import torch
 
 from icl_engine.analysis.confidence import LEAST_HELD_OUT, MOST_HELD_OUT
+from icl_engine.execution.local import EngineSession
+from icl_engine.execution.remote_session import RemoteSession
 from icl_engine.execution.session import Session
+from icl_engine.experiments.same_model import signature_of
 from icl_engine.results.recipe import RECIPE_VERSION, Recipe, StoredExample, StoredVector, Way, WholeTask
 from icl_engine.results.run import AmplifyResults, Response
 from icl_engine.runtime.patches import Patch
 from icl_engine.tasks.demonstration_plan import DemonstrationPlan
+from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import shuffled
 from icl_engine.tasks.task import Example, Task, category_of, end_of_answer, text_key
 from icl_engine.tasks.wording import Wording
@@ -66,6 +70,7 @@ def write_recipe(
     test: Sequence[Example],
     conditions: Mapping[str, Ingredients],
     seed: int,
+    retriever: Retriever,
 ) -> Recipe:
     """`pool` holds the training rows that may calibrate confidence."""
     numbers: dict[Example, int] = {}
@@ -92,12 +97,16 @@ def write_recipe(
     categories = sorted({category_of(task, example) for example in test})
     held_out = numbered(_held_out(replace(task, train=tuple(pool)), categories, conditions.values(), seed))
     folder = Path(session.name).expanduser()
+    embeds = "embeddings" in ways or any(way.retrieves_by_embedding for way in ways.values())
     return Recipe(
         format_version=RECIPE_VERSION,
         task=WholeTask.model_validate({name: getattr(task, name) for name in WholeTask.model_fields}),
         categories=categories,
         end_of_answer=end_of_answer(task),
         model_folder=str(folder.resolve()) if folder.is_dir() and not session.is_paid else None,
+        model=signature_of(session.engine) if isinstance(session, EngineSession) else None,
+        witnesses=session.witnesses if isinstance(session, RemoteSession) else [],
+        encoder=retriever.signature() if embeds else None,
         ways=ways,
         held_out=held_out,
         rows=[StoredExample(text=x.text, answers=list(x.answers), group=x.group) for x in numbers],

@@ -9,14 +9,13 @@ from icl_engine.analysis.thinking import is_unfinished, without_thinking
 from icl_engine.choices import STYLES
 from icl_engine.errors import RemoteError
 from icl_engine.execution.session import Ask, Session
-from icl_engine.files import write_file
+from icl_engine.files import write_files
+from icl_engine.outputs import make_room
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.documents import Section, read_document
 
 Rewrites = dict[tuple[str, str], str]  # by style and original
-_HEADING = (
-    "# Edit any `rewrite` and run again. Delete an entry to have it written anew. Comments are not kept.\n"
-)
+_HEADING = "# Edit any `rewrite` and run again. Delete an entry to have it written anew.\n"
 
 
 class Entry(Section):
@@ -61,19 +60,28 @@ def rewrite(
         if answer.text is not None and not is_unfinished(answer.text):
             known[key] = without_thinking(answer.text).strip()
     if path:
-        entries += [
+        added = [
             Entry(style=style, original=original, rewrite=known[style, original], model=session.name)
             for style, original in missing
             if (style, original) in known
         ]
-        listed = [entry.model_dump(exclude_none=True) for entry in entries]
-        write_file(
-            path,
-            _HEADING
-            + yaml.safe_dump({"version": 1, "rewrites": listed}, sort_keys=False, allow_unicode=True),
-        )
+        _extend_file(path, added)
     if failed := next((ask for key, ask in zip(missing, asks, strict=True) if key not in known), None):
         raise RemoteError(
             f"{session.name} gave no text for {failed.name}: run again, or add it to the rewrites file"
         )
     return known
+
+
+def _extend_file(path: Path, added: list[Entry]) -> None:
+    """A file that holds more than its entries, such as its owner's comments, is set aside first."""
+    entries = read_rewrites(path)  # again, as it may have been edited while the model wrote
+    holds_entries_alone = path.exists() and path.read_bytes() == _file_content(entries)
+    write_files({path: [_file_content(entries + added)]}, None if holds_entries_alone else make_room)
+
+
+def _file_content(entries: list[Entry]) -> bytes:
+    listed = [entry.model_dump(exclude_none=True) for entry in entries]
+    return (
+        _HEADING + yaml.safe_dump({"version": 1, "rewrites": listed}, sort_keys=False, allow_unicode=True)
+    ).encode()

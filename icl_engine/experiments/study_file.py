@@ -38,6 +38,8 @@ class TaskEntry(Section):
     sheet: Word | None = None
     test_file: Word | None = None
     test_sheet: Word | None = None
+    kind: Word | None = None
+    delimiter: str | None = None
 
 
 @with_keys_of(RemoteModel, optional=_REMOTE_KEYS)

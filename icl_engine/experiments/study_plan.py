@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from icl_engine.arguments import suggestion
+from icl_engine.credentials import without_credentials
 from icl_engine.errors import TaskError
 from icl_engine.execution.opening import with_weights
 from icl_engine.execution.remote import RemoteModel
@@ -104,6 +105,8 @@ class Plan:
                         sheet=entry.sheet,
                         test_file=entry.test_file,
                         test_sheet=entry.test_sheet,
+                        kind=entry.kind,
+                        delimiter=entry.delimiter,
                     )
                     name = name or task.name
                     if not only or name in only:
@@ -165,6 +168,7 @@ class Plan:
         rewriter = [config["decompose"]["rewriter"]] if self.rewriter else []
         for entry, source in zip(config["models"] + rewriter, self.sources, strict=True):
             entry["api_base"] = source.api_base if isinstance(source, RemoteModel) else None  # no password
+            entry["extra_body"] = entry["extra_body"] and without_credentials(entry["extra_body"])
         return OfAStudy(
             **stamp(),
             kind="study",

@@ -1,10 +1,8 @@
 """A mask in a form that other programs load: folded into a checkpoint, or as a PEFT IA3 adapter."""
 
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import constants
@@ -23,6 +21,7 @@ from icl_engine.model.folder import read_json, write_json
 from icl_engine.model.shards import INDEX, SINGLE, text_name
 from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.engine import check_mask
+from icl_engine.staging import remove_abandoned_stages, staged
 
 
 def export(
@@ -42,7 +41,7 @@ def export(
     target = _free_folder(out, source)
     check_mask(mask, source)
     try:
-        with _staged(target) as folder:
+        with staged(target) as folder:
             WRITERS[format](mask.gains, source, folder, dtype)
             if prepare:
                 prepare(folder)
@@ -57,26 +56,10 @@ def _free_folder(out: PathLike, source: Checkpoint) -> Path:
     for name, kept in [*sources, ("the Hub cache", Path(constants.HF_HUB_CACHE))]:
         if target.is_relative_to(kept.resolve()):
             raise StorageError(f"{out} would write into {name} ({kept}); choose another folder")
+    remove_abandoned_stages(target)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise StorageError(f"{out} exists and is not an empty folder; an export overwrites nothing")
     return target
-
-
-@contextmanager
-def _staged(target: Path) -> Iterator[Path]:
-    """A hidden folder on the same disk, whose files become `target` once all are written."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    # An empty folder that exists is filled, not replaced: it may be a mount point or the working directory.
-    exists = target.exists()
-    with TemporaryDirectory(".partial", f".{target.name}.", target if exists else target.parent) as hidden:
-        folder = Path(hidden, "export")
-        folder.mkdir()
-        yield folder
-        if not exists:
-            folder.rename(target)
-            return
-        for file in list(folder.iterdir()):
-            file.rename(target / file.name)
 
 
 def _write_checkpoint(gains: Tensor, source: Checkpoint, folder: Path, dtype: str) -> None:

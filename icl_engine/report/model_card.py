@@ -18,7 +18,7 @@ _USE = """\
 
 folder = "."  # or this model's Hub id
 tokenizer = AutoTokenizer.from_pretrained(folder)
-model = {loader}.from_pretrained(folder)
+model = {loader}.from_pretrained(folder){decoding}
 
 chat = [{{"role": "user", "content": {text}}}]
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
@@ -31,7 +31,6 @@ _LIMITS = """\
 - Only the last user message is read. A system message and earlier turns are ignored.
 - The model writes freely, so it can give a text that is no answer of the task. `icl-engine predict` gives only the
   task's labels, with a confidence.
-- Most programs take a control token's spelling in a message for that token. Remove those from texts you do not trust.
 - The base model's licence applies."""
 
 
@@ -72,11 +71,13 @@ def model_card(
 def _use(inputs: Sequence[str], is_adapter: bool, stop: str | None) -> str:
     imports = "from transformers import AutoModelForCausalLM, AutoTokenizer"
     if is_adapter:
-        imports = "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer"
+        imports = "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer, GenerationConfig"
     text = "Your text here." if len(inputs) == 1 else "\n".join(f"{name}: your text here" for name in inputs)
     return _USE.format(
         imports=imports,
         loader="AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM",
+        # PEFT would decode with the base model's settings.
+        decoding="\nmodel.generation_config = GenerationConfig.from_pretrained(folder)" if is_adapter else "",
         text=json.dumps(text, ensure_ascii=False),
         stop=f", stop_strings=[{json.dumps(stop)}], tokenizer=tokenizer" if stop else "",
     )

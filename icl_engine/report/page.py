@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from icl_engine.errors import ArgumentError
-from icl_engine.files import PathLike, write_file
+from icl_engine.files import PathLike
+from icl_engine.outputs import write_outputs
 from icl_engine.report import charts, errors, mask_charts, saving, shot_charts, tables, vector_charts
 from icl_engine.report.canvas import Chart
 from icl_engine.report.confusion import confusion_chart
@@ -47,7 +48,7 @@ def write_report(
                 f"{folder} is a study: to compare runs or save charts, name the run folders inside it"
             )
         else:
-            write_file(path, study_page(data, Path(folder), home))
+            write_outputs({Path(path): [study_page(data, Path(folder), home).encode()]})
             return []
     paired, study = paired_differences(runs), study or study_holding(Path(folders[0]))
     overview = _overview(runs, paired) if len(runs) > 1 else []
@@ -70,11 +71,13 @@ def write_report(
         study=study and {"name": study.name, "address": address(study.folder, home)},
         examples=pack_examples(runs),
     )
-    write_file(path, page)
+    files = {Path(path): page}
     if svg:
-        for section in (section for sections in (overview, *bodies) for section in sections):
-            for figure in section.figures:
-                figure.save(Path(svg))
+        figures = (
+            figure for sections in (overview, *bodies) for section in sections for figure in section.figures
+        )
+        files |= {Path(svg, name): text for figure in figures for name, text in figure.files().items()}
+    write_outputs({target: [text.encode()] for target, text in files.items()})
     return paired
 
 

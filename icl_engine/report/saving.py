@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from icl_engine.files import write_file
 from icl_engine.report.canvas import Chart, slug
 from icl_engine.report.figures import counted, printable
 from icl_engine.report.templates import render
@@ -23,11 +22,9 @@ class Figure:
     file: str
     caption: list[str]  # by line
 
-    def save(self, folder: Path) -> None:
-        """Also under the short name, which a script can know beforehand."""
-        svg = render("figure.svg", figure=self)
-        for name in (self.file, f"{self.chart.name}.svg"):
-            write_file(folder / name, svg)
+    def files(self) -> dict[str, str]:
+        """The chart's SVG by file name: its own, and the short one that a script can know beforehand."""
+        return dict.fromkeys((self.file, f"{self.chart.name}.svg"), render("figure.svg", figure=self))
 
 
 @dataclass

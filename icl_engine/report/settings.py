@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from icl_engine.credentials import without_credentials
 from icl_engine.report.explanations import Terms
 from icl_engine.report.figures import span
 from icl_engine.results.run import AmplifyResults, RunResults
@@ -48,6 +49,8 @@ def _at_most(asked: object) -> str:
 def _lines(settings: Mapping[str, Any], within: str = "") -> Iterator[tuple[str, str]]:
     for key, value in settings.items():
         name = f"{within} · {key}" if within else key
+        if key == "extra_body":  # releases before 0.9 saved it whole
+            value = without_credentials(value)
         if isinstance(value, dict):
             yield from _lines(value, name)
         elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):

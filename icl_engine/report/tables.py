@@ -213,11 +213,9 @@ def _placement_reason(data: RunResults) -> str:
     if isinstance(data, AmplifyResults) or not (trial := data.placement_trial):
         return ""
     scores = f"{percent(trial.turns)}% against {percent(trial.system)}% on {trial.rows} training rows"
-    return (
-        f", as it beat system ({scores})"
-        if trial.is_clear
-        else f", as turns was not clearly better ({scores})"
-    )
+    if data.placement == "turns":
+        return f", as it beat system ({scores})"
+    return f", as turns was not {'clearly ' * (trial.turns > trial.system)}better ({scores})"
 
 
 def _amplify_facts(data: AmplifyResults) -> Iterator[tuple[str, str]]:

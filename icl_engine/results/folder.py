@@ -6,8 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, partial
-from itertools import count
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -15,6 +14,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from icl_engine.errors import StorageError
 from icl_engine.files import PathLike, write_files
+from icl_engine.outputs import is_same, make_room, set_aside, write_outputs
 from icl_engine.results.recipe import RECIPE_VERSION, Recipe
 from icl_engine.results.run import FORMAT_VERSION, Response, RunResults, named
 from icl_engine.results.study import StudyResults
@@ -53,28 +53,28 @@ def write_run(
     if recipe:
         contents[folder / RECIPE] = [json.dumps(recipe.as_json()).encode() + b"\n"]
     contents[folder / RESULTS] = [text.encode()]
-    make_room = partial(_set_aside, folder, text, [mask_file(category) for category in masks])
-    if (folder / RESULTS).exists():  # that run stays until all of this one is on the disk
-        write_files(contents, make_room)
+    if not (folder / RESULTS).exists():
+        set_aside(_run_files(folder, contents))  # of a run that was stopped as it wrote them, or a user's own
+        for path, content in contents.items():
+            write_outputs({path: content})
         return
-    make_room()
-    for path, content in contents.items():
-        write_files({path: content})
+
+    def make_room_for_the_run(written: Mapping[Path, Path]) -> None:
+        """Another run's files move together, so that none is taken for this run's."""
+        if is_same(folder / RESULTS, written[folder / RESULTS]):
+            make_room(written)
+        else:
+            set_aside(_run_files(folder, contents))
+
+    write_files(contents, make_room_for_the_run)  # that run stays until all of this one is on the disk
 
 
-def _set_aside(folder: Path, results: str, masks: list[str]) -> None:
-    """Move another run's files to earlier/N, so that they are neither lost nor taken for this run's."""
-    names = [*masks, mask_file(""), PAGE, RESPONSES, RECIPE]
+def _run_files(folder: Path, new: Iterable[Path]) -> list[Path]:
+    """The files of the run that is in the folder, and any others that have the name of a `new` one."""
+    names = [*(path.name for path in new if path.name != RESULTS), mask_file(""), PAGE, RESPONSES, RECIPE]
     with suppress(OSError, ValueError, TypeError, KeyError):  # absent, with no masks, or not ours
-        earlier = (folder / RESULTS).read_text("utf-8")
-        if earlier == results:
-            return
-        names += [mask_file(name) for name in _mask_names(json.loads(earlier))]
-    if found := [name for name in dict.fromkeys([*names, RESULTS]) if (folder / name).is_file()]:
-        aside = next(path for number in count(1) if not (path := folder / "earlier" / str(number)).exists())
-        aside.mkdir(parents=True)
-        for name in found:
-            (folder / name).rename(aside / name)
+        names += [mask_file(name) for name in _mask_names(json.loads((folder / RESULTS).read_bytes()))]
+    return [folder / name for name in dict.fromkeys([*names, RESULTS]) if (folder / name).is_file()]
 
 
 def _mask_names(data: Any) -> list[str]:

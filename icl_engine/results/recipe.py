@@ -1,6 +1,6 @@
 """recipe.json: what it takes to ask a run's model about new texts, with no other file of the task."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
@@ -39,6 +39,27 @@ class StoredVector(Record):
     fingerprint: str  # of the model's weights
 
 
+class ModelSignature(Record):
+    """The parts of a local model that decide its answers, so that a later change can be named."""
+
+    weights: str  # their fingerprint
+    config: dict[str, Any]  # config.json
+    tokenizer: str  # a digest, as is the next
+    chat_template: str
+    end_tokens: list[int]
+
+
+class Witness(Record):
+    """A request to a remote model with its answer. Sent again, it shows whether the server has the same weights."""
+
+    prompt: str | list[dict[str, str]]
+    decoding: dict[str, Any] | None  # None where the prompt was echoed
+    text: str | None = None
+    logprobs: dict[str, float] = Field(
+        default_factory=dict
+    )  # of the likeliest first tokens, or the echo's last
+
+
 class Way(Record):
     """How one condition makes its prompts."""
 
@@ -55,6 +76,10 @@ class Way(Record):
     offsets: dict[str, list[float]] | None = None  # calibrated reading's, by category and label
 
     @property
+    def retrieves_by_embedding(self) -> bool:
+        return bool(self.shots) and self.choice != "bm25"
+
+    @property
     def rows(self) -> list[int]:
         return [*self.pool, *self.fitted, *(row for rows in self.shown.values() for row in rows)]
 
@@ -65,6 +90,9 @@ class Recipe(Record):
     categories: Annotated[list[str], Field(min_length=1)]  # that the run has covered
     end_of_answer: str
     model_folder: str | None = None  # where a local model lay
+    model: ModelSignature | None = None  # of a local model
+    witnesses: list[Witness] = Field(default_factory=list)  # of a remote one
+    encoder: list[float] | None = None  # its embedding of a fixed text, if a condition uses the encoder
     ways: dict[str, Way]  # by condition
     vectors: dict[str, StoredVector] = Field(default_factory=dict)  # by category
     held_out: Rows  # what confidence is calibrated on

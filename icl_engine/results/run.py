@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict
 from pydantic import ConfigDict, Field, model_validator, with_config
 
 import icl_engine
-from icl_engine.analysis.label_errors import LabelScore
+from icl_engine.analysis.label_errors import Conflict, LabelScore
 from icl_engine.analysis.reading import ISIF, Category
 from icl_engine.analysis.summary import Gain, Summary
 from icl_engine.choices import ORIGINAL, READINGS, ReadingName
@@ -323,6 +323,7 @@ class _OfOneTask(Stamped):
     majority: float | None
     max_new_tokens: int | None = None
     repeated_rows: int | None = None  # training rows that repeat a test text
+    conflicts: list[Conflict] = Field(default_factory=list)  # texts under more than one label
     errors: list[Errors] = Field(default_factory=list)  # on a task with labels
 
 

@@ -1,14 +1,16 @@
 """Finding a table's columns by name."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from icl_engine.errors import TaskError
-from icl_engine.tasks.text import Line, Row
+from icl_engine.errors import Notice, TaskError
+from icl_engine.tasks.text import ErrorCell, Line, Row
 
 MAX_TITLE_ROWS = 50
+_ERRORS_NAMED = 10
 # Alpaca's columns, which a chat is read as.
 INSTRUCTION, INPUT, OUTPUT = "instruction", "input", "output"
 _COLUMN_OF_ROLE = {"system": INSTRUCTION, "developer": INSTRUCTION, "user": INPUT, "assistant": OUTPUT}
@@ -21,7 +23,7 @@ def spelling(name: str) -> str:
 
 
 def is_blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
+    return cell is None or isinstance(cell, ErrorCell) or (isinstance(cell, str) and not cell.strip())
 
 
 def find_columns(place: str, present: Sequence[str], wanted: Sequence[str]) -> dict[str, int]:
@@ -80,6 +82,27 @@ def _text_of(content: Any) -> Any:
     ):
         return "".join(part["text"] for part in content)
     return content
+
+
+def naming_errors(lines: Iterable[Line], wanted: Sequence[str]) -> Iterator[Line]:
+    """The same lines. After the last, a warning gives the places of the spreadsheet errors in the `wanted` columns."""
+    names, count, places = set(map(spelling, wanted)), 0, []
+    for line in lines:
+        for name, cell in zip(line.names, line.cells, strict=True):
+            if (
+                isinstance(cell, ErrorCell)
+                and spelling(name) in names
+                and (count := count + 1) <= _ERRORS_NAMED
+            ):
+                places.append(f"{cell} in {name.strip()!r} ({line.place})")
+        yield line
+    if count:
+        more = f"; and {count - len(places):,} more" if count > len(places) else ""
+        warnings.warn(
+            f"A spreadsheet's errors are read as empty cells: {'; '.join(places)}{more}.",
+            Notice,
+            stacklevel=1,
+        )
 
 
 def under_header(rows: Iterator[GridRow], wanted: Sequence[str]) -> tuple[list[str], Iterator[GridRow]]:

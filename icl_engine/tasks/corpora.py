@@ -100,7 +100,10 @@ def _mmlu(folder: Path, files: Files) -> Iterator[Row]:
     table = files.model_copy(update={"columns": _MMLU_COLUMNS, "delimiter": ","})
     for path in sorted(folder.glob("*.csv")):
         for place, cells in read_table(path, table, _MMLU_COLUMNS):
-            yield Row(place, {**cells, "subject": path.stem.rpartition("_")[0]})
+            typed = {
+                name: str(cell) for name, cell in cells.items()
+            }  # some of the published choices are #NAME?
+            yield Row(place, {**typed, "subject": path.stem.rpartition("_")[0]})
 
 
 def _trec(path: Path, files: Files) -> Iterator[Row]:

@@ -1,22 +1,18 @@
-"""From rows to examples, and the labels that their answers show."""
+"""From rows to examples."""
 
 import math
 import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
 
-from icl_engine.analysis.matching import normalise
-from icl_engine.analysis.words import fold
 from icl_engine.errors import TaskError
+from icl_engine.tasks.answers import same_number
 from icl_engine.tasks.task import Example
 from icl_engine.tasks.task_file import TaskFile, as_typed
-from icl_engine.tasks.text import MAX_ROW_CHARACTERS, Row
+from icl_engine.tasks.text import MAX_ROW_CHARACTERS, ClassNumber, ErrorCell, Row
 
-MAX_LABELS = 100  # more different answers than this are open answers, unless a task file says otherwise
-_FEW_LABELS = 10
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
@@ -24,6 +20,7 @@ def make_examples(rows: Iterable[Row], spec: TaskFile, blank_inputs: bool) -> It
     words = {word: word for word in spec.labels}
     words |= {value: word for word, label in spec.labels.items() for value in label.values}
     groups = {group for members in spec.categories.values() for group in members}
+    named = {*words, *spec.skip}
     (answer_columns,) = spec.answer.values()
     for row in rows:
         group = _joined(row, [spec.group]) if spec.group else ""
@@ -34,40 +31,27 @@ def make_examples(rows: Iterable[Row], spec: TaskFile, blank_inputs: bool) -> It
             pairs = _pairs(row, answer_columns[0], words, spec.skip)
             answers = [_show_pairs(pairs, spec)]
         else:
-            answers = [answer for answer in _answers(row, answer_columns) if answer not in spec.skip]
+            given = _answers(row, answer_columns, named)
+            answers = [
+                x
+                for x in given
+                if x not in spec.skip and (x in words or same_number(x, named) not in spec.skip)
+            ]
             if not answers:
                 continue
             if not all(answers):
-                raise TaskError(f"{row.place}: the answer in {answer_columns[0]!r} is empty")
+                raise TaskError(f"{row.place}: the answer in {answer_columns[0]!r} is empty{_error_in(row)}")
             answers = [_label(row, answer, words) for answer in answers] if words else answers
         if not blank_inputs and not has_input(row, spec.input):
-            raise TaskError(f"{row.place}: the row has an answer, but its input is empty")
+            raise TaskError(f"{row.place}: the row has an answer, but its input is empty{_error_in(row)}")
         text = input_text(row, spec.input)
         yield Example(text, tuple(dict.fromkeys(answers)), group, pairs, row.place)
 
 
-def has_closed_answers(examples: Sequence[Example]) -> bool:
-    """Whether the answers are a small set that repeats, as labels do."""
-    count = len({normalise(answer) for example in examples for answer in example.answers})
-    return count < len(examples) if count <= _FEW_LABELS else count <= min(MAX_LABELS, len(examples) // 2)
-
-
-def labels_in(examples: Sequence[Example]) -> tuple[str, ...]:
-    first: dict[str, tuple[str, str]] = {}
-    for example in examples:
-        for answer in example.answers:
-            look = fold(normalise(unicodedata.normalize("NFKC", answer)))
-            other_place, other = first.setdefault(look, (example.place, answer))
-            if other != answer:
-                raise TaskError(
-                    f"{example.place}: the label {answer!r} differs from {other!r} ({other_place}) only in case, "
-                    "spacing, final punctuation or Unicode form; spell them alike, or rename one"
-                )
-    return tuple(sorted(answer for _, answer in first.values()))
-
-
 def cell_text(place: str, column: str, value: Any) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if isinstance(value, ClassNumber):
+        value = value.name
+    if value is None or isinstance(value, ErrorCell) or (isinstance(value, float) and math.isnan(value)):
         return ""
     text = str(value) if isinstance(value, date | time | timedelta | Decimal) else as_typed(value)
     if not isinstance(text, str):
@@ -94,18 +78,27 @@ def input_text(row: Row, fields: Mapping[str, Sequence[str]]) -> str:
     return "\n".join(f"{name}: {text}".rstrip() for name, text in texts.items())
 
 
-def _answers(row: Row, columns: Sequence[str]) -> list[str]:
-    """A cell that holds a list gives several accepted answers."""
+def _error_in(row: Row) -> str:
+    error = next((cell for cell in row.cells.values() if isinstance(cell, ErrorCell)), None)
+    return f" (the row holds the spreadsheet error {error})" if error else ""
+
+
+def _answers(row: Row, columns: Sequence[str], named: Collection[str]) -> list[str]:
+    """A cell that holds a list gives several accepted answers. `named` are the values that the task file names."""
     cell = row.cells[columns[0]]
+    if len(columns) == 1 and isinstance(cell, ErrorCell) and cell in named:
+        return [str(cell)]
+    if len(columns) == 1 and isinstance(cell, ClassNumber) and cell.name not in named and str(cell) in named:
+        return [str(cell)]
     if len(columns) == 1 and isinstance(cell, list):
         return list(filter(None, (cell_text(row.place, columns[0], each) for each in cell))) or [""]
     return [_joined(row, columns)]
 
 
 def _label(row: Row, value: str, words: Mapping[str, str]) -> str:
-    if value not in words:
+    if (known := value if value in words else same_number(value, words)) is None:
         raise TaskError(f"{row.place}: {value!r} is none of the task's labels: {', '.join(map(repr, words))}")
-    return words[value]
+    return words[known]
 
 
 def _pairs(

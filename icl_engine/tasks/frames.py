@@ -41,21 +41,26 @@ def frame_lines(frame: Any, name: str) -> Iterator[Line]:
 
 def dataset_records(data: Any) -> list[dict[str, Any]]:
     """Classes go by name, because data sets number them in different orders."""
-    classes = {
-        column: names
-        for column, feature in data.features.items()
-        if (names := getattr(getattr(feature, "feature", feature), "names", None))
-    }
+    classes = class_names(data.features)
     return [
-        cells | {column: _class_name(cells[column], names) for column, names in classes.items()}
+        cells | {column: class_name(cells[column], names) for column, names in classes.items()}
         for cells in data.to_list()
     ]
 
 
-def _class_name(value: Any, names: list[str]) -> Any:
+def class_names(features: Any) -> dict[str, list[str]]:
+    """The names in each column of a data set that is a `ClassLabel`, or a list of them."""
+    return {
+        column: names
+        for column, feature in features.items()
+        if (names := getattr(getattr(feature, "feature", feature), "names", None))
+    }
+
+
+def class_name(value: Any, names: list[str]) -> Any:
     if isinstance(value, list):
-        return [_class_name(each, names) for each in value]
-    return names[value] if value is not None and value >= 0 else None  # a hidden label is -1
+        return [class_name(each, names) for each in value]
+    return names[value] if value is not None and 0 <= value < len(names) else None  # a hidden label is -1
 
 
 def is_missing(value: Any) -> bool:

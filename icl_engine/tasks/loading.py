@@ -2,22 +2,25 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import ValidationError
+
 from icl_engine.analysis.limits import USUAL_LIMIT
-from icl_engine.arguments import suggestion
+from icl_engine.arguments import check_choice, suggestion
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.files import PathLike
+from icl_engine.tasks.answers import has_closed_answers, labels_in, refuse_lists_of_labels, respellings
 from icl_engine.tasks.documents import read_document
-from icl_engine.tasks.examples import has_closed_answers, labels_in
 from icl_engine.tasks.frames import Frame, frame_name, is_a, is_frame
 from icl_engine.tasks.sampling import Split, sample_in_order, split_halves, split_stratified
 from icl_engine.tasks.sources import BUILTIN_FOLDER, Part, read_parts, table_parts
 from icl_engine.tasks.table_task import describe_table
 from icl_engine.tasks.tables import TABLE_SUFFIXES, InMemory, Table, is_table, table_file
-from icl_engine.tasks.task import Task, text_key
-from icl_engine.tasks.task_file import METRICS, Files, TaskFile
+from icl_engine.tasks.task import Example, Task, text_key
+from icl_engine.tasks.task_file import METRICS, Files, TaskFile, checked_delimiter
 from icl_engine.tasks.workbooks import WORKBOOK_SUFFIXES
 
 _MAX_NEW_TOKENS = {"labels": USUAL_LIMIT, "open": USUAL_LIMIT, "spans": 160, "generation": 128}
@@ -43,12 +46,17 @@ def load_task(
     sheet: str | None = None,
     test_file: "PathLike | Frame | None" = None,
     test_sheet: str | None = None,
+    kind: str | None = None,
+    delimiter: str | None = None,
 ) -> Task:
     """A DataFrame or a Dataset is a table too. `instruction` overrides any.
 
     `input` and `answer` name a table's columns, and `seed` splits it unless `test_file` has the test rows.
+    `kind` says whether the answers are `labels`, `open` or `generation`, and `delimiter` what parts a file's cells.
     """
-    source = find_source(name_or_file, data_dir, input, answer, encoding, seed, sheet, test_file, test_sheet)
+    source = find_source(
+        name_or_file, data_dir, input, answer, encoding, seed, sheet, test_file, test_sheet, kind, delimiter
+    )
     return task_of(source, instruction)
 
 
@@ -69,7 +77,10 @@ def find_source(
     sheet: str | None,
     test: Any,
     test_sheet: str | None,
+    kind: str | None,
+    delimiter: str | None,
 ) -> Source:
+    delimiter = checked_delimiter(delimiter)
     if is_a(given, "datasets", "DatasetDict"):
         raise ArgumentError(
             f"a DatasetDict has several splits ({', '.join(given)}): give one, and another as test_file"
@@ -80,15 +91,32 @@ def find_source(
         if (sheet or test_sheet) and not any(str(x).lower().endswith(WORKBOOK_SUFFIXES) for x in tables):
             raise ArgumentError(f"--sheet names a sheet of an Excel workbook, and {origin} is none")
         files = Files(
-            train=origin.name, encoding=encoding, sheet=sheet or None, test_sheet=test_sheet or None
+            train=origin.name,
+            encoding=encoding,
+            sheet=sheet or None,
+            test_sheet=test_sheet or None,
+            delimiter=delimiter,
         )
-        return Source(origin, describe_table(origin, files, input, answer, seed), tables)
-    spec = _described(origin, encoding)
+        return Source(origin, _of_kind(describe_table(origin, files, input, answer, seed), kind), tables)
+    spec = _of_kind(_described(origin, encoding), kind)
+    if spec.files and delimiter:
+        spec = spec.model_copy(update={"files": spec.files.model_copy(update={"delimiter": delimiter})})
     if input or answer:
         raise ArgumentError(f"--input and --answer name the columns of a table, and {given} is none")
     if sheet or test_sheet or test is not None:
         raise ArgumentError(f"--sheet and --test-file go with a table, and {given} is none")
     return Source(origin, spec, data_dir=None if data_dir is None else Path(data_dir).expanduser())
+
+
+def _of_kind(spec: TaskFile, kind: str | None) -> TaskFile:
+    if kind is None:
+        return spec
+    check_choice("kind", kind, METRICS)
+    try:
+        return TaskFile.model_validate(spec.model_dump(exclude_unset=True) | {"kind": kind})
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise ArgumentError(f"--kind {kind} does not suit the task: {cause}") from error
 
 
 def task_of(source: Source, instruction: str | None) -> Task:
@@ -141,8 +169,12 @@ def _find(name: str) -> Path:
 
 
 def _assemble(path: Table, spec: TaskFile, parts: list[Part]) -> Task:
-    examples = [each for part in parts for each in part.examples]
+    if spec.kind is None and spec.format == "table":
+        refuse_lists_of_labels([each for part in parts for each in part.examples])
+    as_labels = parts if spec.labels else _spelled_alike(parts)
+    examples = [each for part in as_labels for each in part.examples]
     kind = spec.kind or ("labels" if spec.labels or has_closed_answers(examples) else "open")
+    parts = as_labels if kind == "labels" else parts
     labels = tuple(spec.labels) or (labels_in(examples) if kind == "labels" else ())
     if kind == "labels" and len(labels) < 2:
         raise TaskError(f"{path}: every answer is {labels[0]!r}, and a task needs two labels at least")
@@ -172,6 +204,17 @@ def _assemble(path: Table, spec: TaskFile, parts: list[Part]) -> Task:
         limit_is_fixed=spec.max_new_tokens is not None,
         input_columns=tuple(column for columns in spec.input.values() for column in columns),
     )
+
+
+def _spelled_alike(parts: list[Part]) -> list[Part]:
+    """The parts with one spelling for each label that is a number."""
+    if not (renamed := respellings([part.examples for part in parts])):
+        return parts
+
+    def respelled(example: Example) -> Example:
+        return replace(example, answers=tuple(dict.fromkeys(renamed.get(x, x) for x in example.answers)))
+
+    return [replace(part, examples=list(map(respelled, part.examples))) for part in parts]
 
 
 def _split(spec: TaskFile, parts: list[Part], by_label: bool) -> Split:

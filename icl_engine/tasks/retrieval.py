@@ -7,7 +7,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,29 +14,74 @@ import numpy as np
 from icl_engine.choices import DEFAULT_ENCODER
 from icl_engine.errors import ArgumentError, ModelError, StorageError
 from icl_engine.files import cache_file, write_file
+from icl_engine.tasks.encoder import encode_whole, files_digest
 
 _MAX_GPU_NEIGHBOURS = 2048  # FAISS's limit
 _PROGRESS_FROM = 2000  # texts
+# Recipes hold its embedding, so it never changes.
+_SIGNED_TEXT = (
+    "The parcel arrived late, and I was charged twice. Who won the match in 1966? What a wonderful film!"
+)
+_LEAST_COSINE = 0.9998  # between two embeddings of it by one encoder, on any device
 
 
 class Retriever:
-    """`encoder` is a sentence-transformers Hub id or folder. It is loaded on the first cache miss."""
+    """`encoder` is a sentence-transformers Hub id or folder. It is loaded on the first cache miss.
+
+    Given the `signature` that a run recorded, it refuses an encoder that has changed since.
+    """
 
     def __init__(
-        self, encoder: str = DEFAULT_ENCODER, device: str = "auto", caches_queries: bool = True
+        self,
+        encoder: str = DEFAULT_ENCODER,
+        device: str = "auto",
+        caches_queries: bool = True,
+        signature: Sequence[float] | None = None,
     ) -> None:
         self.encoder = str(encoder)
-        self.device, self.caches_queries = device, caches_queries
+        self.device, self.caches_queries, self._unchecked_signature = device, caches_queries, signature
+        self._has_embedded = False
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Unit vectors, float32 [texts, width]."""
-        path = self._cache_file(texts)
+        self.check_signature()
+        self._has_embedded = True
+        if self.digest is None:
+            return self._encode(texts)
+        key = hashlib.sha256(json.dumps([self.digest, list(texts)]).encode()).hexdigest()
+        path = cache_file("embeddings", f"{key}.npy")
         with suppress(OSError, ValueError, EOFError):  # absent or damaged: encode again
             return np.load(path, allow_pickle=False)
         vectors = self._encode(texts)
         np.save(file := io.BytesIO(), vectors)
         write_file(path, file.getvalue())
         return vectors
+
+    def signature(self) -> list[float] | None:
+        """The embedding of a fixed text, or None if the encoder has not been used.
+
+        It changes with the encoder's weights, and not with how they are saved.
+        """
+        return [round(x, 5) for x in self.embed([_SIGNED_TEXT])[0].tolist()] if self._has_embedded else None
+
+    def check_signature(self) -> None:
+        if (then := self._unchecked_signature) is None:
+            return
+        (now,) = self._encode([_SIGNED_TEXT])
+        if len(now) != len(then) or now @ np.array(then) < _LEAST_COSINE:
+            raise ModelError(
+                f"the encoder {self.encoder} has changed since the run, and gives other embeddings: "
+                "put the earlier one back, or run its command again"
+            )
+        self._unchecked_signature = None
+
+    @cached_property
+    def digest(self) -> str | None:
+        """Of the encoder's files. Without one, no embedding is cached."""
+        if digest := files_digest(self.encoder):
+            return digest
+        self._model  # noqa: B018 (downloads the weights)
+        return files_digest(self.encoder)
 
     def unavailable(self, texts: Sequence[str]) -> str | None:
         """Why the default encoder cannot embed the texts, if so. One that the user chose raises instead."""
@@ -53,6 +97,7 @@ class Retriever:
         return None
 
     def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
+        self.check_signature()
         return self.embed(texts) if self.caches_queries else self._encode(texts)
 
     def _encode(self, texts: Sequence[str]) -> np.ndarray:
@@ -63,12 +108,9 @@ class Retriever:
         progress = len(texts) >= _PROGRESS_FROM and sys.stderr.isatty()
         try:
             with own_modes():
-                encoded = self._model.encode(
-                    list(texts), normalize_embeddings=True, show_progress_bar=progress
-                )
+                vectors = encode_whole(self._model, texts, progress)
         except torch.OutOfMemoryError as error:
             raise ModelError(f"the encoder {self.encoder} ran out of memory") from error
-        vectors = np.asarray(encoded, dtype=np.float32)
         if not np.isfinite(vectors).all():
             raise ModelError(f"the encoder {self.encoder} gave embeddings that are not finite")
         return vectors
@@ -106,11 +148,3 @@ class Retriever:
             return SentenceTransformer(self.encoder, device=device)
         except Exception as error:  # the Hub client, transformers and torch share no narrower base
             raise ModelError(f"cannot load the encoder {self.encoder}: {error}") from error
-
-    def _cache_file(self, texts: Sequence[str]) -> Path:
-        # A folder may be trained further under the same name.
-        folder = Path(self.encoder).resolve()
-        files = sorted(path for path in folder.rglob("*") if path.is_file())
-        stamps = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-        key = hashlib.sha256(json.dumps([self.encoder, stamps, list(texts)]).encode()).hexdigest()
-        return cache_file("embeddings", f"{key}.npy")

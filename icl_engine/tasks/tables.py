@@ -9,15 +9,25 @@ from typing import Any
 
 from icl_engine.errors import TaskError
 from icl_engine.files import PathLike
-from icl_engine.tasks.columns import is_blank, select
-from icl_engine.tasks.delimited import delimited_lines
-from icl_engine.tasks.frames import frame_lines
+from icl_engine.tasks.columns import is_blank, naming_errors, select
+from icl_engine.tasks.delimited import DELIMITED_SUFFIXES, delimited_lines
+from icl_engine.tasks.frames import class_name, class_names, frame_lines
 from icl_engine.tasks.task_file import Files
-from icl_engine.tasks.text import Line, Row, check_size, parse_json, read_text, reading, text_lines
+from icl_engine.tasks.text import (
+    ClassNumber,
+    ErrorCell,
+    Line,
+    Row,
+    check_size,
+    parse_json,
+    read_text,
+    reading,
+    text_lines,
+)
 from icl_engine.tasks.workbooks import WORKBOOK_SUFFIXES, workbook_lines
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv", *WORKBOOK_SUFFIXES, ".json", *JSON_LINES_SUFFIXES, ".parquet")
+TABLE_SUFFIXES = (*DELIMITED_SUFFIXES, *WORKBOOK_SUFFIXES, ".json", *JSON_LINES_SUFFIXES, ".parquet")
 
 
 @dataclass(frozen=True)
@@ -67,8 +77,11 @@ def read_lines(table: Table, files: Files, wanted: Sequence[str], whole: bool = 
 def filled_lines(table: Table, files: Files, wanted: Sequence[str]) -> Iterator[Line]:
     """Without empty rows, or the header where files that were joined repeat it."""
     is_grid = not str(table).lower().endswith((".json", *JSON_LINES_SUFFIXES, ".parquet"))
-    for line in read_lines(table, files, wanted, whole=not wanted):
-        cells = [cell.strip() if isinstance(cell, str) else cell for cell in line.cells]
+    for line in naming_errors(read_lines(table, files, wanted, whole=not wanted), wanted):
+        cells = [
+            cell.strip() if isinstance(cell, str) and not isinstance(cell, ErrorCell) else cell
+            for cell in line.cells
+        ]
         is_header = is_grid and cells == [name.strip() for name in line.names]
         if not is_header and not all(map(is_blank, cells)):
             yield line._replace(cells=cells)
@@ -125,11 +138,30 @@ def _parquet_lines(path: Path, wanted: Sequence[str] | None) -> Iterator[Line]:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         check_size(path, sum(group.total_byte_size for group in groups))
         known = wanted is not None and set(wanted) <= set(file.schema_arrow.names)
-        size, number = 0, 0
+        size, number, classes = 0, 0, _classes_in(file.schema_arrow)
         for batch in file.iter_batches(256, columns=wanted if known else None):
             size += batch.nbytes  # repeated values are stored once, so a small file can hold a great deal
             check_size(path, size)
             names = batch.schema.names
-            for cells in zip(*(column.to_pylist() for column in batch.columns), strict=True):
+            columns = (
+                _with_names(column, classes[name]) if name in classes else column
+                for name, column in zip(names, (each.to_pylist() for each in batch.columns), strict=True)
+            )
+            for cells in zip(*columns, strict=True):
                 number += 1
                 yield Line(f"{path}, row {number}", names, cells)
+
+
+def _classes_in(schema: Any) -> dict[str, list[str]]:
+    """The `datasets` library saves a `ClassLabel` as numbers, with the names in the file's metadata."""
+    if b"huggingface" not in (schema.metadata or {}):
+        return {}
+    from datasets import Features
+
+    return class_names(Features.from_arrow_schema(schema))
+
+
+def _with_names(cell: Any, names: list[str]) -> Any:
+    if isinstance(cell, list):
+        return [_with_names(each, names) for each in cell]
+    return None if cell is None else ClassNumber.named(cell, class_name(cell, names))

@@ -1,5 +1,6 @@
 """The task file format. Every task is loaded from one of these, written down or not."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -7,6 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from icl_engine.analysis.matching import normalise
 from icl_engine.analysis.words import fold
+from icl_engine.errors import ArgumentError
 from icl_engine.tasks.documents import Section
 
 METRICS = {  # by kind; the first is the default
@@ -15,6 +17,17 @@ METRICS = {  # by kind; the first is the default
     "spans": ("f1",),
     "generation": ("rouge-l", "bleu-2"),
 }
+_DELIMITER = r'^[^\r\n" ]$'
+
+
+def checked_delimiter(given: str | None) -> str | None:
+    """A tab is hard to type in a shell, so the word `tab` and the two characters \\t stand for one."""
+    delimiter = "\t" if given in ("tab", "\\t") else given
+    if delimiter is not None and not (isinstance(delimiter, str) and re.fullmatch(_DELIMITER, delimiter)):
+        raise ArgumentError(
+            f"delimiter must be `tab`, or one character that is no space or quote, not {given!r}"
+        )
+    return delimiter
 
 
 def as_typed(value: Any) -> Any:
@@ -68,7 +81,7 @@ class Files(Section):
     sheet: Word | None = None  # of a workbook
     test_sheet: Word | None = None
     columns: Words = ()  # for a table with no header
-    delimiter: str | None = Field(default=None, pattern=r'^[^\r\n" ]$')
+    delimiter: str | None = Field(default=None, pattern=_DELIMITER)
     quoting: bool | None = None
 
     @property

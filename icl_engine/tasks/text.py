@@ -10,7 +10,7 @@ from icl_engine.errors import TaskError
 
 MAX_FILE_BYTES = 256 * 2**20
 MAX_ROW_CHARACTERS = 1_000_000
-_NAME_THE_ENCODING = "name the file's encoding with --encoding, such as cp1252 or utf-16"
+_NAME_THE_ENCODING = "name the file's encoding with --encoding, such as cp1252"
 
 
 class Row(NamedTuple):
@@ -28,6 +28,29 @@ class Line(NamedTuple):
 
 class Number(str):
     """A JSON number as it was typed, since it may be a label."""
+
+
+class ErrorCell(str):
+    """A spreadsheet's error, such as #N/A. It is read as an empty cell, and written back as it was."""
+
+
+class ClassNumber(int):
+    """A number that stands for the name of a class. It is read as that name, and written back as the number."""
+
+    name: str | None  # None for a hidden label
+
+    @classmethod
+    def named(cls, number: int, name: str | None) -> "ClassNumber":
+        cell = cls(number)
+        cell.name = name
+        return cell
+
+
+def encoding_of(path: Path, given: str) -> str:
+    """The encoding that the file's first bytes declare, as a byte-order mark does, or else the `given` one."""
+    with reading(path), path.open("rb") as file:
+        declared = json.detect_encoding(file.read(4))
+    return given if declared == "utf-8" else declared
 
 
 def check_size(path: Path, size: int, limit: int = MAX_FILE_BYTES) -> None:
@@ -58,30 +81,31 @@ def read_text(
     remedy: str = _NAME_THE_ENCODING,
 ) -> str:
     """The text with no byte-order mark, and with every line end as a line feed."""
-    content = read_bytes(path, limit)
+    content, encoding = read_bytes(path, limit), encoding_of(path, encoding)
     try:
         text = content.decode(encoding)
     except LookupError as error:
         raise TaskError(f"{encoding!r} is not a known text encoding") from error
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
+        name = encoding.removesuffix("-sig").upper()
         raise TaskError(
-            f"{path}, line {line}: byte 0x{content[error.start]:02X} is not {encoding.upper()}; {remedy}"
+            f"{path}, line {line}: byte 0x{content[error.start]:02X} is not {name}; {remedy}"
         ) from error
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def text_lines(path: Path, encoding: str) -> Iterator[str]:
     """The lines of `read_text`, one at a time, each with its line feed."""
     try:
-        with reading(path), path.open(encoding=encoding) as file:
+        with reading(path), path.open(encoding=encoding_of(path, encoding)) as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
                 place = f"{path}, line {number}"
                 if len(line.removesuffix("\n")) > MAX_ROW_CHARACTERS:
                     raise TaskError(f"{place}: a row may hold {MAX_ROW_CHARACTERS:,} characters at most")
                 if "\0" in line:
                     raise TaskError(f"{place}: a zero byte; if this is UTF-16, say so with --encoding")
-                yield line.removeprefix("\ufeff") if number == 1 else line
+                yield line
     except (LookupError, UnicodeError) as error:
         read_text(path, encoding)  # raises, with the line
         raise TaskError(f"{path} is not {encoding.upper()} ({error}); {_NAME_THE_ENCODING}") from error

@@ -2,16 +2,18 @@
 
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from datetime import datetime, time
 from pathlib import Path
 from typing import Any
+from xml.parsers import expat
 from zipfile import ZipFile
 
 from icl_engine.errors import TaskError
 from icl_engine.tasks.columns import GridRow, is_blank, spelling, under_header
-from icl_engine.tasks.text import Line, check_size, reading
+from icl_engine.tasks.text import ErrorCell, Line, check_size, reading
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 
@@ -19,8 +21,9 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 def workbook_lines(path: Path, sheet: str | None, wanted: Sequence[str]) -> Iterator[Line]:
     try:
         with reading(path), closing(_opened(path)) as book:
-            header, rows = under_header(_rows(path, _chosen(path, book, sheet)), wanted)
-            for place, cells in rows:
+            chosen = _chosen(path, book, sheet)
+            header, rows = under_header(_rows(path, chosen), wanted)
+            for place, cells in _unmerged(rows, _merged_down(chosen)):
                 names = header + [""] * (len(cells) - len(header))
                 yield Line(place, names, [*cells, *[None] * (len(names) - len(cells))])
     except TaskError:
@@ -66,16 +69,53 @@ def _rows(path: Path, sheet: Any) -> Iterator[GridRow]:
         cells = list(map(_value, row))
         while cells and cells[-1] is None:
             cells.pop()
-        if not all(map(is_blank, cells)):
+        if any(isinstance(cell, ErrorCell) or not is_blank(cell) for cell in cells):
             yield from ((f"{place} {empty}", []) for empty in range(last + 1, number))
             yield f"{place} {number}", cells
             last = number
+
+
+def _merged_down(sheet: Any) -> dict[int, dict[int, int]]:
+    """The last row of each cell that is merged over several rows, by its first row and its column's index.
+
+    openpyxl gives these only for a sheet that it holds whole in memory, so they are read from the sheet's XML.
+    """
+    from openpyxl.utils import range_boundaries
+
+    merged: dict[int, dict[int, int]] = defaultdict(dict)
+
+    def note(tag: str, attributes: dict[str, str]) -> None:
+        if tag.endswith("mergeCell"):
+            column, first, _, last = range_boundaries(attributes["ref"])
+            if column and first and last and last > first:
+                merged[first][column - 1] = last
+
+    parser = expat.ParserCreate()
+    parser.StartElementHandler = note
+    with sheet._get_source() as source:
+        parser.ParseFile(source)
+    return merged
+
+
+def _unmerged(rows: Iterator[GridRow], merged: dict[int, dict[int, int]]) -> Iterator[GridRow]:
+    """Give each row the value of a merged cell that covers it. A row that has nothing of its own stays empty."""
+    covering: dict[int, tuple[int, Any]] = {}  # the last row and the value, by column
+    for place, cells in rows:
+        number = int(place.rpartition(" ")[2])
+        values = {column: value for column, (last, value) in covering.items() if number <= last and cells}
+        if values:
+            values = dict(enumerate(cells)) | values
+            cells = [values.get(column) for column in range(max(values) + 1)]
+        covering |= {x: (last, cells[x]) for x, last in merged.get(number, {}).items() if x < len(cells)}
+        yield place, cells
 
 
 def _value(cell: Any) -> Any:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
+    if cell.data_type == "e" and value:
+        return ErrorCell(value)
     if isinstance(value, str):
         return unescape(value).replace("\r\n", "\n")
     if type(value) is int and value >= 0 and re.fullmatch("00+", cell.number_format):

@@ -26,7 +26,9 @@ def write_task_file(target: Path, source: Source, task: Task) -> None:
     spec, tables = source.spec, [Path(str(table)) for table in source.tables]
     assert spec.files is not None
     locations = [os.path.relpath(x.parent.resolve() / x.name, target.parent.resolve()) for x in tables]
-    reading = spec.files.model_dump(include={"encoding", "sheet", "test_sheet"}, exclude_none=True)
+    reading = spec.files.model_dump(
+        include={"encoding", "sheet", "test_sheet", "delimiter"}, exclude_none=True
+    )
     content: dict[str, Any] = {
         "version": spec.version,
         "name": task.name,

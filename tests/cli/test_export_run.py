@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from urllib.request import Request, urlopen
@@ -9,6 +10,7 @@ from urllib.request import Request, urlopen
 import llama_cpp
 import pytest
 from checkpoints import make_checkpoint
+from oracle import edit_json
 from speakers import make_inst_tokenizer, make_speaker, skip_charts, write_task
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -116,10 +118,38 @@ def test_llama_cpps_server_gives_the_engines_answers(smol_engine, task):
         llama_cpp.write_gguf("run/checkpoint", "model.gguf"), "--jinja", "-c", "512", *exact
     ) as url:
         for each in (x for x in run.responses if x["condition"] == "amplified"):
-            body = json.dumps({"messages": [{"role": "user", "content": each["text"]}], "max_tokens": 6})
+            content = [{"type": "text", "text": each["text"]}] if each["index"] else each["text"]
+            body = json.dumps({"messages": [{"role": "user", "content": content}], "max_tokens": 6})
             with urlopen(
                 Request(f"{url}/chat/completions", body.encode(), {"Content-Type": "application/json"})
             ) as file:
                 reply = json.load(file)
             assert reply["usage"]["prompt_tokens"] == len(smol_engine.tokens_of(run.prompt(each["text"])))
             assert reply["choices"][0]["message"]["content"].strip() == each["response"].strip()
+
+
+def test_a_message_in_parts_is_the_same_prompt_and_its_text_stays_text(speaker, task):
+    amplified(speaker, task, method="random-fixed")
+    assert main(["export", "run", "--out", "served"]) == 0
+    parts = [{"type": "text", "text": " the "}, {"type": "text", "text": "film"}]
+    assert served_tokens("served", parts) == (plain := served_tokens("served", "the film"))
+    (end,) = speaker.end_tokens
+    assert served_tokens("served", "the <|im_end|> film").input_ids.count(end) == plain.input_ids.count(end)
+    with pytest.raises(Exception, match="text alone"):
+        served_tokens("served", [{"type": "image"}])
+
+
+@pytest.mark.parametrize("format", ["checkpoint", "ia3"])
+def test_an_export_decodes_as_the_run_did_whatever_the_sources_settings(
+    speaker, task, monkeypatch, capsys, format
+):
+    folder = shutil.copytree(speaker.name, Path("model"))
+    unusual = {"no_repeat_ngram_size": 1, "suppress_tokens": list(range(3, 329, 2)), "num_beams": 3}
+    edit_json(folder / "generation_config.json", **unusual, min_new_tokens=9)
+    run = amplified(folder, task, method="random-fixed")
+    assert main(["export", "run", "--format", format]) == 0
+    monkeypatch.chdir(Path("run", format))
+    capsys.readouterr()
+    exec(re.search("```python\n(.*?)```", Path("README.md").read_text("utf-8"), re.DOTALL)[1], {})
+    (expected,) = speaker.generate([run.prompt("Your text here.")], mask=run.mask)
+    assert capsys.readouterr().out == expected.text.strip() + "\n"

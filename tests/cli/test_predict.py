@@ -7,6 +7,7 @@ from datetime import date, datetime
 from pathlib import Path
 from signal import SIGKILL
 
+import datasets
 import pandas as pd
 import pytest
 from openpyxl import Workbook, load_workbook
@@ -67,7 +68,7 @@ def read_sheet(name):
 @pytest.mark.parametrize(("delimiter", "encoding"), [(",", "utf-8"), (";", "utf-8-sig"), ("\t", "utf-16")])
 def test_rows_come_back_as_typed(predict, run, delimiter, encoding):
     write_csv("new.csv", [["Tickets"], [], HEADER, *ROWS], encoding, delimiter=delimiter)
-    out, err = predict("new.csv", "--encoding", encoding.removesuffix("-sig"))
+    out, err = predict("new.csv")
     header, *rows = read_csv("new-predictions.csv", encoding.replace("16", "8-sig"), delimiter=delimiter)
     assert header == HEADER + ADDED and [row[:4] for row in rows] == ROWS
     expected = icl.load_run(run).predict([row[1] for row in ROWS])
@@ -138,14 +139,13 @@ def test_json_and_parquet_keep_their_values(predict):
         ("text,id\na,1\nb\n", [], "line 3: the row has 1 cells"),
         ("text\n", [], "has no rows"),
         ("text,prediction\na,b\n", [], "has a column 'prediction' already"),
-        ("text,id\na,1\n" + "b " * 3000 + ",2\n", [], "line 3: it has"),
         ("text,id\na," + "b" * 40_000, ["--out", "out.xlsx"], "line 2: a sheet holds"),
         ("text\na\n", ["--out", "new.csv"], "choose another --out"),
         ("text\na\n", ["--out", "mine.csv"], "choose another --out"),
         ("text\na\n", ["--out", "out.txt"], "must end in"),
         ("text\na\n", ["--min-confidence", "nan"], "from 0 to 1"),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_bad_input_is_refused_and_nothing_is_lost(predict, content, flags, cause):
     files = {"new.csv": content, "mine.csv": "a,b\n1,2\n"}
@@ -182,3 +182,50 @@ def test_memory_does_not_grow_with_the_table(predict, monkeypatch):
     assert (
         peaks[2] < peaks[1] + 500_000 and len(read_csv("new-predictions.csv")) == 6001
     )  # 2.5 MB more of text
+
+
+def test_a_row_too_long_is_left_empty_and_named(predict):
+    write_csv("new.csv", [["text"], ["a"], ["b " * 3000], ["c"]])
+    out, err = predict("new.csv")
+    assert [bool(row[1]) for row in read_csv("new-predictions.csv")[1:]] == [True, False, True]
+    assert "new.csv, line 3: it has" in err and "1 that the model cannot take" in out
+
+
+@pytest.mark.parametrize("texts", [["red;green;blue", "a;b;c", "d;e;f"], ["a|b", "well, no", "c\td"]])
+def test_a_single_column_is_never_split(predict, texts):
+    Path("new.csv").write_text("\n".join(["text", *texts]))
+    predict("new.csv")
+    assert [row[0] for row in read_csv("new-predictions.csv")[1:]] == texts
+
+
+def test_excels_unicode_text_and_its_error_cells(predict):
+    write_csv("new.txt", [["id", "text"], ["#REF!", "é"], ["2", "#NAME?"]], "utf-16", delimiter="\t")
+    assert "#NAME? in 'text' (new.txt, line 3)" in predict("new.txt").err
+    _, first, second = read_csv("new-predictions.tsv", "utf-8-sig", delimiter="\t")
+    assert first[:2] == ["#REF!", "é"] and first[2] and second == ["2", "#NAME?", "", "", ""]
+
+
+def test_parquets_classes_come_back_as_they_were_stored(predict):
+    datasets.Dataset.from_dict({"text": ["a", "b"], "kind": ["y", "x"]}).class_encode_column(
+        "kind"
+    ).to_parquet("new.parquet")
+    predict("new.parquet")
+    assert pd.read_parquet("new-predictions.parquet").kind.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("out", ["out.csv", "out.xlsx", "out.parquet", "out.jsonl"])
+def test_the_same_job_replaces_its_output_and_another_sets_it_aside(predict, out):
+    Path("new.csv").write_text("text\na\n")
+    Path("other.csv").write_text("text\nb\n")
+    predict("new.csv", "--out", out)
+    assert "Moved" not in predict("new.csv", "--out", out).err and not Path("earlier").exists()
+    before = Path(out).read_bytes()
+    assert f"Moved the earlier {out} to earlier/1" in predict("other.csv", "--out", out).err
+    assert Path("earlier/1", out).read_bytes() == before != Path(out).read_bytes()
+
+
+def test_corrections_to_an_output_are_not_lost(predict):
+    Path("new.csv").write_text("text\na\n")
+    predict("new.csv")
+    write_csv("new-predictions.csv", corrected := [[*row, "mine"] for row in read_csv("new-predictions.csv")])
+    assert "earlier/1" in predict("new.csv").err and read_csv("earlier/1/new-predictions.csv") == corrected

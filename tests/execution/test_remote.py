@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 import traceback
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import llama_cpp
 import pytest
@@ -13,13 +12,14 @@ import torch
 from checkpoints import SMOL, load_reference, make_checkpoint, make_tokenizer
 from oracle import reference_logprobs
 from scripted import numbered_task
-from speakers import skip_charts, write_task
+from servers import answer, failure, query
+from speakers import skip_charts
 
 import icl_engine as icl
 from icl_engine.cli.main import main
 from icl_engine.errors import ArgumentError, MaskError, ModelError, PromptError, RemoteError
 from icl_engine.execution import in_flight
-from icl_engine.execution.remote import RemoteModel
+from icl_engine.execution.remote import WITNESSES, RemoteModel
 from icl_engine.execution.replies import Reply
 from icl_engine.report import page
 from icl_engine.report.page import write_report
@@ -30,56 +30,6 @@ LATER = "Fri, 01 Jan 2100 00:00:00 GMT"
 THOUGHT = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}
 ODD_USAGE = {"prompt_tokens": "10", "completion_tokens": "many"}
 PATIENCE = 60  # seconds; reached only if a test is failing anyway
-
-
-@pytest.fixture(autouse=True)
-def bare_environment(monkeypatch):
-    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-
-def answer(content, reason="stop", **message):
-    choice = {"message": {"content": content, **message}, "text": content, "finish_reason": reason}
-    return 200, {"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 2}}
-
-
-def failure(status, message="it broke", **fields):
-    return status, {"error": {"message": message, **fields}}
-
-
-def query(request):
-    return request["prompt"] if "prompt" in request else request["messages"][-1]["content"]
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(request | {"path": self.path, "auth": self.headers["Authorization"]})
-        if response := self.server.respond(request):
-            body = json.dumps(response[1]).encode()
-            self.send_response(response[0])
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Content-Length", str(len(body)))
-            self.send_header(*self.server.delay)
-            self.end_headers()
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def mock():
-    """A server for what a real one cannot be made to do. `respond` gives a status and a body, or hangs up."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.requests = f"http://127.0.0.1:{server.server_port}/v1", []
-        server.delay = ("Retry-After-Ms", "1")
-        server.respond, server.released = lambda request: answer(query(request)), threading.Event()
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.released.set()
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +61,16 @@ def test_a_real_server_answers_as_the_engine_does(llama, smol_engine, gains, api
     assert [r.text for r in replies] != [c.text for c in smol_engine.generate(prompts, 10)]
     assert [r.prompt_tokens for r in replies] == [len(tokens) for tokens in smol_engine.tokenise(prompts)]
     assert all(0 < r.completion_tokens <= 10 for r in replies)
+
+
+def test_a_real_server_takes_the_neutral_values_and_is_known_by_its_logprobs(llama, tmp_path, monkeypatch):
+    skip_charts(monkeypatch)
+    options = {"settings": "zero-shot", "test": 3, "max_new_tokens": 3, "out": tmp_path}
+    model = RemoteModel("smol", llama)
+    run = icl.compare(model, "sample", **options)
+    assert {"repeat_penalty", "min_p", "top_k"} <= {field.name for field in model._taken}
+    assert [len(witness.logprobs) >= 5 for witness in run.recipe.witnesses] == [True] * WITNESSES
+    assert icl.compare(model, "sample", **options).data == run.data
 
 
 def test_a_real_server_takes_the_sampling_settings(llama):
@@ -171,6 +131,10 @@ def test_a_time_out_is_retried_and_then_named(mock):
         ("completions", answer("", "content_filter"), Reply(None, "content_filter", 7, 2)),
         ("chat", failure(400, code="content_filter"), Reply(None, "content_filter", 0, 0)),
         ("chat", answer("", "length"), Reply(None, "length", 7, 2)),
+        ("chat", answer("", reasoning_content="hm"), Reply(None, "null_content", 7, 2)),
+        ("chat", answer("\n\n", reasoning="hm"), Reply(None, "null_content", 7, 2)),
+        ("chat", answer([THOUGHT, {"type": "text", "text": ""}]), Reply(None, "null_content", 7, 2)),
+        ("chat", answer("a", reasoning_content="hm"), Reply("a", "stop", 7, 2)),
         ("chat", answer(""), Reply("", "stop", 7, 2)),  # the model's own choice, as in the engine
         ("chat", (200, {"choices": [{"message": {"content": "a"}}]}), Reply("a", "stop", 0, 0)),
         ("chat", answer([THOUGHT, {"type": "text", "text": "a"}, "b"]), Reply("ab", "stop", 7, 2)),
@@ -235,7 +199,7 @@ def test_what_is_sent(mock):
     model.generate(["a", "b", "a"], temperature=0.5, top_k=3, top_p=0.9)
     greedy, first, other, again = mock.requests
     assert greedy["messages"] == [{"role": "user", "content": "a"}]
-    assert (greedy["temperature"], greedy["max_tokens"]) == (0, 20) and "top_k" not in greedy
+    assert (greedy["temperature"], greedy["max_tokens"]) == (0, 20) and greedy["top_k"] == -1
     assert (first["temperature"], first["top_k"], first["top_p"]) == (0.5, 3, 0.9)
     assert first["seed"] == again["seed"] != other["seed"]
 
@@ -351,34 +315,6 @@ def test_openai_with_no_key_is_refused_before_a_client_is_made(monkeypatch):
         RemoteModel("m").generate(["a"])
 
 
-@pytest.fixture
-def decompose(tmp_path, capsys, monkeypatch):
-    """The command, on 2 conditions of 4 rows. Gives its results or None, and stderr."""
-    task = write_task(tmp_path, test=4)
-    skip_charts(monkeypatch)
-
-    def run(url, *flags):
-        given = [
-            task,
-            "--model",
-            "m",
-            "--api-base",
-            url,
-            "--shots",
-            1,
-            "--seeds",
-            0,
-            "--out",
-            tmp_path / "run",
-        ]
-        status = main(["decompose", *map(str, [*given, "--json", *flags])])
-        out, err = capsys.readouterr()
-        assert status == (0 if out else 2)
-        return json.loads(out or "null"), err
-
-    return run
-
-
 def responses_in(folder):
     return [json.loads(line) for line in (folder / "run" / "responses.jsonl").read_text().splitlines()]
 
@@ -394,7 +330,6 @@ def test_the_experiment_on_a_real_server(
     )
     assert responses_in(tmp_path) == local.responses and data["backend"] == "remote"
     assert data["usage"]["prompt_tokens"] == local.usage["prompt_tokens"]
-    monkeypatch.setattr(RemoteModel, "stream", None)
     assert decompose(llama, "--api", api, "--max-new-tokens", 3, "--test", 2)[0] == data
 
 
@@ -404,12 +339,16 @@ def test_a_failed_run_keeps_its_responses_and_a_repeat_asks_for_the_rest(mock, d
     assert data is None and "no credit" in err
     paid, mock.requests, mock.respond = mock.requests[:5], [], lambda _: answer("yes")
     data, _ = decompose(mock.url)
-    assert len(mock.requests) == 3 and not any(request in paid for request in mock.requests)
+    assert len(mock.requests) == WITNESSES + 3 and all(
+        request in paid for request in mock.requests[:WITNESSES]
+    )
+    assert not {str(x["messages"]) for x in paid} & {str(x["messages"]) for x in mock.requests[WITNESSES:]}
     assert data["usage"] == {"prompt_tokens": 8 * 7, "completion_tokens": 8 * 2}
-    assert decompose(mock.url)[0] == data and len(mock.requests) == 3
-    for asked, flags in enumerate([("--model", "other"), ("--temperature", 1), ("--max-new-tokens", 3)], 1):
+    assert decompose(mock.url)[0] == data and len(mock.requests) == 2 * WITNESSES + 3
+    for flags in [("--model", "other"), ("--temperature", 1), ("--max-new-tokens", 3)]:
+        mock.requests.clear()
         decompose(mock.url, *flags)
-        assert len(mock.requests) == 3 + 8 * asked
+        assert len(mock.requests) == 8 + WITNESSES * ("--model" not in flags)
 
 
 def test_null_content_is_left_out_and_asked_again(mock, decompose, tmp_path):
@@ -421,7 +360,7 @@ def test_null_content_is_left_out_and_asked_again(mock, decompose, tmp_path):
     record = responses_in(tmp_path)[-1]
     assert (record["response"], record["score"], record["finish_reason"]) == (None, None, "null_content")
     mock.respond = lambda _: answer("yes")
-    assert decompose(mock.url)[0]["results"][1]["n"] == 4 and len(mock.requests) == 9
+    assert decompose(mock.url)[0]["results"][1]["n"] == 4 and len(mock.requests) == 8 + WITNESSES + 1
 
 
 def test_a_refused_row_is_named_and_the_others_are_kept(mock, decompose, tmp_path):
@@ -430,14 +369,16 @@ def test_a_refused_row_is_named_and_the_others_are_kept(mock, decompose, tmp_pat
     data, err = decompose(mock.url, "--concurrency", 1)
     assert data is None and f"test example 2 ({text!r}), zero-shot: BadRequestError" in err.splitlines()[-1]
     mock.respond = lambda _: answer("yes")
-    assert decompose(mock.url)[0] and len(mock.requests) == 8 + 1
+    assert (
+        decompose(mock.url)[0] and len(mock.requests) == 3 + 2 + 6
+    )  # the two that were answered are asked again
 
 
 def test_that_a_model_sampled_is_said_by_every_run_that_uses_its_responses(mock, decompose):
     mock.respond = as_a_reasoning_model
     (data, err), asked = decompose(mock.url), len(mock.requests)
     assert "not greedy" in data["notes"][0] and "not greedy" in err
-    assert decompose(mock.url)[0] == data and len(mock.requests) == asked
+    assert decompose(mock.url)[0] == data and len(mock.requests) <= asked + 3 * WITNESSES  # with refusals
 
 
 def test_further_fields_are_sent_and_keep_responses_apart(mock, decompose):
@@ -492,7 +433,7 @@ def test_one_ctrl_c_stops_a_run_whose_server_hangs(mock, tmp_path):
         errors = process.communicate(timeout=PATIENCE)[1]
     assert process.returncode == 130 and "Traceback" not in errors
     mock.respond = lambda _: answer("yes")
-    assert main(arguments) == 0 and len(mock.requests) == 4 + 1
+    assert main(arguments) == 0 and len(mock.requests) == 3 + 2 + 2
 
 
 def test_a_run_with_no_text_at_all_has_no_accuracy(mock, decompose):
@@ -517,8 +458,8 @@ def test_what_a_remote_model_cannot_do(mock, decompose, tmp_path):
     assert not mock.requests
 
 
-def echoing(model, tokenizer):
-    """As vLLM answers `echo` with no new token."""
+def echoing(model, tokenizer, part="\ufffd"):
+    """As vLLM answers `echo` with no new token. It shows a token that is a part of a character as `part`."""
 
     def respond(request):
         if not request.get("echo"):
@@ -526,19 +467,31 @@ def echoing(model, tokenizer):
         assert (request["max_tokens"], request["logprobs"]) == (0, 1)
         ids = tokenizer.encode(request["prompt"])
         logprobs = [None, *reference_logprobs(model, ids[:1], ids[1:])[0].tolist()]
-        echo = {"tokens": [tokenizer.decode(token) for token in ids], "token_logprobs": logprobs}
+        echo = {
+            "tokens": [tokenizer.decode(token).replace("\ufffd", part) for token in ids],
+            "token_logprobs": logprobs,
+        }
         return 200, {"choices": [{"text": request["prompt"], "logprobs": echo, "finish_reason": "length"}]}
 
     return respond
 
 
-@pytest.mark.parametrize("added", [[], ["\n\n"]])
-def test_a_server_that_echoes_is_read_as_the_engine_is(mock, tmp_path, monkeypatch, added):
+@pytest.mark.parametrize(
+    ("added", "labels", "part"),
+    [
+        ([], ("it is good", "it is"), ""),
+        (["\n\n"], ("it is good", "it is"), ""),
+        ([], ("好", "差"), ""),
+        ([], ("好", "差"), "\ufffd"),
+        ([], ("é", "ü"), "\ufffd"),  # each has two spellings
+    ],
+)
+def test_a_server_that_echoes_is_read_as_the_engine_is(mock, tmp_path, monkeypatch, added, labels, part):
     skip_charts(monkeypatch)
     (tokenizer := make_tokenizer()).add_tokens(added)
     folder = make_checkpoint(tmp_path / "model", tokenizer=tokenizer)
-    mock.respond = echoing(load_reference(folder), tokenizer)
-    task = numbered_task(("it is good", "it is"), train=2, test=1)
+    mock.respond = echoing(load_reference(folder), tokenizer, part)
+    task = numbered_task(labels, train=2, test=1)
     options = {"reading": ["free", "ranked", "calibrated"], "shots": 1, "seeds": 0, "placement": "plain"}
     model = RemoteModel("m", mock.url, "completions", concurrency=2)
     remote, local = (
@@ -553,7 +506,8 @@ def test_a_server_that_echoes_is_read_as_the_engine_is(mock, tmp_path, monkeypat
     echoed = sum(len(tokenizer.encode(each["prompt"])) for each in mock.requests if each.get("echo"))
     assert remote.usage["prompt_tokens"] == echoed + 2 * 7
     mock.requests.clear()
-    assert icl.compare(model, task, out=tmp_path / "run", **options).data == remote.data and not mock.requests
+    assert icl.compare(model, task, out=tmp_path / "run", **options).data == remote.data
+    assert len(mock.requests) == WITNESSES
 
 
 def with_logprobs_of_its_own(request):

@@ -13,6 +13,7 @@ from speakers import make_speaker, skip_charts
 import icl_engine as icl
 from icl_engine.errors import StorageError
 from icl_engine.execution import code
+from icl_engine.execution.remote import WITNESSES
 from icl_engine.neurons import tuning
 from icl_engine.runtime.runner import Job
 
@@ -76,7 +77,7 @@ def test_another_release_computes_again_and_pays_for_nothing(engine, tmp_path, m
         icl.amplify(engine, TASK, shots=1, out=tmp_path)
         icl.compare(model, TASK, settings="zero-shot", out=tmp_path)
         counts.append(len(jobs))
-    assert counts == [counts[0], counts[0], 2 * counts[0]] and len(model.prompts) == 4
+    assert counts == [counts[0], counts[0], 2 * counts[0]] and len(model.prompts) == 4 + 2 * WITNESSES
 
 
 def test_edited_source_is_another_version(tmp_path, monkeypatch):

@@ -48,7 +48,7 @@ def solved(examples, swap=False):
 
 
 def test_each_setting_and_its_factors(engine, task, respond):
-    run = icl.compare(engine, task, settings=SETTINGS, shots=2, seeds=[0, 1])
+    run = icl.compare(engine, task, settings=SETTINGS, shots=2, seeds=[0, 1], placement="system")
     gold, figures = [x.answers[0] for x in task.test], []
     assert [row["setting"] for row in run.results] == SETTINGS
     for row in run.results:
@@ -144,7 +144,10 @@ def test_each_choice_of_demonstrations(engine, task, respond, monkeypatch, choic
     parts = [record["response"].rsplit("\n\n", 1) for record in records[:4]]
     expected = respond([chat(question, system=system) for system, question in parts])
     assert (
-        said(icl.compare(engine, task, **options | {"shots": 3, "seeds": 0}), records[0]["condition"])
+        said(
+            icl.compare(engine, task, **options | {"shots": 3, "seeds": 0, "placement": "system"}),
+            records[0]["condition"],
+        )
         == expected
     )
 
@@ -269,7 +272,13 @@ def test_generation_with_rewrites_that_a_user_edits(stories, tmp_path):
     path.write_text(edited := path.read_text().replace("A DOG RAN OFF", "EDITED"))
     original, passive = icl.compare(model, stories, rewriter=rewriter, **options).results
     assert (original["accuracy"], passive["accuracy"]) == (0, pytest.approx((6 / 7 + 0) / 2))
-    assert (len(rewriter.prompts), len(model.prompts), path.read_text()) == (2, 6 + 2, edited)
+    assert (len(set(rewriter.prompts)), len(set(model.prompts)), path.read_text()) == (2, 6 + 2, edited)
+
+    path.write_text(commented := f"# Mine.\n{edited}")
+    with pytest.warns(UserWarning, match="Moved the earlier rewrites.yaml"):
+        icl.compare(model, stories, rewriter=rewriter, **options | {"styles": "formal"})
+    assert [x.read_text() for x in tmp_path.glob("run/earlier/*/rewrites.yaml")] == [commented]
+    assert "EDITED" in path.read_text() and "formal" in path.read_text()
 
     path.write_text("rewrites: [{style: passive}]")
     with pytest.raises(icl.Error, match=r"rewrites\.yaml"):

@@ -1,5 +1,6 @@
 """The token limit, and responses that it ends."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,8 @@ from scripted import Scripted, gold, numbered_task, script_engines
 from speakers import chat, make_speaker
 
 import icl_engine as icl
+from icl_engine.analysis.matching import can_still_match
+from icl_engine.execution.remote import WITNESSES
 from icl_engine.neurons import grid
 from icl_engine.neurons.responses import response_text
 
@@ -60,14 +63,15 @@ def test_a_larger_sample_keeps_the_limit_and_so_the_paid_responses(tmp_path):
     task, model = replace(SHORT, kind="open", labels=(), test=test), Scripted()
     for count in range(1, 7):
         icl.compare(model, task, settings="zero-shot", test=count, out=tmp_path)
-    assert len(model.prompts) == 6
+    assert len(model.prompts) == 6 + sum(min(stored, WITNESSES) for stored in range(1, 6))
 
 
 def test_a_remote_response_cut_too_soon_is_the_only_one_asked_for_again(tmp_path):
     model = Scripted(lambda text: gold(LONG, text) if "row 8." in text else "none", cuts=True)
     options = {"settings": "zero-shot", "out": tmp_path}
     assert icl.compare(model, LONG, max_new_tokens=20, **options).results[0]["accuracy"] == 0
-    assert icl.compare(model, LONG, **options).results[0]["accuracy"] == 1 / 4 and len(model.prompts) == 4 + 1
+    assert icl.compare(model, LONG, **options).results[0]["accuracy"] == 1 / 4
+    assert len(model.prompts) == 4 + WITNESSES + 1
 
 
 @pytest.mark.parametrize(
@@ -106,3 +110,21 @@ def test_tags_that_are_special_tokens_are_kept(tmp_path):
     tokenizer.save_pretrained(folder)
     made = tokenizer.encode("[THINK]no[/THINK]yes<|im_end|>")
     assert response_text(icl.Engine.load(folder, "cpu"), torch.zeros(1).int(), made) == "[THINK]no[/THINK]yes"
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "<|channel|>analysis<|message|>no<|end|><|start|>assistant<|channel|>final<|message|>yes",
+        "<|channel>thought\nno<channel|>yes",
+        "<thought>no</thought>yes",
+    ],
+)
+def test_a_local_models_channels_are_read_though_they_are_special_tokens(tmp_path, said):
+    folder, tokenizer = make_speaker(tmp_path), make_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": re.findall("<.*?>", said)})
+    tokenizer.save_pretrained(folder)
+    engine, made = icl.Engine.load(folder, "cpu"), tokenizer.encode(said)
+    texts = [response_text(engine, torch.zeros(1).int(), made[:end]) for end in range(1, len(made) + 1)]
+    assert SHORT.read(texts[-1], strict=True) == ("isif", "yes")
+    assert all(can_still_match(text, ["yes"]) for text in texts)  # a search does not give it up

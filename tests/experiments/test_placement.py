@@ -34,15 +34,16 @@ def test_the_trial_reads_no_test_text(engine, monkeypatch):
     assert not [x for x in TASK.test for ask in asked[TRIAL] if x.text in str(ask.prompt)]
 
 
-def test_system_stays_where_turns_is_only_a_little_better(engine, monkeypatch):
+def test_the_winner_is_taken_however_small_its_lead_and_a_tie_keeps_system(engine, monkeypatch):
     def script(ask):
         slips = len(ask.prompt) == 2 and ask.name.startswith(("training example 1 ", "training example 2 "))
         return "?" if slips else gold(TASK, ask.prompt)
 
     script_engines(monkeypatch, script)
     run = icl.compare(engine, TASK, shots=2, seeds=0)
-    assert run.config["placement"] == "system"
-    assert "Placement system, as turns was not clearly better (100.0% against 91.7%" in shown(run)
+    assert "Placement turns, as it beat system (100.0% against 91.7%" in shown(run)
+    script_engines(monkeypatch, lambda ask: gold(TASK, ask.prompt))
+    assert "Placement system, as turns was not better" in shown(icl.compare(engine, TASK, shots=2, seeds=0))
 
 
 def test_a_given_placement_stands_with_a_warning(engine, monkeypatch):

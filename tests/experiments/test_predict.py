@@ -112,7 +112,6 @@ def test_empty_and_unsure_texts_get_no_label(run):
         ({"texts": "one"}, "must be a list"),
         ({"texts": pd.DataFrame({"text": ["a"]})}, "one column of a table"),
         ({"texts": [["a"]]}, "text 0"),
-        ({"texts": ["a", "b " * 3000]}, "text 1: it has .* tokens"),
         ({"min_confidence": 80}, "from 0 to 1"),
         ({"condition": "majority"}, "gold labels"),
         ({"condition": "amplfied"}, "choose from"),
@@ -131,10 +130,16 @@ def test_a_model_that_moved_is_named_again(engine, task, tmp_path):
         run.predict(["a"])
     assert run.predict(["a"], model=tmp_path / "moved") == run.predict(["a"], model=engine)
     other = make_checkpoint(tmp_path / "other", seed=1)
-    with pytest.raises(icl.Error, match="another model"):
-        run.predict(["a"], model=other)
-    with pytest.warns(UserWarning, match="not those of the run's model"):
-        run.predict(["a"], "zero-shot", model=other)
+    for condition in ("amplified", "zero-shot"):
+        with pytest.raises(icl.Error, match=r"another model.*differs in its weights\."):
+            run.predict(["a"], condition, model=other)
+
+
+def test_a_text_that_the_model_cannot_take_is_named_and_the_others_are_labelled(run):
+    with pytest.warns(UserWarning) as said:
+        found = run.predict(["a", "b " * 3000, "the film", "\ufdd0"])
+    assert found == [*run.predict(["a"]), (None,) * 3, *run.predict(["the film"]), (None,) * 3]
+    assert all(any(x in str(each.message) for each in said) for x in ("text 1: it has", "text 3: a message"))
 
 
 @pytest.mark.parametrize("train", [12, None])

@@ -110,7 +110,7 @@ def test_total_diff_and_means_over_tasks(run):
 
 
 def test_a_dry_run_counts_without_weights(run, speaker, monkeypatch):
-    _, data = run(decompose={"seeds": [0], "shots": 2})
+    _, data = run(decompose={"seeds": [0], "shots": 2, "placement": "system"})
     forbid(monkeypatch, icl.Engine, "computing")
     _, counted = run("--dry-run", decompose={"seeds": [0], "shots": 2})
     assert counted["total"]["prompts"] == 32 and counted["total"]["new_tokens"] == 32 * 20

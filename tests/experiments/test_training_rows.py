@@ -66,3 +66,15 @@ def test_test_texts_in_a_users_training_rows_are_not_trained_on(engine):
 def test_test_rows_that_repeat_each_other_warn():
     with pytest.warns(UserWarning, match="48 test rows hold only 6 different texts"):
         rows_of(replace(TWO, test=TWO.test * 8))
+
+
+@pytest.mark.parametrize("experiment", [icl.amplify, icl.compare])
+def test_a_text_under_two_labels_is_counted_in_the_run(engine, experiment):
+    rows = [
+        icl.Example(text, label) for text, label in zip("abcdefa", ["yes", "no"] * 3 + ["no"], strict=True)
+    ]
+    task = icl.Task("rows", "labels", ("yes", "no"), tuple(rows), (icl.Example("g", "no"),), "it is a film")
+    with pytest.warns(UserWarning, match="1 text has more than one label, in 2 rows") as said:
+        run = experiment(engine, task, shots=1)
+    assert str(said[0].message) in run.notes
+    assert [row["place"] for row in run.conflicts[0]["rows"]] == ["training example 0", "training example 6"]

@@ -13,7 +13,7 @@ from speakers import make_speaker, matches, write_task
 
 import icl_engine as icl
 from icl_engine.cli.main import main
-from icl_engine.errors import ArgumentError, PatchError
+from icl_engine.errors import ArgumentError
 from icl_engine.execution.local import EngineSession
 from icl_engine.experiments.amplification import Amplification
 from icl_engine.experiments.control import controls
@@ -140,7 +140,7 @@ def test_a_stored_run_predicts_goes_on_and_refuses_export(engine, task, tmp_path
         [x["ranked"] for x in run.responses if x["condition"] == name] for name in ("amplified", "zero-shot")
     ]
     assert ranked[0] != ranked[1]
-    with pytest.raises(PatchError, match="made for another model"):
+    with pytest.raises(icl.Error, match=r"another model.*its weights"):
         loaded.predict(["it is good"], model=tiny)
 
     assert main(["export", str(tmp_path / "run")]) == 2

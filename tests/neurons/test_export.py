@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from checkpoints import CHATML, load_reference, make_checkpoint
 from huggingface_hub import constants
 from oracle import distance, random_gains, random_tokens, reference_logits
 from peft import AutoPeftModelForCausalLM, PeftModel
+from processes import command, kill_export_after
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -16,6 +18,7 @@ from icl_engine.cli.main import main
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.shards import INDEX
 from icl_engine.neurons import export
+from icl_engine.staging import staged
 
 PROMPTS = [random_tokens(9), random_tokens(30, 1)]
 VARIANTS = {
@@ -158,3 +161,34 @@ def test_a_mask_is_not_folded_in_twice(tiny, tmp_path, capsys):
     assert run(mask) == 0
     assert run(mask, "--model", tmp_path / "mask-checkpoint", "--out", tmp_path / "twice") == 2
     assert "another model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("exists", "step", "then"),
+    [
+        (True, "weights", "out"),
+        (True, "first move", "out"),
+        (False, "weights", "out"),
+        (False, "weights", "other"),
+    ],
+)
+def test_what_a_kill_leaves_is_cleared_away(tiny, tmp_path, exists, step, then):
+    mask = save_mask(tmp_path, tiny)
+    if exists:
+        (tmp_path / "out").mkdir()
+    assert (
+        command(["export", mask, "--out", tmp_path / "out"], kill_export_after, step).status
+        == -signal.SIGKILL
+    )
+    assert list(tmp_path.rglob("*.partial"))
+    assert run(mask, "--out", tmp_path / then) == 0 and not list(tmp_path.rglob("*.partial"))
+    assert {path.name for path in (tmp_path / then).iterdir()} == {path.name for path in tiny.iterdir()}
+
+
+def test_a_living_export_and_a_users_hidden_folder_are_left_alone(tiny, tmp_path):
+    (mine := tmp_path / ".notes.20260102.partial").mkdir()
+    (mine / "draft").touch()
+    with staged(tmp_path / "busy") as folder:
+        (folder / "weights").touch()
+        assert run(save_mask(tmp_path, tiny), "--out", tmp_path / "out") == 0
+    assert (tmp_path / "busy/weights").exists() and (mine / "draft").exists()

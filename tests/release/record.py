@@ -64,7 +64,7 @@ def reply(**request):
     from openai.types import Completion
     from openai.types.chat import ChatCompletion
 
-    if request["extra_body"].get("echo"):  # a character is a token
+    if request.get("extra_body", {}).get("echo"):  # a character is a token
         tokens = list(request["prompt"])
         echo = {"tokens": tokens, "token_logprobs": [-1 - ord(token) % 5 / 2 for token in tokens]}
         return Completion.construct(choices=[{"text": request["prompt"], "logprobs": echo}])

@@ -6,14 +6,16 @@ import re
 import shutil
 from html import unescape
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import pytest
-from release.record import PREDICTIONS, interface, predict_command
+from release.record import PREDICTIONS, interface, predict_command, reply
 from safetensors import safe_open
 from speakers import skip_charts
 
 import icl_engine as icl
 from icl_engine.cli.main import main
+from icl_engine.execution.remote import WITNESSES
 
 HERE = Path(__file__).parent
 RELEASES = ("0.1.0", "0.8.0")  # commits 15d8359 and 5aabcf0
@@ -116,12 +118,27 @@ def test_a_folder_opens_whole(path, capsys):
         assert all(f"{100 * row['accuracy']:.1f}" in shown for row in stored["results"])
 
 
-@pytest.mark.parametrize("name", ["chat", "completions", "long-labels"])
-def test_paid_responses_are_not_asked_for_again(release, command, monkeypatch, name):
-    monkeypatch.setattr("openai.OpenAI", lambda **_: pytest.fail("a request was made"))
+@pytest.mark.parametrize("is_reachable", [True, False])
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(x, name) for x in RELEASES for name, line in RELEASED[x]["commands"].items() if "--api-base" in line],
+)
+def test_paid_responses_are_not_asked_for_again(release, command, monkeypatch, name, is_reachable):
+    """But for a few, which show that the server has the same weights."""
+
+    def as_recorded(extra_body, **request):  # the stand-in's text depends on how its arguments are laid out
+        return (
+            reply(**request, **extra_body) if release == "0.1.0" else reply(**request, extra_body=extra_body)
+        )
+
+    opened, create = MagicMock(), MagicMock(side_effect=as_recorded if is_reachable else ConnectionError)
+    client = opened.return_value.__enter__.return_value
+    client.chat.completions.create = client.completions.create = create
+    monkeypatch.setattr("openai.OpenAI", opened)
     data, folder = command(name)
     assert responses_in(folder) == responses_in(HERE / release / folder)
     assert data["usage"] == results_in(HERE / release / folder)["usage"]
+    assert create.call_count <= 2 * WITNESSES and "made-up" not in json.dumps(data)
 
 
 @pytest.mark.parametrize("name", ["amplify", "decompose", "study"])

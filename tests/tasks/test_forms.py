@@ -7,7 +7,7 @@ from datetime import datetime
 import datasets
 import pandas as pd
 import pytest
-from openpyxl import Workbook
+from openpyxl import Workbook, load_workbook
 
 from icl_engine import Error, load_task
 from icl_engine.cli.main import main
@@ -142,3 +142,62 @@ def test_a_test_file_is_the_whole_test(write, workbook, tmp_path):
             load_task(train, **COLUMNS, **options)
     with pytest.raises(Error, match="go with a table"):
         load_task("sample", test_file=train)
+
+
+def test_parquet_has_the_names_of_its_classes(plain, tmp_path):
+    numbered = datasets.Dataset.from_pandas(FRAME).class_encode_column("label")
+    numbered.to_parquet(tmp_path / "t.parquet")
+    assert rows_of(load_task(tmp_path / "t.parquet", **COLUMNS)) == rows_of(plain)
+    hidden = numbered.map(lambda row, i: {"label": -1 if i == 2 else row["label"]}, with_indices=True)
+    hidden.to_parquet(tmp_path / "hidden.parquet")
+    for table in (hidden, tmp_path / "hidden.parquet"):
+        with pytest.raises(Error, match="the answer in 'label' is empty"):
+            load_task(table, **COLUMNS)
+
+
+def test_a_task_file_that_names_the_numbers_of_classes_still_has_them(write, tmp_path):
+    datasets.Dataset.from_pandas(FRAME).class_encode_column("label").to_parquet(tmp_path / "t.parquet")
+    labels = {"a": {"values": 0}, "b": {"values": 1}}
+    described = {"files": {"train": "t.parquet"}, "labels": labels, "skip": [2]} | COLUMNS
+    task = load_task(write("t.yaml", json.dumps(described)))
+    assert {x.text: x.answers[0] for x in task.train + task.test} == {
+        text: {"007": "a", "12": "b"}[label] for text, label in ROWS if label != "NA"
+    }
+
+
+@pytest.mark.parametrize(
+    ("row", "fault"), [(("a", "#N/A"), "answer in 'label'"), (("#NAME?", "NA"), "its input")]
+)
+def test_an_error_cell_is_empty_and_named(workbook, row, fault):
+    path = workbook(Tickets=[("text", "label"), *ROWS[:3], row, *ROWS[3:]])
+    with (
+        pytest.warns(UserWarning, match=r"read as empty cells: #N.* \(.*sheet Tickets, row 5\)"),
+        pytest.raises(Error, match=f"sheet Tickets, row 5: .*{fault} is empty .*#N"),
+    ):
+        load_task(path, **COLUMNS)
+
+
+@pytest.mark.filterwarnings("ignore:A spreadsheet's errors")
+def test_errors_are_left_out_where_they_fill_a_row_or_the_task_file_skips_them(plain, workbook, write):
+    path = workbook(Tickets=[("text", "label"), *ROWS, ("#REF!", "#REF!")])
+    assert rows_of(load_task(path, **COLUMNS)) == rows_of(plain)
+    workbook(Tickets=[("text", "label"), *ROWS, ("a", "#N/A")])
+    for skip in ("", "#N/A"):
+        described = {"files": {"train": path.name}, "skip": [skip]} | COLUMNS
+        assert rows_of(load_task(write("t.yaml", json.dumps(described)))) == rows_of(plain)
+
+
+def test_every_row_of_a_merged_cell_has_its_value(workbook):
+    rows = [
+        ("Title",),
+        ("topic", "text", "label"),
+        *((f"topic {i // 4}", f"t{i}", "ab"[i // 2 % 2]) for i in range(8)),
+    ]
+    book = load_workbook(path := workbook(Tickets=rows))
+    for cells in ("A1:C1", "A3:A6", "A7:A10", "C3:C4"):
+        book.active.merge_cells(cells)
+    book.save(path)
+    task = load_task(path, input=["topic", "text"], answer="label")
+    assert sorted((x.text, *x.answers) for x in task.train + task.test) == [
+        (f"Topic: {topic}\nText: {text}", label) for topic, text, label in rows[2:]
+    ]

@@ -1,12 +1,15 @@
 import subprocess
 import sys
+from pathlib import Path
 from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
 import torch
 
-from icl_engine import Error, Example
+from icl_engine import Error, Example, load_task
+from icl_engine.analysis.classifier import classify
+from icl_engine.tasks import encoder
 from icl_engine.tasks.demonstrations import choose_demonstrations
 from icl_engine.tasks.retrieval import Retriever
 
@@ -52,8 +55,8 @@ def test_a_callers_autocast_does_not_round_the_embeddings(cache):
 
 
 def test_the_cache_key_covers_the_encoder_its_files_and_the_texts(cache, write):
-    def encoded(encoder, texts):
-        retriever = Counting(encoder)
+    def encoded(name, texts):
+        retriever = Counting(name)
         retriever.embed(texts)
         return retriever.encoded
 
@@ -109,3 +112,30 @@ print(nearest.tolist() == (vectors @ vectors.T).argmax(1).tolist())
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert result.stdout == "True\n"
+
+
+def test_all_of_a_long_text_counts(cache):
+    task = load_task(Path(__file__).parents[2] / "examples/tickets.csv", input="text", answer="label")
+    opening = "This message is confidential, and our team will answer it within two working days. " * 18
+    retriever = Retriever(device="cpu")
+    assert len(retriever._model.tokenizer.tokenize(opening)) > retriever._model.max_seq_length
+    train, test = (retriever.embed([opening + x.text for x in rows]) for rows in (task.train, task.test))
+    found = classify(train, [x.answers[0] for x in task.train], test)
+    assert np.mean([label == x.answers[0] for label, x in zip(found, task.test, strict=True)]) > 0.9
+    words = ["word"] * 1000
+    changed = [" ".join([*words[:at], "refund", *words[at:]]) for at in range(0, 1001, 125)]
+    base, *others = retriever.embed([" ".join([*words, "word"]), *changed, "!" * 999 + "?", "!" * 1000])
+    assert all(np.abs(each - base).max() > 1e-3 for each in others) and not np.allclose(*others[-2:])
+    short = [x.text for x in task.train]
+    assert np.array_equal(retriever.embed(short), retriever._model.encode(short, normalize_embeddings=True))
+
+
+def test_the_cache_follows_the_weights_behind_a_hub_id(cache, write, monkeypatch):
+    def encoded(weights):
+        write("snapshot/model.safetensors", weights)
+        retriever = Counting("some/encoder")
+        retriever.embed(["a"])
+        return retriever.encoded
+
+    monkeypatch.setattr(encoder, "_folder_of", lambda _: write("snapshot/config.json", "{}").parent)
+    assert [encoded("old"), encoded("old"), encoded("new"), encoded("old")] == [1, 0, 1, 0]

@@ -3,11 +3,13 @@ import io
 import json
 from collections import Counter
 
+import pandas as pd
 import pyarrow
 import pytest
 from pyarrow import parquet
 
 from icl_engine import Error, load_task
+from icl_engine.cli.main import main
 
 ROWS = [
     ("1", "Card declined, twice; why?", "None"),
@@ -40,6 +42,9 @@ SAVED = {
     "bom.csv": "\ufeff" + table([row[1:] for row in (HEADER, *ROWS)]),
     "semicolons.csv": table(delimiter=";"),
     "tabs.tsv": table(delimiter="\t"),
+    "unicode-text.txt": table(delimiter="\t", lineterminator="\r\n").encode("utf-16"),
+    "big-endian.csv": ("\ufeff" + table()).encode("utf-16-be"),
+    "bars.csv": table(delimiter="|"),
     "crlf.CSV": table().replace("\n", "\r\n"),
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
     "header.csv": table([("ID", " Text ", "LABEL"), *ROWS]),
@@ -64,7 +69,7 @@ def test_parquet_gives_the_same_examples(write, tmp_path):
     assert load(tmp_path / "t.parquet").test == load(write("t.csv", table())).test
 
 
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["cp1252", "mac-roman"])
 def test_another_encoding_is_asked_for_and_then_read(write, encoding):
     path = write("t.csv", table().encode(encoding))
     with pytest.raises(Error, match=r"t.csv, line [16]: byte 0x.. is not UTF-8.*--encoding"):
@@ -120,6 +125,8 @@ REFUSED = {
     "accent.csv": ("text,label\na,caf\u00e9\nb,cafe\u0301\nc,bar\nd,bar\n", "line 3: .*Unicode form"),
     "comma.csv": ("text,label\na,x\nwell, no,y\nb,y\n", "line 3: the row has 3 cells"),
     "quote.csv": ('text,label\na,x\n"open,y\nb,y\n', "line 3: a quote is left open"),
+    "error.csv": ("text,label\na,x\nb,#N/A\n", "line 3: the answer .* is empty .*#N/A"),
+    "multi-hot.jsonl": ('{"text": "a", "label": [0, 1, 0]}\n' * 4, "line 1: .* ambiguous.*--kind"),
     "one-label.csv": ("text,label\na,x\nb,x\n", "two labels"),
     "one-row.csv": ("text,label\na,x\n", "too few examples"),
     "header.csv": ("text,label\n", "no examples"),
@@ -157,3 +164,90 @@ def test_a_file_beyond_the_limit_is_refused_unread(tmp_path):
         file.truncate(2**32)
     with pytest.raises(Error, match="limit is 256 MiB"):
         load(tmp_path / "big.csv")
+
+
+def rows_in(task):
+    return sorted((x.text, *x.answers) for x in task.train + task.test)
+
+
+@pytest.mark.parametrize("inner", [";", "|", "\t"])
+def test_what_the_cells_hold_is_no_delimiter(write, inner):
+    lines = [f"{inner.join(['red', 'green', str(i)])},{('kept', 'lost')[i % 2]}\n" for i in range(8)]
+    path = write("t.csv", "text,label\n" + "".join(lines))
+    assert rows_in(load(path)) == sorted(pd.read_csv(path).itertuples(index=False, name=None))
+
+
+def test_a_delimiter_is_named_and_written_down(write, tmp_path):
+    path, clean = write("t.csv", table(delimiter="~")), load(write("clean.csv", table()))
+    flags = ["--input", "text", "--answer", "label", "--delimiter", "~", "--write", str(tmp_path / "t.yaml")]
+    assert main(["tasks", str(path), *flags]) == 0
+    tabs = write("tabs.csv", table(delimiter="\t"))
+    for task in (load(path, delimiter="~"), load_task(tmp_path / "t.yaml"), load(tabs, delimiter="tab")):
+        assert rows_in(task) == rows_in(clean)
+    with pytest.raises(Error, match="one character"):
+        load(path, delimiter="::")
+
+
+@pytest.mark.parametrize("count", [101, 150, 600])
+def test_many_labels_with_ten_rows_each_are_labels(write, count):
+    path = write(
+        "t.csv", table([HEADER, *((i, f"text {i}", f"intent {i % count}") for i in range(10 * count))])
+    )
+    assert len(load(path).labels) == count and load(path, kind="open").labels == ()
+
+
+def test_answers_of_which_most_occur_once_are_open_unless_the_kind_is_given(write):
+    answers = [*["the US"] * 500, *(f"place {i}" for i in range(120))]
+    path = write("t.csv", table([HEADER, *((i, f"where {i}", x) for i, x in enumerate(answers))]))
+    assert load(path).kind == "open" and len(load(path, kind="labels").labels) == 121
+    for kind, cause in (("label", "kind must be one of"), ("spans", "needs `labels`")):
+        with pytest.raises(Error, match=cause):
+            load(path, kind=kind)
+
+
+def test_lists_of_labels_need_the_kind_and_lists_of_open_answers_do_not(write):
+    def lists(answers):
+        return write(
+            "t.jsonl",
+            "".join(json.dumps({"text": f"t{i}", "label": x}) + "\n" for i, x in enumerate(answers)),
+        )
+
+    intents = lists([["refund"], ["refund", "cancel"], ["track", "cancel"]] * 4)
+    with pytest.raises(Error, match=r"line 2: the answer is a list, which is ambiguous"):
+        load(intents)
+    assert ("t1", "refund", "cancel") in rows_in(load(intents, kind="labels"))
+    assert load(lists([["refund"], ["cancel"]] * 4)).labels == ("cancel", "refund")
+    assert load(lists([[f"name {i}", f"alias {i}"] for i in range(12)])).kind == "open"
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "labels"),
+    [
+        (["0", "1"], ["0.0", "1.0"], ("0", "1")),
+        (["0.0", "1.0"], ["0", "1"], ("0", "1")),
+        (["0", "1", "1.0"], ["0", "1"], ("0", "1")),
+        (["007", "0.50"], ["7", "0.5"], ("0.50", "007")),
+        (["3.1", "3.10"], ["3.1", "3.10"], ("3.1", "3.10")),
+    ],
+)
+def test_a_number_is_one_label_however_each_file_spells_it(write, tmp_path, train, test, labels):
+    first, second = (
+        write(name, table([HEADER, *((i, f"{name} {i}", x) for i, x in enumerate(answers * 3))]))
+        for name, answers in (("train.csv", train), ("test.csv", test))
+    )
+    flags = ["--input", "text", "--answer", "label", "--test-file", str(second)]
+    assert main(["tasks", str(first), *flags, "--write", str(tmp_path / "t.yaml")]) == 0
+    for task in (load(first, test_file=second), load_task(tmp_path / "t.yaml")):
+        assert task.labels == labels == tuple(sorted({x.answers[0] for x in task.test}))
+
+
+def test_a_text_under_two_labels_is_counted_with_its_rows(write, capsys):
+    path = write("t.csv", "text,label\nlate again,a\nb,b\nc,a\nLate  again,b\nb,b\nd,b\ne,a\n")
+    arguments = ["tasks", str(path), "--input", "text", "--answer", "label"]
+    assert main([*arguments, "--json"]) == 0
+    (conflict,) = json.loads(capsys.readouterr().out)["conflicts"]
+    assert conflict["rows"] == [
+        {"place": "t.csv, line 2", "label": "a"},
+        {"place": "t.csv, line 5", "label": "b"},
+    ]
+    assert main(arguments) == 0 and "more than one label: 1" in capsys.readouterr().out
