@@ -14,6 +14,7 @@ from icl_engine.analysis.intervals import (
     bootstrap_interval,
     difference_interval,
     interval,
+    mean_copies,
     paired_interval,
 )
 from icl_engine.analysis.mentions import contains_answer
@@ -22,6 +23,7 @@ from icl_engine.analysis.reading import CATEGORIES, ISIF, Category
 from icl_engine.analysis.spans import SPAN_CATEGORIES, span_changes
 from icl_engine.analysis.thinking import without_thinking
 from icl_engine.analysis.verdicts import METRICS, Verdict, verdict
+from icl_engine.analysis.words import copy_key
 from icl_engine.errors import ArgumentError
 from icl_engine.records import Record
 
@@ -104,6 +106,7 @@ class Judgement(NamedTuple):
 class _Judged:
     counts: np.ndarray  # [examples, seeds, counts]
     categories: np.ndarray  # [examples, seeds]
+    copies: float  # of an example's text, on average; they are no further evidence
 
     @property
     def averaged(self) -> np.ndarray:
@@ -134,6 +137,7 @@ def summarise(
     paired = [index for index in after if index in before]
 
     most_seeds = max(len(runs), len(baseline or ()))
+    texts = [(x.group, copy_key(x.text) or index) for index, x in enumerate(examples)]
 
     def gather(
         verdicts: dict[int, list[Verdict]], indices: Sequence[int], seeds: int = most_seeds
@@ -142,6 +146,7 @@ def summarise(
         return _Judged(
             np.array([[each.counts for each in row] for row in rows], float),
             np.array([[each.category for each in row] for row in rows], object),
+            mean_copies(texts[index] for index in indices),
         )
 
     summary: dict[str, Any] = dict.fromkeys(Summary.model_fields)
@@ -202,11 +207,11 @@ def _metric(task: TaskLike, judged: _Judged) -> float:
 def _level(task: TaskLike, judged: _Judged) -> dict[str, Any]:
     metric, value = METRICS[task.metric], _metric(task, judged)
     if task.metric == "accuracy":
-        low, high = interval(judged.averaged[:, 0])
+        low, high = interval(judged.averaged[:, 0], judged.copies)
     else:
-        low, high = bootstrap_interval(judged.averaged, metric)
+        low, high = bootstrap_interval(judged.averaged, metric, judged.copies)
         if np.isclose(low, high):  # resampling equal examples shows no doubt, however few they are
-            low, high = interval([value] * len(judged.counts))
+            low, high = interval([value] * len(judged.counts), judged.copies)
     return {
         "accuracy": value,
         "interval": [low, high],
@@ -218,18 +223,20 @@ def _level(task: TaskLike, judged: _Judged) -> dict[str, Any]:
 def _change(task: TaskLike, before: _Judged, after: _Judged) -> dict[str, Any]:
     metric, gain = METRICS[task.metric], _metric(task, after) - _metric(task, before)
     if task.metric == "accuracy":
-        low, high = paired_interval(before.averaged[:, 0], after.averaged[:, 0])
+        low, high = paired_interval(before.averaged[:, 0], after.averaged[:, 0], after.copies)
     else:
         both = np.stack([before.averaged, after.averaged], axis=1)
-        low, high = bootstrap_interval(both, lambda means: metric(means[1]) - metric(means[0]))
+        low, high = bootstrap_interval(both, lambda means: metric(means[1]) - metric(means[0]), after.copies)
         if np.isclose(low, high):
-            low, high = difference_interval([gain] * len(both))
+            low, high = difference_interval([gain] * len(both), copies=after.copies)
     change = {"gain": gain, "gain_interval": [low, high]}
     if task.kind == "labels":
-        change |= _factors(_label_changes(before, after), limit=1.0) | _flow(before, after, CATEGORIES)
+        change |= _factors(_label_changes(before, after), 1.0, after.copies) | _flow(
+            before, after, CATEGORIES
+        )
         change |= {"transitions": _transitions(before, after)}
     if task.kind == "spans":
-        change |= _factors(span_changes(before.averaged, after.averaged), limit=np.inf)
+        change |= _factors(span_changes(before.averaged, after.averaged), np.inf, after.copies)
         change |= _flow(before, after, SPAN_CATEGORIES)
     return change
 
@@ -241,9 +248,9 @@ def _label_changes(before: _Judged, after: _Judged) -> dict[str, np.ndarray]:
     return {name: (turned * (credited == name)).mean(axis=1) for name in FACTORS}
 
 
-def _factors(changes: dict[str, np.ndarray], limit: float) -> dict[str, Any]:
+def _factors(changes: dict[str, np.ndarray], limit: float, copies: float) -> dict[str, Any]:
     means = {name: float(parts.mean()) + 0.0 for name, parts in changes.items()}  # + 0.0: never -0.0
-    intervals = {name: list(difference_interval(parts, limit)) for name, parts in changes.items()}
+    intervals = {name: list(difference_interval(parts, limit, copies)) for name, parts in changes.items()}
     return {**means, "factor_intervals": intervals}
 
 

@@ -34,3 +34,8 @@ def whole_words(pattern: str) -> regex.Pattern[str]:
 def spaced(text: str) -> str:
     """With each character of an unspaced script as a word."""
     return _UNSPACED_CHARACTER.sub(r" \g<0> ", unicodedata.normalize("NFC", text))
+
+
+def copy_key(text: str) -> str:
+    """Equal for copies of a text, whatever their case, spacing and Unicode form."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())

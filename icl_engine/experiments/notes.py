@@ -32,7 +32,7 @@ def repeated_test_rows(test: Sequence[Example]) -> str | None:
         return None
     return (
         f"The {len(test):,} test rows hold only {texts:,} different texts. "
-        "The intervals count every row, so they are too narrow."
+        "Every row is scored, and the intervals are as wide as for the different texts alone."
     )
 
 

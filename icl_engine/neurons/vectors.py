@@ -77,15 +77,21 @@ def head_effects(runner: Runner, questions: Sequence[Question], means: Tensor) -
 
 
 def written_by_heads(engine: Engine, means: Tensor, heads: Sequence[tuple[int, int]]) -> dict[str, Tensor]:
-    """The sum of those heads' means, each through its layer's `o_proj`, less any bias."""
+    """The sum of those heads' means, each through its layer's `o_proj`, less any bias.
+
+    A norm after `o_proj`, as in Gemma and OLMo 2, scales a head as it does the layer's mean output.
+    """
     config, ops, vector = engine.config, engine.ops, torch.zeros(engine.config.hidden)
     with engine.computing() as decoder:
         for layer, head in heads:
             alone = torch.zeros(config.heads, config.head_dim)
             alone[head] = means[layer].view(config.heads, -1)[head]
-            vector += ops.linear(
-                alone.view(1, -1).to(ops.device, ops.dtype), decoder.model.layers[layer].out
-            )[0].cpu()
+            block, inputs = decoder.model.layers[layer], torch.stack([alone.view(-1), means[layer]])
+            written, whole = ops.linear(inputs.to(ops.device, ops.dtype), block.out).float()
+            if block.after_attention is not None:
+                whole = whole if block.out_bias is None else whole + block.out_bias
+                written = written * block.after_attention * (whole.square().mean() + config.eps).rsqrt()
+            vector += written.cpu()
     return {"vector": vector}
 
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from icl_engine.analysis.control import margin
-from icl_engine.analysis.intervals import Interval, difference_interval, widened
+from icl_engine.analysis.intervals import Interval, difference_interval, mean_copies, widened
 from icl_engine.analysis.matching import exact_match
 from icl_engine.analysis.thinking import without_thinking
+from icl_engine.analysis.words import copy_key
 from icl_engine.records import Record
 from icl_engine.report.figures import in_words, leading_row, metric_name, percent, points, verdict
 from icl_engine.report.runs import Run
@@ -126,12 +127,14 @@ def _pairs(first: Run, second: Run) -> list[tuple[str, str]]:
 def _difference(first: Run, second: Run, against: str, condition: str) -> Difference:
     exactly = _is_rescored(first, second)
     changes = _scores(second, condition, exactly) - _scores(first, against, exactly)
-    changes = changes[~np.isnan(changes)]
+    paired = np.flatnonzero(~np.isnan(changes))
+    changes, examples = changes[paired], [first.test_set[index] for index in paired]
     difference, interval = None, None
     if len(changes):
         difference = float(changes.mean())
         margins = math.hypot(_margin(second, condition), _margin(first, against))
-        interval = widened(difference, difference_interval(changes), margins)
+        copies = mean_copies((example.group, copy_key(example.text)) for example in examples)
+        interval = widened(difference, difference_interval(changes, copies=copies), margins)
     return Difference(
         condition=condition, against=against, n=len(changes), difference=difference, interval=interval
     )

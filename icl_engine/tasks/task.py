@@ -1,12 +1,12 @@
 """A task and its examples."""
 
-import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from icl_engine.analysis.limits import USUAL_LIMIT
 from icl_engine.analysis.reading import Reader, Reading
+from icl_engine.analysis.words import copy_key
 from icl_engine.errors import TaskError
 from icl_engine.tasks.templates import BLANK_LINE, Template
 
@@ -93,7 +93,7 @@ def category_of(task: Task, example: Example) -> str:
 
 def text_key(example: Example) -> str:
     """Equal for copies of a text, whatever their case, spacing and Unicode form."""
-    return " ".join(unicodedata.normalize("NFC", example.text).casefold().split())
+    return copy_key(example.text)
 
 
 def unseen_in_test(task: Task) -> tuple[Example, ...]:

@@ -128,3 +128,15 @@ def test_no_kind_of_task_reads_an_answer_in_thinking(moods, entities):
     assert (summary.accuracy, summary.contains) == (0, 0)
     assert judge(replace(moods, kind="open"), examples[0], "<think>Bo?</think>\nAda").score == 1
     assert judge(entities, examples[0], said) == (0, "oof", None)
+
+
+def test_copies_of_the_test_rows_narrow_no_interval(moods):
+    examples = [Example(f"text {i}", moods.labels[i % 2]) for i in range(6)]
+    before, after = ["?"] * 6, [moods.labels[0]] * 6
+    once = summarise(moods, examples, [after], [before])
+    copied = summarise(
+        moods, examples * 7 + [replace(x, text=x.text.upper()) for x in examples], [after * 8], [before * 8]
+    )
+    assert copied.n == 48 and copied.interval == pytest.approx(once.interval)
+    assert copied.gain_interval == pytest.approx(once.gain_interval)
+    assert copied.factor_intervals["label_space"] == pytest.approx(once.factor_intervals["label_space"])

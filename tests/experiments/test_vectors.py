@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 import torch
 from checkpoints import layers_of, load_reference
+from families import make_family
 from oracle import distance
 from patching import patched_logprobs, patched_tokens, reference_activations
 from speakers import make_speaker, matches, write_task
@@ -18,6 +19,7 @@ from icl_engine.execution.local import EngineSession
 from icl_engine.experiments.amplification import Amplification
 from icl_engine.experiments.control import controls
 from icl_engine.experiments.options import AmplifyOptions
+from icl_engine.neurons.vectors import written_by_heads
 
 pytestmark = pytest.mark.usefixtures("no_charts", "own_calibrations")
 SMALL = {"shots": 2, "train": 6, "test": 6}
@@ -173,3 +175,11 @@ def test_the_built_in_study_on_word_pairs(publishers_files, tmp_path, capsys):
     assert main(["run", "vectors", *flags.split(), *small.split()]) == 0
     methods = {row["method"] for row in json.loads(capsys.readouterr().out)["results"]}
     assert methods == {None, "task-vector", "function-vector", "final-word", "attribution", "tuned"}
+
+
+@pytest.mark.parametrize("family", ["olmo2", "gemma2"])
+def test_all_of_a_layers_heads_write_what_its_attention_adds_to_the_residual(tmp_path, family):
+    engine = icl.Engine.load(make_family(tmp_path, family), "cpu")
+    layer, means = layers_of(load_reference(tmp_path))[1], engine.activations([[5, 6, 7]], "heads")[0]
+    found = written_by_heads(engine, means, [(1, head) for head in range(engine.config.heads)])["vector"]
+    assert distance(found, layer.post_attention_layernorm(layer.self_attn.o_proj(means[1])).detach()) < 1e-3
