@@ -42,6 +42,8 @@ def refused_by(
     if status not in (400, 403, 422, 500, 501):
         return []
     named = [field for field in doubtful if re.search(rf"\b{field.name}\b", message)]
+    if len(named) == len(doubtful):  # the message may only quote the request
+        named = named[:1]
     refused = named or (doubtful[:1] if status in (400, 422) else [])
     if any("logprobs" in field.name for field in refused):  # one is no use without the other
         refused += [field for field in sent if "logprobs" in field.name]

@@ -261,19 +261,14 @@ class RemoteModel:
             except Exception as error:  # the client's own, or a body that is not the API's
                 said, cause = str(error), self._cause(error)
                 is_bad_request = isinstance(error, BadRequestError)
-                if (
-                    is_bad_request and getattr(error, "code", None) == "content_filter"
-                ):  # Azure's, for a prompt
+                code = getattr(error, "code", None)
+                if is_bad_request and code == "content_filter":  # Azure's answer to a filtered prompt
                     return Reply(None, "content_filter", 0, 0)
                 is_greedy = fields.get("temperature") == 0 and "temperature" not in self._extra
                 names_optional = any(x.name in said and x not in self._taken for x in optional)
                 # Some servers ignore the newer name in silence, whereas those that want it say so.
-                if (
-                    is_bad_request
-                    and self.api == "chat"
-                    and NEWER_LIMIT not in fields
-                    and NEWER_LIMIT in said
-                ):
+                wants_newer = self.api == "chat" and NEWER_LIMIT not in fields and NEWER_LIMIT in said
+                if is_bad_request and wants_newer:
                     self._length_field = NEWER_LIMIT
                 elif is_bad_request and is_greedy and "temperature" in said.lower() and not names_optional:
                     may_sample = True
@@ -284,7 +279,8 @@ class RemoteModel:
                 else:
                     break
             else:
-                self.refuses_greedy |= may_sample
+                if may_sample:
+                    self.refuses_greedy = True
                 self._refused.update(refused)
                 self._taken.update(optional)
                 return reply

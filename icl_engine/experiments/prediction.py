@@ -114,9 +114,8 @@ class Predictor:
             yield ByModel(self.chosen, session, self._interventions(session), self._leave_out)
 
     def _leave_out(self, cause: str) -> None:
-        if (
-            self.calibration or self.chosen.task.kind != "labels"
-        ):  # otherwise it is a training row, which calibrates
+        is_calibrating = self.chosen.task.kind == "labels" and not self.calibration  # on training rows
+        if not is_calibrating:
             self.unreadable += 1
             warnings.warn(f"Left without a prediction: {cause}", Notice, stacklevel=1)
 

@@ -202,6 +202,12 @@ def test_a_field_that_is_refused_is_left_out_and_the_others_stay(mock, refuses, 
     assert kept.items() <= second.items()
 
 
+def test_a_refusal_that_quotes_the_whole_request_costs_no_later_field(mock):
+    mock.respond = lambda r: failure(400, f"bad request: {r}") if "min_p" in r else answer("yes")
+    RemoteModel("m", mock.url).generate(["a"])
+    assert {"temperature": 0, "repetition_penalty": 1, "top_k": -1}.items() <= mock.requests[-1].items()
+
+
 SECRETS = {"api_key": "sk-first-secret", "metadata": {"x": ["second-secret"]}}
 
 
