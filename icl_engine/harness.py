@@ -52,26 +52,14 @@ _MODEL_ARGUMENTS = (
 )
 _NOT_NEEDED = ("batch_size", "max_batch_size", "trust_remote_code")
 # Settings of transformers' `generate` that change the text, and that the engine lacks, with the values that do nothing.
-_NEUTRAL: dict[str, Any] = {
-    "num_beams": 1,
-    "repetition_penalty": 1,
-    "encoder_repetition_penalty": 1,
-    "guidance_scale": 1,
-}
-_NEUTRAL |= dict.fromkeys(
-    (
-        *(
-            "no_repeat_ngram_size",
-            "encoder_no_repeat_ngram_size",
-            "min_length",
-            "min_new_tokens",
-            "penalty_alpha",
-        ),
-        *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "force_words_ids"),
-        *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "stop_strings"),
-        *("dola_layers", "token_healing", "watermarking_config", "max_time"),
-    )
+_FACTORS = ("num_beams", "repetition_penalty", "encoder_repetition_penalty", "guidance_scale")
+_SWITCHES = (
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"),
+    *("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias", "force_words_ids"),
+    *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "stop_strings"),
+    *("penalty_alpha", "dola_layers", "token_healing", "watermarking_config", "max_time"),
 )
+_NEUTRAL: dict[str, Any] = dict.fromkeys(_FACTORS, 1) | dict.fromkeys(_SWITCHES)
 _NEUTRAL_IN_SAMPLING = {
     "typical_p": 1,
     "min_p": None,

@@ -55,9 +55,8 @@ class Witness(Record):
     prompt: str | list[dict[str, str]]
     decoding: dict[str, Any] | None  # None where the prompt was echoed
     text: str | None = None
-    logprobs: dict[str, float] = Field(
-        default_factory=dict
-    )  # of the likeliest first tokens, or the echo's last
+    # Of the likeliest tokens at the response's first places, or of the echo's last tokens.
+    logprobs: dict[str, float] = Field(default_factory=dict)
 
 
 class Way(Record):
