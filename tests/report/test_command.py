@@ -64,6 +64,16 @@ def test_pairing_follows_the_examples_and_leaves_out_missing_responses(script):
     assert difference.interval == pytest.approx(paired_interval([1, 0.5, 0], [1, 1, 1]))
 
 
+@pytest.mark.filterwarnings("ignore:The 32 test rows hold only 4 different texts")
+def test_copies_of_the_test_rows_do_not_narrow_the_difference_between_runs(script):
+    task = script.task(4)
+    copied = replace(task, test=task.test * 8)
+    folders = [script.decompose("o" * 32, {ICL: [said * 8]}, copied, said) for said in ("rwww", "rrrw")]
+    difference = paired_differences(runs(*folders))[0].differences[1]
+    assert (difference.n, difference.difference) == (32, 0.5)
+    assert difference.interval == pytest.approx(paired_interval([1, 0, 0, 0], [1, 1, 1, 0]))
+
+
 def test_two_controls_differ_only_by_more_than_their_draws_do(script):
     first, second = runs(*(script.amplify(*[said * 25] * 4, name=said) for said in ("rwww", "rrww")))
     assert paired_differences([first, second])[0].differences[3].interval[0] > 0
