@@ -7,16 +7,8 @@ NOT_SAVED = "(not saved)"
 # The fields whose texts say how to generate, at any depth, and those whose whole content does.
 _SETTINGS = {"reasoning_effort", "reasoning_format", "effort", "summary", "verbosity", "service_tier", "type"}
 _SETTINGS |= {"stop", "bad_words", "samplers", "grammar", "guided_choice", "guided_grammar", "guided_regex"}
-_SETTINGS |= {
-    "order",
-    "only",
-    "ignore",
-    "sort",
-    "quantizations",
-    "transforms",
-    "keep_alive",
-    "thinking_level",
-}
+_SETTINGS |= {"order", "only", "ignore", "sort", "quantizations", "transforms"}
+_SETTINGS |= {"keep_alive", "thinking_level"}
 _SCHEMAS = {"response_format", "json_schema", "guided_json", "structured_outputs"}
 
 

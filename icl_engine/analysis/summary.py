@@ -106,7 +106,7 @@ class Judgement(NamedTuple):
 class _Judged:
     counts: np.ndarray  # [examples, seeds, counts]
     categories: np.ndarray  # [examples, seeds]
-    copies: float  # of an example's text, on average; they are no further evidence
+    copies: float  # how many examples share an example's text, on average; intervals count them as one
 
     @property
     def averaged(self) -> np.ndarray:
@@ -231,9 +231,8 @@ def _change(task: TaskLike, before: _Judged, after: _Judged) -> dict[str, Any]:
             low, high = difference_interval([gain] * len(both), copies=after.copies)
     change = {"gain": gain, "gain_interval": [low, high]}
     if task.kind == "labels":
-        change |= _factors(_label_changes(before, after), 1.0, after.copies) | _flow(
-            before, after, CATEGORIES
-        )
+        change |= _factors(_label_changes(before, after), 1.0, after.copies)
+        change |= _flow(before, after, CATEGORIES)
         change |= {"transitions": _transitions(before, after)}
     if task.kind == "spans":
         change |= _factors(span_changes(before.averaged, after.averaged), np.inf, after.copies)

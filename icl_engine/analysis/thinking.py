@@ -9,13 +9,8 @@ _CLOSINGS = (*(f"</{name}>" for name in _NAMES), "[/think]", "\u25c1/think\u25b7
 _OPENINGS += ("<|channel>thought", "<|channel|>analysis", "<|channel|>commentary")
 _CLOSINGS += ("<channel|>", "<|channel|>final", "assistantfinal")
 _MESSAGE_MARKS = ("<|message|>", "<|return|>", "<|end|>")  # around the text of gpt-oss's final channel
-TAGS = (
-    *_OPENINGS,
-    *_CLOSINGS,
-    "<|channel>",
-    "<|channel|>",
-    "<|message|>",
-)  # to keep, if they are special tokens
+# Decoding keeps these tags in a response, also where the tokenizer has them as special tokens.
+TAGS = (*_OPENINGS, *_CLOSINGS, "<|channel>", "<|channel|>", "<|message|>")
 
 _OPENING = re.compile("|".join(map(re.escape, _OPENINGS)), re.IGNORECASE)
 _CLOSING = re.compile("|".join(map(re.escape, _CLOSINGS)), re.IGNORECASE)

@@ -34,7 +34,10 @@ def held_reasoning_alone(stored: Answer) -> bool:
 
 
 class EarlierResponses:
-    """Of the unmarked responses that a call reuses: a few to ask for again, and the one with the longest prompt."""
+    """Collects a sample of the stored responses that a call reuses and that no release has checked.
+
+    It keeps a few to ask for again, and the one with the longest prompt.
+    """
 
     def __init__(self) -> None:
         self._witnesses: list[Witness] = []
@@ -52,7 +55,10 @@ class EarlierResponses:
             self._longest = ask, decoding, stored.prompt_tokens
 
     def check(self, model: RemoteModel) -> str | None:
-        """Raise if other weights gave them, or a prompt was cut. Returns a note if the server's own settings did."""
+        """Raise if the sampled responses came from other weights, or from a prompt that the server cut.
+
+        Returns a note for the run if they differ only because the server applied settings of its own.
+        """
         self._check_uncut(model)
         if agree(model, self._witnesses, asked_again(model, self._witnesses)):
             return None

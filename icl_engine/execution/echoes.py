@@ -75,7 +75,10 @@ def label_logprobs(labels: Sequence[str], echoes: Sequence[Sequence[Echo]]) -> l
 
 
 def _is_one_token(shown: set[tuple[str, ...]]) -> bool:
-    """A token that is part of a character is shown as nothing or as U+FFFD, so equal texts may be different tokens."""
+    """Whether the texts that a server showed for a token certainly stand for one and the same token.
+
+    A token that is part of a character is shown as nothing or as U+FFFD, so equal texts may be different tokens.
+    """
     text = "".join(next(iter(shown)))
     return len(shown) == 1 and bool(text) and "\ufffd" not in text
 

@@ -32,7 +32,7 @@ class CutWatch:
         return size_of(prompt) > max(self._whole_size, LEAST_CUT)
 
     def check(self, name: str, prompt: Any, counted: int, decoding: Decoding) -> None:
-        """`counted` is the number of the prompt's tokens that the server reported."""
+        """Raise if the server cut the prompt. `counted` is the number of its tokens that the server reported."""
         size = size_of(prompt)
         if counted >= LEAST_CUT and (size > self._whole_size or counted > self._whole_tokens):
             try:
@@ -50,10 +50,14 @@ class CutWatch:
         self._whole_size, self._whole_tokens = max(self._whole_size, size), max(self._whole_tokens, counted)
 
 
+def texts_of(prompt: Any) -> list[str]:
+    """A plain prompt's text, or the text of each turn of a chat."""
+    return [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
+
+
 def size_of(prompt: Any) -> int:
     """The bytes of a prompt's text, which its tokens do not outnumber."""
-    texts = [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
-    return sum(len(text.encode(errors="replace")) for text in texts)
+    return sum(len(text.encode(errors="replace")) for text in texts_of(prompt))
 
 
 def tokens_added(model: RemoteModel, prompt: Any, counted: int, decoding: Decoding) -> int | None:

@@ -10,7 +10,7 @@ from icl_engine.execution.backlog import Backlog, Wanted
 from icl_engine.execution.earlier_responses import EarlierResponses, checked_key, held_reasoning_alone
 from icl_engine.execution.echoes import NEEDS_AN_ECHO, Echo, label_logprobs, responses_to_echo
 from icl_engine.execution.progress import Progress
-from icl_engine.execution.prompt_cuts import CutWatch, PromptTooLongError, size_of
+from icl_engine.execution.prompt_cuts import CutWatch, PromptTooLongError, size_of, texts_of
 from icl_engine.execution.remote import WITNESSES, RemoteModel, UnansweredError
 from icl_engine.execution.replies import token_count
 from icl_engine.execution.session import Answer, Ask, effective
@@ -70,8 +70,7 @@ class RemoteSession:
         return len(answer.encode(errors="replace"))  # no token is shorter than a byte
 
     def prompt_length(self, ask: Ask) -> int:
-        texts = [ask.prompt] if isinstance(ask.prompt, str) else [turn["content"] for turn in ask.prompt]
-        return -(-sum(map(len, texts)) // CHARACTERS_A_TOKEN)
+        return -(-sum(map(len, texts_of(ask.prompt))) // CHARACTERS_A_TOKEN)
 
     def _key(self, ask: Ask, decoding: Decoding) -> str:
         settings = effective(decoding)

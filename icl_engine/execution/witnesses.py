@@ -12,15 +12,10 @@ from icl_engine.execution.replies import Reply
 from icl_engine.results.recipe import Witness
 from icl_engine.runtime.sampling import Decoding
 
-IN_THE_REQUEST = (
-    "max_new_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "seed",
-)  # all that is sent of a `Decoding`
+# The fields of a `Decoding` that are sent to a server.
+IN_THE_REQUEST = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
 _ECHOED_TOKENS = 8
-# The distance from the stored answers that rounding explains, and how many times a server's own noise does besides.
+# New answers may differ from the stored ones by `_ROUNDING`, plus `_NOISE` times what they differ from each other.
 _ROUNDING, _NOISE = 0.25, 3
 
 

@@ -74,7 +74,7 @@ def rewrite(
 
 
 def _extend_file(path: Path, added: list[Entry]) -> None:
-    """A file that holds more than its entries, such as its owner's comments, is set aside first."""
+    """Add entries to a file of rewrites. If it holds more than entries, such as comments, set it aside first."""
     entries = read_rewrites(path)  # again, as it may have been edited while the model wrote
     holds_entries_alone = path.exists() and path.read_bytes() == _file_content(entries)
     write_files({path: [_file_content(entries + added)]}, None if holds_entries_alone else make_room)

@@ -16,7 +16,8 @@ from icl_engine.results.recipe import ModelSignature, Recipe
 from icl_engine.results.run import RunResults
 from icl_engine.runtime.engine import Engine
 
-# Its token ids show how a tokenizer normalises and splits text, and what it adds. Recipes depend on every character.
+# The token ids of this text show how a tokenizer normalises and splits text, and what it adds.
+# Stored recipes hold a digest of those ids, so the text must never change.
 _SAMPLE = "  It's 12,345.6 CamelCase words\t\n\n caf\u00e9 cafe\u0301 \ufb01 \u597d \U0001f600 <b>?! "
 _NOT_OF_THE_MODEL = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
 
@@ -50,11 +51,8 @@ def check_same_model(record: RunResults, recipe: Recipe, masks: Iterable[Mask], 
         if recipe.model and (now := signature_of(engine)):
             changes += _changes(recipe.model, now)
         else:
-            changes.append(
-                _likely_change(
-                    [x.fingerprint for x in masks] + [x.fingerprint for x in recipe.vectors.values()], engine
-                )
-            )
+            fingerprints = [x.fingerprint for x in masks] + [x.fingerprint for x in recipe.vectors.values()]
+            changes.append(_likely_change(fingerprints, engine))
     if identity.get("template_options", {}) != engine.tokenizer.template_options:
         changes.append("template options")
     if changes:
@@ -74,7 +72,10 @@ def _changes(then: ModelSignature, now: ModelSignature) -> Iterator[str]:
 
 
 def _likely_change(fingerprints: list[str | None], engine: Engine) -> str:
-    """A run from before release 0.9 has one digest of all the files. Its masks or vectors tell the weights apart."""
+    """Name what may have changed in the model of a run from before release 0.9, which has one digest of all files.
+
+    The fingerprints of the run's masks and vectors show whether the weights changed.
+    """
     if not (known := next(filter(None, fingerprints), None)):
         return "weights, config, tokenizer or chat template"
     return "config, tokenizer or chat template" if engine.checkpoint.has_fingerprint(known) else "weights"

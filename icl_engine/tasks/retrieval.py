@@ -18,11 +18,11 @@ from icl_engine.tasks.encoder import encode_whole, files_digest
 
 _MAX_GPU_NEIGHBOURS = 2048  # FAISS's limit
 _PROGRESS_FROM = 2000  # texts
-# Recipes hold its embedding, so it never changes.
+# Stored recipes hold the embedding of this text, so the text must never change.
 _SIGNED_TEXT = (
     "The parcel arrived late, and I was charged twice. Who won the match in 1966? What a wonderful film!"
 )
-_LEAST_COSINE = 0.9998  # between two embeddings of it by one encoder, on any device
+_LEAST_COSINE = 0.9998  # between two embeddings of that text by one encoder, on any device
 
 
 class Retriever:
@@ -77,7 +77,7 @@ class Retriever:
 
     @cached_property
     def digest(self) -> str | None:
-        """Of the encoder's files. Without one, no embedding is cached."""
+        """A digest of the encoder's files. If it is None, no embedding is cached."""
         if digest := files_digest(self.encoder):
             return digest
         self._model  # noqa: B018 (downloads the weights)
