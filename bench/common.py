@@ -25,7 +25,14 @@ def parser_for(description: str | None, prompts: int = 96) -> argparse.ArgumentP
 
 def setup_from(args: argparse.Namespace) -> AbstractContextManager[Setup]:
     return open_setup(
-        options.task_from(args), args.model, args.shape, None, args.device, args.dtype, args.template_options
+        options.task_from(args),
+        args.model,
+        args.shape,
+        None,
+        args.device,
+        args.dtype,
+        args.backend,
+        args.template_options,
     )
 
 

@@ -97,5 +97,7 @@ PYBIND11_MODULE(_native, module) {
 #ifdef ICL_CUDA
   def_cuda(module, "cuda_probe", icl::cuda::probe);
   def_cuda(module, "cuda_merge_variance", icl::cuda::merge_variance);
+#else
+  module.attr("cuda_absence") = ICL_CUDA_ABSENCE;
 #endif
 }

@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args
 
+BACKENDS = ("auto", "cpu-native", "cuda", "torch", "reference")
 SEARCHES = ("exact", "full", "race")
 STATISTICS = ("variance", "abs-sum")
 WEIGHTS = ("gate", "up")

@@ -46,6 +46,7 @@ _MODEL_ARGUMENTS = (
     "mask",
     "device",
     "dtype",
+    "backend",
     "max_length",
     "add_bos_token",
     "chat_template_args",
@@ -75,7 +76,7 @@ Tokens = Sequence[int] | Indices
 
 @register_model(MODEL_NAME)
 class EngineLM(TemplateLM):
-    """`mask` is a `Mask` or its file. The keyword-only arguments are `HFLM`'s."""
+    """`mask` is a `Mask` or its file. `backend` is the engine's, and the keywords after it are `HFLM`'s."""
 
     def __init__(
         self,
@@ -84,13 +85,16 @@ class EngineLM(TemplateLM):
         device: str | torch.device = "auto",
         dtype: str | torch.dtype = "auto",
         *,
+        backend: str = "auto",
         max_length: int | None = None,
         add_bos_token: bool | None = None,
         chat_template_args: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         given = hub_id_or_folder
-        self.engine = given if isinstance(given, Engine) else Engine(Checkpoint(given), device, dtype)
+        self.engine = (
+            given if isinstance(given, Engine) else Engine(Checkpoint(given), device, dtype, backend)
+        )
         self.mask = mask if isinstance(mask, Mask | None) else Mask.load(mask)
         self._gains, self._device = [self.engine.gains_of(self.mask)], self.engine.device
         self.tokenizer: Any = self.engine.tokenizer.source
@@ -128,6 +132,7 @@ class EngineLM(TemplateLM):
         return {
             "model_dtype": self.engine.dtype,
             "model_backend": self.engine.backend,
+            **({"model_fallbacks": sorted(self.engine.fallbacks)} if self.engine.fallbacks else {}),
             "model_fingerprint": self.engine.checkpoint.fingerprint,
             "mask_digest": key_of(self.mask.gains) if self.mask else None,
         }

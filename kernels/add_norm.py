@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from icl_engine.kernels.options import OPTIONS
+
 
 @triton.jit
 def add_norm_kernel(
@@ -41,6 +43,6 @@ def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, summed: Te
     rows, hidden = residual.shape
     out, block = torch.empty_like(residual), triton.next_power_of_2(hidden)
     add_norm_kernel[(rows,)](
-        residual, update, weight, summed, out, eps, hidden, block, num_warps=row_warps(block)
+        residual, update, weight, summed, out, eps, hidden, block, num_warps=row_warps(block), **OPTIONS
     )
     return out

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from icl_engine.kernels.options import OPTIONS
 from icl_engine.kernels.spans import load_heads, store_heads, walk
 
 FEW_ROWS = 256  # up to here, as in decoding, rows share little and narrow blocks give more programs
@@ -140,6 +141,7 @@ def layer_constants(qkv: Tensor, cache: Tensor, scale: float, cap: float | None)
         "num_stages": 2,
         # With no limit named, ptxas spills a few registers in order to reach 128 or 168.
         "maxnreg": 255,
+        **OPTIONS,
     }
 
 

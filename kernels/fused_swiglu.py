@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from icl_engine.kernels.options import OPTIONS
 from icl_engine.kernels.swiglu import apply_gains, opening
 
 
@@ -89,5 +90,6 @@ def fused_swiglu(
         BAND,
         num_warps=warps,
         num_stages=stages,
+        **OPTIONS,
     )
     return out

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from icl_engine.kernels.add_norm import row_warps
+from icl_engine.kernels.options import OPTIONS
 
 
 @triton.jit
@@ -34,5 +35,5 @@ def norm_backward(grad: Tensor, x: Tensor, weight: Tensor, grad_residual: Tensor
     rows, hidden = x.shape
     block = triton.next_power_of_2(hidden)
     norm_backward_kernel[(rows,)](
-        grad, x, weight, grad_residual, eps, hidden, block, num_warps=row_warps(block)
+        grad, x, weight, grad_residual, eps, hidden, block, num_warps=row_warps(block), **OPTIONS
     )

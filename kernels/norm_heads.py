@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from icl_engine.kernels.options import OPTIONS
+
 
 @triton.jit
 def part_of_row(
@@ -61,6 +63,6 @@ def norm_heads(qkv: Tensor, weight: Tensor, per_head: bool, kv_heads: int, eps: 
     out, heads, dim = torch.empty_like(qkv), len(weight) - kv_heads, weight.shape[1]
     blocks = map(triton.next_power_of_2, (heads, dim))
     norm_heads_kernel[(len(qkv), 3)](
-        qkv, weight, out, eps, per_head, heads, kv_heads, dim, *blocks, num_warps=8
+        qkv, weight, out, eps, per_head, heads, kv_heads, dim, *blocks, num_warps=8, **OPTIONS
     )
     return out

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from icl_engine.kernels.norm_heads import norm_mean, part_of_row
+from icl_engine.kernels.options import OPTIONS
 
 
 @triton.jit
@@ -37,5 +38,5 @@ def norm_heads_backward(
     heads, dim = len(weight) - kv_heads, weight.shape[1]
     blocks = map(triton.next_power_of_2, (heads, dim))
     norm_heads_backward_kernel[(len(qkv), 2)](
-        grad, qkv, weight, eps, per_head, heads, kv_heads, dim, *blocks, num_warps=8
+        grad, qkv, weight, eps, per_head, heads, kv_heads, dim, *blocks, num_warps=8, **OPTIONS
     )

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from icl_engine.kernels.options import OPTIONS
+
 
 @triton.jit
 def rotate(
@@ -69,4 +71,6 @@ def rope_store(qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> N
     sizes = (qkv.shape[1] // head_dim - 2 * kv_heads, kv_heads, head_dim, rotation.shape[1] // 2)
     blocks = map(triton.next_power_of_2, sizes)
     angles = rotation if rotation.numel() else None
-    rope_store_kernel[(len(qkv),)](qkv, angles, slots, cache, capacity, *sizes, *blocks, num_warps=8)
+    rope_store_kernel[(len(qkv),)](
+        qkv, angles, slots, cache, capacity, *sizes, *blocks, num_warps=8, **OPTIONS
+    )

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from icl_engine.kernels.options import OPTIONS
+
 BLOCK_ROWS, BLOCK_NEURONS = 4, 512
 LINEAR, CUBIC = tl.constexpr(1.5957691216), tl.constexpr(1.5957691216 * 0.044715)
 
@@ -60,5 +62,7 @@ def swiglu(gate_up: Tensor, table: Tensor | None, gain_rows: Tensor | None, gelu
     rows, neurons = gate_up.shape[0], gate_up.shape[1] // 2
     out = torch.empty(rows, neurons, dtype=gate_up.dtype, device=gate_up.device)
     grid = (triton.cdiv(rows, BLOCK_ROWS), triton.cdiv(neurons, BLOCK_NEURONS))
-    swiglu_kernel[grid](gate_up, table, gain_rows, out, rows, gelu, neurons, BLOCK_ROWS, BLOCK_NEURONS)
+    swiglu_kernel[grid](
+        gate_up, table, gain_rows, out, rows, gelu, neurons, BLOCK_ROWS, BLOCK_NEURONS, **OPTIONS
+    )
     return out

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from icl_engine.kernels.options import OPTIONS
 from icl_engine.kernels.swiglu import CUBIC, LINEAR, apply_gains, opening
 
 BLOCK_ROWS, BLOCK_NEURONS = 16, 128
@@ -65,5 +66,6 @@ def swiglu_backward(
         neurons,
         BLOCK_ROWS,
         BLOCK_NEURONS,
+        **OPTIONS,
     )
     return grad_gate_up, block_sums.sum(0)

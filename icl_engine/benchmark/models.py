@@ -38,6 +38,7 @@ def open_setup(
     layers: int | None = None,
     device: str = "auto",
     dtype: str = "auto",
+    backend: str = "auto",
     template_options: TemplateOptions | None = None,
 ) -> Iterator[Setup]:
     """With a `shape`, nothing is downloaded."""
@@ -53,8 +54,9 @@ def open_setup(
             checkpoint = Checkpoint(model)
             config = AutoConfig.from_pretrained(checkpoint.base.path).get_text_config()
             config.update({"vocab_size": checkpoint.config.vocab, "tie_word_embeddings": checkpoint.tied})
-        engine = Engine(checkpoint, device, dtype, template_options=template_options)
+        engine = Engine(checkpoint, device, dtype, backend, template_options)
         _check_room(engine)
+        engine.checked_backend()  # before the two models take the memory
         yield Setup(engine, Transformers(engine, config), task, None if shape else Retriever())
 
 

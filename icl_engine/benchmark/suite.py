@@ -80,8 +80,7 @@ def describe(setup: Setup, results: list[dict[str, Any]]) -> dict[str, Any]:
         "model": engine.name,
         "layers": engine.config.layers,
         "task": setup.task.name,
-        "backend": engine.backend,
-        "dtype": engine.dtype,
+        **engine.checked_backend().identity,
         "machine": machine.describe(engine.device),
         "results": results,
     }

@@ -60,7 +60,14 @@ def run(args: argparse.Namespace) -> None:
     from icl_engine.report.speed import print_speed
 
     with open_setup(
-        task, args.model, args.shape, args.layers, args.device, args.dtype, args.template_options
+        task,
+        args.model,
+        args.shape,
+        args.layers,
+        args.device,
+        args.dtype,
+        args.backend,
+        args.template_options,
     ) as setup:
         data = run_suite(setup, args.workloads, args.prompts, args.rounds, shown=True)
     (options.print_json if args.json else print_speed)(data)

@@ -4,7 +4,8 @@ import argparse
 import sys
 from typing import Any
 
-from icl_engine.cli.options import DEFAULT_MODEL
+from icl_engine.choices import BACKENDS
+from icl_engine.cli.options import BACKEND_HELP, DEFAULT_MODEL
 from icl_engine.errors import ArgumentError
 
 
@@ -16,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _own_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="icl-engine eval",
-        usage="%(prog)s --tasks TASKS [--mask FILE] [--dtype DTYPE] [the harness's other arguments]",
+        usage="%(prog)s --tasks TASKS [--mask FILE] [--dtype DTYPE] [--backend NAME] [the harness's arguments]",
         description=__doc__,
         epilog="The model is --model or --model_args pretrained=MODEL, a Hub id or a folder "
         f"(default: the mask's, or {DEFAULT_MODEL}). `lm-eval run --help` lists the harness's arguments.",
@@ -24,6 +25,7 @@ def _own_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--mask", metavar="FILE", help="a mask to apply")
     parser.add_argument("--dtype", help="auto, float32, bfloat16 or float16")
+    parser.add_argument("--backend", choices=BACKENDS, help=BACKEND_HELP)
     return parser
 
 

@@ -10,7 +10,7 @@ from importlib import import_module
 from icl_engine import __version__
 from icl_engine.errors import Error, Notice
 
-COMMANDS = ("amplify", "decompose", "predict", "run", "eval", "tasks", "export", "report", "bench")
+COMMANDS = ("amplify", "decompose", "predict", "run", "eval", "tasks", "export", "report", "bench", "check")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -35,11 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("always", Notice)
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            args.handler(args)
+            return args.handler(args) or 0
     except (Error, OSError) as error:
         print(f"icl-engine: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("\nicl-engine: stopped. The same command goes on from what was stored.", file=sys.stderr)
         return 130
-    return 0

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from icl_engine.choices import BACKENDS
 from icl_engine.cli.flags import json_object
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DELIMITER_HELP = "between a text file's cells, or the word tab (default: the one that its header has)"
+BACKEND_HELP = "auto takes the compiled one of the device, or torch on a GPU that the kernels do not serve"
 _NOT_OF_THE_RUN = ("handler", "json", "out", "ray", "concurrency", "api_key_env", "dry_run")
 
 
@@ -59,18 +61,23 @@ def add_model_options(
     about = "a Hub id or a folder" + (f" (default: {default})" if default else "")
     flag: dict[str, Any] = {"help": about} | model_flag
     group.add_argument("--model", default=default, **flag)
-    group.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    group.add_argument(
-        "--dtype",
-        default="auto",
-        help="auto (float32 on a CPU, bfloat16 on CUDA), float32, bfloat16 or float16",
-    )
+    add_device_options(group)
     group.add_argument(
         "--template-options",
         type=json_object,
         metavar="JSON",
         help="""variables for the chat template, such as '{"enable_thinking": true, "date": "2025-06-01"}'""",
     )
+
+
+def add_device_options(group: "argparse._ActionsContainer") -> None:
+    group.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    group.add_argument(
+        "--dtype",
+        default="auto",
+        help="auto (float32 on a CPU; on a GPU bfloat16, or float16 if it has none), float32, bfloat16 or float16",
+    )
+    group.add_argument("--backend", default="auto", choices=BACKENDS, help=BACKEND_HELP)
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -118,15 +125,18 @@ def engine_from(args: argparse.Namespace, name: str | None = None) -> "Engine":
     from icl_engine.model.checkpoint import Checkpoint
     from icl_engine.runtime.engine import Engine
 
-    # Under Ray this engine only tokenises, and the device and dtype are the workers'.
-    device, dtype = ("cpu", "auto") if getattr(args, "ray", None) else (args.device, args.dtype)
-    return Engine(Checkpoint(name or args.model), device, dtype, template_options=args.template_options)
+    checkpoint = Checkpoint(name or args.model)
+    if getattr(
+        args, "ray", None
+    ):  # this engine only tokenises, and the device, dtype and backend are the workers'
+        return Engine(checkpoint, "cpu", template_options=args.template_options)
+    return Engine(checkpoint, args.device, args.dtype, args.backend, args.template_options)
 
 
 def cluster_from(args: argparse.Namespace) -> "Cluster | None":
     from icl_engine.execution.cluster import Cluster
 
-    return None if args.ray is None else Cluster(args.ray, args.device, args.dtype)
+    return None if args.ray is None else Cluster(args.ray, args.device, args.dtype, args.backend)
 
 
 def run_folder(args: argparse.Namespace, subject: str) -> Path:
@@ -136,6 +146,8 @@ def run_folder(args: argparse.Namespace, subject: str) -> Path:
     flags = {
         name: value for name, value in vars(args).items() if value is not None and name not in _NOT_OF_THE_RUN
     }
+    if flags.get("backend") == "auto":  # a released command keeps its folder's name
+        del flags["backend"]
     digest = hashlib.sha256(json.dumps(flags, sort_keys=True, default=str).encode()).hexdigest()
     return Path("runs") / "-".join([args.command, re.sub(r"\W+", "-", subject)[:40], digest[:8]])
 

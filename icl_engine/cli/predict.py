@@ -41,8 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--encoding", default="utf-8", help="of the table (default: utf-8)")
     add("--delimiter", metavar="CHAR", help=options.DELIMITER_HELP)
     add("--model", help="a Hub id or a folder (default: the run's)")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
-    add("--dtype", default="auto", help="auto, float32, bfloat16 or float16")
+    options.add_device_options(parser)
     flags.add_flags(parser, options_of(RemoteModel))
     options.add_json_option(parser)
 
@@ -87,7 +86,11 @@ def _model(args: argparse.Namespace, chosen: "Chosen") -> "Model | None":
         return RemoteModel(
             args.model or chosen.record.model, **like | flags.given(args, options_of(RemoteModel))
         )
-    return None if chosen.uses_embeddings else engine_of(chosen, args.model, args.device, args.dtype)
+    return (
+        None
+        if chosen.uses_embeddings
+        else engine_of(chosen, args.model, args.device, args.dtype, args.backend)
+    )
 
 
 def _summary(done: "Labelled") -> list[str]:

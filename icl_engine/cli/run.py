@@ -63,6 +63,7 @@ def _study_from(args: argparse.Namespace) -> "StudyFile":
     seed = given.pop("seed", None)
     models = [ModelEntry.model_construct(model=name, **remote) for name in args.model or ()]
     study = read_study(args.study).changed(models, seed, given)
+    study = study if args.backend == "auto" else study.with_backend(args.backend)
     return study if args.template_options is None else study.with_template_options(args.template_options)
 
 

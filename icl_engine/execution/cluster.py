@@ -7,12 +7,10 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from urllib.parse import urlsplit
 
-import torch
-
 from icl_engine.arguments import check_choice
 from icl_engine.errors import ArgumentError, Error, RemoteError
 from icl_engine.execution.workers import Workers
-from icl_engine.model.backends import choose_dtype
+from icl_engine.model.backends import check_choices
 from icl_engine.model.checkpoint import Checkpoint
 
 CONNECT_SECONDS = 10
@@ -29,7 +27,8 @@ class Cluster:
 
     def __post_init__(self) -> None:
         check_choice("with Ray, which picks the GPUs, device", self.device, ("auto", "cpu", "cuda"))
-        choose_dtype(self.dtype, torch.device("cpu" if self.device == "cpu" else "cuda"))
+        on_cpus = self.device == "cpu" or (self.device, self.backend) == ("auto", "cpu-native")
+        check_choices("cpu" if on_cpus else "cuda", self.dtype, self.backend)
 
     @contextmanager
     def connected(self) -> Iterator[None]:

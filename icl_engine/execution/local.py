@@ -10,9 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from icl_engine.choices import MANY_LABELS
+from icl_engine.digests import build_digest
 from icl_engine.errors import PromptError
 from icl_engine.execution.backlog import Backlog, Wanted
-from icl_engine.execution.code import build_digest, code_version
+from icl_engine.execution.code import code_version
 from icl_engine.execution.labels import LabelTokens
 from icl_engine.execution.leaders import leading_totals
 from icl_engine.execution.partials import Partials, drop_on_worker, fold_on_worker
@@ -20,7 +21,7 @@ from icl_engine.execution.progress import Progress
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
 from icl_engine.execution.workers import Workers
-from icl_engine.model.backends import rounds_inputs
+from icl_engine.model.backends import Backend, rounds_inputs
 from icl_engine.model.step import Indices, indices
 from icl_engine.neurons.mask import Mask
 from icl_engine.neurons.responses import response_text
@@ -72,7 +73,6 @@ def _spares_work(ask: Ask) -> bool:
 
 class EngineSession(Runner):
     is_paid = False
-    notes: Sequence[str] = ()
 
     def __init__(
         self, engine: Engine, store: Store, progress: Progress, workers: Workers | None = None
@@ -80,25 +80,31 @@ class EngineSession(Runner):
         super().__init__(engine)
         self.store, self.progress, self.workers, self.name = store, progress, workers, engine.name
         self.folder, self._code = store.folder, (code_version(), build_digest())
-        computing = workers or engine
-        self.backend, self.dtype = computing.backend, computing.dtype
-        self.on_gpu = self.on_gpu or self.backend == "cuda"
+        self.on_gpu = workers.device == "cuda" if workers else self.on_gpu
         self._label_tokens = cache(partial(LabelTokens.of, engine))
 
     @property
     def takes_chats(self) -> bool:
         return self.engine.tokenizer.has_template
 
+    def _checked_backend(self) -> Backend:
+        return (self.workers or self.engine).checked_backend()
+
+    @property
+    def backend(self) -> str:
+        return self._checked_backend().name
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return self._checked_backend().notes
+
     @cached_property
     def identity(self) -> dict[str, Any]:
-        identity: dict[str, Any] = {
-            "digest": self.engine.checkpoint.digest,
-            "backend": self.backend,
-            "dtype": self.dtype,
-        }
+        backend = self._checked_backend()
+        identity = {"digest": self.engine.checkpoint.digest, **backend.identity}
         if options := self.engine.tokenizer.template_options:
             identity["template_options"] = options
-        if (self.backend, self.dtype) != ("cpu-native", "bfloat16"):
+        if (backend.name, backend.dtype) != ("cpu-native", "bfloat16"):
             return identity
         return identity | {"rounds_inputs": self.workers.round_inputs() if self.workers else rounds_inputs()}
 

@@ -44,9 +44,11 @@ class Session(Protocol):
     """All that an experiment knows of a model, unless it needs the weights."""
 
     name: str
-    backend: str
     folder: Path | None  # of the run
     is_paid: bool
+
+    @property
+    def backend(self) -> str: ...
 
     @property
     def takes_chats(self) -> bool: ...

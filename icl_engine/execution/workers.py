@@ -13,7 +13,7 @@ import torch
 
 from icl_engine.errors import Error, RemoteError
 from icl_engine.execution.code import code_version
-from icl_engine.model.backends import choose_dtype, rounds_inputs
+from icl_engine.model.backends import Backend, check_choices, choose_backend, rounds_inputs
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job
@@ -61,10 +61,16 @@ class _Worker:
             )
         return engine
 
-    def open(self) -> str:
-        return self.engine.name
+    def open(self) -> Backend:
+        return self.engine.checked_backend()
 
-    def run(self, job: Job) -> Any:
+    def run(self, job: Job, expected: Backend) -> Any:
+        """The job's result is stored as the `expected` backend's, so no other may compute it."""
+        if (own := self.open()).identity != expected.identity:
+            raise RemoteError(
+                f"{self.name} computes with {own}, and another with {expected}, so their results would differ: "
+                "give them all the same, as with --backend torch --dtype float16"
+            )
         result = job(self.engine)
         if isinstance(result, dict):
             return {name: x.cpu() if isinstance(x, torch.Tensor) else x for name, x in result.items()}
@@ -96,20 +102,28 @@ class Workers:
         self.checkpoint = checkpoint
         nodes = [node for node in ray.nodes() if node["Alive"]]
         gpus = [node for node in nodes for _ in range(int(node["Resources"].get("GPU", 0)))]
-        self.device = device if device != "auto" else "cuda" if gpus else "cpu"
+        self.device = device if device != "auto" else "cuda" if gpus and backend != "cpu-native" else "cpu"
         self.places = (
             gpus if self.device == "cuda" else [n for n in nodes if n["Resources"].get("CPU", 0) >= 1]
         )
         if not self.places:
             lacking = "GPU" if self.device == "cuda" else "CPU"
             raise RemoteError(f"the Ray cluster at {address} has no {lacking}")
-        self.dtype = choose_dtype(dtype, torch.device(self.device))
-        compiled = "cuda" if self.device == "cuda" else "cpu-native"
-        self.backend = compiled if backend == "auto" else backend
+        check_choices(self.device, dtype, backend)
+        self.dtype, self.backend = dtype, backend
+        # On GPUs only a worker knows, since it depends on the card.
+        self._checked = choose_backend(torch.device("cpu"), dtype, backend) if self.device == "cpu" else None
         self.hosts: dict[Any, str] = {}  # by worker, of those that are not lost
         self.opening: dict[Any, Any] = {}  # workers, by the reference to their answer
         self.ready = deque[Any]()  # they take jobs in turn
         self.has_gathered = False
+
+    def checked_backend(self) -> Backend:
+        """What computes on every worker. On GPUs, the first worker to open its engine says what that is."""
+        if self._checked is None:
+            self._wait_for_one()
+        assert self._checked
+        return self._checked
 
     def round_inputs(self) -> bool:
         """As `rounds_inputs`. The nodes must agree, or a result would depend on which of them took the job."""
@@ -173,13 +187,16 @@ class Workers:
     def execute_one_each(self, jobs: Sequence[Job]) -> Iterator[Any]:
         """As `execute`, for `count()` jobs. On the same cluster, each place in the list has the same host."""
         workers = sorted(self.ready, key=self.hosts.__getitem__)
-        sent = [_Sent(job, worker, worker.run.remote(job)) for job, worker in zip(jobs, workers, strict=True)]
+        sent = [self._send_to(worker, job) for job, worker in zip(jobs, workers, strict=True)]
         return map(self._result, sent)
 
     def _send(self, job: Job) -> _Sent:
         self._wait_for_one()
         self.ready.rotate()
-        return _Sent(job, self.ready[0], self.ready[0].run.remote(job))
+        return self._send_to(self.ready[0], job)
+
+    def _send_to(self, worker: Any, job: Job) -> _Sent:
+        return _Sent(job, worker, worker.run.remote(job, self.checked_backend()))
 
     def _wait_for_one(self) -> None:
         if not self.hosts:
@@ -200,8 +217,11 @@ class Workers:
         for answer in answers:
             worker = self.opening.pop(answer)
             with suppress(_LostError):
-                self._fetch(answer, worker)
+                backend = self._fetch(answer, worker)
                 self.ready.append(worker)
+                if self._checked is None:
+                    self._checked = backend
+                    backend.announce()  # a worker's own warnings do not reach this terminal
         return bool(answers)
 
     def _result(self, sent: _Sent) -> Any:

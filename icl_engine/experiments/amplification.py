@@ -180,6 +180,7 @@ class Amplification:
             notes.few_labels_given(self.task, responses, ["few-shot"], notes.CHECK_THE_TASK),
             notes.unfinished_thinking(results),
         )
+        said += notes.of_session(session)
         saved = {category: self._labelled_mask(session, x) for category, x in found.items() if not x.vector}
         zero_shot, few_shot, amplified = results[:3]
         masked = runs["amplified"]["free"]

@@ -234,8 +234,8 @@ class Comparison:
         said += notes.warned(
             notes.few_labels_given(task, responses, few_shot, advice),
             notes.unfinished_thinking(rows.values()),
-            *session.notes,
         )
+        said += notes.of_session(session)
         every = [answer for answered in answers.values() for part in answered for answer in part]
         baseline, *baseline_readings = (rows[design.baselines[0], reading] for reading in readings.names)
         record = DecomposeResults(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from icl_engine.analysis.label_errors import Conflict
 from icl_engine.analysis.reading import OOS
+from icl_engine.execution.session import Session
 from icl_engine.results.run import Response, Row
 from icl_engine.tasks.task import Example, Task, text_key
 
@@ -19,6 +20,11 @@ def warned(*notes: str | None) -> list[str]:
     for note in found:
         warnings.warn(note, stacklevel=2)
     return found
+
+
+def of_session(session: Session) -> list[str]:
+    """A session's own notes. An engine has warned of its fallbacks already, as it found them."""
+    return warned(*session.notes) if session.is_paid else list(session.notes)
 
 
 def repeated_rows(count: int, consequence: str) -> str | None:

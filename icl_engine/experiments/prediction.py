@@ -67,10 +67,14 @@ def checkpoint_of(chosen: Chosen, source: PathLike | None = None) -> Checkpoint:
 
 
 def engine_of(
-    chosen: Chosen, source: PathLike | None = None, device: str = "auto", dtype: str = "auto"
+    chosen: Chosen,
+    source: PathLike | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    backend: str = "auto",
 ) -> Engine:
     options = chosen.record.config.get("model_identity", {}).get("template_options")
-    return Engine(checkpoint_of(chosen, source), device, dtype, template_options=options)
+    return Engine(checkpoint_of(chosen, source), device, dtype, backend, options)
 
 
 def check_min_confidence(chosen: Chosen, least: Any) -> None:

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -22,7 +23,7 @@ from icl_engine.experiments.rewrites import Rewrites
 from icl_engine.experiments.study_counts import check_plan
 from icl_engine.experiments.study_plan import Lineup, LocalSource, Plan
 from icl_engine.files import PathLike
-from icl_engine.model.backends import choose_device, choose_dtype
+from icl_engine.model.backends import check_choices, choose_backend, choose_device
 from icl_engine.report.study_page import Study
 from icl_engine.results.folder import short_digest
 from icl_engine.results.run import DecomposeResults
@@ -39,12 +40,17 @@ def run_study(
     progress: bool = False,
 ) -> Results:
     """Write the study's folder, or go on with the study in it."""
-    if ray:  # this process then only tokenises
-        device, dtype = "cpu", "auto"
-    choose_dtype(dtype, choose_device(device))
+    check_choices("cuda" if ray else choose_device(device).type, dtype, "auto")
+    for source in plan.sources:  # so that no model is refused after hours of work on another
+        if isinstance(source, LocalSource) and not _cluster_for(source, ray):
+            choose_backend(choose_device(device), dtype, source.backend)
     with open_store(out) as store, ray.connected() if ray else nullcontext():
         check_plan(plan)
         return _Running(plan, store, device, dtype, ray, progress).finish()
+
+
+def _cluster_for(source: LocalSource | RemoteModel, ray: Cluster | None) -> Cluster | None:
+    return replace(ray, backend=source.backend) if ray and isinstance(source, LocalSource) else None
 
 
 class _Running:
@@ -77,11 +83,11 @@ class _Running:
     def _engine(self, source: LocalSource) -> Engine:
         gc.collect()  # the model before this one
         torch.cuda.empty_cache()
-        return source.engine(self.device, self.dtype)
+        return source.tokenising_engine() if self.ray else source.engine(self.device, self.dtype)
 
     def _rewrite(self, source: LocalSource | RemoteModel) -> None:
         rewriter = self._engine(source) if isinstance(source, LocalSource) else source
-        with open_session(rewriter, self.store, self.progress, self.ray) as session:
+        with open_session(rewriter, self.store, self.progress, _cluster_for(source, self.ray)) as session:
             for lineup in self.plan.lineups:
                 for runs in lineup.runs.values():
                     if runs.decompose:
@@ -93,7 +99,8 @@ class _Running:
                 for task in lineup.runs:
                     yield from self._decompose(remote, lineup, task)
             return
-        with open_engine_session(self._engine(lineup.source), self.store, self.progress, self.ray) as session:
+        engine, ray = self._engine(lineup.source), _cluster_for(lineup.source, self.ray)
+        with open_engine_session(engine, self.store, self.progress, ray) as session:
             for task, runs in lineup.runs.items():
                 finished = ((run, self._amplify(session, lineup, run)) for run in runs.amplify)
                 yield from amplify_rows(lineup.name, finished)

@@ -40,7 +40,7 @@ def check_plan(plan: Plan) -> None:
 
 @contextmanager
 def _tokenising(lineup: Lineup) -> Iterator[Session]:
-    model = lineup.source if isinstance(lineup.source, RemoteModel) else lineup.source.engine("cpu")
+    model = lineup.source if isinstance(lineup.source, RemoteModel) else lineup.source.tokenising_engine()
     with open_store(None) as store, open_session(model, store) as session:
         yield session
 

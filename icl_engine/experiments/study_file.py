@@ -7,7 +7,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, FiniteFloat, JsonValue, StrictInt, model_validator
 
-from icl_engine.arguments import suggestion
+from icl_engine.arguments import check_choice, suggestion
+from icl_engine.choices import BACKENDS
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.execution.remote import NO_REMOTE_TEMPLATE, RemoteModel
 from icl_engine.experiments.options import AmplifyOptions, CompareOptions
@@ -47,6 +48,7 @@ class ModelEntry(Section):
     model: Word
     name: Word | None = None
     placement: Word | None = None
+    backend: Word | None = None  # in place of the study's
     template_options: dict[str, JsonValue] | None = None
     without: Words = ()  # tasks
     retired: bool = False  # it runs only where the command line names it
@@ -61,12 +63,15 @@ class ModelEntry(Section):
             raise ArgumentError(f"{next(iter(options))} needs api_base, the address of the server")
         if options and self.template_options:
             raise ArgumentError(NO_REMOTE_TEMPLATE)
+        if options and self.backend:
+            raise ArgumentError("a remote model has no backend to choose")
         return RemoteModel(self.model, **options) if options else None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.remote()
         checked_options(self.template_options)
+        check_choice("backend", self.backend or "auto", BACKENDS)
         CompareOptions(placement=self.placement)
         return self
 
@@ -143,6 +148,7 @@ class StudyFile(Section):
     name: Word | None = None
     about: Text = ""
     seed: StrictInt = Field(default=0, ge=0)
+    backend: Word = "auto"
     tasks: Several[Annotated[TaskEntry, _short_for("task")]]
     models: Several[Annotated[ModelEntry, _short_for("model")]]
     amplify: Amplify | None = None
@@ -153,6 +159,7 @@ class StudyFile(Section):
     def _check(self) -> Self:
         if not (self.amplify or self.decompose):
             raise ValueError("a study needs `amplify` or `decompose`; `decompose: {}` takes the defaults")
+        check_choice("backend", self.backend, BACKENDS)
         return self
 
     def changed(self, models: list[ModelEntry], seed: int | None, options: Mapping[str, Any]) -> Self:
@@ -177,6 +184,19 @@ class StudyFile(Section):
         for key in options.keys() - taken:
             raise ArgumentError(
                 f"--{key.replace('_', '-')} is for an experiment that this study does not have"
+            )
+        return self.model_copy(update=changes)
+
+    def with_backend(self, backend: str) -> Self:
+        """With the command line's backend for every local model, the rewriter included."""
+        unset = {"backend": None}
+        changes: dict[str, Any] = {
+            "backend": backend,
+            "models": tuple(entry.model_copy(update=unset) for entry in self.models),
+        }
+        if (section := self.decompose) and section.rewriter:
+            changes["decompose"] = section.model_copy(
+                update={"rewriter": section.rewriter.model_copy(update=unset)}
             )
         return self.model_copy(update=changes)
 

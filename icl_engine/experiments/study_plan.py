@@ -29,9 +29,14 @@ from icl_engine.tasks.task import MissingDataError, Task
 class LocalSource:
     checkpoint: Checkpoint
     template_options: TemplateOptions | None
+    backend: str
 
-    def engine(self, device: str, dtype: str = "auto") -> Engine:
-        return Engine(self.checkpoint, device, dtype, template_options=self.template_options)
+    def engine(self, device: str, dtype: str) -> Engine:
+        return Engine(self.checkpoint, device, dtype, self.backend, self.template_options)
+
+    def tokenising_engine(self) -> Engine:
+        """An engine for a process that computes nothing, as in a dry run or beside Ray."""
+        return Engine(self.checkpoint, "cpu", template_options=self.template_options)
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,7 @@ class Plan:
         self.amplifications = {name: self._amplifications(task) for name, task in self.tasks.items()}
         self.lineups = [self._lineup(entry) for entry in study.models]
         rewriter = study.decompose.rewriter if study.decompose else None
-        self.rewriter = _source(rewriter) if rewriter else None
+        self.rewriter = _source(rewriter, study.backend) if rewriter else None
 
     def _load_tasks(self, data_dir: PathLike | None, only: Sequence[str]) -> dict[str, Task]:
         tasks, names = {}, []
@@ -133,7 +138,7 @@ class Plan:
         ]
 
     def _lineup(self, entry: ModelEntry) -> Lineup:
-        source = _source(entry)
+        source = _source(entry, self.study.backend)
         remote = source if isinstance(source, RemoteModel) else None
         if remote and not self.study.decompose:
             with_weights(remote)
@@ -180,8 +185,10 @@ class Plan:
         )
 
 
-def _source(entry: ModelEntry) -> LocalSource | RemoteModel:
-    return entry.remote() or LocalSource(Checkpoint(entry.model), entry.template_options)
+def _source(entry: ModelEntry, backend: str) -> LocalSource | RemoteModel:
+    return entry.remote() or LocalSource(
+        Checkpoint(entry.model), entry.template_options, entry.backend or backend
+    )
 
 
 def _refuse_twins(what: str, names: Iterable[str]) -> None:

@@ -1,6 +1,7 @@
 """The operations of the `cpu-native` backend, from csrc/cpu."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -58,6 +59,18 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
         self.rounding = dtype == torch.bfloat16
         self.kernels = _native.supported_kernels()[0]
         self.heads = _native.Heads(config.heads, config.kv_heads, config.head_dim)
+
+    def kernel_names(self) -> Iterator[str]:
+        yield from (
+            "linear",
+            "linear_backward",
+            "add_norm",
+            "norm_backward",
+            "norm_heads",
+            "norm_heads_backward",
+        )
+        yield from ("rope_store", "attention", "attention_backward", "swiglu", "swiglu_backward")
+        yield from ("update_variance", "draw")
 
     def pack(self, weight: Tensor) -> Packed:
         # A bfloat16 checkpoint stays so even in float32: widening is exact, and half the bytes are read.

@@ -3,8 +3,7 @@
 Under TRITON_INTERPRET=1 they take CPU tensors, which is how they are tested without a GPU.
 """
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
@@ -13,7 +12,6 @@ import torch
 from torch import Tensor
 from triton.testing import do_bench
 
-from icl_engine.errors import ModelError
 from icl_engine.kernels.add_norm import add_norm
 from icl_engine.kernels.attention import Plan, attention, block_rows
 from icl_engine.kernels.attention_backward import BackwardPlan, attention_backward, query_rows
@@ -29,6 +27,18 @@ from icl_engine.model.ops import Attended, Gains, Moments
 from icl_engine.model.pointers import address
 from icl_engine.model.reference import PlainOps
 from icl_engine.model.step import Indices, by_block, readers
+from icl_engine.model.torch_ops import TorchOps
+
+# The methods that PyTorch takes over when a kernel is replaced, where those are not just the one of its name.
+_METHODS = {
+    "add_norm": ("add_norm", "sum_and_norm"),
+    # The backward kernel reads a log-sum-exp that only the forward kernel writes.
+    "attention": ("plan_attention", "attention", "plan_backward", "attention_backward"),
+    "attention_backward": ("plan_backward", "attention_backward"),
+    "update_variance": ("update_variance", "merge_variance"),
+    "fused_swiglu": (),
+    "graphs": (),
+}
 
 
 def bucket(rows: int) -> int:
@@ -42,14 +52,42 @@ class CudaOps(PlainOps[Plan, BackwardPlan]):
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(config, device, dtype)
         self.on_gpu = device.type == "cuda"
-        if self.on_gpu and torch.cuda.get_device_capability(device) < (8, 0):
-            raise ModelError(
-                f"the cuda backend needs compute capability 8.0, which {torch.cuda.get_device_name(device)} "
-                "lacks; use backend='reference' or the CPU"
-            )
         # An H100 multiplies straight from shared memory, which leaves it registers for wider tiles.
         self.wide = not self.on_gpu or torch.cuda.get_device_capability(device)[0] == 9
         self.fused_wins: dict[tuple[int, bool], bool] = {}  # by bucket of rows, and whether there is a mask
+        self.fallback = TorchOps(config, device, dtype)
+        self.replaced = self.fallback.replaced
+
+    def kernel_names(self) -> Iterator[str]:
+        yield from ("add_norm", "norm_backward", "rope_store", "swiglu", "swiglu_backward", "update_variance")
+        if any(spec.head_norm for spec in self.config.specs):
+            yield from ("norm_heads", "norm_heads_backward")
+        if self.dtype != torch.float32:
+            yield "fused_swiglu"
+        yield "attention"
+        if "attention" in self.replaced:
+            yield from self.fallback.kernel_names()
+            return
+        yield "attention_backward"
+        if "attention_backward" in self.replaced:
+            yield from (name for name in self.fallback.kernel_names() if name.endswith("backward"))
+        yield "graphs"
+
+    def absence(self, kernel: str) -> str | None:
+        if kernel == "update_variance":
+            return self._variance_absence if self.on_gpu else "Triton's interpreter cannot run it"
+        return self.fallback.absence(kernel) if kernel in self.fallback.kernel_names() else None
+
+    def replace(self, kernel: str) -> None:
+        self.replaced.add(kernel)
+        if kernel not in self.fallback.kernel_names():
+            for method in _METHODS.get(kernel, (kernel,)):
+                setattr(self, method, getattr(self.fallback, method))
+
+    @property
+    def replays_graphs(self) -> bool:
+        """A graph cannot hold PyTorch's attention, whose shapes change from step to step."""
+        return not self.replaced & {"graphs", "attention"}
 
     def _check(self, tensor: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         address(tensor, *shape, dtype=dtype or self.dtype, cuda=self.on_gpu)
@@ -168,17 +206,18 @@ class CudaOps(PlainOps[Plan, BackwardPlan]):
 
     def gated(self, x: Tensor, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
         separate = partial(super().gated, x, gate_up, gains, activation)
-        if self.dtype == torch.float32:
+        if self.dtype == torch.float32 or "fused_swiglu" in self.replaced:
             return separate()
-        self._check(x, len(x), self.config.hidden)
-        self._check(gate_up, 2 * self.config.neurons, self.config.hidden)
-        fused = partial(
-            fused_swiglu, x, gate_up, *self._gains(gains, len(x)), activation == "gelu", self.wide
-        )
+        fused = partial(self.fused_swiglu, x, gate_up, gains, activation)
         shape = (bucket(len(x)), gains is not None)
         if shape not in self.fused_wins and self._can_time():
             self.fused_wins[shape] = _milliseconds(fused) < _milliseconds(separate)
         return fused() if self.fused_wins.get(shape) else separate()
+
+    def fused_swiglu(self, x: Tensor, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
+        self._check(x, len(x), self.config.hidden)
+        self._check(gate_up, 2 * self.config.neurons, self.config.hidden)
+        return fused_swiglu(x, gate_up, *self._gains(gains, len(x)), activation == "gelu", self.wide)
 
     def _can_time(self) -> bool:
         return self.on_gpu and not torch.cuda.is_current_stream_capturing()
@@ -199,21 +238,27 @@ class CudaOps(PlainOps[Plan, BackwardPlan]):
         )
 
     @cached_property
-    def variance_kernel(self) -> Any:
-        """The kernel of csrc/cuda, or None, with a warning, where it cannot run."""
-        if not self.on_gpu:
-            return None
+    def _variance_absence(self) -> str | None:
         try:
             native = import_module("icl_engine._native")
+            if not hasattr(native, "cuda_probe"):
+                return f"{native.cuda_absence}; an install with nvcc 11.8 or newer on the PATH has it"
             with torch.cuda.device(self.device):
                 native.cuda_probe(self.device.index)
-            return native.cuda_merge_variance
-        except (ImportError, AttributeError):
-            cause = "was not built (reinstall icl-engine with nvcc on the PATH)"
+        except ImportError:
+            return "icl-engine's compiled module was not built"
         except RuntimeError as error:
-            cause = f"cannot run ({error})"
-        warnings.warn(f"the CUDA variance kernel {cause}; scoring uses the slower reference", stacklevel=1)
+            return f"it cannot run on this card and driver ({error})"
         return None
+
+    @cached_property
+    def variance_kernel(self) -> Any:
+        """The kernel of csrc/cuda, or None where it is absent."""
+        return (
+            None
+            if self.absence("update_variance")
+            else import_module("icl_engine._native").cuda_merge_variance
+        )
 
     def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
         if self.variance_kernel is None:

@@ -6,6 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+DRAW_BYTES = 256 * 2**20
+# The temporaries of a draw: for each token of the vocabulary, and for each that top-k leaves a candidate.
+_TOKEN_BYTES, _CANDIDATE_BYTES = 8, 56
+
 
 class Sampling(NamedTuple):
     temperature: float  # above 0
@@ -22,7 +26,19 @@ def _mix(counters: Tensor) -> Tensor:
 
 
 def draw(logits: Tensor, sampling: Sampling, counters: Tensor) -> Tensor:
-    """Temperature, top-k and top-p in transformers' order, then the Gumbel-max draw. `counters` is int64 [rows]."""
+    """Draw a token for each row, from so few rows at a time that the temporaries fit `DRAW_BYTES`.
+
+    `counters` is int64 [rows].
+    """
+    vocab = logits.shape[1]
+    row_bytes = _TOKEN_BYTES * vocab + _CANDIDATE_BYTES * min(sampling.top_k or vocab, vocab)
+    rows = max(1, DRAW_BYTES // row_bytes)
+    parts = zip(logits.split(rows), counters.split(rows), strict=True)
+    return torch.cat([_draw_rows(some, sampling, own) for some, own in parts])
+
+
+def _draw_rows(logits: Tensor, sampling: Sampling, counters: Tensor) -> Tensor:
+    """Apply temperature, top-k and top-p in transformers' order, and then make the Gumbel-max draw."""
     vocab, (highest, likeliest) = logits.shape[1], logits.max(-1)
     scores = (logits - highest[:, None]) / sampling.temperature
     tokens = torch.arange(vocab, device=logits.device).expand_as(scores)

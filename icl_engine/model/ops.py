@@ -1,5 +1,6 @@
 """What a backend is: the operations that the block is written in."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -45,6 +46,30 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
     config: Config
     device: torch.device
     dtype: torch.dtype
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    @property
+    def replays_graphs(self) -> bool:
+        """Whether decode steps are replayed from CUDA graphs."""
+        return False
+
+    def kernel_names(self) -> Iterator[str]:
+        """The kernels that can be checked against the reference, by their names in `runtime/checks/cases.py`.
+
+        Replacing one may change which come after it.
+        """
+        return iter(())
+
+    def absence(self, kernel: str) -> str | None:
+        """Why this installation or device lacks a kernel, or None if it has it."""
+        return None
+
+    def replace(self, kernel: str) -> None:
+        """Let plain PyTorch do a kernel's work from now on. The backends of a GPU can, before they compute."""
+        raise ValueError(f"the {self.name} backend cannot replace {kernel}")
 
     def upload(self, values: Indices) -> Tensor:
         # With no wait for the device. CUDA has read pageable memory by the time that the call returns.

@@ -79,8 +79,8 @@ class PlainOps(Ops[Tensor, Plan, BackwardPlan]):
 
     def rope_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
         queries, keys, values = self._split_heads(qkv)
-        queries.copy_(_rotate(queries, rotation, 1))
-        cache[0][:, slots] = _rotate(keys, rotation, 1).transpose(0, 1)
+        queries.copy_(rotated(queries, rotation, 1))
+        cache[0][:, slots] = rotated(keys, rotation, 1).transpose(0, 1)
         cache[1][:, slots] = values.transpose(0, 1)
 
     def _split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
@@ -90,7 +90,7 @@ class PlainOps(Ops[Tensor, Plan, BackwardPlan]):
 
     def swiglu(self, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
         gate, up = gate_up.float().chunk(2, -1)
-        active = _opened(gate, activation) * up
+        active = activated(gate, activation) * up
         return (active if gains is None else active * gains.table[gains.rows]).to(self.dtype)
 
     def swiglu_backward(
@@ -99,7 +99,7 @@ class PlainOps(Ops[Tensor, Plan, BackwardPlan]):
         gate, up = gate_up.float().chunk(2, -1)
         gained = grad.float() if gains is None else grad * gains.table[gains.rows]
         with torch.enable_grad():
-            opened = _opened(gate := gate.detach().requires_grad_(), activation)
+            opened = activated(gate := gate.detach().requires_grad_(), activation)
             (grad_gate,) = torch.autograd.grad(opened, gate, gained * up)
         opened = opened.detach()
         return torch.cat([grad_gate, gained * opened], -1).to(self.dtype), (grad * opened * up).sum(0)
@@ -172,15 +172,16 @@ class ReferenceOps(PlainOps[DensePlan, DensePlan]):
             output = self._attend(queries, stored, plan, spec)
             grad_queries, grad_cache = torch.autograd.grad(output, (queries, stored), grad)
         grad_keys, grad_values = grad_cache[:, :, : len(qkv)].transpose(1, 2)
-        turned_back = _rotate(torch.cat([grad_queries, grad_keys], 1), rotation, -1)
+        turned_back = rotated(torch.cat([grad_queries, grad_keys], 1), rotation, -1)
         return torch.cat([turned_back, grad_values], 1).flatten(1)
 
 
-def _opened(gate: Tensor, activation: Activation) -> Tensor:
+def activated(gate: Tensor, activation: Activation) -> Tensor:
     return functional.gelu(gate, approximate="tanh") if activation == "gelu" else functional.silu(gate)
 
 
-def _rotate(heads: Tensor, rotation: Tensor, direction: int) -> Tensor:
+def rotated(heads: Tensor, rotation: Tensor, direction: int) -> Tensor:
+    """Apply RoPE to heads [rows, heads, head dim], or with a `direction` of -1 undo it."""
     pairs = rotation.shape[1] // 2
     cos, sin = rotation[:, None, :pairs], rotation[:, None, pairs:] * direction
     first, second, rest = heads.float().tensor_split([pairs, 2 * pairs], -1)

@@ -39,7 +39,7 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
     def new_cache(self, capacity: int) -> Tensor:
         config = self.config
         shape = (config.layers, 2, config.kv_heads, capacity, config.head_dim)
-        return torch.empty(shape, dtype=self.ops.dtype, device=self.ops.device)
+        return torch.empty(shape, dtype=self.ops.cache_dtype, device=self.ops.device)
 
     def rotations(self, positions: Tensor, long: bool) -> list[Tensor]:
         """Each layer's. Layers with the same RoPE share one."""

@@ -137,8 +137,12 @@ def activity_shard(engine: Engine, prompts: Sequence[Indices]) -> dict[str, Tens
         for members, tree in trees(engine, [MaskedPrompt(0, tokens) for tokens in prompts]):
             uses = np.bincount(np.concatenate([tree.rows_of(i) for i in range(len(members))]))
             weights = torch.from_numpy(uses).to(counts)
-            for layer, saved in enumerate(Tape(decoder.model, tree.step).saved):
+            tape = Tape(decoder.model, tree.step)
+            if not tape.hidden.isfinite().all():  # a NaN would count as a neuron that is off
+                raise not_finite()
+            for layer, saved in enumerate(tape.saved):
                 counts[layer] += weights @ (saved.gate_up[:, : config.neurons] > 0).float()
+            del tape, saved  # before the next is made
         return {"scores": counts.cpu()}
 
 

@@ -17,8 +17,9 @@ from icl_engine.runtime.depths import Depths
 from icl_engine.runtime.gains import CallGains
 from icl_engine.runtime.layerwise import LayerwisePass, Probe
 from icl_engine.runtime.logprobs import TokenScores, score_tokens
+from icl_engine.runtime.memory import MOST_SEQUENCES
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.scheduler import MOST_SEQUENCES, Decode, Prefill, Scheduler
+from icl_engine.runtime.scheduler import Decode, Prefill, Scheduler
 from icl_engine.runtime.tree import MaskedPrompt
 from icl_engine.runtime.waves import Wave
 

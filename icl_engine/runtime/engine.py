@@ -1,8 +1,8 @@
 """The engine: prompts, masks and patches in; logits, activations, likelihoods or completions out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from icl_engine.arguments import check_choice
-from icl_engine.errors import MaskError, ModelError, PromptError
+from icl_engine.errors import MaskError, ModelError, PromptError, one_line
 from icl_engine.files import PathLike
-from icl_engine.model.backends import choose_device, choose_dtype, choose_ops
+from icl_engine.model.backends import Backend, choose_backend, choose_device
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.config import SITES, Site
 from icl_engine.model.shapes import RandomCheckpoint
 from icl_engine.model.step import Indices
 from icl_engine.model.transformer import Transformer
+from icl_engine.runtime.checks.comparison import KernelCheck
+from icl_engine.runtime.checks.self_check import check_kernels
 from icl_engine.runtime.decoder import Decoder, Scored
+from icl_engine.runtime.decoders import decoder_for
 from icl_engine.runtime.forks import Turns
 from icl_engine.runtime.gains import HasGains
 from icl_engine.runtime.likelihood import Continued, Likelihood, Weighing
@@ -54,12 +57,13 @@ class Engine:
         backend: str = "auto",
         template_options: TemplateOptions | None = None,
     ) -> None:
-        """Reads no weight yet: they load when first needed."""
+        """Choose the backend. Its kernels are checked, and the weights are read, when they are first needed."""
         self.checkpoint, self.name, self.config = checkpoint, checkpoint.name, checkpoint.config
         self.device = choose_device(device)
-        self.dtype = choose_dtype(dtype, self.device)
-        self.ops = choose_ops(self.config, self.device, self.dtype, backend)
-        self.backend = self.ops.name
+        self.chosen_backend = choose_backend(self.device, dtype, backend)
+        self.backend, self.dtype = self.chosen_backend.name, self.chosen_backend.dtype
+        self.ops = self.chosen_backend.ops(self.config, self.device)
+        self._checked = None if self.chosen_backend.card else self.chosen_backend
         self._template_options = checked_options(template_options)
         self._turns = Turns(self.device)
 
@@ -73,9 +77,11 @@ class Engine:
         backend: str = "auto",
         template_options: TemplateOptions | None = None,
     ) -> "Engine":
-        """`backend="reference"` runs the plain PyTorch operations in place of the compiled ones.
+        """Load a model. On a GPU, the kernels are first checked against plain PyTorch, once for each card.
 
-        `template_options` are variables for the chat template, such as `{"enable_thinking": True}`.
+        `backend` is "auto", the device's compiled one ("cpu-native" or "cuda"), "torch" for PyTorch's own operations
+        or "reference" for their plainest form. `template_options` are variables for the chat template, such as
+        `{"enable_thinking": True}`.
         """
         engine = cls(Checkpoint(hub_id_or_folder), device, dtype, backend, template_options)
         with engine.computing():
@@ -84,25 +90,56 @@ class Engine:
     def __repr__(self) -> str:
         return f"Engine({self.name!r}, backend={self.backend!r}, dtype={self.dtype!r})"
 
+    def checked_backend(self) -> Backend:
+        """What really computes. On a GPU, the first call checks the kernels, and replaces each that fails."""
+        if self._checked is None:
+            with self.using_device():
+                return self._checked or self.settle(
+                    check_kernels(self.chosen_backend, self.config, self.device)
+                )
+        return self._checked
+
+    def settle(self, checks: Iterable[KernelCheck]) -> Backend:
+        """Let plain PyTorch take the place of each kernel that did not pass, and say so."""
+        fallbacks = {check.kernel: check.cause for check in checks if check.cause}
+        torch.cuda.empty_cache()  # of what the checks used
+        for kernel in fallbacks:
+            self.ops.replace(kernel)
+        self._checked = replace(self.chosen_backend, fallbacks=fallbacks)
+        self._checked.announce()
+        return self._checked
+
+    @property
+    def fallbacks(self) -> Mapping[str, str]:
+        """The kernels whose work plain PyTorch does on this card, each with the cause."""
+        return self.checked_backend().fallbacks
+
     @cached_property
     def decoder(self) -> Decoder:
-        model = Transformer(self.checkpoint, self.ops)
-        if self.backend != "cuda":
-            return Decoder(model)
-        from icl_engine.runtime.graphs import GraphDecoder
-
-        return GraphDecoder(model)
+        self.checked_backend()  # before the weights take the memory
+        return decoder_for(Transformer(self.checkpoint, self.ops))
 
     @contextmanager
     def computing(self) -> Iterator[Decoder]:
         """Sole use of the loaded model, on its device, whatever modes the caller has put torch in."""
+        with self.using_device():
+            yield self.decoder
+
+    @contextmanager
+    def using_device(self) -> Iterator[None]:
+        """As `computing`, for work that needs no weights."""
         with self._turns.taken(), own_modes(), torch.no_grad(), ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
             try:
-                yield self.decoder
+                yield
             except torch.OutOfMemoryError as error:
                 raise ModelError(f"{self.name} in {self.dtype} ran out of memory on {self.device}") from error
+            except torch.AcceleratorError as error:  # such as a card that this build of torch has no code for
+                raise ModelError(
+                    f"torch {torch.__version__} failed on {self.device} ({one_line(error)}). "
+                    "Use a build of torch that serves this card, or the device cpu"
+                ) from error
 
     @cached_property
     def _tokenizer(self) -> Tokenizer | None:

@@ -18,7 +18,7 @@ from icl_engine.model.cuda import CudaOps, bucket
 from icl_engine.model.step import Step, by_block
 from icl_engine.model.transformer import Transformer
 from icl_engine.runtime.decoder import Decoder
-from icl_engine.runtime.scheduler import MOST_SEQUENCES
+from icl_engine.runtime.memory import MOST_SEQUENCES
 
 FEWEST_ROWS = 8  # a smaller batch is no faster: reading the weights takes the time
 
@@ -76,7 +76,10 @@ class Recorder:
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         gc.disable()  # collecting some other graph would spoil the capture
         try:
-            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),  # a capture that fails leaves its own current
+                torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"),
+            ):
                 output = run()
         finally:
             if collecting:

@@ -2,9 +2,12 @@
 
 import torch
 
+from icl_engine.model.draws import DRAW_BYTES
 from icl_engine.model.ops import Ops
+from icl_engine.model.torch_ops import TorchOps
 
 MIB = 2**20
+MOST_SEQUENCES = 256  # that run at once: bounds the logits and the table of gains
 
 
 def free_bytes(device: torch.device) -> int:
@@ -26,8 +29,12 @@ def tuning_bytes(ops: Ops) -> int:
 
 
 def cache_slots(ops: Ops) -> int:
-    config = ops.config
-    return working_bytes(ops) // (config.layers * 2 * config.kv_heads * config.head_dim * ops.dtype.itemsize)
+    """How many tokens' keys and values fit the budget. On a GPU, the budget also pays for choosing tokens."""
+    config, room = ops.config, working_bytes(ops)
+    if ops.device.type == "cuda":
+        # A step's logits, the copies of them that graphs of all sizes keep, and the temporaries of a draw.
+        room -= min(4 * MOST_SEQUENCES * config.vocab * 4 + DRAW_BYTES, room // 2)
+    return room // (config.layers * 2 * config.kv_heads * config.head_dim * ops.cache_dtype.itemsize)
 
 
 def logit_rows(ops: Ops) -> int:
@@ -38,4 +45,6 @@ def logit_rows(ops: Ops) -> int:
 
 def step_rows(ops: Ops) -> int:
     """Enough rows for full matrix speed, and on a CPU few enough to stay in cache."""
-    return 4096 if ops.device.type == "cuda" else 512
+    if ops.device.type != "cuda":
+        return 512
+    return 1024 if isinstance(ops, TorchOps) else 4096  # PyTorch's operations keep float32 temporaries

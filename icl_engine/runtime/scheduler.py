@@ -5,7 +5,7 @@ If they run out, the newest sequences wait again, and are computed anew with wha
 """
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -15,11 +15,11 @@ from icl_engine.model.ops import Ops
 from icl_engine.model.step import SLOT, Indices, Step, indices
 from icl_engine.runtime.cutting import how_many_fit, in_groups, in_order
 from icl_engine.runtime.gains import CallGains, mark_gains
+from icl_engine.runtime.memory import MOST_SEQUENCES
 from icl_engine.runtime.slots import NO_SLOTS, Slots
 from icl_engine.runtime.tree import MaskedPrompt
 from icl_engine.runtime.waves import Wave, some_agree
 
-MOST_SEQUENCES = 256  # that run at once: bounds the logits and the table of gains
 MOST_IN_A_SWEEP = 4096  # where nothing is decoded: one prompt may come with a patch for each head
 LEAST_PAGE = 32  # slots. A later page has a quarter of those that its response has filled
 EXPECTED_TOKENS = 128  # of a response, until longer ones use the memory up
@@ -72,6 +72,7 @@ class Scheduler:
         self.unplanned = list(range(len(prompts)))
         self.queues: deque[deque[int]] = deque()  # each is sorted, and no wave takes from two
         self.running: list[int] = []
+        self.peak_slots: int | None = None  # what the planned prompts can use at once, if that is worked out
         self.slots, self.long = Slots(cache.move), False
         self.stem: MaskedPrompt | None = None  # the prompt of `slots.stem`
         self.batch: Wave | None = None
@@ -152,7 +153,7 @@ class Scheduler:
             return []
         if not self.queues:
             self.queues.extend(map(deque, self._plan(self.unplanned)))
-            self.unplanned = []
+            self.unplanned, self.peak_slots = [], None
         queue = self.queues[0]
         if self.running and self.is_long(self.prompts[queue[0]].longest) != self.long:
             return []
@@ -163,12 +164,26 @@ class Scheduler:
         return members
 
     def _reserve(self, wave: Wave) -> None:
-        """Nothing is running, so the cache may be made anew."""
+        """Give the cache the size that the call can use. Nothing is running, so the cache may be made anew."""
         rows, count = wave.tree.rows, len(wave.members)
-        ample = self.budget if self.queues else 1 << (rows + self.room * count).bit_length()
+        if self.queues and self.peak_slots is None:
+            self.peak_slots = self._peak_slots([wave.members, *self.queues])
+        # A power of two, so that calls of about one size keep one cache, and the graphs that read it.
+        ample = 1 << max(rows + self.room * count, self.peak_slots or 0).bit_length()
         if (slots := max(rows + self.expected * count, min(ample, self.budget))) > self.slots.capacity:
             self.cache.reserve(slots)
             self.slots.capacity, self.slots.stem = slots, NO_SLOTS
+
+    def _peak_slots(self, queues: Sequence[Iterable[int]]) -> int:
+        """About the most slots that these prompts use at once, if none of them has to wait for memory."""
+        prompts = [self.prompts[index] for queue in queues for index in queue]
+        shared = np.array([b.shared(a) for a, b in zip([None, *prompts], prompts, strict=False)])
+        own = np.array([len(prompt.tokens) + prompt.branch_rows + self.room for prompt in prompts]) - shared
+        totals, seats = np.concatenate([[0], np.cumsum(own)]), min(self.seats, len(own))
+        seated = (totals[seats:] - totals[:-seats]).max()  # prompts that run together are neighbours
+        # Each wave holds its own copy of a prefix, and a wave joins only while a share of the slots is free.
+        copies = shared.max() / REFILL_SHARE if self.room else shared.max()
+        return int((seated + copies) / (1 - REFILL_SHARE))
 
     def _add_pages(self) -> None:
         while self.running:

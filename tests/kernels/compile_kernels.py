@@ -97,4 +97,5 @@ if __name__ == "__main__":
             word for word in ("wgmma", "mma.sync", "tf32", "cp.async") if word in kernel.asm["ptx"]
         ]
         found = {"case": case, "name": kernel.name, "shared": kernel.metadata.shared, "uses": instructions}
-        print(json.dumps(found | {"stack": stack_bytes(kernel), "triton": triton.__version__}))
+        found |= {"stack": stack_bytes(kernel), "fused": kernel.metadata.enable_fp_fusion}
+        print(json.dumps(found | {"triton": triton.__version__}))

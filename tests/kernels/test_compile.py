@@ -13,14 +13,16 @@ import pytest
 ROOT = Path(__file__).parents[2]
 # Code for sm_80 is held to the 99 KiB of the 24 GB cards (sm_86, sm_89), not to the A100's 163.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
-OLDEST = "3.6"
+OLDEST, NEWEST = "3.6", "3.9"
 SEVEN_B = ("llama", "mistral")
 # Compiling is slow, so each Triton takes one 7B shape for each card, and the other cases are shared out.
 CASES = {
     ("installed", 80): ["llama", "odd", "float32"],
     ("installed", 90): ["mistral", "gemma", "odd"],
-    ("oldest", 80): ["mistral"],
-    ("oldest", 90): ["llama"],
+    (OLDEST, 80): ["mistral"],
+    (OLDEST, 90): ["llama"],
+    (NEWEST, 80): ["mistral"],
+    (NEWEST, 90): ["llama"],
 }
 PRODUCTS = ["attention_kernel", "query_gradient_kernel", "key_gradient_kernel", "fused_swiglu_kernel"]
 
@@ -29,6 +31,7 @@ def compile_for(capability, cases, *folders):
     # In its own process, since this one may have imported Triton as an interpreter.
     env = os.environ | {
         "TRITON_INTERPRET": "0",
+        "TRITON_DEFAULT_FP_FUSION": "0",  # the coming default
         "PYTHONPATH": os.pathsep.join(map(str, (*folders, ROOT, ROOT / "tests"))),
     }
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), *cases]
@@ -36,18 +39,18 @@ def compile_for(capability, cases, *folders):
     return [json.loads(line) | {"capability": capability} for line in output.splitlines()]
 
 
-@pytest.fixture(scope="module", params=["installed", "oldest"])
+@pytest.fixture(scope="module", params=["installed", OLDEST, NEWEST])
 def kernels(request):
     folders = []
-    if request.param == "oldest":
-        if not (folder := os.environ.get("ICL_ENGINE_OLDEST_TRITON")):
+    if request.param != "installed":
+        if not (folder := os.environ.get("ICL_ENGINE_TRITONS")):
             stop = pytest.fail if os.environ.get("CI") else pytest.skip
-            stop(f"ICL_ENGINE_OLDEST_TRITON does not name a folder that holds Triton {OLDEST}")
-        folders.append(folder)
+            stop(f"ICL_ENGINE_TRITONS does not name a folder that holds triton-{request.param}")
+        folders.append(Path(folder, f"triton-{request.param}"))
     with ThreadPoolExecutor() as pool:
         by_card = pool.map(lambda card: compile_for(card, CASES[request.param, card], *folders), SHARED_BYTES)
         compiled = [kernel for kernels in by_card for kernel in kernels]
-    assert not folders or all(k["triton"].startswith(f"{OLDEST}.") for k in compiled)
+    assert not folders or all(k["triton"].startswith(f"{request.param}.") for k in compiled)
     return compiled
 
 
@@ -76,3 +79,7 @@ def test_products_use_the_matrix_units_and_asynchronous_loads(kernels, name):
 
 def test_float32_is_not_rounded_to_tf32(kernels):
     assert [k for k in kernels if "tf32" in k["uses"]] == []
+
+
+def test_no_kernel_leaves_fused_multiply_adds_to_tritons_default(kernels):
+    assert [k for k in kernels if not k["fused"]] == []

@@ -1,0 +1,1 @@
+"""Comparing a backend's kernels with the plain reference, on the device that is to run them."""

@@ -1,0 +1,12 @@
+"""Which decoder serves a model's backend."""
+
+from icl_engine.model.transformer import Transformer
+from icl_engine.runtime.decoder import Decoder
+
+
+def decoder_for(model: Transformer) -> Decoder:
+    if not model.ops.replays_graphs:
+        return Decoder(model)
+    from icl_engine.runtime.graphs import GraphDecoder  # it needs Triton
+
+    return GraphDecoder(model)
