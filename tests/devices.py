@@ -1,16 +1,22 @@
 """A plugin that runs tests of the cuda backend in Triton's interpreter and, marked `gpu`, on a GPU."""
 
 import os
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 
+from icl_engine.model.backends import Backend, choose_backend
+from icl_engine.model.cards import Card
 from icl_engine.model.config import Config, LayerSpec
 from icl_engine.model.ops import Gains
 from icl_engine.model.reference import ReferenceOps
+from icl_engine.runtime import memory
+from icl_engine.runtime.checks import cases
 from icl_engine.runtime.engine import Engine
 
 # Triton reads this once, when it is first imported.
@@ -54,8 +60,11 @@ class Target:
         return self.device.type == "cuda"
 
     def engine(self, checkpoint):
+        """With every kernel in use: a check that replaced a wrong one would hide it from the tests."""
         if self.on_gpu:
-            return Engine(checkpoint, self.device, self.dtype)
+            engine = Engine(checkpoint, self.device, self.dtype, "cuda")
+            engine.settle([])
+            return engine
         engine = Engine(checkpoint, "cpu", backend="reference")
         engine.ops, engine.backend = self.ops(engine.config), "cuda"
         return engine
@@ -76,6 +85,35 @@ class Target:
             return None
         table, lines = 0.5 + 2 * torch.rand(masks, neurons), torch.randint(masks, (rows,), dtype=torch.int32)
         return Gains(table.to(self.device), lines.to(self.device))
+
+
+def put_on_meta(engine, backend):
+    """Have an engine compute on tensors with no values, as an A100 would with `cuda` and a T4 with `torch`."""
+    chosen = Backend(backend, "bfloat16" if backend == "cuda" else "float16")
+    engine.device, engine.backend = torch.device("meta"), backend
+    engine.ops = chosen.ops(engine.config, engine.device)
+
+
+def as_on_a_card(monkeypatch, *budgets):
+    """Have those functions of `memory` answer for a GPU, and fuse the two operations that meta tensors spell out."""
+
+    def on_card(budget, ops):
+        (moved := copy(ops)).device = torch.device("cuda")
+        return budget(moved)
+
+    def attention(queries, keys, values, mask, scale):
+        """With what the memory-efficient kernel requires. Otherwise PyTorch copies, or holds all the scores."""
+        assert queries.shape[:2] == keys.shape[:2] and queries.dtype == keys.dtype == mask.dtype
+        for each in (queries, keys, values, mask):
+            assert each.ndim == 4 and each.stride(3) == 1 and not any(step % 8 for step in each.stride()[:3])
+        bias, is_taped = mask.expand(*queries.shape[:3], -1), queries.requires_grad
+        efficient = torch.ops.aten._scaled_dot_product_efficient_attention
+        return efficient(queries, keys, values, bias, is_taped, scale=scale)[0]
+
+    for name in budgets:
+        monkeypatch.setattr(memory, name, partial(on_card, getattr(memory, name)))
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    monkeypatch.setattr(torch.nn.functional, "rms_norm", lambda x, _, weight, eps: x * weight)
 
 
 def targets(*dtypes, interpreted=("float32", "float16")):
@@ -138,6 +176,26 @@ def target(request, monkeypatch):
         monkeypatch.setattr(torch, name, poisoned(getattr(torch, name)))
     torch.manual_seed(0)
     return Target(torch.device("cuda:0" if kind == "cuda" else "cpu"), getattr(torch, dtype))
+
+
+@pytest.fixture
+def with_card(monkeypatch, tmp_path):
+    """Gives a function after which every engine takes the CPU for a card with that backend, and checks its kernels."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("icl_engine.runtime.checks.verdict.driver_version", lambda: "580.1")
+    # The interpreter is slow.
+    monkeypatch.setattr(cases, "ROWS", (1, 5, 19))
+    monkeypatch.setattr(cases, "TREES", ((0, [1], 1), (5, [1, 3, 2], 2)))
+    monkeypatch.setattr(cases, "DECODED_TREE", (5, [2, 4, 3], 2))
+
+    def choose(name="cuda", dtype="float32", why_not_cuda=None, card="A100"):
+        backend = Backend(name, dtype, Card(card, (8, 0), is_rocm=False), why_not_cuda)
+        monkeypatch.setattr(
+            "icl_engine.runtime.engine.choose_backend",
+            lambda *given: backend if given[2] in ("auto", name) else choose_backend(*given),
+        )
+
+    return choose
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -5,7 +5,9 @@ import pickle
 import signal
 
 import icl_engine
+from icl_engine.execution import workers as workers_module
 from icl_engine.execution.workers import Workers
+from icl_engine.model.backends import Backend
 from icl_engine.model.checkpoint import Checkpoint
 from icl_engine.model.transformer import Transformer
 
@@ -113,3 +115,12 @@ def lack_ray():
     import sys
 
     sys.modules["ray"] = None
+
+
+def know_no_backend():
+    """As with GPUs, where only a worker can tell."""
+    workers_module.choose_backend = lambda *_: None
+
+
+def expect_another_backend():
+    workers_module.choose_backend = lambda *_: Backend("cuda", "bfloat16", fallbacks={"swiglu": "it differs"})

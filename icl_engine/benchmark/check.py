@@ -1,7 +1,7 @@
 """`icl-engine check`: each kernel's error and speed, and then the whole model's outputs."""
 
 import platform
-from collections import deque
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -17,9 +17,9 @@ from icl_engine.model.ops import Ops
 from icl_engine.model.reference import ReferenceOps
 from icl_engine.results.check import CheckResults, Compared, KernelRow
 from icl_engine.results.run import stamp
-from icl_engine.runtime.checks.cases import CASES
+from icl_engine.runtime.checks.cases import timed_case
 from icl_engine.runtime.checks.comparison import KernelCheck
-from icl_engine.runtime.checks.inputs import Inputs, sample_config
+from icl_engine.runtime.checks.inputs import sample_config
 from icl_engine.runtime.checks.self_check import CrashedCardError, check_kernels
 from icl_engine.runtime.engine import Engine
 
@@ -29,10 +29,13 @@ def run_check(checkpoint: Checkpoint, device: str, dtype: str, backend: str) -> 
     engine, checks = Engine(checkpoint, device, dtype, backend), list[KernelCheck]()
     stamped, described, notes = stamp(), _describe(engine), engine.chosen_backend.notes
     stamped["versions"] |= _gpu_versions(engine)
+    seconds = None
     try:
         with engine.using_device():
+            started = time.perf_counter()
             for check in check_kernels(engine.chosen_backend, engine.config, engine.device, anew=True):
                 checks.append(check)  # one by one, so that a crash leaves those before it
+            seconds = time.perf_counter() - started
             kernels, layers = _timed(engine, checks), layers_that_fit(engine)
         outputs = compare_outputs(checkpoint, layers, engine, checks)
     except CrashedCardError:
@@ -50,6 +53,7 @@ def run_check(checkpoint: Checkpoint, device: str, dtype: str, backend: str) -> 
         dtype=engine.dtype,
         notes=notes,
         kernels=kernels,
+        check_seconds=seconds,
         outputs=outputs,
         layers=engine.config.layers,
         layers_compared=layers,
@@ -84,8 +88,7 @@ def _timed(engine: Engine, checks: Sequence[KernelCheck]) -> list[KernelRow]:
     reference = ReferenceOps(ops.config, ops.device, ops.dtype)
 
     def seconds(kernel: str, timed: Ops) -> float:
-        (last_case,) = deque(CASES[kernel](Inputs(timed, DTYPES[engine.dtype])), maxlen=1)
-        return machine.sustained(last_case, engine.device)
+        return machine.sustained(timed_case(kernel, timed, DTYPES[engine.dtype]), engine.device)
 
     rows = []
     for check in checks:

@@ -24,9 +24,9 @@ from icl_engine.runtime.tokenizer_files import has_tokenizer
 
 # By type, for each output. The manual says how each error is measured, and what rounding alone gave.
 TOLERANCES = {
-    "float32": {"logits": 1e-3, "responses": 1e-3, "likelihoods": 1e-3, "scores": 5e-3, "gradients": 5e-3},
-    "float16": {"logits": 0.02, "responses": 0.05, "likelihoods": 0.05, "scores": 0.1, "gradients": 0.1},
-    "bfloat16": {"logits": 0.1, "responses": 0.25, "likelihoods": 0.25, "scores": 0.4, "gradients": 0.4},
+    "float32": {"logits": 2e-4, "responses": 5e-4, "likelihoods": 5e-4, "scores": 5e-3, "gradients": 5e-3},
+    "float16": {"logits": 0.02, "responses": 0.05, "likelihoods": 0.05, "scores": 0.05, "gradients": 0.05},
+    "bfloat16": {"logits": 0.1, "responses": 0.25, "likelihoods": 0.25, "scores": 0.25, "gradients": 0.25},
 }
 NEW_TOKENS, SCORED_TOKENS = 4, 3
 _SHARED = "Say what each customer wants.\nMy card was charged twice for one order. They want a refund.\n"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 DRAW_BYTES = 256 * 2**20
 # The temporaries of a draw: for each token of the vocabulary, and for each that top-k leaves a candidate.
-_TOKEN_BYTES, _CANDIDATE_BYTES = 8, 56
+_TOKEN_BYTES, _CANDIDATE_BYTES = 10, 54
 
 
 class Sampling(NamedTuple):

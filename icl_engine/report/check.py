@@ -21,9 +21,10 @@ def check_text(data: CheckResults) -> str:
         if data.layers_compared == data.layers
         else f"'s first {data.layers_compared} of {data.layers} layers"
     )
+    took = "" if data.check_seconds is None else f" (compared in {data.check_seconds:.1f} s)"
     tables = [
         Table(
-            "Each kernel, beside plain PyTorch",
+            f"Each kernel, beside plain PyTorch{took}",
             ("Kernel", *_HEADINGS, "Time (ms)", "Speed-up"),
             [_cells(row) + _speed(row) for row in data.kernels],
         ),

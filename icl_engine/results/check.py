@@ -35,6 +35,7 @@ class CheckResults(Record):
     dtype: str
     notes: list[str]
     kernels: list[KernelRow]
+    check_seconds: float | None  # that comparing the kernels took, with any compiling
     outputs: list[Compared]
     layers: int
     layers_compared: int  # fewer, where the float32 reference would not fit the device

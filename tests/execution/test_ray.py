@@ -1,5 +1,6 @@
 """`--ray`, on a real cluster of two workers."""
 
+import json
 import socket
 from tempfile import TemporaryDirectory
 
@@ -66,6 +67,24 @@ def test_nodes_that_round_as_this_cpu_does_reuse_its_bfloat16_results(on_ray, fo
     assert outputs(tmp_path) == alone
 
 
+def test_a_run_is_recorded_under_what_the_workers_say_that_they_compute_with(on_ray, folder, tmp_path):
+    arguments = [
+        "decompose",
+        "--model",
+        folder / "model",
+        "--test",
+        2,
+        "--out",
+        tmp_path,
+        "--backend",
+        "torch",
+    ]
+    ended = on_ray(arguments, ray_cluster.know_no_backend)
+    assert ended.status == 0, ended.errors
+    assert json.loads((tmp_path / "results.json").read_text())["backend"] == "torch"
+    assert not command([*arguments, "--device", "cpu"]).jobs
+
+
 @pytest.mark.parametrize(
     ("arguments", "fault", "cause"),
     [
@@ -73,6 +92,7 @@ def test_nodes_that_round_as_this_cpu_does_reuse_its_bfloat16_results(on_ray, fo
         (["decompose"], ray_cluster.have_other_code, "this machine has 9.9"),
         (["decompose"], ray_cluster.kill_all, "every Ray worker was lost"),
         (["decompose", "--dtype", "bfloat16"], ray_cluster.have_unlike_cpus, "use --dtype float32"),
+        (["decompose"], ray_cluster.expect_another_backend, "another with cuda in bfloat16 without swiglu"),
         (["decompose", "--device", "cuda"], None, "has no GPU"),
     ],
 )

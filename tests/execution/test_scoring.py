@@ -44,7 +44,7 @@ class Wire:
     """Stands in for Ray's workers. Each has a cache of its own, and all that they return is counted."""
 
     def __init__(self, engine, workers, folder, monkeypatch):
-        self.engine, self.backend, self.dtype = engine, engine.backend, engine.dtype
+        self.engine, self.device, self.checked_backend = engine, "cpu", engine.checked_backend
         self.workers, self.folder, self.monkeypatch, self.returned = workers, folder, monkeypatch, 0
 
     def count(self):

@@ -11,6 +11,7 @@ from scripted import Scripted, numbered_task
 from speakers import make_speaker, skip_charts
 
 import icl_engine as icl
+from icl_engine import digests
 from icl_engine.errors import StorageError
 from icl_engine.execution import code
 from icl_engine.execution.remote import WITNESSES
@@ -80,13 +81,16 @@ def test_another_release_computes_again_and_pays_for_nothing(engine, tmp_path, m
     assert counts == [counts[0], counts[0], 2 * counts[0]] and len(model.prompts) == 4 + 2 * WITNESSES
 
 
-def test_edited_source_is_another_version(tmp_path, monkeypatch):
-    copy = shutil.copytree(code.PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+@pytest.mark.parametrize(
+    "name", ["neurons/scores.py", "runtime/checks/cases.py", "kernels/spans.py", "torch_modes.py"]
+)
+def test_edited_source_is_another_version(tmp_path, monkeypatch, name):
+    copy = shutil.copytree(digests.PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
     released = code.code_version()
-    monkeypatch.setattr(code, "PACKAGE", copy)
+    monkeypatch.setattr(digests, "PACKAGE", copy)
     monkeypatch.setattr(code, "_source_digest", code._source_digest.__wrapped__)
     assert code.code_version() == released
-    with (copy / "neurons/scores.py").open("a") as file:
+    with (copy / name).open("a") as file:
         file.write("SHARD_PROMPTS = 2")
     assert code.code_version() != released
 

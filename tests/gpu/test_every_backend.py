@@ -17,7 +17,9 @@ from icl_engine.neurons import tuning
 from icl_engine.neurons.targets import answer_targets
 
 PROMPTS, TEXTS, ANSWERS = [[5, 6, 7], [5, 8]], ["the film", "the good"], ["yes", "no"]
-ON_THE_CPU = [pytest.param(("cpu", "float32"), name, id=name) for name in ("reference", "cpu-native")]
+ON_THE_CPU = [
+    pytest.param(("cpu", "float32"), name, id=name) for name in ("reference", "torch", "cpu-native")
+]
 ON_CUDA = [
     pytest.param(*each.values, "cuda", id=f"cuda-on-{each.id}", marks=each.marks)
     for each in targets("float32")

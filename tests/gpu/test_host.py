@@ -1,15 +1,20 @@
 """What the host asks of a card for a 7B model, played through on tensors that have shapes and no values."""
 
+import inspect
 from collections import Counter
-from types import SimpleNamespace
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
+from checkpoints import SMALL
+from devices import as_on_a_card, put_on_meta
+from families import FAMILIES
 from patching import random_patch
 from speakers import chat
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoConfig
 from triton.runtime.jit import KernelInterface
 
 import icl_engine as icl
@@ -18,8 +23,10 @@ from icl_engine.model.families import from_transformers
 from icl_engine.model.shapes import RandomCheckpoint, shape_config
 from icl_engine.model.step import indices
 from icl_engine.neurons import tuning
-from icl_engine.neurons.targets import Target
+from icl_engine.neurons.targets import Target, gain_gradient
 from icl_engine.runtime import memory
+from icl_engine.runtime.checks.cases import CASES
+from icl_engine.runtime.checks.inputs import Inputs, sample_config
 from icl_engine.runtime.gains import TopGains
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.tree import MaskedPrompt
@@ -98,10 +105,9 @@ class Host(TorchDispatchMode):
 
 @pytest.fixture
 def host(monkeypatch):
-    host, on_card = Host(), SimpleNamespace(device=torch.device("cuda"))
-    step_rows = memory.step_rows(on_card)
+    host = Host()
+    as_on_a_card(monkeypatch, "step_rows")
     monkeypatch.setattr(memory, "working_bytes", lambda _: 40 * 2**30)
-    monkeypatch.setattr(memory, "step_rows", lambda _: step_rows)
     monkeypatch.setattr(
         KernelInterface,
         "__getitem__",
@@ -113,10 +119,10 @@ def host(monkeypatch):
         yield host
 
 
-def meta_engine(layers=None, tokenizer=None):
+def meta_engine(backend, layers=None, tokenizer=None):
     config = from_transformers(shape_config("llama-2-7b", layers), "llama-2-7b")
     engine = icl.Engine(RandomCheckpoint("llama-2-7b", config, META, tokenizer), "cpu", backend="reference")
-    engine.device, engine.ops, engine.backend = META, cuda.CudaOps(config, META, torch.bfloat16), "cuda"
+    put_on_meta(engine, backend)
     engine.end_tokens = []
     with engine.computing():
         return engine
@@ -141,8 +147,9 @@ def test_the_check_sees_mixed_devices(host):
         cuda.add_norm(on_card[None], None, torch.ones(3), on_card[None], 1e-5)
 
 
-def test_no_operation_mixes_devices(host, tiny):
-    engine = meta_engine(layers=2, tokenizer=tiny)
+@pytest.mark.parametrize("backend", ["cuda", "torch"])
+def test_no_operation_mixes_devices(host, tiny, backend):
+    engine = meta_engine(backend, layers=2, tokenizer=tiny)
     config, chats = engine.config, [chat(query, "the film", "yes") for query in ("good", "bad")]
     masks = [icl.Mask(torch.full((2, config.neurons), 2.0)), None] * 4
     patches = [random_patch(config, 1), random_patch(config, 0, "neurons", "add", "all")] * 3
@@ -162,21 +169,24 @@ def test_no_operation_mixes_devices(host, tiny):
     assert all(each.is_cpu for each in tune(engine, 1, tune(engine, 1)).values())
 
 
-def test_the_cost_of_a_prefill_step_and_of_a_decode_step(host):
-    """The decode step is counted as it is captured. Its replay is one launch."""
-    engine = meta_engine()
+@pytest.mark.parametrize(("backend", "most", "most_in_decoding"), [("cuda", 350, 330), ("torch", 1320, 1300)])
+def test_the_cost_of_a_prefill_step_and_of_a_decode_step(host, backend, most, most_in_decoding):
+    """The `cuda` backend's decode step is counted as it is captured. Its replay is one launch."""
+    engine = meta_engine(backend)
     mask = icl.Mask(torch.full((32, engine.config.neurons), 2.0))
     engine.generate(PROMPTS, 3, mask)
     one, two, three = (host.cost(lambda n=n: engine.generate(PROMPTS, n, mask)) for n in (1, 2, 3))
     (launches, waits), (decode_launches, decode_waits) = one, three - two
-    assert 32 * 9 < launches < 350 and 1 <= waits <= 2  # the table of gains goes up, and the tokens come down
-    assert 32 * 9 < decode_launches < 330 and decode_waits == 1
+    assert (
+        32 * 9 < launches < most and 1 <= waits <= 2
+    )  # the table of gains goes up, and the tokens come down
+    assert 32 * 9 < decode_launches < most_in_decoding and decode_waits == 1
     two, three = (host.cost(lambda n=n: engine.generate(PROMPTS, n, mask, temperature=1.0)) for n in (2, 3))
     assert (three - two)[1] == 1
 
 
 def test_a_searchs_masks_are_made_on_the_card(host):
-    engine = meta_engine(layers=2)
+    engine = meta_engine("cuda", layers=2)
     size = 2 * engine.config.neurons
     gains = TopGains(torch.arange(size).int().view(2, -1), list(range(1, 65)), [2.0] * 64)
     prompts = [MaskedPrompt(row, indices([5, 6])) for row in range(64)]
@@ -184,11 +194,43 @@ def test_a_searchs_masks_are_made_on_the_card(host):
     assert host.largest < 1000 and host.launches["where"] > 0
 
 
-def test_the_cost_of_a_tuned_step(host):
-    engine = meta_engine()
+@pytest.mark.parametrize(("backend", "most"), [("cuda", 700), ("torch", 3800)])
+def test_the_cost_of_a_tuned_step(host, backend, most):
+    engine = meta_engine(backend)
     state = tuning.start(engine.config)
     one, two = (host.cost(lambda n=n: tune(engine, n, state)) for n in (1, 2))
     launches, waits = two - one
-    assert 32 * 18 < launches < 700 and waits == 0
+    assert 32 * 18 < launches < most and waits == 0
     assert one[1] <= 7  # the state goes up and comes down once a job
     assert host.largest < 1000  # no mask, and none of Adam's work
+
+
+def test_the_self_check_launches_every_form_of_a_kernel_that_a_model_does(host, monkeypatch):
+    """A form is what Triton compiles apart: the constants, the options, and which tensors are None."""
+    forms = set()
+
+    def record(kernel, *args, **options):
+        given = dict(zip(inspect.signature(kernel.fn).parameters, args, strict=False)) | options
+        fixed = {name: x for name, x in given.items() if name not in ("rows", "capacity", "window")}
+        forms.add(
+            (kernel.fn.__name__, *((name, getattr(x, "dtype", x)) for name, x in sorted(fixed.items())))
+        )
+
+    monkeypatch.setattr(host, "launch", record)
+    source = AutoConfig.for_model("gemma3_text", **SMALL | FAMILIES["gemma3_text"] | {"vocab_size": 400})
+    config = from_transformers(source, "small")
+    engine = icl.Engine(RandomCheckpoint("small", config, META), "cpu", backend="reference")
+    put_on_meta(engine, "cuda")
+    engine.end_tokens, mask = [], icl.Mask(torch.full((config.layers, config.neurons), 2.0))
+    for is_fused, length, given in product((False, True), (1, 20, 300), (None, mask)):
+        engine.ops.fused_wins = dict.fromkeys(product([2**n for n in range(12)], (False, True)), is_fused)
+        engine.generate([[5] * length + [6 + index] for index in range(length % 23)], 2, given)
+        gain_gradient(engine, [Target(indices([5] * length + [6]), indices([length]))], given and given.gains)
+    used = forms.copy()
+
+    forms.clear()
+    ops = cuda.CudaOps(sample_config(config), torch.device("cpu"), torch.bfloat16)
+    for kernel in set(ops.kernel_names()) - {"graphs"}:
+        for call in CASES[kernel](Inputs(ops, torch.bfloat16)):
+            call()
+    assert len(used) >= 20 and used - forms == set()

@@ -44,7 +44,7 @@ def test_each_bucket_is_timed_once_and_keeps_the_faster_form(target, monkeypatch
 
     def milliseconds(run):
         timed.append(run)
-        return 1.0 if (run.func is fused_swiglu) == fused_wins else 2.0
+        return 1.0 if (run.func == ops.fused_swiglu) == fused_wins else 2.0
 
     monkeypatch.setattr(cuda, "_milliseconds", milliseconds)
     monkeypatch.setattr(ops, "_can_time", lambda: True)

@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -6,6 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
+import pybind11
 import pytest
 import torch
 from devices import Target, error, sized
@@ -63,19 +65,18 @@ def no_driver(_):
     ("native", "cause"),
     [
         (None, "not built"),
-        (SimpleNamespace(), "not built"),
+        (SimpleNamespace(cuda_absence="nvcc 11.7 could not compile it"), "nvcc 11.7"),
         (SimpleNamespace(cuda_probe=no_driver), "too old"),
     ],
 )
-def test_without_the_kernel_scoring_says_so_and_uses_the_reference(monkeypatch, native, cause):
+def test_an_absent_kernel_has_a_cause_and_scoring_uses_the_reference(monkeypatch, native, cause):
     target = Target(torch.device("cpu"), torch.float32)
     ops, samples = target.ops(sized()), [(target.random(3, 106), target.random(3, 72)) for _ in range(3)]
     ops.on_gpu = True
     monkeypatch.setitem(sys.modules, "icl_engine._native", native)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    with pytest.warns(UserWarning, match=f"{cause}.*reference") as caught:
-        moments = accumulate(ops, samples)
-    assert len(caught) == 1
+    assert cause in ops.absence("update_variance")
+    moments = accumulate(ops, samples)
     assert moments.squares.equal(accumulate(target.reference(sized()), samples).squares)
 
 
@@ -88,3 +89,22 @@ def test_the_source_compiles_to_wide_loads_with_no_atomics_or_spills(tmp_path, a
     ptx = (tmp_path / "variance.ptx").read_text()
     assert re.search(r"ld\.global\S*\.v4\.", ptx) and re.search(r"st\.global\S*\.v4\.", ptx)
     assert not re.search(r"\b(atom|red)\.", ptx)
+
+
+@pytest.mark.skipif(not (shutil.which("nvcc") and shutil.which("cmake")), reason="needs nvcc and CMake")
+@pytest.mark.parametrize(
+    ("refused", "said"),
+    [("nothing", None), ("compute_90", "could not compile it"), (".cu", "found no nvcc that works")],
+)
+def test_an_nvcc_that_cannot_compile_the_kernel_fails_no_install(tmp_path, refused, said):
+    """nvcc 11.7 knows no sm_90, and refuses every source if the C++ compiler is newer than GCC 11."""
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(f'#!/bin/sh\ncase "$*" in *{refused}*) exit 1;; esac\nexec {shutil.which("nvcc")} "$@"\n')
+    nvcc.chmod(0o755)
+    command = ["cmake", "-GNinja", "-S", SOURCE.parents[2], "-B", tmp_path / "build"]
+    command += [f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
+    env = os.environ | {"CUDACXX": str(nvcc), "ICL_ENGINE_CUDA": "1"}
+    warnings = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stderr
+    steps = (tmp_path / "build/build.ninja").read_text()
+    assert ("variance.cu.o" in steps, "is left out" in warnings) == (not said, bool(said))
+    assert not said or re.search(f"ICL_CUDA_ABSENCE=.*{said}", steps)

@@ -60,7 +60,9 @@ def reference(folder):
 
 @pytest.fixture(scope="module")
 def engines(folder):
-    return [icl.Engine.load(folder, "cpu", backend=backend) for backend in ("cpu-native", "reference")]
+    return [
+        icl.Engine.load(folder, "cpu", backend=backend) for backend in ("cpu-native", "torch", "reference")
+    ]
 
 
 @pytest.fixture(scope="module")

@@ -107,7 +107,7 @@ def test_mixed_dtypes_in_one_file(tiny, tmp_path):
     check_logits(path.parent)
 
 
-@pytest.mark.parametrize("backend", ["cpu-native", "reference"])
+@pytest.mark.parametrize("backend", ["cpu-native", "torch", "reference"])
 def test_bfloat16_is_as_close_as_in_transformers(tiny, tiny_reference, backend):
     engine = icl.Engine.load(tiny, "cpu", "bfloat16", backend=backend)
     gains = random_gains(engine.config)

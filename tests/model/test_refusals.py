@@ -92,7 +92,7 @@ def test_weights(folder, edit, named):
         use(folder)
 
 
-@pytest.mark.parametrize("backend", ["cpu-native", "reference"])
+@pytest.mark.parametrize("backend", ["cpu-native", "torch", "reference"])
 @pytest.mark.parametrize("name", ["lm_head.weight", "model.layers.0.self_attn.k_proj.weight", down_proj(2)])
 def test_a_nan_in_the_weights_gives_no_answer(folder, name, backend):
     edit_weights(folder, lambda tensors: tensors[name][5].fill_(torch.nan))
@@ -180,7 +180,14 @@ def test_a_path_is_never_looked_up_on_the_hub(monkeypatch, folder):
 
 @pytest.mark.parametrize(
     "given",
-    [{"device": "tpu"}, {"device": "cuda:99"}, {"dtype": "int8"}, {"dtype": "float16"}, {"backend": "x"}],
+    [
+        {"device": "tpu"},
+        {"device": "cuda:99"},
+        {"dtype": "int8"},
+        {"dtype": "float16"},
+        {"backend": "x"},
+        {"device": "cpu", "backend": "cuda"},
+    ],
 )
 def test_bad_settings(tiny, given):
     with pytest.raises(ArgumentError, match=next(iter(given.values()))):

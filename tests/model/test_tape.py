@@ -23,7 +23,7 @@ def folder(request, tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("tape"), **VARIANTS[request.param])
 
 
-@pytest.fixture(params=["cpu-native", "reference"])
+@pytest.fixture(params=["cpu-native", "torch", "reference"])
 def model(request, folder):
     return icl.Engine.load(folder, "cpu", backend=request.param).decoder.model
 

@@ -52,7 +52,7 @@ def test_the_responses_hold_the_hard_cases(responses):
     assert any(text.startswith("NO\n") and not matches(text, ["no"]) for text in said)
 
 
-@pytest.mark.parametrize("backend", ["cpu-native", "reference"])
+@pytest.mark.parametrize("backend", ["cpu-native", "torch", "reference"])
 def test_accuracies_equal_full_decoding(speaker, responses, backend, monkeypatch):
     engine, by_cell = icl.Engine.load(speaker, "cpu", backend=backend), list(responses.values())
     said = [by_cell[i % len(by_cell)][i].strip() or "yes" for i in range(len(CHATS))]

@@ -40,7 +40,7 @@ def reference(folder):
     return load_reference(folder), AutoTokenizer.from_pretrained(folder)
 
 
-@pytest.fixture(scope="module", params=["cpu-native", "reference"])
+@pytest.fixture(scope="module", params=["cpu-native", "torch", "reference"])
 def engine(request, folder):
     return icl.Engine.load(folder, "cpu", backend=request.param)
 

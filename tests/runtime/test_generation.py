@@ -113,7 +113,7 @@ def test_the_batch_and_the_budget_change_nothing(tiny, tiny_engine, monkeypatch,
     assert small.decoder.cache.nbytes <= budget < tiny_engine.decoder.cache.nbytes
 
 
-@pytest.mark.parametrize("backend", ["cpu-native", "reference"])
+@pytest.mark.parametrize("backend", ["cpu-native", "torch", "reference"])
 @pytest.mark.parametrize("patched", [False, True])
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.9}], ids=str)
 def test_responses_that_join_move_and_wait_again_are_as_alone(tiny, monkeypatch, backend, patched, sampling):

@@ -70,7 +70,7 @@ def test_any_mix_agrees_with_hooks(tiny, tiny_reference, monkeypatch, seed):
     if seed % 2:
         monkeypatch.setattr(memory, "cache_slots", lambda _: 90)
         monkeypatch.setattr(memory, "step_rows", lambda _: 7)
-    engine = icl.Engine.load(tiny, "cpu", backend="reference" if seed % 4 > 1 else "auto")
+    engine = icl.Engine.load(tiny, "cpu", backend=("auto", "reference", "torch")[seed // 2 % 3])
     engine.end_tokens = []
     prompts, masks, patches = drawn_case(engine.config, seed)
     choices = [[[5], [5, 6, 7], [5, 6, 9, 4]][index % 3] for index in range(len(prompts))]

@@ -6,6 +6,7 @@ from oracle import reference_logits
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from icl_engine.model import draws
 from icl_engine.model.draws import Sampling
 from icl_engine.model.step import indices
 from icl_engine.runtime.sampling import Decoding
@@ -58,3 +59,11 @@ def test_prompts_and_steps_do_not_share_their_noise(tiny_engine):
 @pytest.mark.parametrize("settings", [{"temperature": 1e-40}, {"top_k": 1}, {"top_p": 1e-9}], ids=str)
 def test_the_limits_are_greedy(tiny_engine, settings):
     assert tiny_engine.generate([[5]], 6, **{"temperature": 2.0} | settings) == tiny_engine.generate([[5]], 6)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(1.0), Sampling(0.7, 5, 0.9)])
+def test_drawing_a_few_rows_at_a_time_gives_the_same_tokens(sampling, monkeypatch):
+    logits, counters = torch.randn(37, 50, generator=torch.Generator().manual_seed(0)), torch.arange(37) * 50
+    together = draws.draw(logits, sampling, counters)
+    monkeypatch.setattr(draws, "DRAW_BYTES", 7000)
+    assert draws.draw(logits, sampling, counters).equal(together) and len(together.unique()) > 10

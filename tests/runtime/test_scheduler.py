@@ -124,3 +124,21 @@ def test_a_searchs_masks_are_those_of_its_cells(layers):
     plain, used = [top_gains(ranked, *cell) for cell in cells], [1, 4, 5, 10, 14]
     assert gain_table(top, used, "cpu").equal(gain_table(plain, used, "cpu"))
     assert (mark_gains(top, 4, 11) == mark_gains(plain, 4, 11)).all()
+
+
+@pytest.mark.parametrize("limit", [1, 20])
+def test_the_cache_is_as_large_as_the_call_can_use(limit):
+    def slots(count):
+        model = Model(10**6)
+        model.generate(sharing(count), [min(limit, 2)] * count, limit)
+        return len(model.slots)
+
+    assert slots(256) <= slots(257) == slots(1000) <= 2 * slots(256) < 20_000
+
+
+def test_long_prompts_after_short_ones_still_fill_the_seats(monkeypatch):
+    monkeypatch.setattr(scheduler, "MOST_SEQUENCES", 8)
+    prompts = [MaskedPrompt(0, indices([index] * (1 if index < 16 else 60))) for index in range(48)]
+    model = Model(10**6)
+    model.generate(prompts, [2 + index % 5 for index in range(48)], 6)
+    assert len(model.slots) < 2000 and min(model.batches[:-4]) >= 6

@@ -4,6 +4,7 @@ A kernel's function yields a call for each case, and a call gives the tensors th
 cases launch every form in which a kernel is compiled for the model. The last case is the one that is timed.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from icl_engine.model.config import HeadNorm, LayerSpec
 from icl_engine.model.draws import Sampling
-from icl_engine.model.ops import Gains, Moments
+from icl_engine.model.ops import Gains, Moments, Ops
 from icl_engine.model.shapes import RandomCheckpoint
 from icl_engine.model.step import Step, indices
 from icl_engine.model.transformer import Transformer
@@ -250,3 +251,8 @@ CASES: dict[str, Cases] = {
     )
 }
 CASES |= {"fused_attention": attention, "fused_attention_backward": attention_backward}  # PyTorch's own
+
+
+def timed_case(kernel: str, ops: Ops, dtype: torch.dtype) -> Call:
+    """A kernel's last case, which is its largest."""
+    return deque(CASES[kernel](Inputs(ops, dtype)), maxlen=1)[0]
