@@ -249,6 +249,12 @@ def test_the_command_with_a_mask(command, tiny, tiny_engine, tasks, tmp_path, ca
     )
 
 
+def test_the_command_with_a_backend(command, tiny, tmp_path):
+    assert command("--model", tiny, "--device", "cpu", "--backend", "torch") == 0
+    (saved,) = (json.loads(path.read_text()) for path in (tmp_path / "out").rglob("results*.json"))
+    assert saved["config"]["model_backend"] == "torch"
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import multiprocessing
 import os
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 
@@ -308,8 +309,19 @@ def test_a_cache_that_cannot_be_written_means_a_check_each_time(
     assert fallbacks(folder) == fallbacks(folder) == {} and checked.count("attention") == 2
 
 
-@pytest.mark.parametrize("stop", [KeyboardInterrupt, torch.OutOfMemoryError, OSError])
-def test_an_interruption_is_not_held_against_a_kernel(with_card, monkeypatch, folder, stop):
+@pytest.mark.parametrize(
+    ("stop", "outcome"),
+    [
+        (KeyboardInterrupt(), pytest.raises(KeyboardInterrupt)),
+        (torch.OutOfMemoryError(), pytest.raises(icl.Error, match="out of memory")),
+        (
+            RuntimeError("Triton Error [CUDA]: out of memory"),
+            pytest.raises(icl.Error, match="ran out of memory"),
+        ),
+        (OSError("No space left on device"), nullcontext()),
+    ],
+)
+def test_a_passing_trouble_is_not_held_against_a_kernel(with_card, monkeypatch, folder, stop, outcome):
     def stopped(*_):
         raise stop
 
@@ -317,8 +329,8 @@ def test_an_interruption_is_not_held_against_a_kernel(with_card, monkeypatch, fo
     with monkeypatch.context() as patch:
         patch.setattr(tiled_attention.TiledAttention, "forward", stopped)
         for _ in range(3):
-            with pytest.raises(icl.Error if stop is torch.OutOfMemoryError else stop):
-                fallbacks(folder)
+            with outcome:
+                assert "No space left" in fallbacks(folder)["fused_attention"]
     assert fallbacks(folder) == {}
 
 

@@ -48,7 +48,7 @@ def distance(found: Tensor, expected: Tensor) -> float:
 def check_kernel(kernel: str, ops: Ops, dtype: torch.dtype) -> KernelCheck:
     """Compare a kernel of `ops` with the reference, on inputs that `dtype` holds exactly.
 
-    What the reference raises is no fault of the kernel's, and nor is a lack of memory or of disk: those are raised.
+    An error of the reference, of memory or of the file system is no fault of the kernel's, and is raised.
     """
     reference = ReferenceOps(ops.config, ops.device, torch.float32)
     ours, worst = CASES[kernel](Inputs(ops, dtype)), 0.0
@@ -61,6 +61,8 @@ def check_kernel(kernel: str, ops: Ops, dtype: torch.dtype) -> KernelCheck:
         except (torch.OutOfMemoryError, MemoryError, OSError):
             raise
         except Exception as error:  # compilers, drivers and torch share no narrower base
+            if "out of memory" in str(error):  # as the driver reports it, outside torch's allocator
+                raise torch.OutOfMemoryError(str(error)) from error
             return KernelCheck(kernel, "fails", cause=f"it does not compile or run ({one_line(error)})")
         worst = max(worst, *(distance(*pair) for pair in zip(found, expected(), strict=True)))
         if not math.isfinite(worst):

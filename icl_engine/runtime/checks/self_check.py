@@ -5,12 +5,13 @@ from collections.abc import Iterator
 import torch
 from tqdm import tqdm
 
-from icl_engine.errors import ModelError
+from icl_engine.errors import ModelError, one_line
 from icl_engine.model.backends import DTYPES, Backend
 from icl_engine.model.config import Config
+from icl_engine.model.ops import Ops
 from icl_engine.runtime.checks.comparison import KernelCheck, check_kernel, wait_for
 from icl_engine.runtime.checks.inputs import sample_config
-from icl_engine.runtime.checks.verdict import remembered_verdict
+from icl_engine.runtime.checks.verdict import Verdict, remembered_verdict
 
 
 class CrashedCardError(ModelError):
@@ -37,12 +38,20 @@ def check_kernels(
                 check = known
             else:
                 bar.set_description_str(f"Checking the kernel {kernel}")
-                with verdict.checking(kernel):
-                    check = verdict.checks[kernel] = check_kernel(kernel, ops, DTYPES[backend.dtype])
+                check = _checked(kernel, ops, DTYPES[backend.dtype], verdict)
             yield check
             if check.outcome != "agrees" and backend.card:
                 _check_card_survived(check, device)
                 ops.replace(kernel)
+
+
+def _checked(kernel: str, ops: Ops, dtype: torch.dtype, verdict: Verdict) -> KernelCheck:
+    try:
+        with verdict.checking(kernel):
+            verdict.checks[kernel] = check_kernel(kernel, ops, dtype)
+    except OSError as error:  # such as a full disk, which may pass and so is not remembered
+        return KernelCheck(kernel, "fails", cause=f"it could not be compiled ({one_line(error)})")
+    return verdict.checks[kernel]
 
 
 def _check_card_survived(check: KernelCheck, device: torch.device) -> None:
