@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parent
 ENGINE_SOURCE = ("kernels/**/*.py", "model/**/*.py", "runtime/**/*.py", "torch_modes.py")
 
 
-def files_digest(patterns: Iterable[str]) -> str:
+def package_digest(patterns: Iterable[str]) -> str:
     """A digest of the package's files that match any of the patterns."""
     paths = sorted(path for pattern in patterns for path in PACKAGE.glob(pattern))
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()[:12]
@@ -18,4 +18,4 @@ def files_digest(patterns: Iterable[str]) -> str:
 @cache
 def build_digest() -> str:
     """A digest of the compiled module, which differs between machines that have the same source."""
-    return files_digest(["_native*"])
+    return package_digest(["_native*"])

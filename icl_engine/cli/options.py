@@ -126,9 +126,8 @@ def engine_from(args: argparse.Namespace, name: str | None = None) -> "Engine":
     from icl_engine.runtime.engine import Engine
 
     checkpoint = Checkpoint(name or args.model)
-    if getattr(
-        args, "ray", None
-    ):  # this engine only tokenises, and the device, dtype and backend are the workers'
+    # Under Ray this engine only tokenises, and the device, dtype and backend are the workers'.
+    if getattr(args, "ray", None):
         return Engine(checkpoint, "cpu", template_options=args.template_options)
     return Engine(checkpoint, args.device, args.dtype, args.backend, args.template_options)
 

@@ -3,14 +3,12 @@
 from functools import cache
 
 import icl_engine
-from icl_engine.digests import ENGINE_SOURCE, files_digest
+from icl_engine.digests import ENGINE_SOURCE, package_digest
 
 
 @cache
 def _source_digest() -> str:
-    return files_digest(
-        [*ENGINE_SOURCE, *(f"{name}/**/*.py" for name in ("analysis", "execution", "neurons"))]
-    )
+    return package_digest([*ENGINE_SOURCE, "analysis/**/*.py", "execution/**/*.py", "neurons/**/*.py"])
 
 
 def code_version() -> str:

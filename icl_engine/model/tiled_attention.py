@@ -98,9 +98,8 @@ class TiledAttention:
     def _upload_tiles(self, window: int, fused: bool) -> _Tiled:
         height, tiles = tile(self.spans, self.positions, window, self.ops.config, self.dtype.itemsize, fused)
         count = len(self.positions)
-        rows = np.minimum(np.arange(count + -count % height), count - 1).reshape(
-            -1, height
-        )  # padded with the last
+        # The last tile is padded with its last row.
+        rows = np.minimum(np.arange(count + -count % height), count - 1).reshape(-1, height)
         readers = self.ops.upload(indices([rows, self.positions[rows]]))
         calls = [_Call(self.ops, each, readers, window) for each in tiles]
         if sum(each.slots.size for each in tiles) * height * self._group * self.dtype.itemsize <= TILE_BYTES:

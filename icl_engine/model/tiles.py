@@ -21,9 +21,8 @@ from icl_engine.model.step import (
     ranges,
 )
 
-TILE_BYTES = (
-    128 * 2**20
-)  # for the keys, values, mask and any scores of one call. One row's keys may exceed it
+# For the keys, values, mask and any scores of one call. One row's keys may exceed it.
+TILE_BYTES = 128 * 2**20
 KEY_STEP = 16  # PyTorch would copy a mask whose width is no multiple of this
 _HEIGHTS = (1024, 256, 64, 16, 4, 1)
 # Estimates from a T4's published rates, in the time that one query takes for one key.

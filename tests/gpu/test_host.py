@@ -177,9 +177,8 @@ def test_the_cost_of_a_prefill_step_and_of_a_decode_step(host, backend, most, mo
     engine.generate(PROMPTS, 3, mask)
     one, two, three = (host.cost(lambda n=n: engine.generate(PROMPTS, n, mask)) for n in (1, 2, 3))
     (launches, waits), (decode_launches, decode_waits) = one, three - two
-    assert (
-        32 * 9 < launches < most and 1 <= waits <= 2
-    )  # the table of gains goes up, and the tokens come down
+    assert 32 * 9 < launches < most
+    assert 1 <= waits <= 2  # the table of gains goes up, and the tokens come down
     assert 32 * 9 < decode_launches < most_in_decoding and decode_waits == 1
     two, three = (host.cost(lambda n=n: engine.generate(PROMPTS, n, mask, temperature=1.0)) for n in (2, 3))
     assert (three - two)[1] == 1

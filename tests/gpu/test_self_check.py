@@ -271,7 +271,7 @@ def test_a_verdict_is_remembered_by_all_that_decides_it(with_card, checked, monk
         lambda: monkeypatch.setattr(verdict, "driver_version", lambda: "590.0"),
         lambda: monkeypatch.setattr(verdict, "triton_version", lambda: "4.0"),
         lambda: monkeypatch.setattr(torch, "__version__", "3.0"),
-        lambda: monkeypatch.setattr(verdict, "files_digest", lambda _: "edited"),
+        lambda: monkeypatch.setattr(verdict, "package_digest", lambda _: "edited"),
         lambda: monkeypatch.setattr(verdict, "build_digest", lambda: "built again"),
     ):
         change()

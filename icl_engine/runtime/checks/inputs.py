@@ -56,9 +56,8 @@ class Inputs:
 
     def __init__(self, ops: Ops, dtype: torch.dtype) -> None:
         self.ops, self.config, self.dtype = ops, ops.config, dtype
-        self.generator = torch.Generator(ops.device).manual_seed(
-            0
-        )  # the caller's random numbers are left alone
+        # The caller's random numbers are left alone.
+        self.generator = torch.Generator(ops.device).manual_seed(0)
 
     def floats(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator, device=self.ops.device, dtype=torch.float32)

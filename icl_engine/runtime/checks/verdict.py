@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from icl_engine.digests import ENGINE_SOURCE, build_digest, files_digest
+from icl_engine.digests import ENGINE_SOURCE, build_digest, package_digest
 from icl_engine.errors import StorageError
 from icl_engine.files import cache_file, write_file
 from icl_engine.model.backends import Backend
@@ -86,5 +86,5 @@ def _key(backend: Backend, driver: str, config: Config) -> str:
     triton = triton_version() if backend.name == "cuda" else None
     settings = sorted(item for item in os.environ.items() if item[0].startswith("TRITON_"))
     machine = backend.card, driver, torch.__version__, triton, settings
-    work = backend.name, backend.dtype, config, files_digest(ENGINE_SOURCE), build_digest()
+    work = backend.name, backend.dtype, config, package_digest(ENGINE_SOURCE), build_digest()
     return hashlib.sha256(repr((machine, work)).encode()).hexdigest()[:32]
