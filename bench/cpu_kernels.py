@@ -1,6 +1,6 @@
 """Each CPU kernel beside its plain PyTorch reference, on a model's sizes. Outputs are checked first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from statistics import median
 from typing import Any
@@ -8,16 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 from common import parser_for, save, setup_from
-from torch import Tensor
 
 from icl_engine.benchmark.machine import library_products, sustained
 from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import disagreement
-from icl_engine.model.ops import Ops
 from icl_engine.model.reference import ReferenceOps
-from icl_engine.runtime.checks.cases import timed_case
+from icl_engine.runtime.checks.cases import Call, giving, timed_case
 
-Call = Callable[[], Tensor]
 ROWS = 512
 KERNELS = (
     *("linear_backward", "add_norm", "norm_backward", "norm_heads", "rope_store", "attention"),
@@ -25,18 +22,13 @@ KERNELS = (
 )
 
 
-def last_case(kernel: str, ops: Ops) -> Call:
-    """The case that `icl-engine check` times: 512 rows, of 16 prompts that share their first 64 tokens."""
-    call = timed_case(kernel, ops, torch.float32)
-    return lambda: call()[0]
-
-
 def compare(name: str, ours: Call, peers: dict[str, Call], rounds: int) -> dict[str, Any]:
     found = ours()
-    if any((found - peer()).norm() > 1e-4 * found.norm() for peer in peers.values()):
-        raise disagreement(name)
+    for peer in peers.values():
+        if any((own - other).norm() > 1e-4 * own.norm() for own, other in zip(found, peer(), strict=True)):
+            raise disagreement(name)
     times = np.array(
-        [[sustained(call, found.device) for call in (ours, *peers.values())] for _ in range(rounds)]
+        [[sustained(call, found[0].device) for call in (ours, *peers.values())] for _ in range(rounds)]
     )
     ratios = dict(zip(peers, np.median(times[:, 1:] / times[:, :1], axis=0).tolist(), strict=True))
     print(
@@ -53,15 +45,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         weight = torch.randn(2 * config.neurons, config.hidden).bfloat16()
         for rows in (16, ROWS):
             x = torch.randn(rows, config.hidden)
-            ours = partial(ops.linear, x, ops.pack(weight))
-            results.append(
-                compare(f"linear, {rows} rows", ours, library_products(x, weight.float()), args.rounds)
+            products = {"ours": partial(ops.linear, x, ops.pack(weight))} | library_products(
+                x, weight.float()
             )
+            calls = {name: giving(product) for name, product in products.items()}
+            results.append(compare(f"linear, {rows} rows", calls.pop("ours"), calls, args.rounds))
         reference = ReferenceOps(config, ops.device, torch.float32)
-        results += [
-            compare(name, last_case(name, ops), {"torch": last_case(name, reference)}, args.rounds)
-            for name in KERNELS
-        ]
+        for name in KERNELS:
+            ours, plain = (timed_case(name, each, torch.float32) for each in (ops, reference))
+            results.append(compare(name, ours, {"torch": plain}, args.rounds))
         save(args.save, describe(setup, results))
 
 

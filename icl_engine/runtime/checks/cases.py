@@ -39,7 +39,7 @@ DECODED_TREE = (75, [2 + 5 * index % 19 for index in range(21)], 2)
 REPLAYED_TREE = (5, [5, 6, 9, 5, 7], 3)
 
 
-def _giving(function: Callable[..., Any], *arguments: Any, written: Sequence[Tensor] = ()) -> Call:
+def giving(function: Callable[..., Any], *arguments: Any, written: Sequence[Tensor] = ()) -> Call:
     """A call that gives what the function returns, and then the tensors that it writes in place."""
 
     def call() -> list[Tensor]:
@@ -55,7 +55,7 @@ def linear(given: Inputs) -> Iterator[Call]:
     for stored in (torch.float32, torch.bfloat16):
         weight, bias = given.weight(outputs, inputs, stored), given.activations(outputs)
         for rows in ROWS:
-            yield _giving(
+            yield giving(
                 given.ops.linear, given.activations(rows, inputs), weight, bias if rows % 2 else None
             )
 
@@ -65,7 +65,7 @@ def linear_backward(given: Inputs) -> Iterator[Call]:
     for stored in (torch.float32, torch.bfloat16):
         weight = given.weight(outputs, given.config.hidden, stored)
         for rows in ROWS:
-            yield _giving(given.ops.linear_backward, given.activations(rows, outputs), weight)
+            yield giving(given.ops.linear_backward, given.activations(rows, outputs), weight)
 
 
 def _norm_sizes(given: Inputs) -> list[tuple[int, float]]:
@@ -78,9 +78,9 @@ def add_norm(given: Inputs) -> Iterator[Call]:
     for rows, spread in _norm_sizes(given):
         residual, update = (given.activations(rows, len(weight), spread=spread) for _ in range(2))
         if rows < ROWS[-1]:
-            yield _giving(ops.add_norm, residual, None, weight, written=[residual])
-            yield _giving(ops.sum_and_norm, residual, update, weight, written=[residual])
-        yield _giving(ops.add_norm, residual, update, weight, written=[residual])
+            yield giving(ops.add_norm, residual, None, weight, written=[residual])
+            yield giving(ops.sum_and_norm, residual, update, weight, written=[residual])
+        yield giving(ops.add_norm, residual, update, weight, written=[residual])
 
 
 def norm_backward(given: Inputs) -> Iterator[Call]:
@@ -88,7 +88,7 @@ def norm_backward(given: Inputs) -> Iterator[Call]:
     for rows, spread in _norm_sizes(given):
         grad, x = (given.activations(rows, len(weight), spread=spread) for _ in range(2))
         total = given.activations(rows, len(weight))
-        yield _giving(given.ops.norm_backward, grad, x, weight, total, written=[total])
+        yield giving(given.ops.norm_backward, grad, x, weight, total, written=[total])
 
 
 def _head_norms(given: Inputs) -> Iterator[tuple[Tensor, Tensor, Tensor, HeadNorm]]:
@@ -103,12 +103,12 @@ def _head_norms(given: Inputs) -> Iterator[tuple[Tensor, Tensor, Tensor, HeadNor
 
 def norm_heads(given: Inputs) -> Iterator[Call]:
     for _, qkv, weight, over in _head_norms(given):
-        yield _giving(given.ops.norm_heads, qkv, weight, over)
+        yield giving(given.ops.norm_heads, qkv, weight, over)
 
 
 def norm_heads_backward(given: Inputs) -> Iterator[Call]:
     for grad, qkv, weight, over in _head_norms(given):
-        yield _giving(given.ops.norm_heads_backward, grad, qkv, weight, over, written=[grad])
+        yield giving(given.ops.norm_heads_backward, grad, qkv, weight, over, written=[grad])
 
 
 def rope_store(given: Inputs) -> Iterator[Call]:
@@ -119,7 +119,7 @@ def rope_store(given: Inputs) -> Iterator[Call]:
         qkv, cache = given.activations(rows, config.qkv_width), given.cache(rows + 5)
         slots = given.ops.upload(indices(np.random.default_rng(0).permutation(rows + 5)[:rows]))
         written = [qkv[:, : config.width("heads")], cache]
-        yield _giving(given.ops.rope_store, qkv, given.rotation(rows, spec), slots, cache, written=written)
+        yield giving(given.ops.rope_store, qkv, given.rotation(rows, spec), slots, cache, written=written)
 
 
 def _attention_call(
@@ -165,7 +165,7 @@ def attention_backward(given: Inputs) -> Iterator[Call]:
             ops.plan_backward(step.spans, step.positions),
         )
         yield partial(
-            _by_part, given, _giving(ops.attention_backward, grad, qkv, cache, plan, spec, attended, rotation)
+            _by_part, given, giving(ops.attention_backward, grad, qkv, cache, plan, spec, attended, rotation)
         )
 
 
@@ -186,37 +186,37 @@ def _gated_cases(given: Inputs) -> Iterator[tuple[int, Gains | None, str]]:
 
 def swiglu(given: Inputs) -> Iterator[Call]:
     for rows, gains, activation in _gated_cases(given):
-        yield _giving(given.ops.swiglu, given.activations(rows, 2 * given.config.neurons), gains, activation)
+        yield giving(given.ops.swiglu, given.activations(rows, 2 * given.config.neurons), gains, activation)
 
 
 def fused_swiglu(given: Inputs) -> Iterator[Call]:
     ops, config = given.ops, given.config
     weight, gated = given.weight(2 * config.neurons, config.hidden), getattr(ops, "fused_swiglu", ops.gated)
     for rows, gains, activation in _gated_cases(given):
-        yield _giving(gated, given.activations(rows, config.hidden), weight, gains, activation)
+        yield giving(gated, given.activations(rows, config.hidden), weight, gains, activation)
 
 
 def swiglu_backward(given: Inputs) -> Iterator[Call]:
     neurons = given.config.neurons
     for rows, gains, activation in _gated_cases(given):
         grad, gate_up = given.activations(rows, neurons), given.activations(rows, 2 * neurons)
-        yield _giving(given.ops.swiglu_backward, grad, gate_up, gains, activation)
+        yield giving(given.ops.swiglu_backward, grad, gate_up, gains, activation)
 
 
 def update_variance(given: Inputs) -> Iterator[Call]:
-    """Each case adds a sample to those before it."""
+    """Each case adds one sample to a running variance: in the first case an empty one, and then one of more samples."""
     neurons, hidden = given.config.neurons, given.config.hidden
-    mean = given.floats(neurons, hidden).zero_()
-    moments = Moments(0, mean, mean.new_zeros(neurons))
-    for rows in ROWS:
+    for count, rows in enumerate(ROWS):
+        mean, squares = given.floats(neurons, hidden), given.floats(neurons).square()
+        moments = Moments(count, mean.mul_(count**0.5), squares.mul_(count * rows * hidden))
         grad, x = given.activations(rows, 2 * neurons)[:, neurons:], given.activations(rows, hidden)
-        yield _giving(given.ops.update_variance, moments, grad, x, written=[moments.mean, moments.squares])
+        yield giving(given.ops.update_variance, moments, grad, x, written=[moments.mean, moments.squares])
 
 
 def draw(given: Inputs) -> Iterator[Call]:
     for rows, sampling in product(ROWS[1:3], (Sampling(1.3), Sampling(0.7, top_p=0.8))):
         counters = torch.arange(rows, device=given.ops.device) * 10**12
-        yield _giving(given.ops.draw, 3 * given.floats(rows, given.config.vocab), sampling, counters)
+        yield giving(given.ops.draw, 3 * given.floats(rows, given.config.vocab), sampling, counters)
 
 
 def graphs(given: Inputs) -> Iterator[Call]:
@@ -231,7 +231,7 @@ def graphs(given: Inputs) -> Iterator[Call]:
     step = replace(tree.step, tokens=indices(np.random.default_rng(0).integers(config.vocab, size=tree.rows)))
     for back, prompts, is_masked in ((4, 5, False), (3, 4, False), (2, 4, True), (1, 4, True), (0, 3, True)):
         table = given.gain_table(config.layers, REPLAYED_TREE[2], config.neurons) if is_masked else None
-        yield _giving(decoder.decode_step, step.part(tree.last_rows[:prompts] - back, None), table)
+        yield giving(decoder.decode_step, step.part(tree.last_rows[:prompts] - back, None), table)
 
 
 CASES: dict[str, Cases] = {
