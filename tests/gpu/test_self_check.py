@@ -7,6 +7,7 @@ import os
 from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -307,6 +308,9 @@ def test_a_cache_that_cannot_be_written_means_a_check_each_time(
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     assert fallbacks(folder) == fallbacks(folder) == {} and checked.count("attention") == 2
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setattr(Path, "home", Mock(side_effect=RuntimeError("Could not determine home directory.")))
+    assert fallbacks(folder) == {} and checked.count("attention") == 3
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,9 @@ def remembered_verdict(backend: Backend, config: Config) -> Iterator[Verdict]:
     with ExitStack() as stack:
         path = None
         if backend.card and (driver := driver_version()):
-            wanted = cache_file("checks", f"{_key(backend, driver, config)}.json")
-            with suppress(OSError, NotImplementedError):  # a read-only home, or a file system with no locks
+            name = f"{_key(backend, driver, config)}.json"
+            with suppress(OSError, RuntimeError):  # no home, a read-only one, or a file system with no locks
+                wanted = cache_file("checks", name)
                 wanted.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(wanted.with_suffix(".lock")))
                 path = wanted
