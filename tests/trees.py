@@ -3,6 +3,7 @@
 import numpy as np
 
 from icl_engine.model.step import indices, keep_rows
+from icl_engine.runtime.checks.inputs import prefix_tree
 from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
 
 
@@ -15,8 +16,7 @@ def branching(prefix, tails):
 def grid_cell(prompts, shared, least, most):
     """One instruction, and for each prompt from `least` to `most` tokens of its own."""
     own = np.random.default_rng(0).integers(least, most + 1, prompts)
-    paths = [MaskedPrompt(0, indices([0] * shared + [1 + index] * count)) for index, count in enumerate(own)]
-    return PrefixTree(sorted(paths, key=MaskedPrompt.order))
+    return prefix_tree(shared, own.tolist())
 
 
 def decoding(tree, made, page=16):

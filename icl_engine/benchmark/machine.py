@@ -17,6 +17,7 @@ from torch import Tensor
 
 from icl_engine.benchmark import onednn
 from icl_engine.runtime import memory
+from icl_engine.runtime.checks.comparison import wait_for
 from icl_engine.runtime.engine import Engine
 
 RATE_SECONDS = 0.15  # for each library: long enough to be a sustained rate
@@ -44,8 +45,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    wait_for(device)
     return time.perf_counter()
 
 

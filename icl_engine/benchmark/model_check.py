@@ -22,7 +22,7 @@ from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Runner
 from icl_engine.runtime.tokenizer_files import has_tokenizer
 
-# By type, for each output. The manual says how each error is measured, and what rounding alone gave.
+# The error allowed to each output, by type. The manual says how each error is measured, and what rounding alone gave.
 TOLERANCES = {
     "float32": {"logits": 2e-4, "responses": 5e-4, "likelihoods": 5e-4, "scores": 5e-3, "gradients": 5e-3},
     "float16": {"logits": 0.02, "responses": 0.05, "likelihoods": 0.05, "scores": 0.05, "gradients": 0.05},

@@ -68,7 +68,7 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
         return None
 
     def replace(self, kernel: str) -> None:
-        """Let plain PyTorch do a kernel's work from now on. The backends of a GPU can, before they compute."""
+        """Let plain PyTorch do a kernel's work. Only `cuda` and `torch` allow this, before they first compute."""
         raise ValueError(f"the {self.name} backend cannot replace {kernel}")
 
     def upload(self, values: Indices) -> Tensor:

@@ -59,7 +59,7 @@ class TiledAttention:
     _by_layer_kind: dict[tuple[int, bool], _Tiled] = field(default_factory=dict)
 
     def forward(self, queries: Tensor, cache: Tensor, spec: LayerSpec) -> Tensor:
-        """From queries [rows, heads, head dim], the output in that shape."""
+        """Return the attention output of queries [rows, heads, head dim], in the same shape."""
         height, calls = self._tiled(spec)
         tiled = self._into_tiles(queries, height)
         outputs = [self._attend(call, tiled[call.tiles], call.gather(cache), spec) for call in calls]
@@ -108,7 +108,10 @@ class TiledAttention:
         return _Tiled(height, calls)
 
     def _into_tiles(self, heads: Tensor, height: int) -> Tensor:
-        """[tiles, kv heads, group * height, head dim]. A group's queries become rows, so its keys are read once."""
+        """Arrange heads [rows, heads, head dim] as [tiles, kv heads, group * height, head dim].
+
+        The queries of a group become rows of one head, so that the group's keys are read once.
+        """
         if padding := -len(heads) % height:
             heads = functional.pad(heads, (0, 0, 0, 0, 0, padding))
         by_tile = heads.unflatten(0, (-1, height)).transpose(1, 2)

@@ -52,6 +52,7 @@ class _Cut(NamedTuple):
     height: int
     spans: Indices  # those of each tile in turn, shortened to the keys that it sees
     offsets: Indices  # of each tile's first span
+    counts: np.ndarray  # of each tile's keys
     calls: list[tuple[range, int]]  # the tiles of each call, and the keys that they are padded to
     cost: float
     fits: bool
@@ -89,7 +90,7 @@ def _cut(
     # No cut spares a tile the keys of its longest row.
     unavoidable = min(int(positions.max()) + 1, window) * gathered
     fits = max(widths) <= most_keys * (1 + unavoidable / TILE_BYTES)
-    return _Cut(height, seen, offsets, calls, cost, fits)
+    return _Cut(height, seen, offsets, counts, calls, cost, fits)
 
 
 def _seen_spans(spans: Indices, positions: Indices, window: int, height: int) -> tuple[Indices, Indices]:
@@ -121,10 +122,9 @@ def _in_calls(widths: list[int], most_keys: int) -> list[tuple[range, int]]:
 
 
 def _listed(cut: _Cut, tiles: range, width: int) -> Tiles:
-    offsets = cut.offsets[tiles.start : tiles.stop + 1]
-    spans = cut.spans[offsets[0] : offsets[-1]]
-    lengths = spans[:, LENGTH]
-    counts = np.diff(np.concatenate([[0], np.cumsum(lengths)])[offsets - offsets[0]])
+    """List each key of these tiles, padded to `width` keys a tile."""
+    spans = cut.spans[cut.offsets[tiles.start] : cut.offsets[tiles.stop]]
+    lengths, counts = spans[:, LENGTH], cut.counts[tiles.start : tiles.stop]
     slots = ranges(spans[:, SLOT], lengths)
     columns = np.zeros((4, len(tiles), width), np.int32)
     columns[0] = slots[0]  # padding repeats a key that is written, since even a masked NaN would spread

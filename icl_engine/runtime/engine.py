@@ -127,7 +127,7 @@ class Engine:
 
     @contextmanager
     def using_device(self) -> Iterator[None]:
-        """As `computing`, for work that needs no weights."""
+        """Give sole use of the device, in the engine's own modes, without loading the weights."""
         with self._turns.taken(), own_modes(), torch.no_grad(), ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))

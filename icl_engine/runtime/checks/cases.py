@@ -28,7 +28,7 @@ Call = Callable[[], Sequence[Tensor]]
 Cases = Callable[[Inputs], Iterator[Call]]
 
 ROWS = (1, 13, 77, 157, 512)  # each tiling of the fused SwiGLU, with ragged edges and with none
-# Each is the tokens that the prompts share, those that each has alone, and how many masks they are dealt among.
+# A tree is given by the number of shared tokens, the number of each prompt's own, and the number of masks.
 TREES = (
     (0, [1], 1),
     (67, [1, 3, 9, 70, 2], 2),
@@ -92,7 +92,7 @@ def norm_backward(given: Inputs) -> Iterator[Call]:
 
 
 def _head_norms(given: Inputs) -> Iterator[tuple[Tensor, Tensor, Tensor, HeadNorm]]:
-    """For each case: a gradient, `qkv`, the norms' weight and what they cover."""
+    """Yield the inputs of each case of the heads' norms: a gradient, `qkv`, the weight and what a norm covers."""
     config = given.config
     weight = given.norm_weight(config.heads + config.kv_heads, config.head_dim)
     for over in dict.fromkeys(spec.head_norm or "each-head" for spec in config.specs):
@@ -178,7 +178,7 @@ def _by_part(given: Inputs, call: Call) -> Sequence[Tensor]:
 
 
 def _gated_cases(given: Inputs) -> Iterator[tuple[int, Gains | None, str]]:
-    """For each case: the rows, the gains and the activation."""
+    """Yield the number of rows, the gains and the activation of each case of a SwiGLU kernel."""
     activations = dict.fromkeys(spec.activation for spec in given.config.specs)
     for activation, rows, is_masked in product(activations, ROWS, (False, True)):
         yield rows, given.gains(rows) if is_masked else None, activation
@@ -235,22 +235,24 @@ def graphs(given: Inputs) -> Iterator[Call]:
 
 
 CASES: dict[str, Cases] = {
-    cases.__name__: cases
-    for cases in (
-        *(linear, linear_backward, add_norm, norm_backward, norm_heads, norm_heads_backward, rope_store),
-        *(
-            attention,
-            attention_backward,
-            swiglu,
-            fused_swiglu,
-            swiglu_backward,
-            update_variance,
-            draw,
-            graphs,
-        ),
-    )
+    "linear": linear,
+    "linear_backward": linear_backward,
+    "add_norm": add_norm,
+    "norm_backward": norm_backward,
+    "norm_heads": norm_heads,
+    "norm_heads_backward": norm_heads_backward,
+    "rope_store": rope_store,
+    "attention": attention,
+    "attention_backward": attention_backward,
+    "fused_attention": attention,  # PyTorch's own
+    "fused_attention_backward": attention_backward,
+    "swiglu": swiglu,
+    "fused_swiglu": fused_swiglu,
+    "swiglu_backward": swiglu_backward,
+    "update_variance": update_variance,
+    "draw": draw,
+    "graphs": graphs,
 }
-CASES |= {"fused_attention": attention, "fused_attention_backward": attention_backward}  # PyTorch's own
 
 
 def timed_case(kernel: str, ops: Ops, dtype: torch.dtype) -> Call:

@@ -17,9 +17,9 @@ from icl_engine.runtime.checks.inputs import Inputs
 Outcome = Literal["agrees", "disagrees", "fails", "absent"]
 
 STRETCH = 16  # values are judged so many at a time, so that one wrong value in a long row shows
-# For a kernel that rounds its result once. float32's is under what TF32 would add.
+# The error allowed to a kernel that rounds its result once. The limit for float32 would catch TF32.
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}
-# Times that, for the kernels that also round on the way.
+# A kernel that also rounds intermediate values is allowed this many times as much.
 _ROUNDINGS = {"attention_backward": 4, "fused_attention_backward": 4, "graphs": 4}
 
 

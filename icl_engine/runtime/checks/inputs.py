@@ -76,7 +76,7 @@ class Inputs:
         return 0.25 + 2.5 * self.floats(*shape).sigmoid()
 
     def gains(self, rows: int) -> Gains:
-        """Neighbouring rows have different masks, and the first row has not the first mask."""
+        """Draw gains that differ between neighbouring rows. Row 0 avoids mask 0, so an ignored index shows."""
         lines = indices((3 + 7 * np.arange(rows)) % MASKS)
         return Gains(self.gain_table(MASKS, self.config.neurons), self.ops.upload(lines))
 
@@ -89,6 +89,6 @@ class Inputs:
         return self.activations(2, config.kv_heads, slots, config.head_dim).to(self.ops.cache_dtype)
 
     def qkv(self, rows: int, spec: LayerSpec, score_spread: float = 2.0) -> Tensor:
-        """With queries whose scores, against the keys of `cache`, have that standard deviation."""
+        """Draw `qkv` rows whose scores against the keys of `cache` have the standard deviation `score_spread`."""
         spread = score_spread / (spec.score_scale * self.config.head_dim**0.5)
         return self.activations(rows, self.config.qkv_width, spread=spread)
