@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 from estimates import ICL, NINE_TASKS, SUPERNI_TASKS, THREE_TASKS, ZERO_SHOT, Answers, Estimate, Measure
 
-from icl_engine.experiments.averages import paper_record
-from icl_engine.experiments.study_file import builtin_studies, read_study
+from icl_engine.experiments.study.averages import paper_record
+from icl_engine.experiments.study.file import builtin_studies, read_study
 from icl_engine.results.study import PaperFigure
 
 SMALL = 0.05  # the most that counts as little or no difference

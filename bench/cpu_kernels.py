@@ -12,7 +12,7 @@ from common import parser_for, save, setup_from
 from icl_engine.benchmark.machine import library_products, sustained
 from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import disagreement
-from icl_engine.model.reference import ReferenceOps
+from icl_engine.model.backends.reference import ReferenceOps
 from icl_engine.runtime.checks.cases import Call, giving, timed_case
 
 ROWS = 512

@@ -18,7 +18,7 @@ from peers import llama_cpp_server
 from icl_engine.benchmark.machine import measure, sustained
 from icl_engine.benchmark.suite import describe, weight_bytes
 from icl_engine.benchmark.workloads import NEAR_TIE, Generation, Peer, Setup
-from icl_engine.model.cpu import on_huge_pages
+from icl_engine.model.backends.cpu import on_huge_pages
 
 ROWS = (1, 2, 4, 8)
 # Short, so that prefill is a small part of the time that is taken off.

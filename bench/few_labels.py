@@ -15,16 +15,16 @@ from intents import eight_intents
 
 import icl_engine as icl
 from icl_engine.cli.options import DEFAULT_MODEL
-from icl_engine.execution.local import EngineSession
+from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.opening import open_engine_session
 from icl_engine.execution.store import open_store
-from icl_engine.experiments.amplification import Amplification
-from icl_engine.experiments.control import controls
-from icl_engine.experiments.finders import find
-from icl_engine.experiments.options import AmplifyOptions
+from icl_engine.experiments.amplify.amplification import Amplification
 from icl_engine.files import write_file
+from icl_engine.methods.controls import controls
+from icl_engine.methods.finders import find
+from icl_engine.methods.options import AmplifyOptions
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.demonstrations.retrieval import Retriever
 
 TASKS = ("sst2", "trec", "ag-news", "superni-274", "superni-403", "8-intents")
 ROWS = ("tuned", "few-shot", "retrieval", "embeddings", "distilled")

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 from trees import grid_cell
 
-from icl_engine.model.cuda import bucket
-from icl_engine.model.ops import Gains, Moments, Ops
-from icl_engine.model.reference import ReferenceOps
+from icl_engine.model.backends.cuda import bucket
+from icl_engine.model.backends.ops import Gains, Moments, Ops
+from icl_engine.model.backends.reference import ReferenceOps
 from icl_engine.model.step import Step
 
 MASKS = 128

@@ -11,8 +11,8 @@ import torch
 from devices import Target, error
 from triton.testing import do_bench_cudagraph
 
+from icl_engine.model.checkpoint.families import from_transformers
 from icl_engine.model.config import Config
-from icl_engine.model.families import from_transformers
 from icl_engine.model.shapes import shape_config
 
 Row = dict[str, Any]

@@ -13,9 +13,9 @@ from patching import patched, random_patch
 from torch import Tensor
 
 import icl_engine as icl
+from icl_engine.methods import tuning
 from icl_engine.model.step import indices
-from icl_engine.neurons import tuning
-from icl_engine.neurons.targets import Target, gain_gradient
+from icl_engine.runtime.targets import Target, gain_gradient
 
 BATCH = 32
 

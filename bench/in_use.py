@@ -9,9 +9,9 @@ from intents import eight_intents
 from sklearn.metrics import roc_auc_score
 
 import icl_engine as icl
-from icl_engine.analysis.confidence import calibration_error
-from icl_engine.analysis.intervals import paired_interval
 from icl_engine.cli.options import DEFAULT_MODEL
+from icl_engine.scoring.confidence import calibration_error
+from icl_engine.scoring.intervals import paired_interval
 from icl_engine.tasks.prompts import build_prompt
 from icl_engine.tasks.sampling import take
 

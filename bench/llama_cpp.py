@@ -19,7 +19,7 @@ from transformers import AutoConfig
 
 from icl_engine.errors import ModelError, RemoteError
 from icl_engine.files import PathLike
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.config import HEAD, LayerSpec, Names, down_proj
 
 HOST = "127.0.0.1"

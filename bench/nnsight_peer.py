@@ -7,7 +7,7 @@ from nnsight import NNsight
 from torch import Tensor
 
 from icl_engine.benchmark.baseline import Transformers, by_place, patch_rows
-from icl_engine.runtime.patches import Patch
+from icl_engine.runtime.interventions.patches import Patch
 
 
 class Nnsight(Transformers):

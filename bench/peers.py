@@ -24,9 +24,9 @@ from icl_engine.benchmark.suite import WORKLOADS, describe, time_workload
 from icl_engine.benchmark.workloads import NEAR_TIE, Generation, Peer, Setup
 from icl_engine.cli.flags import comma_list
 from icl_engine.execution.progress import Progress
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.step import Indices
-from icl_engine.neurons.export import export
+from icl_engine.predict.mask_export import export
 from icl_engine.report.speed import print_speed
 
 HARNESS = "harness"

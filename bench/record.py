@@ -8,10 +8,10 @@ from pathlib import Path
 from outcomes import RecordedRun, file_of, letter, read_runs, write_runs
 
 from icl_engine.benchmark.machine import describe
-from icl_engine.experiments.study import run_study
-from icl_engine.experiments.study_file import read_study
-from icl_engine.experiments.study_plan import Plan
-from icl_engine.model.backends import choose_device
+from icl_engine.experiments.study.file import read_study
+from icl_engine.experiments.study.plan import Plan
+from icl_engine.experiments.study.running import run_study
+from icl_engine.model.backends.backend import choose_device
 from icl_engine.report.runs import read_run
 from icl_engine.results.folder import read_results
 from icl_engine.results.run import AmplifyResults

@@ -16,8 +16,8 @@ from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import Setup, long_responses
 from icl_engine.cli.flags import comma_list
 from icl_engine.model.step import Indices
-from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.tasks.sampling import take
 
 MASKS = 128

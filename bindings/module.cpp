@@ -1,4 +1,4 @@
-// icl_engine._native. Arrays arrive as addresses: icl_engine/model/pointers.py checks them first.
+// icl_engine._native. Arrays arrive as addresses: icl_engine/model/backends/pointers.py checks them first.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

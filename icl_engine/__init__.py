@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 from icl_engine.errors import Error
 
 if TYPE_CHECKING:
-    from icl_engine.analysis.decomposition import decompose
-    from icl_engine.analysis.reading import Reading
-    from icl_engine.execution.remote import RemoteModel
-    from icl_engine.experiments.amplification import amplify
-    from icl_engine.experiments.comparison import compare
-    from icl_engine.experiments.prediction import Prediction
+    from icl_engine.execution.remote.model import RemoteModel
+    from icl_engine.experiments.amplify.amplification import amplify
+    from icl_engine.experiments.compare.comparison import compare
     from icl_engine.experiments.results import Results, load_run
-    from icl_engine.experiments.searching import grid_search
-    from icl_engine.neurons.grid import Cell
-    from icl_engine.neurons.mask import Mask
-    from icl_engine.neurons.scores import neuron_scores
+    from icl_engine.methods.scores import neuron_scores
+    from icl_engine.methods.search.grid import Cell
+    from icl_engine.methods.search.grid_search import grid_search
+    from icl_engine.predict.predictor import Prediction
     from icl_engine.runtime.engine import Completion, Engine
+    from icl_engine.runtime.interventions.mask import Mask
+    from icl_engine.runtime.interventions.patches import Patch
     from icl_engine.runtime.likelihood import Likelihood
-    from icl_engine.runtime.patches import Patch
+    from icl_engine.scoring.decomposition import decompose
+    from icl_engine.scoring.parsing.labels import Reading
     from icl_engine.tasks.loading import load_task
     from icl_engine.tasks.task import Example, Task
 
@@ -49,25 +49,25 @@ __all__ = [
 
 # Imported on first use, so that `--help` and reading responses never wait for torch.
 _MODULES = {
-    "Cell": "neurons.grid",
+    "Cell": "methods.search.grid",
     "Completion": "runtime.engine",
     "Engine": "runtime.engine",
     "Example": "tasks.task",
     "Likelihood": "runtime.likelihood",
-    "Mask": "neurons.mask",
-    "Patch": "runtime.patches",
-    "Prediction": "experiments.prediction",
-    "Reading": "analysis.reading",
-    "RemoteModel": "execution.remote",
+    "Mask": "runtime.interventions.mask",
+    "Patch": "runtime.interventions.patches",
+    "Prediction": "predict.predictor",
+    "Reading": "scoring.parsing.labels",
+    "RemoteModel": "execution.remote.model",
     "Results": "experiments.results",
     "Task": "tasks.task",
-    "amplify": "experiments.amplification",
-    "compare": "experiments.comparison",
-    "decompose": "analysis.decomposition",
-    "grid_search": "experiments.searching",
+    "amplify": "experiments.amplify.amplification",
+    "compare": "experiments.compare.comparison",
+    "decompose": "scoring.decomposition",
+    "grid_search": "methods.search.grid_search",
     "load_run": "experiments.results",
     "load_task": "tasks.loading",
-    "neuron_scores": "neurons.scores",
+    "neuron_scores": "methods.scores",
 }
 
 

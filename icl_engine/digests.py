@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
-ENGINE_SOURCE = ("kernels/**/*.py", "model/**/*.py", "runtime/**/*.py", "torch_modes.py")
+ENGINE_SOURCE = ("kernels/**/*.py", "model/**/*.py", "tokenizer/**/*.py", "runtime/**/*.py", "torch_modes.py")
 
 
 def package_digest(patterns: Iterable[str]) -> str:

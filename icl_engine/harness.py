@@ -16,15 +16,15 @@ from icl_engine.arguments import check_count
 from icl_engine.errors import ArgumentError, MissingExtraError, PromptError, StorageError
 from icl_engine.execution.store import key_of
 from icl_engine.files import PathLike
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.step import Indices, indices
-from icl_engine.neurons.mask import Mask
 from icl_engine.runtime.engine import Engine
-from icl_engine.runtime.joining import Joiner
+from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.runtime.likelihood import Continued, Likelihood, Weighing
-from icl_engine.runtime.prompt_tokens import check_pair, naming_prompt
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.tree import MaskedPrompt
+from icl_engine.runtime.scheduling.tree import MaskedPrompt
+from icl_engine.tokenizer.joining import Joiner
+from icl_engine.tokenizer.prompt_tokens import check_pair, naming_prompt
 
 try:
     import lm_eval.models  # noqa: F401 (the harness lists its own models only while none is registered)

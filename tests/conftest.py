@@ -14,7 +14,7 @@ pytest_plugins = ["devices"]
 def own_calibrations(tmp_path_factory, monkeypatch):
     """A cached calibration would outlive a test's stand-in for the model."""
     folder = cache(lambda: tmp_path_factory.mktemp("confidence"))
-    monkeypatch.setattr("icl_engine.experiments.calibrating.cache_file", lambda _, name: folder() / name)
+    monkeypatch.setattr("icl_engine.predict.confidence.cache_file", lambda _, name: folder() / name)
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def smol_reference():
 def no_hub(monkeypatch):
     """For a test that stands in for `snapshot_download`."""
     # Not the Hub's own function: a library that is first imported in the test would keep the stand-in.
-    monkeypatch.setattr("icl_engine.model.folder._commit_of", lambda _, revision: revision)
+    monkeypatch.setattr("icl_engine.model.checkpoint.folder._commit_of", lambda _, revision: revision)
 
 
 @pytest.fixture

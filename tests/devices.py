@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from icl_engine.model.backends import Backend, choose_backend
-from icl_engine.model.cards import Card
+from icl_engine.model.backends.backend import Backend, choose_backend
+from icl_engine.model.backends.cards import Card
+from icl_engine.model.backends.ops import Gains
+from icl_engine.model.backends.reference import ReferenceOps
 from icl_engine.model.config import Config, LayerSpec
-from icl_engine.model.ops import Gains
-from icl_engine.model.reference import ReferenceOps
 from icl_engine.runtime import memory
 from icl_engine.runtime.checks import cases
 from icl_engine.runtime.engine import Engine
@@ -70,7 +70,7 @@ class Target:
         return engine
 
     def ops(self, config):
-        from icl_engine.model.cuda import CudaOps
+        from icl_engine.model.backends.cuda import CudaOps
 
         return CudaOps(config, self.device, self.dtype)
 

@@ -14,14 +14,19 @@ from tempfile import TemporaryDirectory
 from icl_engine.cli.main import main
 from icl_engine.execution import partials
 from icl_engine.execution.store import key_of
-from icl_engine.neurons import export
+from icl_engine.predict import mask_export as export
 from icl_engine.report import page
 from icl_engine.runtime.runner import Job
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
-        *("pytest", "icl_engine.experiments.study", "icl_engine.report.page", "icl_engine.model.cpu"),
+        *(
+            "pytest",
+            "icl_engine.experiments.study.running",
+            "icl_engine.report.page",
+            "icl_engine.model.backends.cpu",
+        ),
         *("transformers.models.auto.tokenization_auto", "transformers.models.llama.configuration_llama"),
     ]
 )

@@ -5,10 +5,10 @@ import pickle
 import signal
 
 import icl_engine
-from icl_engine.execution import workers as workers_module
-from icl_engine.execution.workers import Workers
-from icl_engine.model.backends import Backend
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.execution.ray import workers as workers_module
+from icl_engine.execution.ray.workers import Workers
+from icl_engine.model.backends.backend import Backend
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.transformer import Transformer
 
 

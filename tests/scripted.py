@@ -1,8 +1,8 @@
 """Models whose responses a test writes."""
 
 import icl_engine as icl
-from icl_engine.execution.local import EngineSession
-from icl_engine.execution.replies import Reply
+from icl_engine.execution.local.session import EngineSession
+from icl_engine.execution.remote.replies import Reply
 from icl_engine.execution.session import Answer
 
 

@@ -19,8 +19,8 @@ from speakers import make_speaker, sentences
 import icl_engine as icl
 from icl_engine.benchmark import machine, settings
 from icl_engine.cli.main import build_parser, main
-from icl_engine.model.checkpoint import Checkpoint
-from icl_engine.model.folder import Folder
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
+from icl_engine.model.checkpoint.folder import Folder
 from icl_engine.report.canvas import Drawing
 
 ROOT = Path(__file__).parents[1]

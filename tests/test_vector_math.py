@@ -5,8 +5,8 @@ from speakers import chat, sentences
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import icl_engine as icl
-from icl_engine.neurons.targets import answer_targets, gain_gradient
-from icl_engine.tasks.retrieval import Retriever
+from icl_engine.runtime.targets import answer_targets, gain_gradient
+from icl_engine.tasks.demonstrations.retrieval import Retriever
 
 # From ATen/cpu/vml.h
 THROUGH_MKL = {

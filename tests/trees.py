@@ -4,7 +4,7 @@ import numpy as np
 
 from icl_engine.model.step import indices, keep_rows
 from icl_engine.runtime.checks.inputs import prefix_tree
-from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
+from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 
 
 def branching(prefix, tails):

@@ -8,7 +8,7 @@ namespace {
 
 constexpr uint32_t kNoiseValues = 1 << 23;
 
-// SplitMix64, as in model/draws.py.
+// SplitMix64, as in model/backends/draws.py.
 ICL_INLINE uint32_t noise_bits(uint64_t counter) {
   uint64_t x = counter * 0x9E3779B97F4A7C15u;
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9u;

@@ -12,9 +12,9 @@ from transformers.initialization import no_init_weights
 
 from icl_engine.model.config import SITES, Site
 from icl_engine.model.step import Indices
-from icl_engine.neurons.targets import Target
 from icl_engine.runtime.engine import Engine
-from icl_engine.runtime.patches import Patch
+from icl_engine.runtime.interventions.patches import Patch
+from icl_engine.runtime.targets import Target
 
 BATCH = 32
 CPU_SWEEP_BATCH = 10  # of 100 tokens each: more leave the cache, and are slower

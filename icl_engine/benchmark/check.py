@@ -10,11 +10,11 @@ import torch
 
 from icl_engine.benchmark import machine
 from icl_engine.benchmark.model_check import compare_outputs, layers_that_fit
-from icl_engine.model.backends import DTYPES
-from icl_engine.model.cards import driver_version, triton_version
-from icl_engine.model.checkpoint import Checkpoint
-from icl_engine.model.ops import Ops
-from icl_engine.model.reference import ReferenceOps
+from icl_engine.model.backends.backend import DTYPES
+from icl_engine.model.backends.cards import driver_version, triton_version
+from icl_engine.model.backends.ops import Ops
+from icl_engine.model.backends.reference import ReferenceOps
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.results.check import CheckResults, Compared, KernelRow
 from icl_engine.results.run import stamp
 from icl_engine.runtime.checks.cases import timed_case

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from icl_engine.benchmark.machine import free_bytes
 from icl_engine.errors import one_line
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.methods.variance import variance_scores
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.step import indices
-from icl_engine.neurons.mask import Mask
-from icl_engine.neurons.targets import Target, gain_gradient
-from icl_engine.neurons.variance import variance_scores
 from icl_engine.results.check import Compared
 from icl_engine.runtime.checks.comparison import KernelCheck
 from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.runtime.runner import Runner
-from icl_engine.runtime.tokenizer_files import has_tokenizer
+from icl_engine.runtime.targets import Target, gain_gradient
+from icl_engine.tokenizer.files import has_tokenizer
 
 # The error allowed to each output, by type. The manual says how each error is measured, and what rounding alone gave.
 TOLERANCES = {

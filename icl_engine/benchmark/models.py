@@ -14,15 +14,15 @@ from icl_engine.benchmark.baseline import Transformers
 from icl_engine.benchmark.machine import free_bytes
 from icl_engine.benchmark.workloads import RETRIEVAL_POOL, Setup
 from icl_engine.errors import ModelError
-from icl_engine.model.backends import choose_device
-from icl_engine.model.checkpoint import Checkpoint
-from icl_engine.model.families import read_config
+from icl_engine.model.backends.backend import choose_device
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
+from icl_engine.model.checkpoint.families import read_config
 from icl_engine.model.shapes import RandomCheckpoint, shape_config
 from icl_engine.runtime.engine import Engine
-from icl_engine.runtime.template_options import TemplateOptions
-from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Task
+from icl_engine.tokenizer.template_options import TemplateOptions
 
 _TEMPLATE = (
     "{% for m in messages %}<s> {{ m.role }} {{ m.content }} </s> {% endfor %}"

@@ -11,8 +11,8 @@ from torch import Tensor
 from icl_engine.benchmark.baseline import CPU_SWEEP_BATCH
 from icl_engine.benchmark.workloads import Generation, Peer, Setup, disagreement
 from icl_engine.model.step import Indices
-from icl_engine.neurons.mask import Mask
-from icl_engine.runtime.patches import Patch
+from icl_engine.runtime.interventions.mask import Mask
+from icl_engine.runtime.interventions.patches import Patch
 
 SWEEP_TOKENS, TRIAL_TOKENS = 100, 4
 

@@ -7,20 +7,20 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
-from icl_engine.analysis.matching import exact_match
 from icl_engine.benchmark.baseline import Transformers
 from icl_engine.errors import ModelError
-from icl_engine.experiments.searching import grid_search
+from icl_engine.methods.scores import neuron_scores
+from icl_engine.methods.search.grid_search import grid_search
 from icl_engine.model.step import Indices, indices
-from icl_engine.neurons.mask import Mask
-from icl_engine.neurons.scores import neuron_scores
-from icl_engine.neurons.targets import template_targets
 from icl_engine.runtime.engine import Engine
-from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
-from icl_engine.tasks.demonstration_plan import DemonstrationPlan
-from icl_engine.tasks.demonstrations import choose_demonstrations
+from icl_engine.runtime.interventions.mask import Mask
+from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
+from icl_engine.runtime.targets import template_targets
+from icl_engine.scoring.parsing.matching import exact_match
+from icl_engine.tasks.demonstrations.choosing import choose_demonstrations
+from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
+from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.prompts import Messages
-from icl_engine.tasks.retrieval import Retriever
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Example, Task
 

@@ -5,7 +5,7 @@ import warnings
 
 from icl_engine.choices import MANY_LABELS
 from icl_engine.cli import flags, options
-from icl_engine.experiments.options import AmplifyOptions
+from icl_engine.methods.options import AmplifyOptions
 from icl_engine.options import options_of
 
 
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
         slow = f"Ranking {len(task.labels)} labels takes most of this run's time. --reading free skips it."
         warnings.warn(slow, stacklevel=1)
 
-    from icl_engine.experiments.amplification import amplify
+    from icl_engine.experiments.amplify.amplification import amplify
 
     folder, given = options.run_folder(args, task.name), flags.given(args, options_of(AmplifyOptions))
     engine, ray = options.engine_from(args), options.cluster_from(args)

@@ -4,8 +4,8 @@ import argparse
 
 from icl_engine.cli import flags, options
 from icl_engine.errors import ArgumentError
-from icl_engine.execution.remote import NO_REMOTE_TEMPLATE, RemoteModel
-from icl_engine.experiments.options import CompareOptions
+from icl_engine.execution.remote.model import NO_REMOTE_TEMPLATE, RemoteModel
+from icl_engine.methods.options import CompareOptions
 from icl_engine.options import options_of
 
 
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     task = options.task_from(args)
 
     from icl_engine.execution.opening import Model
-    from icl_engine.experiments.comparison import compare
+    from icl_engine.experiments.compare.comparison import compare
 
     remote = flags.given(args, options_of(RemoteModel))
     model = RemoteModel(args.model, **remote) if args.api_base else options.engine_from(args)

@@ -56,7 +56,7 @@ def _choose_model(parsed: argparse.Namespace, own: argparse.Namespace, engine: s
     from lm_eval.config.evaluate_config import EvaluatorConfig
     from lm_eval.utils import simple_parse_args_string
 
-    from icl_engine.neurons.mask import Mask
+    from icl_engine.runtime.interventions.mask import Mask
 
     config = EvaluatorConfig.load_yaml_config(parsed.config) if parsed.config else {}
     model, given = (

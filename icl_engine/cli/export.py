@@ -38,9 +38,9 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _export_run(args: argparse.Namespace) -> tuple[str, Path]:
-    from icl_engine.experiments.deployment import export_run
-    from icl_engine.experiments.prediction import engine_of
     from icl_engine.experiments.results import chosen_of, load_run
+    from icl_engine.predict.predictor import engine_of
+    from icl_engine.predict.run_export import export_run
 
     chosen = chosen_of(load_run(args.mask), args.condition)
     if chosen.record.backend == "remote" and not args.model:
@@ -52,9 +52,9 @@ def _export_run(args: argparse.Namespace) -> tuple[str, Path]:
 
 
 def _export_mask(args: argparse.Namespace) -> tuple[str, Path]:
-    from icl_engine.model.checkpoint import Checkpoint
-    from icl_engine.neurons.export import export
-    from icl_engine.neurons.mask import Mask
+    from icl_engine.model.checkpoint.checkpoint import Checkpoint
+    from icl_engine.predict.mask_export import export
+    from icl_engine.runtime.interventions.mask import Mask
 
     if args.condition or args.group:
         raise ArgumentError(f"--condition and --group go with a run folder, and {args.mask} is none")

@@ -12,7 +12,7 @@ from icl_engine.choices import BACKENDS
 from icl_engine.cli.flags import json_object
 
 if TYPE_CHECKING:
-    from icl_engine.execution.cluster import Cluster
+    from icl_engine.execution.ray.cluster import Cluster
     from icl_engine.results.folder import AnyResults
     from icl_engine.results.study import DryRun
     from icl_engine.runtime.engine import Engine
@@ -122,7 +122,7 @@ def task_from(args: argparse.Namespace) -> "Task":
 
 def engine_from(args: argparse.Namespace, name: str | None = None) -> "Engine":
     """Its weights load when first needed, so bad input is refused before they do."""
-    from icl_engine.model.checkpoint import Checkpoint
+    from icl_engine.model.checkpoint.checkpoint import Checkpoint
     from icl_engine.runtime.engine import Engine
 
     checkpoint = Checkpoint(name or args.model)
@@ -133,7 +133,7 @@ def engine_from(args: argparse.Namespace, name: str | None = None) -> "Engine":
 
 
 def cluster_from(args: argparse.Namespace) -> "Cluster | None":
-    from icl_engine.execution.cluster import Cluster
+    from icl_engine.execution.ray.cluster import Cluster
 
     return None if args.ray is None else Cluster(args.ray, args.device, args.dtype, args.backend)
 

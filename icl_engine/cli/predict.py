@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from icl_engine.cli import flags, options
 from icl_engine.credentials import NOT_SAVED
 from icl_engine.errors import ArgumentError
-from icl_engine.execution.remote import RemoteModel
+from icl_engine.execution.remote.model import RemoteModel
 from icl_engine.options import options_of
 
 if TYPE_CHECKING:
     from icl_engine.execution.opening import Model
-    from icl_engine.experiments.choosing import Chosen
-    from icl_engine.experiments.labelling import Labelled
+    from icl_engine.predict.choosing import Chosen
+    from icl_engine.predict.tables import Labelled
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,14 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from icl_engine.tasks.tables import table_file
+    from icl_engine.tasks.readers.tables import table_file
     from icl_engine.tasks.task_file import Files, checked_delimiter
 
     path = table_file(args.table)
 
-    from icl_engine.experiments.labelling import NewRows, label_table, written_suffix
-    from icl_engine.experiments.prediction import Predictor
     from icl_engine.experiments.results import chosen_of, load_run
+    from icl_engine.predict.predictor import Predictor
+    from icl_engine.predict.tables import NewRows, label_table, written_suffix
 
     chosen = replace(chosen_of(load_run(args.run), args.condition), encoder_device=args.device)
     files = Files(
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _model(args: argparse.Namespace, chosen: "Chosen") -> "Model | None":
-    from icl_engine.experiments.prediction import engine_of
+    from icl_engine.predict.predictor import engine_of
 
     if args.api_base:
         stored = chosen.record.config.get("model_identity", {})

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 from icl_engine.arguments import check_count
 from icl_engine.cli import flags, options
 from icl_engine.errors import ArgumentError
-from icl_engine.execution.remote import RemoteModel
-from icl_engine.experiments.options import AmplifyOptions, CompareOptions
+from icl_engine.execution.remote.model import RemoteModel
+from icl_engine.methods.options import AmplifyOptions, CompareOptions
 from icl_engine.options import Option, options_of
 
 if TYPE_CHECKING:
-    from icl_engine.experiments.study_file import StudyFile
+    from icl_engine.experiments.study.file import StudyFile
 
 _FLAGS = ("test", "train", "seed", "seeds", "shots", "methods", "ps", "alphas", "encoder", "reading")
 
@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _study_from(args: argparse.Namespace) -> "StudyFile":
-    from icl_engine.experiments.study_file import ModelEntry, read_study
+    from icl_engine.experiments.study.file import ModelEntry, read_study
 
     remote = flags.given(args, options_of(RemoteModel))
     if remote and not args.model:
@@ -68,7 +68,7 @@ def _study_from(args: argparse.Namespace) -> "StudyFile":
 
 
 def _list_studies(as_json: bool) -> None:
-    from icl_engine.experiments.study_file import builtin_studies, read_study
+    from icl_engine.experiments.study.file import builtin_studies, read_study
 
     studies = [{"name": name, "about": read_study(name).about} for name in builtin_studies()]
     if as_json:
@@ -81,9 +81,9 @@ def run(args: argparse.Namespace) -> None:
     if args.study is None:
         _list_studies(args.json)
         return
-    from icl_engine.experiments.study import run_study
-    from icl_engine.experiments.study_counts import dry_run
-    from icl_engine.experiments.study_plan import Plan
+    from icl_engine.experiments.study.counts import dry_run
+    from icl_engine.experiments.study.plan import Plan
+    from icl_engine.experiments.study.running import run_study
 
     study, ray = _study_from(args), options.cluster_from(args)
     plan = Plan(study, args.data_dir, args.tasks or (), "auto" if ray else args.device)

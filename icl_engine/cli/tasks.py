@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from icl_engine.tasks.loading import task_of
-    from icl_engine.tasks.tables import TABLE_SUFFIXES
+    from icl_engine.tasks.readers.tables import TABLE_SUFFIXES
     from icl_engine.tasks.writing import write_task_file
 
     source = None if args.task is None else source_from(args)
@@ -53,7 +53,7 @@ def _listing() -> dict[str, Any]:
 
 def _overview(task: "Task", seed: int) -> dict[str, Any]:
     from icl_engine.tasks.conflicts import conflicts_in
-    from icl_engine.tasks.demonstrations import choose_demonstrations
+    from icl_engine.tasks.demonstrations.choosing import choose_demonstrations
     from icl_engine.tasks.prompts import build_prompt
     from icl_engine.tasks.task import unseen_in_test
 

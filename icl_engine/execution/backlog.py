@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from icl_engine.execution.labels import LabelTokens
-from icl_engine.runtime.cutting import how_many_fit
-from icl_engine.runtime.patches import Edit
+from icl_engine.runtime.interventions.patches import Edit
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.scheduler import EXPECTED_TOKENS, MOST_SEQUENCES
-from icl_engine.runtime.tree import MaskedPrompt
+from icl_engine.runtime.scheduling.cutting import how_many_fit
+from icl_engine.runtime.scheduling.scheduler import EXPECTED_TOKENS, MOST_SEQUENCES
+from icl_engine.runtime.scheduling.tree import MaskedPrompt
 
 REQUEST_PROMPTS = 2048
 # A batch has more prompts than run at once, so that some can join late, unless they would take too much memory.

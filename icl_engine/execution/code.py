@@ -8,7 +8,7 @@ from icl_engine.digests import ENGINE_SOURCE, package_digest
 
 @cache
 def _source_digest() -> str:
-    return package_digest([*ENGINE_SOURCE, "analysis/**/*.py", "execution/**/*.py", "neurons/**/*.py"])
+    return package_digest([*ENGINE_SOURCE, "scoring/**/*.py", "execution/**/*.py", "methods/**/*.py"])
 
 
 def code_version() -> str:

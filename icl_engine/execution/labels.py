@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from icl_engine.analysis.ranking import spellings, total_logprob
-from icl_engine.neurons.targets import answer_tokens
 from icl_engine.runtime.engine import Engine
-from icl_engine.runtime.plain import PlainPrompt
-from icl_engine.runtime.stops import LINE_BREAK, LINE_ENDINGS
+from icl_engine.runtime.targets import answer_tokens
+from icl_engine.scoring.ranking import spellings, total_logprob
+from icl_engine.tokenizer.plain import PlainPrompt
+from icl_engine.tokenizer.stops import LINE_BREAK, LINE_ENDINGS
 
 Tokens = tuple[int, ...]
 _ANY_CHAT = [{"role": "user", "content": "x"}]

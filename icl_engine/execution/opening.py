@@ -5,15 +5,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import cast
 
 from icl_engine.errors import ArgumentError
-from icl_engine.execution.cluster import Cluster
-from icl_engine.execution.local import EngineSession
+from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.progress import bars
-from icl_engine.execution.remote import RemoteModel
-from icl_engine.execution.remote_session import RemoteSession
+from icl_engine.execution.ray.cluster import Cluster
+from icl_engine.execution.remote.model import RemoteModel
+from icl_engine.execution.remote.session import RemoteSession
 from icl_engine.execution.session import Session
 from icl_engine.execution.store import Store
 from icl_engine.files import PathLike
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.runtime.engine import Engine
 
 LocalModel = Engine | PathLike

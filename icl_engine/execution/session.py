@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from icl_engine.errors import PromptError
-from icl_engine.neurons.mask import Mask
-from icl_engine.runtime.patches import Patch
+from icl_engine.runtime.interventions.mask import Mask
+from icl_engine.runtime.interventions.patches import Patch
 from icl_engine.runtime.sampling import Decoding
 
 Intervention = Mask | Patch

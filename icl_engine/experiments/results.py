@@ -6,9 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from icl_engine.experiments.recipes import patches_in
+from icl_engine.evaluation.recipes import patches_in
 from icl_engine.files import PathLike
-from icl_engine.neurons.mask import Mask
 from icl_engine.results.folder import (
     PAGE,
     AnyResults,
@@ -21,14 +20,15 @@ from icl_engine.results.folder import (
 from icl_engine.results.recipe import Recipe
 from icl_engine.results.run import Response
 from icl_engine.results.study import StudyResults
-from icl_engine.runtime.patches import Patch
+from icl_engine.runtime.interventions.mask import Mask
+from icl_engine.runtime.interventions.patches import Patch
 
 if TYPE_CHECKING:
     import pandas
 
     from icl_engine.execution.opening import Model
-    from icl_engine.experiments.choosing import Chosen
-    from icl_engine.experiments.prediction import Prediction, Predictor
+    from icl_engine.predict.choosing import Chosen
+    from icl_engine.predict.predictor import Prediction, Predictor
     from icl_engine.report.study_page import Study
     from icl_engine.tasks.prompts import Messages
 
@@ -81,7 +81,7 @@ class Results:
         return {}
 
     def _predictor(self, condition: str | None, model: "Model | None") -> "Predictor":
-        from icl_engine.experiments.prediction import Predictor
+        from icl_engine.predict.predictor import Predictor
 
         if (condition, model) not in self._predictors:
             loaded = (x.loaded_model for (_, given), x in self._predictors.items() if given == model)
@@ -104,7 +104,7 @@ class Results:
 
         `model` is an engine to use, or where the run's model is now. A task with groups needs each text's.
         """
-        from icl_engine.experiments.prediction import predict_texts
+        from icl_engine.predict.predictor import predict_texts
 
         return predict_texts(self._predictor(condition, model), texts, groups, min_confidence, progress)
 
@@ -145,7 +145,7 @@ def save_run(run: Results, folder: Path, study: "Study | None" = None) -> None:
 
 
 def chosen_of(run: Results, condition: str | None) -> "Chosen":
-    from icl_engine.experiments.choosing import choose
+    from icl_engine.predict.choosing import choose
 
     return choose(run.record, run.recipe, run.response_records, run.masks, condition)
 

@@ -16,6 +16,13 @@ def indices(values: npt.ArrayLike) -> Indices:
     return np.ascontiguousarray(values, dtype=np.int32)
 
 
+def common_length(first: Indices, second: Indices) -> int:
+    """Return how many tokens two sequences share at their start."""
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
 def ranges(starts: Indices, lengths: Indices) -> Indices:
     """range(start, start + length) for each pair, end to end."""
     return indices(np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum()))

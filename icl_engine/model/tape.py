@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from icl_engine.model.block import Saved
+from icl_engine.model.backends.ops import Gains
 from icl_engine.model.config import Config
-from icl_engine.model.ops import Gains
+from icl_engine.model.layers.block import Saved
 from icl_engine.model.step import Indices, Step, indices
 from icl_engine.model.transformer import Transformer
 

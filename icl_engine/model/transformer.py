@@ -5,11 +5,11 @@ from typing import Generic
 import torch
 from torch import Tensor
 
-from icl_engine.model.block import Batch, Block, Saved, Stream
+from icl_engine.model.backends.ops import BackwardPlan, Ops, Plan, Weight
 from icl_engine.model.config import EMBEDDING, FINAL_NORM, HEAD
-from icl_engine.model.ops import BackwardPlan, Ops, Plan, Weight
+from icl_engine.model.layers.block import Batch, Block, Saved, Stream
+from icl_engine.model.layers.weights import Tensors, read_norm
 from icl_engine.model.step import Step, keep_rows
-from icl_engine.model.weights import Tensors, read_norm
 from icl_engine.vector_math import settle_vector_math
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from icl_engine.analysis.label_errors import NO_LABEL
 from icl_engine.report.canvas import Chart, chart, label, name_rows
 from icl_engine.report.errors import NO_LABEL_NAME, leading_errors, weakest_labels
 from icl_engine.results.run import RunResults
+from icl_engine.scoring.label_errors import NO_LABEL
 
 _MOST_DRAWN = 20  # labels
 

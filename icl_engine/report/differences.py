@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from icl_engine.analysis.control import margin
-from icl_engine.analysis.intervals import Interval, difference_interval, mean_copies, widened
-from icl_engine.analysis.matching import exact_match
-from icl_engine.analysis.thinking import without_thinking
-from icl_engine.analysis.words import copy_key
 from icl_engine.records import Record
 from icl_engine.report.figures import in_words, leading_row, metric_name, percent, points, verdict
 from icl_engine.report.runs import Run
 from icl_engine.report.tables import Table
 from icl_engine.results.run import AmplifyResults, DecomposeRow, Response, named
+from icl_engine.scoring.control import margin
+from icl_engine.scoring.intervals import Interval, difference_interval, mean_copies, widened
+from icl_engine.scoring.parsing.matching import exact_match
+from icl_engine.scoring.parsing.thinking import without_thinking
+from icl_engine.scoring.parsing.words import copy_key
 
 
 class Difference(Record):

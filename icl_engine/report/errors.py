@@ -2,10 +2,10 @@
 
 import textwrap
 
-from icl_engine.analysis.label_errors import LabelScore
 from icl_engine.report.figures import leading_row, percent
 from icl_engine.report.tables import Table
 from icl_engine.results.run import Errors, RunResults
+from icl_engine.scoring.label_errors import LabelScore
 
 NO_LABEL_NAME = "(no label)"
 _MOST_LISTED, _MISTAKES_LISTED, _EXCERPT = 12, 3, 90  # in a terminal

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from icl_engine.analysis.decomposition import factor_of
-from icl_engine.analysis.reading import CATEGORIES
 from icl_engine.report.figures import FACTOR_NAMES, leading_row
 from icl_engine.report.runs import Run
+from icl_engine.scoring.decomposition import factor_of
+from icl_engine.scoring.parsing.labels import CATEGORIES
 
 
 def pack_examples(runs: Sequence[Run]) -> dict[str, Any]:

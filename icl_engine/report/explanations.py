@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from icl_engine.methods import METHODS
+from icl_engine.methods.catalog import METHODS
 from icl_engine.results.run import AmplifyResults, DecomposeRow, RunResults
 from icl_engine.results.study import AmplifyTaskRow, DecomposeTaskRow, StudyResults
 

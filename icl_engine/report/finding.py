@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-from icl_engine.analysis.intervals import Interval
-from icl_engine.analysis.summary import Gain
 from icl_engine.report.figures import (
     FACTOR_NAMES,
     compared,
@@ -22,6 +20,8 @@ from icl_engine.results.run import (
     RunResults,
     named,
 )
+from icl_engine.scoring.intervals import Interval
+from icl_engine.scoring.summary import Gain
 
 _FACTOR_MEANINGS = {
     "label_space": "answering with one of the task's labels at all",

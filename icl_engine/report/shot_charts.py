@@ -6,12 +6,12 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from icl_engine.analysis.intervals import Interval, mean_of_tasks
 from icl_engine.report.canvas import FACTOR_COLOURS, INK, PALETTE, Chart, chart, legend
 from icl_engine.report.figures import FACTOR_NAMES, METRIC_NAMES, capitalised, factor_unit, grouped
 from icl_engine.report.runs import Run
 from icl_engine.results.run import AmplifyResults, Row, RunResults
 from icl_engine.results.study import AmplifyTaskRow, DecomposeTaskRow, StudyResults
+from icl_engine.scoring.intervals import Interval, mean_of_tasks
 
 _SIZE, _NARROW = (3.6, 2.2), 3.0  # inches
 

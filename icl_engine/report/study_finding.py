@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from icl_engine.analysis.intervals import mean_of_tasks
-from icl_engine.analysis.summary import Gain
 from icl_engine.report.figures import METRIC_NAMES, counted, grouped, in_words, verdict
 from icl_engine.report.finding import READ_BY, largest_factor
 from icl_engine.report.study_tables import basis, rows_of
 from icl_engine.results.study import AmplifyMean, AmplifyTaskRow, MeanRow, StudyResults, TaskRow
+from icl_engine.scoring.intervals import mean_of_tasks
+from icl_engine.scoring.summary import Gain
 
 
 class StudyFinding(NamedTuple):

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from icl_engine.analysis.reading import Category
-from icl_engine.analysis.summary import Group
 from icl_engine.report.figures import (
     ABSENT,
     FACTOR_NAMES,
@@ -19,6 +17,8 @@ from icl_engine.report.figures import (
     span,
 )
 from icl_engine.results.run import AmplifyResults, AmplifyRow, DecomposeRow, Named, Row, RunResults
+from icl_engine.scoring.parsing.labels import Category
+from icl_engine.scoring.summary import Group
 
 Line = TypeVar("Line", bound=Named)
 Columns = dict[str, Callable[[Line], str]]

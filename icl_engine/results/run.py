@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, TypedDict
 from pydantic import ConfigDict, Field, model_validator, with_config
 
 import icl_engine
-from icl_engine.analysis.label_errors import Conflict, LabelScore
-from icl_engine.analysis.reading import ISIF, Category
-from icl_engine.analysis.summary import Gain, Summary
 from icl_engine.choices import ORIGINAL, READINGS, ReadingName
 from icl_engine.records import Record
+from icl_engine.scoring.label_errors import Conflict, LabelScore
+from icl_engine.scoring.parsing.labels import ISIF, Category
+from icl_engine.scoring.summary import Gain, Summary
 
 FORMAT_VERSION = 1
 AMPLIFY_ROWS = ("zero-shot", "few-shot", "amplified", "random")

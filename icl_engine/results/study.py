@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from icl_engine.analysis.intervals import Interval
-from icl_engine.analysis.summary import Gain
 from icl_engine.choices import ReadingName
 from icl_engine.records import Record
 from icl_engine.results.run import DecomposeRow, Named, ReadRow, Rivalry, Stamped
+from icl_engine.scoring.intervals import Interval
+from icl_engine.scoring.summary import Gain
 
 Measure = Literal[
     "accuracy", "gain", "label_space", "format", "discrimination", "isif", "new_isif", "r2r", "w2w", "w2r", "r2w"

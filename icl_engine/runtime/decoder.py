@@ -12,16 +12,16 @@ from icl_engine.model.config import Site
 from icl_engine.model.step import Indices, Step, indices
 from icl_engine.model.transformer import Transformer
 from icl_engine.runtime import memory
-from icl_engine.runtime.cutting import in_steps
-from icl_engine.runtime.depths import Depths
-from icl_engine.runtime.gains import CallGains
+from icl_engine.runtime.interventions.gains import CallGains
 from icl_engine.runtime.layerwise import LayerwisePass, Probe
 from icl_engine.runtime.logprobs import TokenScores, score_tokens
 from icl_engine.runtime.memory import MOST_SEQUENCES
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.scheduler import Decode, Prefill, Scheduler
-from icl_engine.runtime.tree import MaskedPrompt
-from icl_engine.runtime.waves import Wave
+from icl_engine.runtime.scheduling.cutting import in_steps
+from icl_engine.runtime.scheduling.depths import Depths
+from icl_engine.runtime.scheduling.scheduler import Decode, Prefill, Scheduler
+from icl_engine.runtime.scheduling.tree import MaskedPrompt
+from icl_engine.runtime.scheduling.waves import Wave
 
 # Given a prompt's index and its tokens so far, whether to go on.
 Watcher = Callable[[int, list[int]], bool]

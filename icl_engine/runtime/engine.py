@@ -12,8 +12,8 @@ from torch import Tensor
 from icl_engine.arguments import check_choice
 from icl_engine.errors import MaskError, ModelError, PromptError, one_line
 from icl_engine.files import PathLike
-from icl_engine.model.backends import Backend, choose_backend, choose_device
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.backends.backend import Backend, choose_backend, choose_device
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.config import SITES, Site
 from icl_engine.model.shapes import RandomCheckpoint
 from icl_engine.model.step import Indices
@@ -23,16 +23,16 @@ from icl_engine.runtime.checks.self_check import check_kernels
 from icl_engine.runtime.decoder import Decoder, Scored
 from icl_engine.runtime.decoders import decoder_for
 from icl_engine.runtime.forks import Turns
-from icl_engine.runtime.gains import HasGains
+from icl_engine.runtime.interventions.gains import HasGains
+from icl_engine.runtime.interventions.patches import Patches, each_prompts_patches, edit_of
 from icl_engine.runtime.likelihood import Continued, Likelihood, Weighing
-from icl_engine.runtime.patches import Patches, each_prompts_patches, edit_of
-from icl_engine.runtime.prompt_tokens import Continuation, Prompt, PromptTokens, as_list, naming_prompt
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.stops import Stop, before_stop, checked_stops
-from icl_engine.runtime.template_options import TemplateOptions, checked_options
-from icl_engine.runtime.tokenizer import Tokenizer
-from icl_engine.runtime.tokenizer_files import has_tokenizer
-from icl_engine.runtime.tree import MaskedPrompt
+from icl_engine.runtime.scheduling.tree import MaskedPrompt
+from icl_engine.tokenizer.files import has_tokenizer
+from icl_engine.tokenizer.prompt_tokens import Continuation, Prompt, PromptTokens, as_list, naming_prompt
+from icl_engine.tokenizer.stops import Stop, before_stop, checked_stops
+from icl_engine.tokenizer.template_options import TemplateOptions, checked_options
+from icl_engine.tokenizer.tokenizer import Tokenizer
 from icl_engine.torch_modes import own_modes
 
 Masks = HasGains | Sequence[HasGains | None] | None

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from icl_engine.model.block import Stream
 from icl_engine.model.config import Site
+from icl_engine.model.layers.block import Stream
 from icl_engine.model.step import LENGTH, SLOT, Indices, Step, indices, keep_rows, ranges
 from icl_engine.model.transformer import Transformer
-from icl_engine.runtime.cutting import in_steps
-from icl_engine.runtime.depths import Depths
-from icl_engine.runtime.edits import Edits
+from icl_engine.runtime.scheduling.cutting import in_steps
+from icl_engine.runtime.scheduling.depths import Depths
+from icl_engine.runtime.scheduling.edits import Edits
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from icl_engine.model.step import Indices
-from icl_engine.runtime.cutting import in_groups
 from icl_engine.runtime.decoder import Decoder
 from icl_engine.runtime.logprobs import TokenScores
-from icl_engine.runtime.tree import Branches, MaskedPrompt, Order
+from icl_engine.runtime.scheduling.cutting import in_groups
+from icl_engine.runtime.scheduling.tree import Branches, MaskedPrompt, Order
 
 MOST_BRANCHES = 1024  # in a part: building one takes time that grows with their square
 

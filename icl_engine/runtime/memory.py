@@ -2,9 +2,9 @@
 
 import torch
 
-from icl_engine.model.draws import DRAW_BYTES
-from icl_engine.model.ops import Ops
-from icl_engine.model.torch_ops import TorchOps
+from icl_engine.model.backends.draws import DRAW_BYTES
+from icl_engine.model.backends.ops import Ops
+from icl_engine.model.backends.torch_ops import TorchOps
 
 MIB = 2**20
 MOST_SEQUENCES = 256  # that run at once: bounds the logits and the table of gains

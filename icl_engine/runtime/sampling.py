@@ -7,7 +7,7 @@ from numbers import Real
 
 from icl_engine.arguments import check_count
 from icl_engine.errors import ArgumentError
-from icl_engine.model.draws import Sampling
+from icl_engine.model.backends.draws import Sampling
 from icl_engine.model.step import Indices
 
 

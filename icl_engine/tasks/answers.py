@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
-from icl_engine.analysis.matching import normalise
-from icl_engine.analysis.words import fold
 from icl_engine.errors import TaskError
+from icl_engine.scoring.parsing.matching import normalise
+from icl_engine.scoring.parsing.words import fold
 from icl_engine.tasks.task import Example
 
 _FEW_LABELS, _MANY_LABELS = 10, 100

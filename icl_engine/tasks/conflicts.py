@@ -3,7 +3,7 @@
 from collections import defaultdict
 from pathlib import PurePath
 
-from icl_engine.analysis.label_errors import Conflict, LabelledRow
+from icl_engine.scoring.label_errors import Conflict, LabelledRow
 from icl_engine.tasks.task import Example, Task, text_key
 
 

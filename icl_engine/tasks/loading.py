@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from icl_engine.analysis.limits import USUAL_LIMIT
 from icl_engine.arguments import check_choice, suggestion
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.files import PathLike
+from icl_engine.scoring.limits import USUAL_LIMIT
 from icl_engine.tasks.answers import has_closed_answers, labels_in, refuse_lists_of_labels, respellings
 from icl_engine.tasks.documents import read_document
-from icl_engine.tasks.frames import Frame, frame_name, is_a, is_frame
+from icl_engine.tasks.readers.frames import Frame, frame_name, is_a, is_frame
+from icl_engine.tasks.readers.sources import BUILTIN_FOLDER, Part, read_parts, table_parts
+from icl_engine.tasks.readers.table_task import describe_table
+from icl_engine.tasks.readers.tables import TABLE_SUFFIXES, InMemory, Table, is_table, table_file
+from icl_engine.tasks.readers.workbooks import WORKBOOK_SUFFIXES
 from icl_engine.tasks.sampling import Split, sample_in_order, split_halves, split_stratified
-from icl_engine.tasks.sources import BUILTIN_FOLDER, Part, read_parts, table_parts
-from icl_engine.tasks.table_task import describe_table
-from icl_engine.tasks.tables import TABLE_SUFFIXES, InMemory, Table, is_table, table_file
 from icl_engine.tasks.task import Example, Task, text_key
 from icl_engine.tasks.task_file import METRICS, Files, TaskFile, checked_delimiter
-from icl_engine.tasks.workbooks import WORKBOOK_SUFFIXES
 
 _MAX_NEW_TOKENS = {"labels": USUAL_LIMIT, "open": USUAL_LIMIT, "spans": 160, "generation": 128}
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from icl_engine.choices import PLACEMENTS
 from icl_engine.errors import ArgumentError
-from icl_engine.runtime.plain import Cue, PlainPrompt
 from icl_engine.tasks.task import Example, Task, end_of_answer, opening_of
 from icl_engine.tasks.templates import BLANK_LINE
+from icl_engine.tokenizer.plain import Cue, PlainPrompt
 
 Messages = list[dict[str, str]]
 _OPENING_CUE = "Here are some solved examples."

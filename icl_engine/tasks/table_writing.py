@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from icl_engine.errors import ArgumentError, TaskError
-from icl_engine.tasks.tables import JSON_LINES_SUFFIXES
+from icl_engine.tasks.readers.tables import JSON_LINES_SUFFIXES
 from icl_engine.tasks.text import Line, Number
 
 WRITTEN_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", *JSON_LINES_SUFFIXES, ".parquet")

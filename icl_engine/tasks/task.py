@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from icl_engine.analysis.limits import USUAL_LIMIT
-from icl_engine.analysis.reading import Reader, Reading
-from icl_engine.analysis.words import copy_key
 from icl_engine.errors import TaskError
+from icl_engine.scoring.limits import USUAL_LIMIT
+from icl_engine.scoring.parsing.labels import Reader, Reading
+from icl_engine.scoring.parsing.words import copy_key
 from icl_engine.tasks.templates import BLANK_LINE, Template
 
 

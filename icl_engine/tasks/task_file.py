@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from icl_engine.analysis.matching import normalise
-from icl_engine.analysis.words import fold
 from icl_engine.errors import ArgumentError
+from icl_engine.scoring.parsing.matching import normalise
+from icl_engine.scoring.parsing.words import fold
 from icl_engine.tasks.documents import Section
 
 METRICS = {  # by kind; the first is the default

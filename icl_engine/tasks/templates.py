@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from icl_engine.arguments import suggestion
 from icl_engine.errors import ArgumentError, TaskError
-from icl_engine.runtime.plain import Cue
+from icl_engine.tokenizer.plain import Cue
 
 BLANK_LINE = "\n\n"
 _WHOLE_INPUT, _ANSWER = -1, -2

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from icl_engine.analysis.matching import normalise
-from icl_engine.analysis.mentions import contains_answer
 from icl_engine.errors import ArgumentError
+from icl_engine.scoring.parsing.matching import normalise
+from icl_engine.scoring.parsing.mentions import contains_answer
 from icl_engine.tasks.task import Example, Task
 from icl_engine.tasks.templates import Template
 

@@ -12,8 +12,8 @@ from outcomes import RESULTS, read_runs
 from speakers import make_speaker, skip_charts, write_task
 
 import icl_engine as icl
-from icl_engine.analysis.decomposition import FACTORS
-from icl_engine.experiments.study_file import read_study
+from icl_engine.experiments.study.file import read_study
+from icl_engine.scoring.decomposition import FACTORS
 
 
 def test_the_manuals_tables_are_those_of_the_recorded_files():

@@ -10,8 +10,8 @@ from speakers import make_speaker
 from icl_engine.benchmark import check, machine
 from icl_engine.cli import options
 from icl_engine.cli.main import build_parser, main
-from icl_engine.model.cpu import NativeOps
-from icl_engine.model.torch_ops import TorchOps
+from icl_engine.model.backends.cpu import NativeOps
+from icl_engine.model.backends.torch_ops import TorchOps
 from icl_engine.model.transformer import Transformer
 from icl_engine.runtime.checks import comparison, self_check
 from icl_engine.runtime.engine import Engine

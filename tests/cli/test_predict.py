@@ -16,7 +16,7 @@ from speakers import make_speaker, sentences, skip_charts
 
 import icl_engine as icl
 from icl_engine.cli.main import main
-from icl_engine.experiments.prediction import CHUNK, Predictor
+from icl_engine.predict.predictor import CHUNK, Predictor
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("own_calibrations")]
 ADDED = ["prediction", "confidence", "runner_up"]

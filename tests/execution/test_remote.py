@@ -18,9 +18,9 @@ from speakers import skip_charts
 import icl_engine as icl
 from icl_engine.cli.main import main
 from icl_engine.errors import ArgumentError, MaskError, ModelError, PromptError, RemoteError
-from icl_engine.execution import in_flight
-from icl_engine.execution.remote import WITNESSES, RemoteModel
-from icl_engine.execution.replies import Reply
+from icl_engine.execution.remote import in_flight
+from icl_engine.execution.remote.model import WITNESSES, RemoteModel
+from icl_engine.execution.remote.replies import Reply
 from icl_engine.report import page
 from icl_engine.report.page import write_report
 from icl_engine.runtime.sampling import Decoding
@@ -94,7 +94,7 @@ def test_the_gguf_writer_refuses_another_tokenizer(tiny, tmp_path):
 
 
 def test_importing_needs_neither_torch_nor_the_client():
-    code = "import sys, icl_engine.execution.remote; print({'torch', 'openai'} & set(sys.modules))"
+    code = "import sys, icl_engine.execution.remote.model; print({'torch', 'openai'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -7,7 +7,7 @@ from processes import FORKS, command, outputs, pause_in_a_job, run_command, star
 from speakers import chat, make_speaker, sentences
 
 import icl_engine as icl
-from icl_engine.neurons import trials
+from icl_engine.methods.search import trials
 
 STUDY = """
 tasks: [{task: reviews.csv, input: text, answer: label}, {task: notes.csv, input: text, answer: label}]

@@ -10,11 +10,11 @@ from speakers import chat, sentences
 
 import icl_engine as icl
 from icl_engine.execution import partials
-from icl_engine.execution.local import EngineSession
+from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.progress import Progress
 from icl_engine.execution.store import open_store
-from icl_engine.methods import METHODS
-from icl_engine.neurons import scores, variance
+from icl_engine.methods import scores, variance
+from icl_engine.methods.catalog import METHODS
 from icl_engine.runtime import memory
 
 CHATS = [chat(text) for text in sentences(8)]

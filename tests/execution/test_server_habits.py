@@ -11,8 +11,8 @@ from speakers import skip_charts
 
 import icl_engine as icl
 from icl_engine.cli.main import main
-from icl_engine.execution.earlier_responses import checked_key
-from icl_engine.execution.remote import WITNESSES, RemoteModel
+from icl_engine.execution.remote.earlier_responses import checked_key
+from icl_engine.execution.remote.model import WITNESSES, RemoteModel
 from icl_engine.execution.store import open_store
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("own_calibrations")]
@@ -147,7 +147,7 @@ def test_a_server_that_cuts_prompts_stops_the_run_and_nothing_cut_is_stored(mock
 def test_an_earlier_releases_responses_to_cut_prompts_are_refused(mock, compare, monkeypatch):
     mock.respond = counting(CUTS["to the limit"])
     with monkeypatch.context() as patch:
-        patch.setattr("icl_engine.execution.prompt_cuts.CutWatch.check", lambda *_: None)
+        patch.setattr("icl_engine.execution.remote.prompt_cuts.CutWatch.check", lambda *_: None)
         compare(WORDY, shots=16)
     as_an_earlier_release_stored_it()
     for respond in (mock.respond, counting(sum)):

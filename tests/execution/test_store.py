@@ -14,8 +14,8 @@ import icl_engine as icl
 from icl_engine import digests
 from icl_engine.errors import StorageError
 from icl_engine.execution import code
-from icl_engine.execution.remote import WITNESSES
-from icl_engine.neurons import tuning
+from icl_engine.execution.remote.model import WITNESSES
+from icl_engine.methods import tuning
 from icl_engine.runtime.runner import Job
 
 TASK = numbered_task(["yes", "no"], 8, 4)
@@ -82,7 +82,7 @@ def test_another_release_computes_again_and_pays_for_nothing(engine, tmp_path, m
 
 
 @pytest.mark.parametrize(
-    "name", ["neurons/scores.py", "runtime/checks/cases.py", "kernels/spans.py", "torch_modes.py"]
+    "name", ["methods/scores.py", "runtime/checks/cases.py", "kernels/spans.py", "torch_modes.py"]
 )
 def test_edited_source_is_another_version(tmp_path, monkeypatch, name):
     copy = shutil.copytree(digests.PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("*.so", "*.pyc"))

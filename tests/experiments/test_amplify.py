@@ -18,12 +18,12 @@ from speakers import (
 from transformers import AutoTokenizer
 
 import icl_engine as icl
-from icl_engine.analysis.control import gain_over_control
 from icl_engine.errors import ArgumentError, TaskError
-from icl_engine.experiments.options import AmplifyOptions
-from icl_engine.experiments.training import Training
-from icl_engine.neurons.targets import answer_targets, gain_gradient
-from icl_engine.tasks.demonstrations import choose_demonstrations, redrawn
+from icl_engine.methods.options import AmplifyOptions
+from icl_engine.methods.training import Training
+from icl_engine.runtime.targets import answer_targets, gain_gradient
+from icl_engine.scoring.control import gain_over_control
+from icl_engine.tasks.demonstrations.choosing import choose_demonstrations, redrawn
 
 ROWS = ["zero-shot", "few-shot", "amplified", "random"]
 GRID = {"ps": [0.1, 0.4], "alphas": [1.2, 2.0]}

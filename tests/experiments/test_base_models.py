@@ -10,9 +10,9 @@ from speakers import make_speaker, reference_responses, write_task
 import icl_engine as icl
 from icl_engine.cli.main import main
 from icl_engine.errors import ArgumentError
-from icl_engine.experiments import finders, teaching
-from icl_engine.methods import METHODS
-from icl_engine.tasks.demonstration_plan import DemonstrationPlan
+from icl_engine.methods import finders, teaching
+from icl_engine.methods.catalog import METHODS
+from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
 from icl_engine.tasks.task import end_of_answer
 
 SAID = "has no chat template, so its prompts are plain text"

@@ -11,13 +11,13 @@ from scripted import gold, numbered_task
 from speakers import write_task
 
 import icl_engine as icl
-from icl_engine.analysis.intervals import paired_interval
 from icl_engine.cli.main import main
 from icl_engine.errors import ModelError
-from icl_engine.execution.local import EngineSession
+from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.session import Answer
 from icl_engine.report.finding import finding
-from icl_engine.tasks.retrieval import Retriever
+from icl_engine.scoring.intervals import paired_interval
+from icl_engine.tasks.demonstrations.retrieval import Retriever
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*hold no label")
 TASK = numbered_task(("yes", "no"), train=12, test=40)

@@ -18,8 +18,8 @@ from transformers import AutoTokenizer
 import icl_engine as icl
 from icl_engine.choices import GOLD_LABEL_DEMOS
 from icl_engine.errors import ArgumentError, TaskError
-from icl_engine.tasks.demonstrations import choose_demonstrations
-from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.demonstrations.choosing import choose_demonstrations
+from icl_engine.tasks.demonstrations.retrieval import Retriever
 
 SETTINGS = ["zero-shot", "di", "icl", "di+icl", "wrong-labels"]
 
@@ -197,7 +197,7 @@ def test_stored_responses_serve_no_cpu_that_rounds_otherwise(
 ):
     engine, calls = icl.Engine.load(engine.name, "cpu", dtype), []
     for rounding in (True, False, True):
-        monkeypatch.setattr("icl_engine.execution.local.rounds_inputs", Mock(return_value=rounding))
+        monkeypatch.setattr("icl_engine.execution.local.session.rounds_inputs", Mock(return_value=rounding))
         with patch.object(engine, "complete", wraps=engine.complete) as complete:
             icl.compare(engine, task, settings="zero-shot", seeds=0, out=tmp_path)
         calls.append(complete.call_count)

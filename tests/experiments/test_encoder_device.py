@@ -6,7 +6,7 @@ from scripted import numbered_task
 
 import icl_engine as icl
 from icl_engine.cli.main import main
-from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.demonstrations.retrieval import Retriever
 
 pytestmark = [
     pytest.mark.usefixtures("no_charts", "own_calibrations"),

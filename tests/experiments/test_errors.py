@@ -6,7 +6,7 @@ import pytest
 from scripted import Scripted
 
 import icl_engine as icl
-from icl_engine.execution.local import EngineSession
+from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.session import Answer
 
 LABELS = ("bills", "cards", "<b>loans</b>")

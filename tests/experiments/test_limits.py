@@ -10,10 +10,10 @@ from scripted import Scripted, gold, numbered_task, script_engines
 from speakers import chat, make_speaker
 
 import icl_engine as icl
-from icl_engine.analysis.matching import can_still_match
-from icl_engine.execution.remote import WITNESSES
-from icl_engine.neurons import grid
-from icl_engine.neurons.responses import response_text
+from icl_engine.execution.remote.model import WITNESSES
+from icl_engine.execution.responses import response_text
+from icl_engine.methods.search import grid
+from icl_engine.scoring.parsing.matching import can_still_match
 
 LONG = numbered_task(["x" * 24, "z" * 24], 8, 4)
 SHORT = numbered_task(["yes", "no"], 8, 4)

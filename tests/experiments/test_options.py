@@ -15,10 +15,10 @@ import icl_engine as icl
 from icl_engine import choices
 from icl_engine.cli.main import build_parser
 from icl_engine.errors import MaskError
-from icl_engine.experiments.options import AmplifyOptions, CompareOptions
-from icl_engine.experiments.study_file import Amplify, Decompose
-from icl_engine.methods import METHODS
-from icl_engine.neurons.searches import SEARCHES
+from icl_engine.experiments.study.file import Amplify, Decompose
+from icl_engine.methods.catalog import METHODS
+from icl_engine.methods.options import AmplifyOptions, CompareOptions
+from icl_engine.methods.search.searches import SEARCHES
 from icl_engine.options import options_of
 
 TASK = numbered_task(["yes", "no"], 12, 6)

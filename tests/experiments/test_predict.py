@@ -15,11 +15,11 @@ from speakers import sentences, skip_charts, write_task
 
 import icl_engine as icl
 from icl_engine.choices import MANY_LABELS
-from icl_engine.execution.local import EngineSession
+from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.opening import open_engine_session
 from icl_engine.execution.session import Ask
 from icl_engine.execution.store import open_store
-from icl_engine.experiments import prediction
+from icl_engine.predict import predictor as prediction
 from icl_engine.runtime.sampling import Decoding
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("no_charts", "own_calibrations")]

@@ -13,7 +13,7 @@ from speakers import chat, chat_tokens, make_inst_tokenizer, write_task
 import icl_engine as icl
 from icl_engine.cli.main import main
 from icl_engine.execution.labels import LabelTokens
-from icl_engine.tasks.demonstration_plan import DemonstrationPlan
+from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*hold no label", "ignore:.*training rows cover")
 EVERY = ["free", "ranked", "calibrated"]

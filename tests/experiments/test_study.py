@@ -12,11 +12,11 @@ from checkpoints import SMOL
 from speakers import chat_tokens, make_speaker, skip_charts, write_task
 
 import icl_engine as icl
-from icl_engine.analysis.control import margin
 from icl_engine.cli.main import main
-from icl_engine.experiments.conditions import Design
-from icl_engine.experiments.study_file import builtin_studies, read_study
+from icl_engine.experiments.compare.design import Design
+from icl_engine.experiments.study.file import builtin_studies, read_study
 from icl_engine.runtime.runner import Job
+from icl_engine.scoring.control import margin
 from icl_engine.tasks.loading import builtin_names
 
 DATA = os.environ.get("ICL_ENGINE_DATA")

@@ -10,12 +10,12 @@ from scripted import gold, numbered_task
 import icl_engine as icl
 from icl_engine.cli.main import main
 from icl_engine.errors import ModelError
-from icl_engine.execution.local import EngineSession
+from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.session import Answer
-from icl_engine.experiments import teaching
-from icl_engine.experiments.study_file import Amplify
-from icl_engine.neurons.tuning import Tuning
-from icl_engine.tasks.retrieval import Retriever
+from icl_engine.experiments.study.file import Amplify
+from icl_engine.methods import teaching
+from icl_engine.methods.tuning import Tuning
+from icl_engine.tasks.demonstrations.retrieval import Retriever
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 MANY = numbered_task(list("abcdefghijklmnopq"), train=600, test=2)

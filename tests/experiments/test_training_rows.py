@@ -7,9 +7,9 @@ from scripted import numbered_task
 
 import icl_engine as icl
 from icl_engine.errors import TaskError
-from icl_engine.experiments.amplification import Amplification
-from icl_engine.experiments.options import AmplifyOptions
-from icl_engine.neurons import tuning
+from icl_engine.experiments.amplify.amplification import Amplification
+from icl_engine.methods import tuning
+from icl_engine.methods.options import AmplifyOptions
 
 MANY = numbered_task([f"label{i}" for i in range(77)], 770, 77)
 TWO = numbered_task(["yes", "no"], 12, 6)

@@ -15,11 +15,11 @@ from speakers import make_speaker, matches, write_task
 import icl_engine as icl
 from icl_engine.cli.main import main
 from icl_engine.errors import ArgumentError
-from icl_engine.execution.local import EngineSession
-from icl_engine.experiments.amplification import Amplification
-from icl_engine.experiments.control import controls
-from icl_engine.experiments.options import AmplifyOptions
-from icl_engine.neurons.vectors import written_by_heads
+from icl_engine.execution.local.session import EngineSession
+from icl_engine.experiments.amplify.amplification import Amplification
+from icl_engine.methods.controls import controls
+from icl_engine.methods.options import AmplifyOptions
+from icl_engine.methods.vector_jobs import written_by_heads
 
 pytestmark = pytest.mark.usefixtures("no_charts", "own_calibrations")
 SMALL = {"shots": 2, "train": 6, "test": 6}
@@ -82,7 +82,7 @@ def test_the_task_vector_its_layer_and_its_responses(engine, reference, task, pl
 
 
 def test_the_function_vector_and_each_heads_effect(engine, reference, task, monkeypatch):
-    from icl_engine.experiments import vectors
+    from icl_engine.methods import vectors
 
     asked, real = [], vectors.head_effects
     monkeypatch.setattr(vectors, "head_effects", lambda *given: asked.extend(given[1]) or real(*given))

@@ -9,7 +9,7 @@ import gpu_kernels
 import gpu_model
 import pytest
 
-from icl_engine.model.cuda import CudaOps
+from icl_engine.model.backends.cuda import CudaOps
 
 pytestmark = pytest.mark.parametrize("target", [("cpu", "float16")], indirect=True)
 

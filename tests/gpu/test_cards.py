@@ -8,9 +8,9 @@ import torch
 import triton
 
 import icl_engine as icl
-from icl_engine.model import cards
-from icl_engine.model.checkpoint import Checkpoint
-from icl_engine.model.torch_ops import ScaledHalfOps
+from icl_engine.model.backends import cards
+from icl_engine.model.backends.torch_ops import ScaledHalfOps
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.transformer import Transformer
 
 

@@ -11,10 +11,10 @@ from oracle import random_gains
 from patching import random_patch
 
 import icl_engine as icl
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.methods import tuning
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.transformer import Transformer
-from icl_engine.neurons import tuning
-from icl_engine.neurons.targets import answer_targets
+from icl_engine.runtime.targets import answer_targets
 
 PROMPTS, TEXTS, ANSWERS = [[5, 6, 7], [5, 8]], ["the film", "the good"], ["yes", "no"]
 ON_THE_CPU = [

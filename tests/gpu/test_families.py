@@ -10,9 +10,9 @@ from oracle import random_gains, random_tokens, reference_logits, reference_logp
 from patching import patched_logits, patched_tokens, random_patch, reference_activations
 
 import icl_engine as icl
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.step import indices
-from icl_engine.neurons import targets
+from icl_engine.runtime import targets
 
 # The interpreter is slow, so the prompts are short, and so are the windows and the short context.
 SHORT = {"sliding_window": 3, "num_key_value_heads": 1}

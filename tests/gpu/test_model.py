@@ -9,7 +9,7 @@ from devices import error, interpreted_in
 from oracle import branching_prompts, random_gains, random_tokens, reference_logits
 
 import icl_engine as icl
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.runtime import memory
 
 MISTRAL = {"model_type": "mistral", "sliding_window": 5, "head_dim": 16, "num_hidden_layers": 2}

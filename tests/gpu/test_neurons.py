@@ -10,10 +10,10 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoTokenizer
 
 import icl_engine as icl
-from icl_engine.model.checkpoint import Checkpoint
-from icl_engine.neurons import scores
-from icl_engine.neurons.targets import answer_targets, gain_gradient
+from icl_engine.methods import scores
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.runtime import memory
+from icl_engine.runtime.targets import answer_targets, gain_gradient
 
 FINAL_WORD = "<|im_end|>\n<|im_start|>assistant\n"
 

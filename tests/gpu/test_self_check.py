@@ -19,14 +19,14 @@ from oracle import random_gains, random_tokens, reference_logits, reference_toke
 
 import icl_engine as icl
 from icl_engine.errors import Notice
-from icl_engine.model import tiled_attention
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.backends import tiled_attention
+from icl_engine.model.backends.cuda import CudaOps
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.config import Rope
-from icl_engine.model.cuda import CudaOps
 from icl_engine.model.step import indices
 from icl_engine.model.transformer import Transformer
-from icl_engine.neurons import targets as gradients
 from icl_engine.runtime import graphs
+from icl_engine.runtime import targets as gradients
 from icl_engine.runtime.checks import cases, comparison, self_check, verdict
 from icl_engine.runtime.checks.comparison import check_kernel
 from icl_engine.runtime.checks.inputs import sample_config
@@ -176,7 +176,7 @@ def no_compiling(monkeypatch):
     def refuse(*_):
         raise RuntimeError("PassManager::run failed")
 
-    monkeypatch.setattr("icl_engine.model.cuda.rope_store", refuse)
+    monkeypatch.setattr("icl_engine.model.backends.cuda.rope_store", refuse)
 
 
 @pytest.mark.parametrize("target", [("cpu", "float32")], indirect=True)
@@ -369,7 +369,7 @@ def test_a_kernel_that_leaves_the_card_unusable_is_named_and_then_replaced(
     with monkeypatch.context() as patch:
         patch.setattr(CudaOps, "kernel_names", lambda _: iter(["rope_store", "attention"]))
         patch.setattr(self_check, "check_kernel", check_kernel)
-        patch.setattr("icl_engine.model.cuda.rope_store", lambda *_: None)
+        patch.setattr("icl_engine.model.backends.cuda.rope_store", lambda *_: None)
         for module in (comparison, self_check):
             patch.setattr(module, "wait_for", illegal_access)
         patch.setattr(Transformer, "__init__", None)

@@ -3,7 +3,7 @@ import torch
 from devices import error, only, sized
 
 from icl_engine.kernels.fused_swiglu import fused_swiglu
-from icl_engine.model import cuda
+from icl_engine.model.backends import cuda
 
 # Each tiling with ragged edges and with whole tiles, and more blocks of rows than one band.
 SHAPES = [(1, 7, 5, 1), (13, 200, 70, 0), (16, 640, 64, 3), (77, 72, 106, 50), (128, 512, 128, 0)]

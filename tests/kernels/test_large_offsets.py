@@ -5,7 +5,7 @@ import torch
 from devices import error, only, sized
 
 from icl_engine.kernels.fused_swiglu import fused_swiglu
-from icl_engine.model.ops import Gains
+from icl_engine.model.backends.ops import Gains
 from icl_engine.model.step import indices
 
 

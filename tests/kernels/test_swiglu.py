@@ -2,7 +2,7 @@ import pytest
 import torch
 from devices import error, sized
 
-from icl_engine.model.ops import Gains
+from icl_engine.model.backends.ops import Gains
 
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp")
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from devices import Target, error, sized
 
-from icl_engine.model.ops import Moments
+from icl_engine.model.backends.ops import Moments
 
 SOURCE = Path(__file__).parents[2] / "csrc/cuda/variance.cu"
 

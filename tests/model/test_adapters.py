@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import icl_engine as icl
 from icl_engine.errors import ArgumentError, MaskError, ModelError
-from icl_engine.model.checkpoint import Checkpoint
-from icl_engine.neurons.export import export
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
+from icl_engine.predict.mask_export import export
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 PROMPTS = [random_tokens(9), random_tokens(30, 1)]

@@ -10,14 +10,14 @@ from oracle import branching_prompts
 from torch.testing import assert_close
 
 from icl_engine import _native
-from icl_engine.model import cores
-from icl_engine.model.backends import rounds_inputs
-from icl_engine.model.cpu import NativeOps
-from icl_engine.model.draws import Sampling
-from icl_engine.model.ops import Gains, Moments
-from icl_engine.model.reference import ReferenceOps
+from icl_engine.model.backends import cores
+from icl_engine.model.backends.backend import rounds_inputs
+from icl_engine.model.backends.cpu import NativeOps
+from icl_engine.model.backends.draws import Sampling
+from icl_engine.model.backends.ops import Gains, Moments
+from icl_engine.model.backends.reference import ReferenceOps
 from icl_engine.model.step import indices
-from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
+from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 
 CPU = torch.device("cpu")
 CONFIG = sized(eps=1e-2)

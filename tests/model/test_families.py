@@ -34,13 +34,13 @@ from speakers import chat, chat_tokens, sentences
 
 import icl_engine as icl
 from icl_engine.errors import PromptError
-from icl_engine.model.checkpoint import Checkpoint
-from icl_engine.model.cpu import NativeOps
-from icl_engine.model.reference import PlainOps
+from icl_engine.model.backends.cpu import NativeOps
+from icl_engine.model.backends.reference import PlainOps
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.tape import Tape, saved_per_row
-from icl_engine.neurons import targets
-from icl_engine.neurons.export import export
-from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
+from icl_engine.predict.mask_export import export
+from icl_engine.runtime import targets
+from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 
 PROMPTS = branching_prompts()
 # Under LongRoPE the last is long, and begins as the others do.

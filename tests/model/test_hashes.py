@@ -14,9 +14,9 @@ from oracle import edit_json
 from safetensors.torch import load_file, save_file
 from xxhash import xxh3_128
 
-from icl_engine.model import hashes
-from icl_engine.model.checkpoint import Checkpoint
-from icl_engine.model.shards import Stored
+from icl_engine.model.checkpoint import hashes
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
+from icl_engine.model.checkpoint.shards import Stored
 
 
 @pytest.fixture

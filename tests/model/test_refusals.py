@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 import icl_engine as icl
 from icl_engine.errors import ArgumentError, ModelError
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
+from icl_engine.model.checkpoint.shards import INDEX
 from icl_engine.model.config import down_proj
-from icl_engine.model.shards import INDEX
 
 WINDOWS = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 9}
 GEMMA = {"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}

@@ -8,7 +8,7 @@ from oracle import branching_prompts, distance, random_gains
 import icl_engine as icl
 from icl_engine.model.step import indices
 from icl_engine.model.tape import Tape
-from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
+from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 
 PATHS = sorted((MaskedPrompt(0, indices(tokens)) for tokens in branching_prompts()), key=MaskedPrompt.order)
 VARIANTS = {

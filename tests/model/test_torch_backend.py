@@ -12,17 +12,17 @@ from oracle import branching_prompts, random_gains, random_tokens, reference_log
 from trees import decoding, grid_cell
 
 import icl_engine as icl
-from icl_engine.model import tiled_attention, tiles
-from icl_engine.model.checkpoint import Checkpoint
+from icl_engine.model.backends import tiled_attention, tiles
+from icl_engine.model.backends.reference import ReferenceOps
+from icl_engine.model.backends.torch_ops import TorchOps
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.config import Rope
-from icl_engine.model.reference import ReferenceOps
 from icl_engine.model.step import indices
-from icl_engine.model.torch_ops import TorchOps
-from icl_engine.neurons import targets
+from icl_engine.runtime import targets
 from icl_engine.runtime.checks.cases import CASES
 from icl_engine.runtime.checks.comparison import check_kernel
 from icl_engine.runtime.checks.inputs import sample_config
-from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
+from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 
 CPU = torch.device("cpu")
 MISTRAL = sized(4096, 14336, 32, 8, 128)

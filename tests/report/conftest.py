@@ -8,13 +8,13 @@ import pytest
 from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
 
-from icl_engine.analysis.summary import summarise
+from icl_engine.evaluation.readings import Readings
 from icl_engine.execution.session import Answer
-from icl_engine.experiments.conditions import Condition, Framing
-from icl_engine.experiments.readings import Readings
+from icl_engine.experiments.compare.design import Condition, Framing
 from icl_engine.report.canvas import is_narrow
 from icl_engine.report.page import write_report
 from icl_engine.results.run import stamp
+from icl_engine.scoring.summary import summarise
 from icl_engine.tasks.task import Example, Task
 
 FRAMING = Framing(None, "original", "original", None, "")

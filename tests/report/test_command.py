@@ -7,12 +7,12 @@ from xml.etree import ElementTree
 import pytest
 
 import icl_engine as icl
-from icl_engine.analysis.intervals import paired_interval
 from icl_engine.cli.main import main
 from icl_engine.report import charts, mask_charts, shot_charts
 from icl_engine.report.differences import paired_differences
 from icl_engine.report.runs import read_run
 from icl_engine.results.folder import read_results
+from icl_engine.scoring.intervals import paired_interval
 from icl_engine.tasks.task import Example, Task
 
 ICL = ("icl", "random", 5)

@@ -9,7 +9,7 @@ from browsing import assert_fits
 from speakers import write_task
 
 import icl_engine as icl
-from icl_engine.methods import PAPER_GRID
+from icl_engine.methods.catalog import PAPER_GRID
 from icl_engine.tasks.task import Example, Task
 
 ICL = ("icl", "random", 5)

@@ -7,7 +7,7 @@ from browsing import assert_fits
 from speakers import make_speaker, write_task
 
 from icl_engine.cli.main import main
-from icl_engine.experiments.averages import decompose_rows, summary_rows
+from icl_engine.experiments.study.averages import decompose_rows, summary_rows
 from icl_engine.report.study_finding import study_finding
 from icl_engine.results.folder import read_results
 from icl_engine.results.run import stamp

@@ -21,7 +21,8 @@ from transformers import AutoTokenizer
 
 import icl_engine as icl
 from icl_engine.errors import ArgumentError, MaskError, PromptError
-from icl_engine.runtime import memory, scheduler
+from icl_engine.runtime import memory
+from icl_engine.runtime.scheduling import scheduler
 
 PROMPTS = branching_prompts()
 

@@ -18,7 +18,7 @@ from speakers import INST_TEMPLATES, chat, chat_tokens, make_inst_tokenizer
 import icl_engine as icl
 from icl_engine.errors import MaskError, PromptError
 from icl_engine.runtime import memory
-from icl_engine.runtime.joining import Joiner
+from icl_engine.tokenizer.joining import Joiner
 
 
 def weigh(engine, pairs, mask=None):

@@ -17,9 +17,10 @@ from patching import (
 
 import icl_engine as icl
 from icl_engine.errors import ArgumentError, PatchError
-from icl_engine.model.block import Block
+from icl_engine.model.layers.block import Block
 from icl_engine.model.transformer import Transformer
-from icl_engine.runtime import memory, scheduler
+from icl_engine.runtime import memory
+from icl_engine.runtime.scheduling import scheduler
 
 PROMPT, LAYERS = random_tokens(20), 3
 

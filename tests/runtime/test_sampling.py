@@ -6,8 +6,8 @@ from oracle import reference_logits
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from icl_engine.model import draws
-from icl_engine.model.draws import Sampling
+from icl_engine.model.backends import draws
+from icl_engine.model.backends.draws import Sampling
 from icl_engine.model.step import indices
 from icl_engine.runtime.sampling import Decoding
 

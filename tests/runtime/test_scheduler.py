@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from icl_engine.model.step import indices
-from icl_engine.neurons.mask import ranks, top_count, top_gains
-from icl_engine.runtime import scheduler
-from icl_engine.runtime.gains import TopGains, gain_table, mark_gains
-from icl_engine.runtime.scheduler import Scheduler
-from icl_engine.runtime.tree import MaskedPrompt
+from icl_engine.runtime.interventions.gains import TopGains, gain_table, mark_gains
+from icl_engine.runtime.interventions.mask import ranks, top_count, top_gains
+from icl_engine.runtime.scheduling import scheduler
+from icl_engine.runtime.scheduling.scheduler import Scheduler
+from icl_engine.runtime.scheduling.tree import MaskedPrompt
 
 
 class Model:

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 
 from icl_engine.model.step import indices
-from icl_engine.runtime.cutting import in_groups
-from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
+from icl_engine.runtime.scheduling.cutting import in_groups
+from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 
 
 def cases():

@@ -5,8 +5,8 @@ import pytest
 
 from icl_engine import Error, Example
 from icl_engine.choices import DEMOS, GOLD_LABEL_DEMOS
-from icl_engine.tasks.demonstrations import choose_demonstrations, redrawn, with_wrong_labels
-from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.demonstrations.choosing import choose_demonstrations, redrawn, with_wrong_labels
+from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Task
 

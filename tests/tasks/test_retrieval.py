@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from icl_engine import Error, Example, load_task
-from icl_engine.analysis.classifier import classify
-from icl_engine.tasks import encoder
-from icl_engine.tasks.demonstrations import choose_demonstrations
-from icl_engine.tasks.retrieval import Retriever
+from icl_engine.scoring.classifier import classify
+from icl_engine.tasks.demonstrations import encoder
+from icl_engine.tasks.demonstrations.choosing import choose_demonstrations
+from icl_engine.tasks.demonstrations.retrieval import Retriever
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_an_encoder_that_runs_out_of_memory_stops_the_run(cache, monkeypatch):
 def test_faiss_and_torch_work_together_in_either_import_order(order):
     script = f"""
 import {order}
-from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.demonstrations.retrieval import Retriever
 vectors = torch.nn.functional.normalize(torch.randn(2000, 256) @ torch.randn(256, 256))
 nearest = Retriever().nearest(vectors.numpy(), vectors.numpy(), 1)[:, 0]
 print(nearest.tolist() == (vectors @ vectors.T).argmax(1).tolist())

@@ -9,8 +9,8 @@ import pytest
 from scripted import numbered_task
 
 from icl_engine import Example
-from icl_engine.tasks.demonstrations import choose_demonstrations
-from icl_engine.tasks.retrieval import Retriever
+from icl_engine.tasks.demonstrations.choosing import choose_demonstrations
+from icl_engine.tasks.demonstrations.retrieval import Retriever
 
 
 def task_of(*texts):

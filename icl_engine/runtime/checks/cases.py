@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from icl_engine.model.backends.draws import Sampling
+from icl_engine.model.backends.ops import Gains, Moments, Ops
 from icl_engine.model.config import HeadNorm, LayerSpec
-from icl_engine.model.draws import Sampling
-from icl_engine.model.ops import Gains, Moments, Ops
 from icl_engine.model.shapes import RandomCheckpoint
 from icl_engine.model.step import Step, indices
 from icl_engine.model.transformer import Transformer

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from icl_engine.errors import one_line
-from icl_engine.model.ops import Ops
-from icl_engine.model.reference import ReferenceOps
+from icl_engine.model.backends.ops import Ops
+from icl_engine.model.backends.reference import ReferenceOps
 from icl_engine.runtime.checks.cases import CASES
 from icl_engine.runtime.checks.inputs import Inputs
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from icl_engine.model.backends.ops import Gains, Ops
 from icl_engine.model.config import Config, LayerSpec
-from icl_engine.model.ops import Gains, Ops
 from icl_engine.model.step import LENGTH, POSITION, SLOT, Indices, indices, ranges
-from icl_engine.runtime.tree import MaskedPrompt, PrefixTree
+from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 
 SHORT_WINDOW = 71  # stands beside a sliding window that the checks' prompts would not reach
 MOST_VOCAB = 2003

@@ -6,9 +6,9 @@ import torch
 from tqdm import tqdm
 
 from icl_engine.errors import ModelError, one_line
-from icl_engine.model.backends import DTYPES, Backend
+from icl_engine.model.backends.backend import DTYPES, Backend
+from icl_engine.model.backends.ops import Ops
 from icl_engine.model.config import Config
-from icl_engine.model.ops import Ops
 from icl_engine.runtime.checks.comparison import KernelCheck, check_kernel, wait_for
 from icl_engine.runtime.checks.inputs import sample_config
 from icl_engine.runtime.checks.verdict import Verdict, remembered_verdict

@@ -15,8 +15,8 @@ from filelock import FileLock
 from icl_engine.digests import ENGINE_SOURCE, build_digest, package_digest
 from icl_engine.errors import StorageError
 from icl_engine.files import cache_file, write_file
-from icl_engine.model.backends import Backend
-from icl_engine.model.cards import driver_version, triton_version
+from icl_engine.model.backends.backend import Backend
+from icl_engine.model.backends.cards import driver_version, triton_version
 from icl_engine.model.config import Config
 from icl_engine.runtime.checks.comparison import KernelCheck
 

@@ -1,1 +1,0 @@
-"""Reading and measuring responses. Pure functions, no torch."""

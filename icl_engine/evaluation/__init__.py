@@ -1,0 +1,1 @@
+"""The one way from conditions to judged responses and rows of results."""

@@ -1,0 +1,229 @@
+"""The session of an engine, which computes here or on Ray."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import cache, cached_property, partial
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from icl_engine.choices import MANY_LABELS
+from icl_engine.digests import build_digest
+from icl_engine.errors import PromptError
+from icl_engine.execution.backlog import Backlog, Wanted
+from icl_engine.execution.code import code_version
+from icl_engine.execution.labels import LabelTokens
+from icl_engine.execution.local.leaders import leading_totals
+from icl_engine.execution.partials import Partials, drop_on_worker, fold_on_worker
+from icl_engine.execution.progress import Progress
+from icl_engine.execution.ray.workers import Workers
+from icl_engine.execution.responses import response_text
+from icl_engine.execution.session import Answer, Ask, effective
+from icl_engine.execution.store import Store, key_of
+from icl_engine.model.backends.backend import Backend, rounds_inputs
+from icl_engine.model.step import Indices, indices
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.interventions.mask import Mask
+from icl_engine.runtime.interventions.patches import Patch, edit_of
+from icl_engine.runtime.likelihood import Continued, Weighing
+from icl_engine.runtime.runner import Fold, Job, Runner, State
+from icl_engine.runtime.scheduling.tree import MaskedPrompt
+from icl_engine.tokenizer.plain import gap_after
+from icl_engine.tokenizer.prompt_tokens import check_pair
+
+
+def complete(
+    engine: Engine, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], wanted: Wanted
+) -> list[Any]:
+    """The fields of each `Answer`. A prompt is computed once, for its response and its labels."""
+    if wanted.leaders_only:
+        with engine.computing() as decoder:
+            found = leading_totals(decoder, prompts, gains, wanted.labels)
+        return [
+            ["", "length", len(x.tokens), 0, [], totals] for x, totals in zip(prompts, found, strict=True)
+        ]
+    decoding, responses = wanted.decoding, [indices(tokens) for tokens in wanted.labels.responses]
+    with engine.computing() as decoder:
+        weighing = Weighing(
+            decoder, [Continued(prompt, tokens) for prompt in prompts for tokens in responses]
+        )
+        completions = engine.complete(weighing.carried_by(prompts), gains, decoding, weighing.take)
+        logprobs = (each.logprob for each in weighing.finish(gains))
+    answers = []
+    for prompt, made in zip(prompts, completions, strict=True):
+        # A stop may begin within a token, so the ids alone do not give the text.
+        text = (
+            made.text
+            if decoding.stop or engine.end_texts
+            else response_text(engine, prompt.tokens, made.token_ids)
+        )
+        totals = wanted.labels.totals(list(islice(logprobs, len(responses))))
+        answers.append(
+            [text, made.finish_reason, len(prompt.tokens), len(made.token_ids), made.token_ids, totals]
+        )
+    return answers
+
+
+def _spares_work(ask: Ask) -> bool:
+    """A few labels cost less than computing their prompt three times."""
+    return ask.leaders_only and not ask.decoding.max_new_tokens and len(ask.labels) >= MANY_LABELS
+
+
+class EngineSession(Runner):
+    is_paid = False
+
+    def __init__(
+        self, engine: Engine, store: Store, progress: Progress, workers: Workers | None = None
+    ) -> None:
+        super().__init__(engine)
+        self.store, self.progress, self.workers, self.name = store, progress, workers, engine.name
+        self.folder, self._code = store.folder, (code_version(), build_digest())
+        self.on_gpu = workers.device == "cuda" if workers else self.on_gpu
+        self._label_tokens = cache(partial(LabelTokens.of, engine))
+
+    @property
+    def takes_chats(self) -> bool:
+        return self.engine.tokenizer.has_template
+
+    def _checked_backend(self) -> Backend:
+        return (self.workers or self.engine).checked_backend()
+
+    @property
+    def backend(self) -> str:
+        return self._checked_backend().name
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return self._checked_backend().notes
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        backend = self._checked_backend()
+        identity = {"digest": self.engine.checkpoint.digest, **backend.identity}
+        if options := self.engine.tokenizer.template_options:
+            identity["template_options"] = options
+        if (backend.name, backend.dtype) != ("cpu-native", "bfloat16"):
+            return identity
+        return identity | {"rounds_inputs": self.workers.round_inputs() if self.workers else rounds_inputs()}
+
+    def _key(self, *parts: Any) -> str:
+        return key_of(self._code, self.identity, *parts)
+
+    def stage(self, name: str, work: int) -> None:
+        self.progress.stage(name, work)
+
+    def _execute(self, jobs: Iterable[Job]) -> Iterator[Any]:
+        return self.workers.execute(jobs) if self.workers else (job(self.engine) for job in jobs)
+
+    def map(self, jobs: Sequence[Job]) -> Iterator[Any]:
+        keys = [self._key(job.function, job.arguments) for job in jobs]
+        missing = [key not in self.store for key in keys]
+        results = self._execute([job for job, needed in zip(jobs, missing, strict=True) if needed])
+        for job, key, needed in zip(jobs, keys, missing, strict=True):
+            if needed:
+                self.store.update({key: next(results)})
+            self.progress.advance(job.work)
+            yield self.store.get(key)
+
+    def fold(self, fold: Fold) -> list[State]:
+        """Each layer's result is stored by itself, so it serves whatever the groups of a later run."""
+        key = self._key(fold.finish, [(step.function, step.arguments) for step in fold.steps])
+        keys = [key_of(key, layer) for layer in range(self.engine.config.layers)]
+        missing = [layer for layer, each in enumerate(keys) if each not in self.store]
+        self.progress.advance(fold.work * (len(keys) - len(missing)))
+        partials = Partials(self.folder, key, self.progress)
+        while missing:
+            if self.workers:
+                groups = self._fold_on(self.workers, fold, missing, key)
+            else:
+                groups = iter([fold.run(self.engine, missing, partials)])
+            for results in groups:
+                self.store.update({keys[layer]: result for layer, result in results.items()})
+                missing = [layer for layer in missing if layer not in results]
+            if self.workers and not missing:
+                list(self.workers.execute_one_each([Job(drop_on_worker, (key,))] * self.workers.count()))
+        partials.drop()
+        return [self.store.get(each) for each in keys]
+
+    def _fold_on(
+        self, workers: Workers, fold: Fold, missing: Sequence[int], key: str
+    ) -> Iterator[dict[int, State]]:
+        """Workers divide the layers. A layer always goes to the same one, which may have saved its state."""
+        shares: list[list[int]] = [[] for _ in range(workers.count())]
+        for layer in missing:
+            shares[layer * len(shares) // self.engine.config.layers].append(layer)
+        jobs = [Job(fold_on_worker, (fold, share, key if self.folder else None)) for share in shares]
+        for results in workers.execute_one_each(jobs):
+            self.progress.advance(fold.work * len(results))
+            yield results
+
+    def _labels(self, ask: Ask) -> LabelTokens:
+        if not isinstance(prompt := ask.prompt, str) or not ask.labels:
+            return self._label_tokens(ask.labels, None)
+        last_line = prompt[prompt.rstrip("\n").rfind("\n") + 1 :]
+        return self._label_tokens(ask.labels, last_line, gap_after(prompt))
+
+    def _tokens(self, ask: Ask) -> Indices:
+        engine = self.engine
+        try:
+            prompt = engine.tokenizer.encode_data(ask.prompt) if isinstance(ask.prompt, str) else ask.prompt
+            tokens = engine.tokens_of(prompt)
+            check_pair(
+                len(tokens), max(map(len, self._labels(ask).responses), default=1), engine.config.context
+            )
+            return tokens
+        except PromptError as error:
+            raise PromptError(f"{ask.name}: {error}") from error
+
+    def tokens_in(self, answer: str) -> int:
+        return self.engine.tokenizer.count(answer)
+
+    def prompt_length(self, ask: Ask) -> int:
+        return len(self._tokens(ask))
+
+    def requests_for(self, ask: Ask) -> int:
+        return 1
+
+    def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
+        """All asks go to the engine together: prefixes are shared, and a repeated ask runs once."""
+        keys: list[str] = []
+        rows: dict[Mask | None, int] = {}
+        gains: list[Tensor | None] = []
+        mask_keys: list[str] = []
+        with closing(Backlog()) as backlog:
+            for ask in asks:
+                given = ask.intervention
+                mask, patches = (None, [given]) if isinstance(given, Patch) else (given, [])
+                if mask not in rows:
+                    rows[mask] = len(gains)
+                    gains.append(self.engine.gains_of(mask))
+                    mask_keys.append(key_of(gains[-1]))
+                row, tokens = rows[mask], self._tokens(ask)
+                wanted = Wanted(effective(ask.decoding), self._labels(ask), _spares_work(ask))
+                keys.append(self._key(tokens, mask_keys[row], patches, wanted))
+                if keys[-1] not in self.store:
+                    edits = tuple(edit_of(patch, self.engine.config, len(tokens) - 1) for patch in patches)
+                    backlog.add(keys[-1], wanted, MaskedPrompt(row, tokens, edits=edits))
+            self._complete(backlog, gains, stage)
+        return [Answer(*self.store.get(key)) for key in keys]
+
+    def _complete(self, backlog: Backlog, gains: Sequence[Tensor | None], stage: str) -> None:
+        most_rows, sent = 131072 if self.on_gpu else 12288, deque[tuple[list[str], int]]()
+
+        def work(wanted: Wanted, batch: list[MaskedPrompt]) -> int:
+            own = sum(len(b.tokens) - b.shared(a) for a, b in zip([None, *batch], batch, strict=False))
+            return own + len(batch) * (4 + wanted.labels.rows)
+
+        def jobs() -> Iterator[Job]:
+            for wanted, keys, batch in backlog.batches(most_rows):
+                sent.append((keys, work(wanted, batch)))
+                yield Job(complete, (batch, gains, wanted))
+
+        self.stage(stage, sum(work(wanted, batch) for wanted, _, batch in backlog.batches(most_rows)))
+        for results in self._execute(jobs()):
+            keys, done = sent.popleft()
+            self.store.update(dict(zip(keys, results, strict=True)))
+            self.progress.advance(done)
+        self.progress.finish()

@@ -1,0 +1,1 @@
+"""Spreading an engine's jobs over a Ray cluster."""

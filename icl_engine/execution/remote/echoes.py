@@ -1,0 +1,90 @@
+"""The likelihoods of labels from a completions server, which echoes a prompt's tokens with their log-probabilities."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from icl_engine.scoring.ranking import spellings, total_logprob
+from icl_engine.tokenizer.plain import gap_after
+from icl_engine.tokenizer.stops import LINE_BREAK, LINE_ENDINGS
+
+ECHO_FIELDS = {"echo": True, "logprobs": 1, "max_tokens": 0, "temperature": 0}
+NEEDS_AN_ECHO = (
+    "ranked and calibrated reading need a completions server that echoes the log-probabilities of a prompt, "
+    "as vLLM does"
+)
+_LEAD_TOKENS = 4  # of the prompt itself, which may merge with a label
+
+
+class Echo(NamedTuple):
+    """The last tokens of a text."""
+
+    start: int  # how many come before them
+    tokens: list[str]
+    logprobs: list[float]
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    def tail(self, response: str) -> "Echo":
+        """Enough of it to hold the `response` that it ends with. No token is shorter than a byte."""
+        return self.since(self.end - len(response.encode()) - _LEAD_TOKENS)
+
+    def since(self, position: int) -> "Echo":
+        skipped = max(0, position - self.start)
+        return Echo(self.start + skipped, self.tokens[skipped:], self.logprobs[skipped:])
+
+
+def read_echo(response: Any, sent: str) -> Echo:
+    """Servers that know no echo ignore it, and answer with tokens of their own."""
+    choice = response.choices[0] if getattr(response, "choices", None) else None
+    given = getattr(choice, "logprobs", None)
+    tokens, logprobs = (list(getattr(given, name, None) or ())[1:] for name in ("tokens", "token_logprobs"))
+    is_whole = len(tokens) == len(logprobs) and all(
+        isinstance(x, int | float) and math.isfinite(x) for x in logprobs
+    )
+    if not (getattr(choice, "text", None) == sent and is_whole and LINE_BREAK in "".join(tokens[-3:])):
+        raise ValueError("the response is not the prompt with the log-probabilities of its tokens")
+    return Echo(1, tokens, logprobs)  # nothing predicts the first token
+
+
+def responses_to_echo(prompt: str, labels: Sequence[str]) -> list[list[str]]:
+    """For each label, each spelling with each ending."""
+    space = gap_after(prompt)
+    return [
+        [space + form + ending for form in forms for ending in LINE_ENDINGS] for forms in spellings(labels)
+    ]
+
+
+def label_logprobs(labels: Sequence[str], echoes: Sequence[Sequence[Echo]]) -> list[float]:
+    """From where the texts part, so that a server's noise in the prompt's own tokens does not count."""
+    every = [echo for own in echoes for echo in own]
+    parting = max(echo.start for echo in every)
+    while _is_one_token({tuple(echo.since(parting).tokens[:1]) for echo in every}):
+        parting += 1
+    totals = []
+    for label, own in zip(labels, echoes, strict=True):
+        # The endings of one spelling may be the same tokens. Two spellings are not, however their tokens are shown.
+        ended = {
+            (index // len(LINE_ENDINGS), *cut.tokens): math.fsum(cut.logprobs)
+            for index, cut in enumerate(_to_the_break(echo.since(parting), label) for echo in own)
+        }
+        totals.append(total_logprob(list(ended.values())))
+    return totals
+
+
+def _is_one_token(shown: set[tuple[str, ...]]) -> bool:
+    """Whether the texts that a server showed for a token certainly stand for one and the same token.
+
+    A token that is part of a character is shown as nothing or as U+FFFD, so equal texts may be different tokens.
+    """
+    text = "".join(next(iter(shown)))
+    return len(shown) == 1 and bool(text) and "\ufffd" not in text
+
+
+def _to_the_break(echo: Echo, label: str) -> Echo:
+    count = len(echo.tokens)
+    while "".join(echo.tokens[: count - 1]).count(LINE_BREAK) > label.count(LINE_BREAK):
+        count -= 1
+    return Echo(echo.start, echo.tokens[:count], echo.logprobs[:count])

@@ -1,0 +1,1 @@
+"""The amplification experiment: find a mask or a vector, and test it beside its baselines."""

@@ -1,0 +1,1 @@
+"""Studies: many runs over models, tasks and seeds, described by one file."""

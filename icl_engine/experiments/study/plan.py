@@ -1,0 +1,197 @@
+"""A study's runs, checked before any model loads."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from icl_engine.arguments import suggestion
+from icl_engine.credentials import without_credentials
+from icl_engine.errors import TaskError
+from icl_engine.execution.opening import with_weights
+from icl_engine.execution.remote.model import RemoteModel
+from icl_engine.experiments.amplify.amplification import Amplification
+from icl_engine.experiments.compare.comparison import Comparison
+from icl_engine.experiments.study.file import ModelEntry, StudyFile
+from icl_engine.files import PathLike
+from icl_engine.model.checkpoint.checkpoint import Checkpoint
+from icl_engine.results.run import stamp
+from icl_engine.results.study import OfAStudy, Skipped
+from icl_engine.runtime.engine import Engine
+from icl_engine.tasks.demonstrations.retrieval import Retriever
+from icl_engine.tasks.loading import builtin_names, load_task
+from icl_engine.tasks.task import MissingDataError, Task
+from icl_engine.tokenizer.template_options import TemplateOptions
+
+
+@dataclass(frozen=True)
+class LocalSource:
+    checkpoint: Checkpoint
+    template_options: TemplateOptions | None
+    backend: str
+
+    def engine(self, device: str, dtype: str) -> Engine:
+        return Engine(self.checkpoint, device, dtype, self.backend, self.template_options)
+
+    def tokenising_engine(self) -> Engine:
+        """An engine for a process that computes nothing, as in a dry run or beside Ray."""
+        return Engine(self.checkpoint, "cpu", template_options=self.template_options)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Of one model and task."""
+
+    amplify: Sequence[Amplification]
+    decompose: Comparison | None
+
+    def __len__(self) -> int:
+        return len(self.amplify) + (1 if self.decompose else 0)
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """One model, and the runs that it makes of each task."""
+
+    name: str
+    source: LocalSource | RemoteModel
+    runs: dict[str, Runs]
+
+    def counterparts(self, run: Amplification) -> list[Amplification]:
+        """The runs with the same options on the other tasks."""
+        every = (other for runs in self.runs.values() for other in runs.amplify)
+        return [other for other in every if other.options == run.options and other is not run]
+
+
+class Plan:
+    """Making one reads the tasks and the models' configs, and checks every option against them."""
+
+    def __init__(
+        self,
+        study: StudyFile,
+        data_dir: PathLike | None = None,
+        only: Sequence[str] = (),
+        device: str = "auto",
+    ) -> None:
+        """`only` names the tasks to keep. `device` is the encoder's."""
+        self.notes = [
+            f"{entry.label} is retired, and was left out. Name it with --model to run it."
+            for entry in study.models
+            if entry.retired
+        ]
+        study = study.model_copy(update={"models": tuple(x for x in study.models if not x.retired)})
+        if not study.models:
+            raise TaskError("every model of the study is retired: name one with --model")
+        self.study = study
+        self.skipped: list[Skipped] = []
+        _refuse_twins("models", [entry.label for entry in study.models])
+        self.tasks = self._load_tasks(data_dir, only)
+        self._retriever = cache(lambda encoder: Retriever(encoder, device))
+        self.amplifications = {name: self._amplifications(task) for name, task in self.tasks.items()}
+        self.lineups = [self._lineup(entry) for entry in study.models]
+        rewriter = study.decompose.rewriter if study.decompose else None
+        self.rewriter = _source(rewriter, study.backend) if rewriter else None
+
+    def _load_tasks(self, data_dir: PathLike | None, only: Sequence[str]) -> dict[str, Task]:
+        tasks, names = {}, []
+        for entry in self.study.tasks:
+            name = entry.name or (entry.task if entry.task in builtin_names() else None)
+            if not (name and only and name not in only):  # a file's task has no name until it is read
+                try:
+                    task = load_task(
+                        entry.task,
+                        data_dir,
+                        entry.input,
+                        entry.answer,
+                        instruction=entry.instruction,
+                        encoding=entry.encoding,
+                        seed=self.study.seed,
+                        sheet=entry.sheet,
+                        test_file=entry.test_file,
+                        test_sheet=entry.test_sheet,
+                        kind=entry.kind,
+                        delimiter=entry.delimiter,
+                    )
+                    name = name or task.name
+                    if not only or name in only:
+                        tasks[name] = replace(task, name=name)
+                except MissingDataError as error:
+                    name = name or Path(entry.task).stem
+                    self.skipped.append(Skipped(task=name, reason=str(error)))
+            names.append(str(name))
+        _refuse_twins("tasks", names)
+        for name in (*only, *(name for entry in self.study.models for name in entry.without)):
+            if name not in names:
+                raise TaskError(f"the study has no task {name!r}; {suggestion(name, names)}")
+        if not tasks:
+            raise TaskError(f"no task of the study has its data: {self.skipped[0].reason}")
+        return tasks
+
+    def _amplifications(self, task: Task) -> list[Amplification]:
+        if not (section := self.study.amplify):
+            return []
+        # Every seed gets the same test rows, so that seeds can be averaged within each example.
+        return [
+            Amplification(task, each, self.study.seed, self._retriever(each.encoder))
+            for each in section.options(self.study.seed)
+        ]
+
+    def _lineup(self, entry: ModelEntry) -> Lineup:
+        source = _source(entry, self.study.backend)
+        remote = source if isinstance(source, RemoteModel) else None
+        if remote and not self.study.decompose:
+            with_weights(remote)
+        if remote and self.study.amplify:
+            self.notes.append(f"{entry.label} is remote, and a mask needs weights: it has no amplify runs.")
+        if left_out := [name for name in self.tasks if name in entry.without]:
+            self.notes.append(f"The study leaves out {', '.join(left_out)} for {entry.label}.")
+        runs = {
+            name: Runs([] if remote else self.amplifications[name], self._comparison(task, entry, remote))
+            for name, task in self.tasks.items()
+            if name not in left_out
+        }
+        return Lineup(entry.label, source, runs)
+
+    def _comparison(self, task: Task, entry: ModelEntry, remote: RemoteModel | None) -> Comparison | None:
+        if not self.study.decompose:
+            return None
+        options = self.study.decompose.options(self.study.seed)
+        options = replace(options, placement=entry.placement or options.placement)
+        if remote and remote.is_openai:  # which has no top-k
+            options = replace(options, top_k=0)
+        return Comparison(task, options, self._retriever(options.encoder))
+
+    @property
+    def sources(self) -> list[LocalSource | RemoteModel]:
+        """The models', then the rewriter's."""
+        return [lineup.source for lineup in self.lineups] + ([self.rewriter] if self.rewriter else [])
+
+    def describe(self) -> OfAStudy:
+        study = self.study
+        config = study.model_dump(mode="json", exclude={"name", "about", "paper"})
+        rewriter = [config["decompose"]["rewriter"]] if self.rewriter else []
+        for entry, source in zip(config["models"] + rewriter, self.sources, strict=True):
+            entry["api_base"] = source.api_base if isinstance(source, RemoteModel) else None  # no password
+            entry["extra_body"] = entry["extra_body"] and without_credentials(entry["extra_body"])
+        return OfAStudy(
+            **stamp(),
+            kind="study",
+            name=study.name,
+            about=study.about,
+            config=config,
+            skipped=self.skipped,
+            notes=self.notes,
+        )
+
+
+def _source(entry: ModelEntry, backend: str) -> LocalSource | RemoteModel:
+    return entry.remote() or LocalSource(
+        Checkpoint(entry.model), entry.template_options, entry.backend or backend
+    )
+
+
+def _refuse_twins(what: str, names: Iterable[str]) -> None:
+    for name, times in Counter(names).items():
+        if times > 1:
+            raise TaskError(f"the study has {times} {what} called {name!r}: give each a `name` of its own")

@@ -1,0 +1,146 @@
+"""Running a study: one store for all its runs, and one model in memory at a time."""
+
+import gc
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from icl_engine.execution.local.session import EngineSession
+from icl_engine.execution.opening import open_engine_session, open_session
+from icl_engine.execution.ray.cluster import Cluster
+from icl_engine.execution.remote.model import RemoteModel
+from icl_engine.execution.session import Session
+from icl_engine.execution.store import Store, hold_folder, open_store
+from icl_engine.experiments.amplify.amplification import Amplification
+from icl_engine.experiments.compare.rewrites import Rewrites
+from icl_engine.experiments.results import Results, save_run
+from icl_engine.experiments.study.averages import amplify_rows, decompose_rows, paper_record, summary_rows
+from icl_engine.experiments.study.counts import check_plan
+from icl_engine.experiments.study.plan import Lineup, LocalSource, Plan
+from icl_engine.files import PathLike
+from icl_engine.model.backends.backend import check_choices, choose_backend, choose_device
+from icl_engine.report.study_page import Study
+from icl_engine.results.folder import short_digest
+from icl_engine.results.run import DecomposeResults
+from icl_engine.results.study import ListedRun, StudyResults, TaskRow
+from icl_engine.runtime.engine import Engine
+
+
+def run_study(
+    plan: Plan,
+    out: PathLike,
+    device: str = "auto",
+    dtype: str = "auto",
+    ray: Cluster | None = None,
+    progress: bool = False,
+) -> Results:
+    """Write the study's folder, or go on with the study in it."""
+    check_choices("cuda" if ray else choose_device(device).type, dtype, "auto")
+    for source in plan.sources:  # so that no model is refused after hours of work on another
+        if isinstance(source, LocalSource) and not _cluster_for(source, ray):
+            choose_backend(choose_device(device), dtype, source.backend)
+    with open_store(out) as store, ray.connected() if ray else nullcontext():
+        check_plan(plan)
+        return _Running(plan, store, device, dtype, ray, progress).finish()
+
+
+def _cluster_for(source: LocalSource | RemoteModel, ray: Cluster | None) -> Cluster | None:
+    return replace(ray, backend=source.backend) if ray and isinstance(source, LocalSource) else None
+
+
+class _Running:
+    def __init__(
+        self, plan: Plan, store: Store, device: str, dtype: str, ray: Cluster | None, progress: bool
+    ) -> None:
+        assert store.folder
+        self.plan, self.store, self.folder = plan, store, store.folder
+        self.device, self.dtype, self.ray, self.progress = device, dtype, ray, progress
+        self.total = sum(len(runs) for lineup in plan.lineups for runs in lineup.runs.values())
+        self.listed: list[ListedRun] = []
+        self.rewrites: Rewrites = {}
+
+    def finish(self) -> Results:
+        if self.plan.rewriter:
+            self._rewrite(self.plan.rewriter)
+        rows = [row for lineup in self.plan.lineups for row in self._rows(lineup)]
+        paper = self.plan.study.paper
+        record = StudyResults(
+            **dict(self.plan.describe()),
+            runs=self.listed,
+            results=rows,
+            summary=summary_rows(rows),
+            paper=paper_record(paper) if paper else None,
+        )
+        results = Results(record)
+        results.save(self.folder)
+        return results
+
+    def _engine(self, source: LocalSource) -> Engine:
+        gc.collect()  # the model before this one
+        torch.cuda.empty_cache()
+        return source.tokenising_engine() if self.ray else source.engine(self.device, self.dtype)
+
+    def _rewrite(self, source: LocalSource | RemoteModel) -> None:
+        rewriter = self._engine(source) if isinstance(source, LocalSource) else source
+        with open_session(rewriter, self.store, self.progress, _cluster_for(source, self.ray)) as session:
+            for lineup in self.plan.lineups:
+                for runs in lineup.runs.values():
+                    if runs.decompose:
+                        self.rewrites |= runs.decompose.rewrites(session)
+
+    def _rows(self, lineup: Lineup) -> Iterator[TaskRow]:
+        if isinstance(lineup.source, RemoteModel):
+            with open_session(lineup.source, self.store, self.progress) as remote:
+                for task in lineup.runs:
+                    yield from self._decompose(remote, lineup, task)
+            return
+        engine, ray = self._engine(lineup.source), _cluster_for(lineup.source, self.ray)
+        with open_engine_session(engine, self.store, self.progress, ray) as session:
+            for task, runs in lineup.runs.items():
+                finished = ((run, self._amplify(session, lineup, run)) for run in runs.amplify)
+                yield from amplify_rows(lineup.name, finished)
+                yield from self._decompose(session, lineup, task)
+
+    def _amplify(self, session: EngineSession, lineup: Lineup, run: Amplification) -> Results:
+        about = f"{run.method.name} k={run.options.shots} seed {run.options.seed}"
+        self._announce(lineup.name, run.task.name, about)
+        results = run.run(session, lineup.counterparts(run) if run.method.contrasts_tasks else ())
+        self._keep(lineup.name, run.task.name, about, results)
+        return results
+
+    def _decompose(self, session: Session, lineup: Lineup, task: str) -> Iterator[TaskRow]:
+        if run := lineup.runs[task].decompose:
+            self._announce(lineup.name, task, "decompose")
+            results = run.run(session, self.rewrites)
+            self._keep(lineup.name, task, "decompose", results)
+            assert isinstance(results.record, DecomposeResults)
+            yield from decompose_rows(lineup.name, results.record)
+
+    def _announce(self, model: str, task: str, about: str) -> None:
+        if self.progress:
+            print(
+                f"Run {len(self.listed) + 1} of {self.total}: {model!r}, {task!r}, {about}", file=sys.stderr
+            )
+
+    def _keep(self, model: str, task: str, about: str, results: Results) -> None:
+        words = (re.sub(r"[\W_]+", "-", part).strip("-")[:40] for part in (Path(model).name, task, about))
+        folder = f"runs/{'_'.join(words)}_{short_digest(model, task, about)}"
+        with hold_folder(self.folder / folder):
+            save_run(results, self.folder / folder, Study(self.plan.study.name, self.folder))
+        record = results.record
+        assert not isinstance(record, StudyResults)
+        self.listed.append(
+            ListedRun(
+                model=model,
+                task=task,
+                about=about,
+                folder=folder,
+                notes=record.notes,
+                placement=record.placement,
+            )
+        )

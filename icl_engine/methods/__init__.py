@@ -1,0 +1,1 @@
+"""The methods that find a mask or a vector on training rows, and their random controls."""

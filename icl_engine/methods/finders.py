@@ -1,0 +1,70 @@
+"""From training rows to a mask or a vector: by scores and a search, or by a method's own function."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from icl_engine.execution.local.session import EngineSession
+from icl_engine.execution.session import Intervention
+from icl_engine.methods.catalog import METHODS, Axes
+from icl_engine.methods.scores import Scoring, score
+from icl_engine.methods.search.grid import search_grid
+from icl_engine.methods.training import Training
+from icl_engine.results.run import CellRecord, GridRecord, TuningRecord, VectorRecord
+from icl_engine.runtime.interventions.mask import Mask, ranks, tie_at_cut, top_gains
+from icl_engine.runtime.targets import Texts
+
+FIXED_CELL = (0.25, 1.7)  # the paper's random baseline
+Groups = Sequence[Texts]  # other tasks' prompts, for a method that contrasts tasks
+
+
+@dataclass(frozen=True)
+class Found:
+    intervention: Intervention | None  # None where no cell scored above 0
+    grid: GridRecord | None = None
+    tuning: TuningRecord | None = None
+    vector: VectorRecord | None = None
+    note: str | None = None
+
+
+def find(session: EngineSession, training: Training, others: Groups | None = None) -> Found:
+    for ask in training.few_shot_asks(session):  # so that a row too long is named before any work
+        session.prompt_length(ask)
+    if axes := training.options.grid:
+        return _searched(session, training, axes, others)
+    return training.method.load()(session, training)
+
+
+def _searched(session: EngineSession, training: Training, axes: Axes, others: Groups | None) -> Found:
+    options, form = training.options, training.form(session)
+    zero_shot = form.prompts(training.zero_shot)
+    prompts = form.prompts(training.few_shot) if training.reads_few_shot else zero_shot
+    scoring = Scoring(
+        prompts,
+        training.answers,
+        options.statistic,
+        options.weight,
+        others or [zero_shot],
+        options.seed,
+        form.end_of_answer,
+    )
+    scores, search = score(session, training.method, scoring), options.search or "exact"
+    ranked = ranks(scores, options.each_layer)
+    grid = search_grid(
+        session, zero_shot, training.answers, ranked, *axes, search, training.token_limit(session), form.stops
+    )
+    cells = [CellRecord(p=cell.p, alpha=cell.alpha, accuracy=cell.accuracy) for cell in grid.cells]
+    record = GridRecord(search=search, loss_bound=grid.loss_bound, trials=grid.trials, cells=cells)
+    if not grid.best:
+        return Found(None, record)
+    p, alpha, _ = grid.best
+    return Found(
+        Mask(top_gains(ranked, p, alpha), p=p, alpha=alpha), record, note=tie_at_cut(scores, ranked, p)
+    )
+
+
+def random_fixed(session: EngineSession, training: Training) -> Found:
+    return Found(fixed_random_mask(session, training.options.seed))
+
+
+def fixed_random_mask(session: EngineSession, seed: int, layers: Sequence[int] | None = None) -> Mask:
+    return Mask.top(score(session, METHODS["random"], Scoring([], seed=seed)), *FIXED_CELL, layers=layers)

@@ -1,0 +1,194 @@
+"""The scoring methods. Each is one function, which its record in `icl_engine.methods.catalog` names."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icl_engine.arguments import check_choice, check_count
+from icl_engine.choices import STATISTICS, WEIGHTS
+from icl_engine.errors import ArgumentError, PromptError
+from icl_engine.methods.catalog import METHODS, PAPER_GRID, Method, Prompts
+from icl_engine.methods.variance import abs_sum_shard, variance_scores
+from icl_engine.model.step import Indices
+from icl_engine.model.tape import Tape
+from icl_engine.runtime.decoder import not_finite
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.interventions.mask import per_neuron
+from icl_engine.runtime.runner import Job, Runner
+from icl_engine.runtime.scheduling.tree import MaskedPrompt
+from icl_engine.runtime.targets import (
+    Answers,
+    Target,
+    Texts,
+    answer_targets,
+    gain_gradient,
+    template_targets,
+    trees,
+)
+from icl_engine.tokenizer.prompt_tokens import is_chat
+from icl_engine.tokenizer.stops import LINE_BREAK
+
+SHARD_PROMPTS = 24
+STAGE = "Scoring neurons"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    chats: Texts
+    answers: Answers | None = None
+    statistic: str = "variance"
+    weight: str = "gate"
+    others: Sequence[Texts] | None = None
+    seed: int = 0
+    stop: str = LINE_BREAK
+
+
+def neuron_scores(
+    engine: Engine,
+    chats: Texts,
+    method: str = "final-word",
+    answers: Answers | None = None,
+    *,
+    statistic: str = "variance",
+    weight: str = "gate",
+    others: Sequence[Texts] | None = None,
+    seed: int = 0,
+) -> Tensor:
+    """float32 [layers, neurons] on the CPU; higher is more salient.
+
+    Each of `chats` is a list of messages or a string. A string's final special word is its last word, and its
+    answer ends in a line break.
+
+    `answers` serves "attribution"; `statistic` and `weight` serve "final-word" and "cgvst"; `others` (the
+    groups to contrast with, by default these chats without their demonstrations) serves "lape".
+    """
+    check_choice("method", method, [name for name, each in METHODS.items() if each.grid])
+    check_choice("statistic", statistic, STATISTICS)
+    check_choice("weight", weight, WEIGHTS)
+    for name, value in (("statistic", statistic), ("weight", weight)):
+        if value != getattr(Scoring, name):
+            METHODS[method].check_takes(name)
+    return score(Runner(engine), METHODS[method], Scoring(chats, answers, statistic, weight, others, seed))
+
+
+def score(runner: Runner, method: Method, scoring: Scoring) -> Tensor:
+    chats = scoring.chats
+    is_list = isinstance(chats, Sequence) and not isinstance(chats, str) and len(chats) > 0
+    if method.prompts is not Prompts.NONE and not (
+        is_list and all(isinstance(x, str) or is_chat(x) for x in chats)
+    ):
+        raise PromptError(
+            f"{method.name} scores need a list of one or more strings or chats. "
+            "A chat is a list of messages with a role and content"
+        )
+    scores = method.load()(runner, scoring)
+    if not scores.isfinite().all():
+        raise not_finite()
+    return scores
+
+
+def _shards(targets: Sequence[Target]) -> list[list[Target]]:
+    ordered = sorted(targets, key=lambda target: target.prompt.order())
+    return [ordered[first : first + SHARD_PROMPTS] for first in range(0, len(ordered), SHARD_PROMPTS)]
+
+
+def _summed(runner: Runner, jobs: Sequence[Job]) -> Tensor:
+    runner.stage(STAGE, sum(job.work for job in jobs))
+    return sum((result["scores"] for result in runner.map(jobs)), torch.zeros(()))
+
+
+def _template_gradients(runner: Runner, scoring: Scoring, final_only: bool) -> Tensor:
+    shards = _shards(template_targets(runner.engine, scoring.chats, final_only))
+    if scoring.statistic == "abs-sum":
+        return _summed(runner, [Job(abs_sum_shard, (shard, scoring.weight), len(shard)) for shard in shards])
+    if len(scoring.chats) < 2:
+        raise ArgumentError("a variance over prompts needs at least 2 of them")
+    return variance_scores(runner, shards, scoring.weight, STAGE)
+
+
+def final_word(runner: Runner, scoring: Scoring) -> Tensor:
+    return _template_gradients(runner, scoring, final_only=True)
+
+
+def cgvst(runner: Runner, scoring: Scoring) -> Tensor:
+    return _template_gradients(runner, scoring, final_only=False)
+
+
+def attribution_shard(engine: Engine, targets: Sequence[Target]) -> dict[str, Tensor]:
+    return {"scores": -gain_gradient(engine, targets)[1]}
+
+
+def attribution(runner: Runner, scoring: Scoring) -> Tensor:
+    shards = _shards(answer_targets(runner.engine, scoring.chats, scoring.answers, scoring.stop))
+    return _summed(runner, [Job(attribution_shard, (shard,), len(shard)) for shard in shards])
+
+
+def activity_shard(engine: Engine, prompts: Sequence[Indices]) -> dict[str, Tensor]:
+    """On how many tokens each neuron has gate > 0. A shared row counts once for each of its prompts."""
+    config = engine.config
+    with engine.computing() as decoder:
+        decoder.release()
+        counts = torch.zeros(config.layers, config.neurons, device=engine.device)
+        for members, tree in trees(engine, [MaskedPrompt(0, tokens) for tokens in prompts]):
+            uses = np.bincount(np.concatenate([tree.rows_of(i) for i in range(len(members))]))
+            weights = torch.from_numpy(uses).to(counts)
+            tape = Tape(decoder.model, tree.step)
+            if not tape.hidden.isfinite().all():  # a NaN would count as a neuron that is off
+                raise not_finite()
+            for layer, saved in enumerate(tape.saved):
+                counts[layer] += weights @ (saved.gate_up[:, : config.neurons] > 0).float()
+            del tape, saved  # before the next is made
+        return {"scores": counts.cpu()}
+
+
+def _without_demonstrations(prompts: Texts) -> Texts:
+    chats = [list(each) for each in prompts if not isinstance(each, str)]
+    bare = [[m for m in chat[:-1] if m["role"] == "system"] + chat[-1:] for chat in chats]
+    if len(chats) < len(prompts) or bare == chats:
+        raise ArgumentError("lape contrasts groups of prompts: give chats with demonstrations, or `others`")
+    return bare
+
+
+def lape(runner: Runner, scoring: Scoring) -> Tensor:
+    shares = []
+    for group in (scoring.chats, *(scoring.others or [_without_demonstrations(scoring.chats)])):
+        if not (prompts := runner.engine.tokenise(group)):
+            raise ArgumentError("each group of prompts in `others` needs at least one")
+        shards = [prompts[first : first + SHARD_PROMPTS] for first in range(0, len(prompts), SHARD_PROMPTS)]
+        counts = _summed(runner, [Job(activity_shard, (shard,), len(shard)) for shard in shards])
+        shares.append(counts.double() / sum(map(len, prompts)))
+    active = torch.stack(shares)
+    entropy = torch.special.entr(active / active.sum(0).clamp_min(1e-30)).sum(0)
+    selectivity = math.log(len(active)) - entropy
+    # Neurons most active in the target group come first; those that most favour another group come last.
+    return torch.where(active[0] > active[1:].amax(0), selectivity, -selectivity).float()
+
+
+def random(runner: Runner, scoring: Scoring) -> Tensor:
+    check_count("seed", scoring.seed, 0)
+    config = runner.engine.config
+    return torch.from_numpy(
+        np.random.default_rng(scoring.seed).random((config.layers, config.neurons), np.float32)
+    )
+
+
+def own_method(given: Any) -> Method:
+    """A caller's scores, or their `function(engine, chats, answers)` that gives scores."""
+    if callable(given):
+        name = getattr(given, "__name__", "")
+        return Method(
+            f"custom:{name}" if name.isidentifier() else "custom",
+            "Amplifies the neurons that the caller's own function scores highest.",
+            lambda runner, scoring: per_neuron(
+                given(runner.engine, scoring.chats, scoring.answers), "scores"
+            ),
+            PAPER_GRID,
+        )
+    scores = per_neuron(given, "the scores given as the method")
+    about = "Amplifies the neurons that are highest in the caller's own scores."
+    return Method("custom", about, lambda *_: scores, PAPER_GRID, prompts=Prompts.NONE)

@@ -1,0 +1,1 @@
+"""The search for the best share of neurons (p) and gain (alpha)."""

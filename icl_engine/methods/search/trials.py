@@ -1,0 +1,116 @@
+"""Trying cells of the grid on prompts, and keeping what is known so far."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from icl_engine.execution.responses import response_text
+from icl_engine.model.step import Indices
+from icl_engine.runtime.decoder import Scored
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.interventions.gains import CallGains, TopGains
+from icl_engine.runtime.interventions.mask import top_count
+from icl_engine.runtime.runner import Job, Runner
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.runtime.scheduling.cutting import in_groups
+from icl_engine.runtime.scheduling.tree import MaskedPrompt
+from icl_engine.scoring.parsing.matching import can_still_match, exact_match
+from icl_engine.scoring.parsing.thinking import without_thinking
+from icl_engine.tokenizer.stops import before_each_begun_stop, before_stop
+
+UNTRIED = -1
+
+
+class Trial(NamedTuple):
+    cell: tuple[float, float]  # p and alpha
+    prompt: Indices
+    answers: tuple[str, ...]
+
+
+def run_trials(engine: Engine, ranked: Tensor, trials: Sequence[Trial], decoding: Decoding) -> list[bool]:
+    rows = {cell: row for row, cell in enumerate(dict.fromkeys(trial.cell for trial in trials))}
+    masked = [MaskedPrompt(rows[trial.cell], trial.prompt) for trial in trials]
+    gains = TopGains(ranked, [top_count(ranked, p) for p, _ in rows], [alpha for _, alpha in rows])
+    return greedy_matches(engine, masked, gains, [trial.answers for trial in trials], decoding)
+
+
+def greedy_matches(
+    engine: Engine,
+    prompts: Sequence[MaskedPrompt],
+    gains: CallGains,
+    answers: Sequence[tuple[str, ...]],
+    decoding: Decoding,
+    scored: Scored | None = None,
+) -> list[bool]:
+    """Whether each response is an exact match. One that can no longer match stops at once."""
+    ends, stops = set(engine.end_tokens), (*decoding.stop, *engine.end_texts)
+
+    def text(index: int, tokens: list[int]) -> str:
+        return response_text(
+            engine, prompts[index].tokens, [token for token in tokens if token not in ends], stops
+        )
+
+    def go_on(index: int, tokens: list[int]) -> bool:
+        if tokens[-1] in ends:
+            return False
+        so_far = text(index, tokens)
+        readings = (so_far, *before_each_begun_stop(so_far, stops))
+        return before_stop(so_far, stops) == so_far and any(
+            can_still_match(x, answers[index]) for x in readings
+        )
+
+    with engine.computing() as decoder:
+        made = decoder.generate(prompts, gains, decoding, go_on, scored)
+    return [
+        exact_match(without_thinking(before_stop(text(index, tokens), stops)), answers[index])
+        for index, tokens in enumerate(made)
+    ]
+
+
+class Trials:
+    """`outcomes` [cells, prompts] holds 1 for right, 0 for wrong, or UNTRIED."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        prompts: Sequence[Indices],
+        answers: Sequence[tuple[str, ...]],
+        ranked: Tensor,
+        cells: Sequence[tuple[float, float]],
+        decoding: Decoding,
+    ) -> None:
+        self.runner, self.prompts, self.answers = runner, prompts, answers
+        self.ranked, self.cells, self.decoding = ranked, cells, decoding
+        self.outcomes = np.full((len(cells), len(prompts)), UNTRIED, np.int8)
+        shared = min(MaskedPrompt(0, tokens).shared(MaskedPrompt(0, prompts[0])) for tokens in prompts)
+        self.prefix_rows = shared  # computed again each time that a cell is visited
+        self.own_rows = np.array([len(tokens) - shared + 1 for tokens in prompts])
+
+    @property
+    def right(self) -> np.ndarray:
+        return (self.outcomes == 1).sum(1)
+
+    @property
+    def untried(self) -> np.ndarray:
+        return (self.outcomes == UNTRIED).sum(1)
+
+    def run(self, wanted: Mapping[int, Sequence[int] | np.ndarray], trials_left: int) -> None:
+        """Try each cell on the prompts wanted of it. `trials_left` estimates the whole search's, these included."""
+        self.runner.stage("Searching the grid", trials_left)
+        batches = self._batches([(cell, prompt) for cell, prompts in wanted.items() for prompt in prompts])
+        jobs = []
+        for batch in batches:
+            trials = [
+                Trial(self.cells[cell], self.prompts[prompt], self.answers[prompt]) for cell, prompt in batch
+            ]
+            jobs.append(Job(run_trials, (self.ranked, trials, self.decoding), len(batch)))
+        for batch, results in zip(batches, self.runner.map(jobs), strict=True):
+            self.outcomes[tuple(zip(*batch, strict=True))] = results
+
+    def _batches(self, pairs: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
+        """Some seconds' work each."""
+        prompts = [MaskedPrompt(cell, self.prompts[prompt]) for cell, prompt in pairs]
+        groups = in_groups(prompts, 131072 if self.runner.on_gpu else 8192, len(pairs))
+        return [[pairs[index] for index in group] for group in groups]

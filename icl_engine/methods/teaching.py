@@ -1,0 +1,156 @@
+"""The methods that train free gains, and what each learns from."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from icl_engine.evaluation.recording import asked_as
+from icl_engine.execution.local.session import EngineSession
+from icl_engine.execution.session import Answer, Ask, fits
+from icl_engine.methods.finders import Found
+from icl_engine.methods.training import Form, Training
+from icl_engine.methods.tuning import Lesson, tune
+from icl_engine.results.run import TuningRecord
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.interventions.mask import Mask
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.runtime.targets import answer_targets, continuation_target
+from icl_engine.scoring.classifier import classify
+from icl_engine.scoring.confidence import Lead
+from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
+from icl_engine.tasks.task import Example
+
+SUREST_SHARE = 0.5  # of the inputs that calibrated few-shot gives each label
+NEIGHBOURS, LEAST_FOR_NEIGHBOURS = 5, 40  # among fewer inputs, the nearest are not near
+
+
+def tuned(session: EngineSession, training: Training) -> Found:
+    inputs = _unlabelled(session, training, shown=())
+    note = training.retriever.unavailable([row.text for row in training.rows]) if inputs else None
+    taught = _taught_by_embeddings(training, inputs) if inputs and not note else []
+    lessons, extra = (_lessons(session, training, rows) for rows in (training.rows, taught))
+    found = _tuned_on(session, training, lessons, extra, unlabelled=len(extra))
+    return replace(
+        found, note=note and f"The mask learns from no unlabelled input, which costs accuracy: {note}"
+    )
+
+
+def distilled(session: EngineSession, training: Training) -> Found:
+    """The model's own few-shot answers teach it. No answer is read but the demonstrations'."""
+    shown = _lessons(session, training, training.demonstrations)
+    texts = {example.text for example in training.demonstrations}
+    further = _unlabelled(session, training, training.demonstrations)
+    inputs = [row for row in (*training.rows, *further) if row.text not in texts]
+    if training.task.kind != "labels" or not inputs:
+        return _tuned_on(
+            session, training, shown + _taught_by_writing(session, training, inputs), unlabelled=len(inputs)
+        )
+    note = training.retriever.unavailable([row.text for row in inputs])
+    taught = _taught_by_ranking(session, training, inputs, with_neighbours=not note)
+    found = _tuned_on(session, training, shown + _lessons(session, training, taught), unlabelled=len(inputs))
+    return replace(found, note=note and f"Few-shot's labels are not averaged over similar inputs: {note}")
+
+
+def _tuned_on(
+    session: EngineSession,
+    training: Training,
+    lessons: Sequence[Lesson],
+    extra: Sequence[Lesson] = (),
+    *,
+    unlabelled: int,
+) -> Found:
+    tuning = tune(session, lessons, training.options.seed, extra)
+    record = TuningRecord(
+        steps=tuning.steps, held_out_losses=tuning.held_out_losses, unlabelled_rows=unlabelled
+    )
+    return Found(Mask(tuning.gains), tuning=record)
+
+
+def _lessons(session: EngineSession, training: Training, rows: Sequence[Example]) -> list[Lesson]:
+    """Each row's first answer, after its zero-shot prompt."""
+    task, form = training.task, training.form(session)
+    prompts = form.prompts(DemonstrationPlan.choose(task, rows))
+    targets = answer_targets(session.engine, prompts, [row.answers for row in rows], form.end_of_answer)
+    labels = [row.answers[0] if task.kind == "labels" else "" for row in rows]
+    return list(map(Lesson, targets, labels))
+
+
+def _unlabelled(session: EngineSession, training: Training, shown: tuple[Example, ...]) -> list[Example]:
+    """The further inputs that fit the context, after the demonstrations `shown`."""
+    rows = training.unlabelled
+    asks = _asks(session, training, rows, shown, Decoding(0))
+    return [row for row, ask in zip(rows, asks, strict=True) if fits(session, ask)]
+
+
+def _taught_by_embeddings(training: Training, inputs: Sequence[Example]) -> list[Example]:
+    known, queries = (training.retriever.embed([x.text for x in rows]) for rows in (training.rows, inputs))
+    labels = classify(known, [answers[0] for answers in training.answers], queries)
+    return [replace(row, answers=(label,)) for row, label in zip(inputs, labels, strict=True)]
+
+
+def _asks(
+    session: EngineSession,
+    training: Training,
+    inputs: Sequence[Example],
+    shown: tuple[Example, ...],
+    decoding: Decoding,
+) -> list[Ask]:
+    task = training.task
+    prompts = training.form(session).prompts(DemonstrationPlan(task, inputs, [shown] * len(inputs)))
+    return [
+        Ask(asked_as("training", index, row), prompt, decoding, labels=task.labels)
+        for index, (row, prompt) in enumerate(zip(inputs, prompts, strict=True))
+    ]
+
+
+def _few_shot_answers(
+    session: EngineSession, training: Training, inputs: Sequence[Example], decoding: Decoding
+) -> list[Answer]:
+    asks = _asks(session, training, inputs, training.demonstrations, decoding)
+    return session.answer(asks, "Predicting with demonstrations")
+
+
+def _taught_by_ranking(
+    session: EngineSession, training: Training, inputs: Sequence[Example], with_neighbours: bool
+) -> list[Example]:
+    """With calibrated few-shot's label, where that is surest. Similar inputs have a say, which evens out its noise."""
+    logprobs = np.array([x.label_logprobs for x in _few_shot_answers(session, training, inputs, Decoding(0))])
+    scores = logprobs - logprobs.mean(axis=0)
+    if with_neighbours and len(inputs) >= LEAST_FOR_NEIGHBOURS:
+        vectors = training.retriever.embed([row.text for row in inputs])
+        nearest = training.retriever.nearest(vectors, vectors, NEIGHBOURS + 1)[:, 1:]  # the first is itself
+        scores = scores + scores[nearest].mean(axis=1)
+    leads = map(Lead.of, scores)
+    by_label = defaultdict(list)
+    for lead, row in sorted(zip(leads, inputs, strict=True), key=lambda pair: -pair[0].margin):
+        by_label[lead.best].append(replace(row, answers=(training.task.labels[lead.best],)))
+    return [row for rows in by_label.values() for row in rows[: math.ceil(SUREST_SHARE * len(rows))]]
+
+
+def _taught_by_writing(session: EngineSession, training: Training, inputs: Sequence[Example]) -> list[Lesson]:
+    """With few-shot's greedy response."""
+    engine, form = session.engine, training.form(session)
+    answers = _few_shot_answers(
+        session, training, inputs, Decoding(training.token_limit(session), stop=form.stops)
+    )
+    # The template's end of the turn, which need not be the tokenizer's EOS.
+    end_of_turn = _lessons(session, training, training.demonstrations[:1])[0].target.tokens[-1:].tolist()
+    prompts, lessons = form.prompts(DemonstrationPlan.choose(training.task, inputs)), []
+    for index, tokens in enumerate(engine.tokenise(prompts)):
+        prompt, answer = prompts[index], answers[index]
+        ending: list[int] = []
+        if answer.finish_reason == "stop":
+            ending = _plain_ending(engine, prompt, answer, form) if isinstance(prompt, str) else end_of_turn
+        lessons.append(Lesson(continuation_target(engine, tokens, [*answer.token_ids, *ending], index)))
+    return lessons
+
+
+def _plain_ending(engine: Engine, prompt: str, answer: Answer, form: Form) -> list[int]:
+    """The end of the answer, after any text that shared a token with the stop."""
+    keep_space = engine.tokenizer.is_within_text(engine.tokens_of(prompt))
+    said = engine.tokenizer.decode(answer.token_ids, keep_space=keep_space)
+    rest = str(answer.text).removeprefix(said)
+    return engine.tokenizer.encode_after(prompt + said, rest + form.end_of_answer)

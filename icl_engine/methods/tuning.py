@@ -1,0 +1,114 @@
+"""Free gains, trained with the weights frozen: IA3 on the FFN."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icl_engine.errors import ArgumentError
+from icl_engine.model.config import Config
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.runner import Job, Runner
+from icl_engine.runtime.targets import GainGradients, Target, read_losses
+
+RATE, BETAS = 0.03, (0.6, 0.999)
+BATCH, LEAST_STEPS = 8, 30
+PASSES, PASSES_WITH_EXTRA = 5, 3
+MANY_DRAWS = 2000  # rows over all passes, beyond which passes are fewer; from half of it, batches are doubled
+LEAST_STEPS_A_JOB, MOST_JOBS = 4, 16  # each job stores the gains and both of Adam's moments
+
+State = dict[str, Tensor]
+
+
+class Lesson(NamedTuple):
+    target: Target
+    label: str = ""  # what batches are balanced by
+
+
+class Update(NamedTuple):
+    batch: list[Target]
+    rate: float
+
+
+@dataclass(frozen=True)
+class Tuning:
+    gains: Tensor
+    steps: int
+    held_out_losses: list[float]  # per row: of each batch of the first pass, before it is learned from
+
+
+def start(config: Config) -> State:
+    ones = torch.ones(config.layers, config.neurons)
+    return {"gains": ones, "first": ones * 0, "second": ones * 0, "losses": torch.zeros(0)}
+
+
+def tune_steps(engine: Engine, state: State, updates: Sequence[Update], betas: tuple[float, float]) -> State:
+    """Adam on gradients of length 1.
+
+    The first gradients, which teach the answers' form, are so large that Adam would otherwise all but stop after them.
+    """
+    earlier, totals = state["losses"].tolist(), []
+    with engine.computing() as decoder:
+        gradients = GainGradients(engine, decoder)
+        gains, first, second = (state[name].to(engine.device) for name in ("gains", "first", "second"))
+        for step, (batch, rate) in enumerate(updates, len(earlier) + 1):
+            total, gradient = gradients.of(batch, gains)
+            totals.append(total)
+            gradient = gradient / gradient.norm().clamp(min=1e-20)
+            first, second = first.lerp(gradient, 1 - betas[0]), second.lerp(gradient.square(), 1 - betas[1])
+            spread = (second / (1 - betas[1] ** step)).sqrt() + 1e-8
+            gains = gains - rate * first / (1 - betas[0] ** step) / spread
+        read = read_losses(torch.stack(totals))
+        losses = torch.tensor(
+            earlier + [total / len(each.batch) for total, each in zip(read, updates, strict=True)]
+        )
+        return {"gains": gains.cpu(), "first": first.cpu(), "second": second.cpu(), "losses": losses}
+
+
+def _balanced(lessons: Sequence[Lesson], generator: np.random.Generator) -> list[Target]:
+    """Shuffled, with each label spread evenly, so that no batch pulls the model towards one."""
+    by_label = defaultdict(list)
+    for index in generator.permutation(len(lessons)):
+        by_label[lessons[index].label].append(lessons[index].target)
+    placed = []
+    for targets in by_label.values():
+        shift = generator.random()
+        placed += [((shift + index) / len(targets), target) for index, target in enumerate(targets)]
+    return [target for _, target in sorted(placed, key=lambda pair: pair[0])]
+
+
+def passes_over(lessons: Sequence[Lesson], extra: Sequence[Lesson], seed: int) -> list[list[list[Target]]]:
+    """The batches of each pass. It has all the `lessons`, and its own share of the `extra`."""
+    generator = np.random.default_rng(seed)
+    count = max(1, min(PASSES_WITH_EXTRA if extra else PASSES, MANY_DRAWS // len(lessons)))
+    size = BATCH if count * len(lessons) + len(extra) < MANY_DRAWS // 2 else 2 * BATCH
+    passes: list[list[list[Target]]] = []
+    while len(passes) < count or sum(map(len, passes)) < LEAST_STEPS:
+        targets = _balanced([*lessons, *extra[len(passes) % count :: count]], generator)
+        parts = np.array_split(np.arange(len(targets)), -(-len(targets) // size))
+        passes.append([[targets[index] for index in part] for part in parts])
+    return passes
+
+
+def updates_of(passes: Sequence[Sequence[list[Target]]]) -> list[Update]:
+    """The rate falls to 0, so that the last few rows do not decide the gains."""
+    batches = [batch for each in passes for batch in each]
+    return [Update(batch, RATE * (1 - step / len(batches))) for step, batch in enumerate(batches)]
+
+
+def tune(runner: Runner, lessons: Sequence[Lesson], seed: int, extra: Sequence[Lesson] = ()) -> Tuning:
+    """Raise the targets' log-likelihood. The `extra` lessons, which a teacher labelled, are not repeated."""
+    if len(lessons) + len(extra) < 2:
+        raise ArgumentError("tuning needs at least 2 training rows")
+    passes = passes_over(lessons, extra, seed)
+    updates, state = updates_of(passes), start(runner.engine.config)
+    runner.stage("Tuning gains", len(updates))
+    size = max(LEAST_STEPS_A_JOB, -(-len(updates) // MOST_JOBS))
+    for done in range(0, len(updates), size):
+        some = updates[done : done + size]
+        state = runner.run(Job(tune_steps, (state, some, BETAS), len(some)))
+    return Tuning(state["gains"], len(updates), state["losses"][: len(passes[0])].tolist())

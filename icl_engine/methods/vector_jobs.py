@@ -1,0 +1,125 @@
+"""Vectors in place of demonstrations: mean activations, each head's effect, and trying a patch on training rows."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from icl_engine.methods.search.trials import greedy_matches
+from icl_engine.model.config import Site
+from icl_engine.model.step import Indices
+from icl_engine.runtime.engine import Engine
+from icl_engine.runtime.interventions.patches import Patch, edit_of
+from icl_engine.runtime.likelihood import Continued, Weighing
+from icl_engine.runtime.runner import Job, Runner
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.runtime.scheduling.scheduler import MOST_SEQUENCES
+from icl_engine.runtime.scheduling.tree import MaskedPrompt
+
+Item = TypeVar("Item")
+_MEAN_SHARD, _EFFECT_SHARD = 64, 5  # prompts in a job
+
+
+class Question(NamedTuple):
+    prompt: Indices
+    answer: Indices  # the tokens whose likelihood counts
+    accepted: tuple[str, ...]
+
+
+class Tried(NamedTuple):
+    accuracy: float
+    logprob: float  # of the answer, on average
+
+
+def _shards(items: Sequence[Item], size: int) -> Iterator[list[Item]]:
+    return (list(items[first : first + size]) for first in range(0, len(items), size))
+
+
+def _mean(runner: Runner, stage: str, jobs: Sequence[Job]) -> Tensor:
+    """Each job gives the sum over its prompts."""
+    runner.stage(stage, count := sum(job.work for job in jobs))
+    return sum((result["sum"] for result in runner.map(jobs)), torch.zeros(())) / count
+
+
+def activation_shard(engine: Engine, prompts: Sequence[Indices], site: Site) -> dict[str, Tensor]:
+    return {"sum": engine.activations(prompts, site).sum(0)}
+
+
+def mean_activations(runner: Runner, prompts: Sequence[Indices], site: Site) -> Tensor:
+    """[layers, width], at the last token."""
+    jobs = [Job(activation_shard, (shard, site), len(shard)) for shard in _shards(prompts, _MEAN_SHARD)]
+    return _mean(runner, "Averaging activations", jobs)
+
+
+def effect_shard(engine: Engine, questions: Sequence[Question], means: Tensor) -> dict[str, Tensor]:
+    config = engine.config
+    by_head = means.view(config.layers, config.heads, config.head_dim)
+    places = product(range(config.layers), range(config.heads))
+    patches = [None, *(Patch(layer, by_head[layer, head], "heads", head=head) for layer, head in places)]
+    found = engine.loglikelihood(
+        [each.prompt for each in questions for _ in patches],
+        [each.answer for each in questions for _ in patches],
+        patch=patches * len(questions),
+    )
+    chances = (
+        torch.tensor([each.logprob for each in found], dtype=torch.float64).exp().view(len(questions), -1)
+    )
+    return {"sum": (chances[:, 1:] - chances[:, :1]).sum(0).view(config.layers, config.heads)}
+
+
+def head_effects(runner: Runner, questions: Sequence[Question], means: Tensor) -> Tensor:
+    """[layers, heads]: the mean rise in the answer's probability when that head's last output becomes its mean."""
+    jobs = [Job(effect_shard, (shard, means), len(shard)) for shard in _shards(questions, _EFFECT_SHARD)]
+    return _mean(runner, "Patching each head", jobs)
+
+
+def written_by_heads(engine: Engine, means: Tensor, heads: Sequence[tuple[int, int]]) -> dict[str, Tensor]:
+    """The sum of those heads' means, each through its layer's `o_proj`, less any bias.
+
+    A norm after `o_proj`, as in Gemma and OLMo 2, scales a head as it does the layer's mean output.
+    """
+    config, ops, vector = engine.config, engine.ops, torch.zeros(engine.config.hidden)
+    with engine.computing() as decoder:
+        for layer, head in heads:
+            alone = torch.zeros(config.heads, config.head_dim)
+            alone[head] = means[layer].view(config.heads, -1)[head]
+            block, inputs = decoder.model.layers[layer], torch.stack([alone.view(-1), means[layer]])
+            written, whole = ops.linear(inputs.to(ops.device, ops.dtype), block.out).float()
+            if block.after_attention is not None:
+                whole = whole if block.out_bias is None else whole + block.out_bias
+                written = written * block.after_attention * (whole.square().mean() + config.eps).rsqrt()
+            vector += written.cpu()
+    return {"vector": vector}
+
+
+def patch_shard(
+    engine: Engine, questions: Sequence[Question], patches: Sequence[Patch], decoding: Decoding
+) -> list[tuple[bool, float]]:
+    """For each question under each patch: whether the response is right, and the answer's log-probability."""
+    prompts = [
+        MaskedPrompt(0, each.prompt, edits=(edit_of(patch, engine.config, len(each.prompt) - 1),))
+        for each, patch in product(questions, patches)
+    ]
+    asked = [each for each in questions for _ in patches]
+    with engine.computing() as decoder:
+        weighing = Weighing(
+            decoder, [Continued(x, each.answer) for x, each in zip(prompts, asked, strict=True)]
+        )
+        accepted = [each.accepted for each in asked]
+        right = greedy_matches(
+            engine, weighing.carried_by(prompts), [None], accepted, decoding, weighing.take
+        )
+        return list(zip(right, (each.logprob for each in weighing.finish([None])), strict=True))
+
+
+def try_patches(
+    runner: Runner, questions: Sequence[Question], patches: Sequence[Patch], decoding: Decoding
+) -> list[Tried]:
+    shards = _shards(questions, max(1, MOST_SEQUENCES // len(patches)))
+    jobs = [Job(patch_shard, (shard, patches, decoding), len(shard)) for shard in shards]
+    runner.stage("Trying each layer", len(questions))
+    outcomes = np.array([each for results in runner.map(jobs) for each in results], float)
+    return [Tried(*each) for each in outcomes.reshape(len(questions), len(patches), 2).mean(0).tolist()]

@@ -1,0 +1,118 @@
+"""Which backend serves a device, and in which type."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from icl_engine.errors import ArgumentError, ModelError, Notice
+from icl_engine.model.backends.cards import Card
+from icl_engine.model.backends.ops import Ops
+from icl_engine.model.backends.reference import ReferenceOps
+from icl_engine.model.backends.torch_ops import ScaledHalfOps, TorchOps
+from icl_engine.model.config import Config
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What computes an engine's numbers."""
+
+    name: str
+    dtype: str
+    card: Card | None = None
+    why_not_cuda: str | None = None  # where "auto" chose the torch backend
+    fallbacks: Mapping[str, str] = field(default_factory=dict)  # why each replaced kernel was replaced
+
+    def __str__(self) -> str:
+        without = f" without {', '.join(self.fallbacks)}" if self.fallbacks else ""
+        return f"{self.name} in {self.dtype}{without}"
+
+    def ops(self, config: Config, device: torch.device) -> Ops:
+        """The backend's operations for a model, with none of its kernels replaced."""
+        dtype = DTYPES[self.dtype]
+        if self.name == "reference":
+            return ReferenceOps(config, device, dtype)
+        if self.name == "torch":
+            return (
+                ScaledHalfOps(config, device) if dtype == torch.float16 else TorchOps(config, device, dtype)
+            )
+        if self.name == "cuda":
+            return import_module("icl_engine.model.backends.cuda").CudaOps(config, device, dtype)
+        return import_module("icl_engine.model.backends.cpu").NativeOps(config, device, dtype)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The part of a stored result's key that says what computed it."""
+        fallbacks = {"fallbacks": sorted(self.fallbacks)} if self.fallbacks else {}
+        return {"backend": self.name, "dtype": self.dtype} | fallbacks
+
+    @property
+    def notes(self) -> list[str]:
+        """A sentence for each thing that PyTorch does in place of a kernel."""
+        whole = (
+            f"The torch backend computes in place of the cuda backend, in {self.dtype}: {self.why_not_cuda}."
+        )
+        parts = [
+            f"Plain PyTorch computes in place of the kernel {x}: {why}." for x, why in self.fallbacks.items()
+        ]
+        return [whole, *parts] if self.why_not_cuda else parts
+
+    def announce(self) -> None:
+        for note in self.notes:
+            warnings.warn(note, Notice, stacklevel=1)
+
+
+def choose_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, index = str(device).partition(":")
+    if kind == "cpu" and not index:
+        return torch.device("cpu")
+    if kind != "cuda" or not (index or "0").isdecimal():
+        raise ArgumentError(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
+    if int(index or 0) >= torch.cuda.device_count():
+        raise ArgumentError(
+            f"device {device} was asked for, but torch sees {torch.cuda.device_count()} CUDA GPUs"
+        )
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def check_choices(kind: str, dtype: str | torch.dtype, backend: str) -> None:
+    """Refuse a type or a backend that no device of this `kind`, "cpu" or "cuda", has."""
+    if (name := str(dtype).removeprefix("torch.")) not in ("auto", *DTYPES):
+        raise ArgumentError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
+    if name == "float16" and kind == "cpu":
+        raise ArgumentError("dtype float16 needs CUDA; on a CPU use float32 or bfloat16")
+    compiled = "cpu-native" if kind == "cpu" else "cuda"
+    if backend not in ("auto", compiled, "torch", "reference"):
+        raise ArgumentError(
+            f"on {kind} the backend must be auto, {compiled}, torch or reference, not {backend!r}"
+        )
+
+
+def choose_backend(device: torch.device, dtype: str | torch.dtype, backend: str) -> Backend:
+    """Settle what "auto" means on this device. No kernel is run or checked."""
+    check_choices(device.type, dtype, backend)
+    dtype = str(dtype).removeprefix("torch.")
+    if device.type == "cpu":
+        return Backend(
+            "cpu-native" if backend == "auto" else backend, "float32" if dtype == "auto" else dtype
+        )
+    card = Card.of(device)
+    obstacle = card.why_no_triton() if backend in ("auto", "cuda") else None
+    if obstacle and backend == "cuda":
+        raise ModelError(f"the cuda backend cannot run: {obstacle}. The backends auto and torch can")
+    name = backend if backend != "auto" else "torch" if obstacle else "cuda"
+    if dtype == "auto":  # only the torch backend keeps float16 from overflowing
+        dtype = "float16" if name == "torch" and not card.has_bfloat16 else "bfloat16"
+    return Backend(name, dtype, card, obstacle)
+
+
+def rounds_inputs() -> bool:
+    """Whether `cpu-native` in bfloat16 rounds a product's inputs on this CPU, as well as the weights."""
+    return import_module("icl_engine._native").supported_kernels()[0].name in ("avx512_bf16", "avx512_amx")

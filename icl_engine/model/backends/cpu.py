@@ -1,0 +1,292 @@
+"""The operations of the `cpu-native` backend, from csrc/cpu."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from icl_engine.model.backends.cores import Cores
+from icl_engine.model.backends.draws import Sampling
+from icl_engine.model.backends.ops import Attended, Gains, Moments, Ops
+from icl_engine.model.backends.pointers import address
+from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
+from icl_engine.model.step import Indices, by_block
+
+_native = import_module("icl_engine._native")
+_NO_GAINS = _native.Gains(0, 0)
+CORES = Cores(_native.limit_threads)
+
+BLOCK_ROWS = 48  # whole teams of vectors, with any number of heads
+PACK_ROWS = 64 * _native.OUTPUT_STEP  # packed at a time, so that no whole second copy is made
+CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Packed:
+    panels: Tensor  # [panels, inputs / per word, panel, per word]: 1 float32 or 2 bfloat16 a word
+    outputs: int
+    inputs: int
+    handle: Any
+
+
+class Blocks(NamedTuple):
+    positions: Tensor  # int32 [rows]
+    spans: Tensor  # int32 [spans, 5], block after block
+    offsets: Tensor  # int32 [blocks + 1], into `spans`
+
+
+def on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """An empty tensor. From 4 MiB on, NumPy asks Linux for pages of 2 MiB, which are read faster; torch does not."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE
+    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
+
+
+class NativeOps(Ops[Packed, Blocks, Blocks]):
+    """Activations are float32 throughout. With dtype bfloat16, the matrix products round their operands."""
+
+    name = "cpu-native"
+
+    def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
+        self.config, self.device, self.dtype = config, device, torch.float32
+        self.rounding = dtype == torch.bfloat16
+        self.kernels = _native.supported_kernels()[0]
+        self.heads = _native.Heads(config.heads, config.kv_heads, config.head_dim)
+
+    def kernel_names(self) -> Iterator[str]:
+        yield from (
+            "linear",
+            "linear_backward",
+            "add_norm",
+            "norm_backward",
+            "norm_heads",
+            "norm_heads_backward",
+        )
+        yield from ("rope_store", "attention", "attention_backward", "swiglu", "swiglu_backward")
+        yield from ("update_variance", "draw")
+
+    def pack(self, weight: Tensor) -> Packed:
+        # A bfloat16 checkpoint stays so even in float32: widening is exact, and half the bytes are read.
+        narrow = self.rounding or weight.dtype == torch.bfloat16
+        (outputs, inputs), per_word, panel = weight.shape, 2 if narrow else 1, self.kernels.panel
+        padding, step = -inputs % _native.DEPTH_STEP, _native.OUTPUT_STEP
+        shape = ((outputs + -outputs % step) // panel, (inputs + padding) // per_word, panel, per_word)
+        panels = on_huge_pages(shape, torch.bfloat16 if narrow else torch.float32)
+        for rows, target in zip(weight.split(PACK_ROWS), panels.split(PACK_ROWS // panel), strict=True):
+            padded = functional.pad(rows.to(panels.dtype), (0, padding, 0, -len(rows) % step)).contiguous()
+            words = padded.view(torch.int32).unflatten(0, (-1, panel)).transpose(1, 2)
+            target.view(torch.int32)[..., 0].copy_(words)
+        return Packed(panels, outputs, inputs, _native.Matrix(panels.data_ptr(), outputs, inputs, narrow))
+
+    def embed(self, tokens: Tensor, weight: Packed) -> Tensor:
+        rows = weight.panels[tokens // self.kernels.panel, :, tokens % self.kernels.panel]
+        return rows.flatten(1)[:, : weight.inputs].float().contiguous()
+
+    def linear(self, x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
+        rows = x.shape[0]
+        CORES.keep_to_share()
+        y, added = x.new_empty(rows, weight.outputs), 0 if bias is None else address(bias, weight.outputs)
+        self.kernels.linear(
+            address(x, rows, weight.inputs), rows, weight.handle, added, self.rounding, y.data_ptr()
+        )
+        return y
+
+    def linear_backward(self, grad: Tensor, weight: Packed) -> Tensor:
+        rows = grad.shape[0]
+        CORES.keep_to_share()
+        out = grad.new_empty(rows, weight.inputs)
+        self.kernels.linear_backward(address(grad, rows, weight.outputs), rows, weight.handle, out.data_ptr())
+        return out
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return torch.from_numpy(logits.numpy().argmax(-1))  # vectorised, unlike torch's
+
+    def draw(self, logits: Tensor, sampling: Sampling, counters: Tensor) -> Tensor:
+        rows, vocab = logits.shape
+        if 0 < sampling.top_k < vocab:  # few are left to sort
+            return super().draw(logits, sampling, counters)
+        tokens = torch.empty_like(counters)
+        self.kernels.draw(
+            address(logits, rows, vocab),
+            rows,
+            vocab,
+            sampling.temperature,
+            sampling.top_p,
+            address(counters, rows, dtype=torch.int64),
+            tokens.data_ptr(),
+        )
+        return tokens
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        rows, hidden = residual.shape
+        out = torch.empty_like(residual)
+        self.kernels.add_norm(
+            address(residual, rows, hidden),
+            0 if update is None else address(update, rows, hidden),
+            address(weight, hidden),
+            rows,
+            hidden,
+            self.config.eps,
+            out.data_ptr(),
+        )
+        return out
+
+    def norm_backward(self, grad: Tensor, x: Tensor, weight: Tensor, grad_residual: Tensor) -> None:
+        rows, hidden = x.shape
+        self.kernels.norm_backward(
+            address(grad, rows, hidden),
+            address(x, rows, hidden),
+            address(weight, hidden),
+            rows,
+            hidden,
+            self.config.eps,
+            address(grad_residual, rows, hidden),
+        )
+
+    def _head_norm(self, weight: Tensor, over: HeadNorm) -> Any:
+        config = self.config
+        weights = address(weight, config.heads + config.kv_heads, config.head_dim)
+        return _native.HeadNorm(weights, over == "each-head", config.eps)
+
+    def norm_heads(self, qkv: Tensor, weight: Tensor, over: HeadNorm) -> Tensor:
+        rows, out = qkv.shape[0], torch.empty_like(qkv)
+        source = address(qkv, rows, self.config.qkv_width)
+        self.kernels.norm_heads(source, self._head_norm(weight, over), rows, self.heads, out.data_ptr())
+        return out
+
+    def norm_heads_backward(self, grad: Tensor, qkv: Tensor, weight: Tensor, over: HeadNorm) -> None:
+        rows, width = qkv.shape[0], self.config.qkv_width
+        self.kernels.norm_heads_backward(
+            address(grad, rows, width),
+            address(qkv, rows, width),
+            self._head_norm(weight, over),
+            rows,
+            self.heads,
+        )
+
+    def _rotation(self, rotation: Tensor, rows: int) -> Any:
+        pairs = min(rotation.shape[1], self.config.head_dim) // 2
+        return _native.Rotation(address(rotation, rows, 2 * pairs), pairs)
+
+    def _cache(self, cache: Tensor) -> Any:
+        capacity = cache.shape[2]
+        keys = address(cache, 2, self.config.kv_heads, capacity, self.config.head_dim)
+        return _native.Cache(keys, keys + cache.nbytes // 2, capacity)
+
+    def rope_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
+        rows = qkv.shape[0]
+        self.kernels.rope_store(
+            address(qkv, rows, self.config.qkv_width),
+            self._rotation(rotation, rows),
+            address(slots, rows, dtype=torch.int32),
+            rows,
+            self.heads,
+            self._cache(cache),
+        )
+
+    def plan_attention(self, spans: Indices, positions: Indices) -> Blocks:
+        return Blocks(*map(self.upload, (positions, *by_block(spans, len(positions), BLOCK_ROWS))))
+
+    def plan_backward(self, spans: Indices, positions: Indices) -> Blocks:
+        return self.plan_attention(spans, positions)
+
+    def _attention_call(
+        self, qkv: Tensor, cache: Tensor, plan: Blocks, spec: LayerSpec, attended: Attended
+    ) -> Any:
+        assert attended.log_sum_exp is not None
+        config, rows, (positions, spans, offsets) = self.config, qkv.shape[0], plan
+        return _native.Attention(
+            address(qkv, rows, config.qkv_width),
+            config.qkv_width,
+            rows,
+            self.heads,
+            self._cache(cache),
+            address(positions, rows, dtype=torch.int32),
+            address(spans, spans.shape[0], 5, dtype=torch.int32),
+            address(offsets, -(-rows // BLOCK_ROWS) + 1, dtype=torch.int32),
+            BLOCK_ROWS,
+            spec.window,
+            spec.score_scale,
+            spec.score_cap or 0.0,
+            address(attended.output, rows, config.heads * config.head_dim),
+            address(attended.log_sum_exp, rows, config.heads),
+        )
+
+    def attention(self, qkv: Tensor, cache: Tensor, plan: Blocks, spec: LayerSpec) -> Attended:
+        rows, heads = qkv.shape[0], self.config.heads
+        attended = Attended(qkv.new_empty(rows, heads * self.config.head_dim), qkv.new_empty(rows, heads))
+        self.kernels.attention(self._attention_call(qkv, cache, plan, spec, attended))
+        return attended
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        qkv: Tensor,
+        cache: Tensor,
+        plan: Blocks,
+        spec: LayerSpec,
+        attended: Attended,
+        rotation: Tensor,
+    ) -> Tensor:
+        grad_qkv = torch.empty_like(qkv)
+        self.kernels.attention_backward(
+            self._attention_call(qkv, cache, plan, spec, attended),
+            address(grad, *attended.output.shape),
+            self._rotation(rotation, len(qkv)),
+            grad_qkv.data_ptr(),
+        )
+        return grad_qkv
+
+    def _gains(self, gains: Gains | None, rows: int, neurons: int) -> Any:
+        if gains is None:
+            return _NO_GAINS
+        table = address(gains.table, gains.table.shape[0], neurons)
+        return _native.Gains(table, address(gains.rows, rows, dtype=torch.int32))
+
+    def swiglu(self, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
+        rows, neurons = gate_up.shape[0], gate_up.shape[1] // 2
+        out = gate_up.new_empty(rows, neurons)
+        source = address(gate_up, rows, 2 * neurons)
+        self.kernels.swiglu(
+            source, self._gains(gains, rows, neurons), activation == "gelu", rows, neurons, out.data_ptr()
+        )
+        return out
+
+    def swiglu_backward(
+        self, grad: Tensor, gate_up: Tensor, gains: Gains | None, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
+        rows, neurons = grad.shape
+        grad_gate_up, grad_gains = torch.empty_like(gate_up), grad.new_empty(neurons)
+        self.kernels.swiglu_backward(
+            address(grad, rows, neurons),
+            address(gate_up, rows, 2 * neurons),
+            self._gains(gains, rows, neurons),
+            activation == "gelu",
+            rows,
+            neurons,
+            grad_gate_up.data_ptr(),
+            grad_gains.data_ptr(),
+        )
+        return grad_gate_up, grad_gains
+
+    def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
+        rows, (neurons, hidden) = len(x), moments.mean.shape
+        self.kernels.update_variance(
+            address(grad, rows, neurons, sliced=True),
+            grad.stride(0),
+            address(x, rows, hidden),
+            rows,
+            neurons,
+            hidden,
+            moments.count,
+            address(moments.mean, neurons, hidden),
+            address(moments.squares, neurons),
+        )
+        moments.count += 1

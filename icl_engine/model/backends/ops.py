@@ -1,0 +1,147 @@
+"""What a backend is: the operations that the block is written in."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from icl_engine.model.backends.draws import Sampling, draw
+from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
+from icl_engine.model.step import Indices
+
+# Each backend has its own form of these, which nothing else looks into.
+Weight = TypeVar("Weight")
+Plan = TypeVar("Plan")
+BackwardPlan = TypeVar("BackwardPlan")
+
+
+class Gains(NamedTuple):
+    table: Tensor  # float32 [masks, neurons]
+    rows: Tensor  # int32 [rows], into the table
+
+
+class Attended(NamedTuple):
+    output: Tensor  # [rows, heads * head dim]
+    log_sum_exp: Tensor | None = None  # [rows, heads], in the form that the backend's backward pass reads
+
+
+@dataclass
+class Moments:
+    """The running variance of one layer's weight gradient, in float32."""
+
+    count: int
+    mean: Tensor  # [neurons, hidden]
+    squares: Tensor  # [neurons], the squared deviations summed over samples and the hidden axis
+
+
+class Ops(Protocol[Weight, Plan, BackwardPlan]):
+    """Activations and biases are in `dtype`, and norms' weights in float32.
+
+    Activations are [rows, width]. One layer's `cache` is [2, kv heads, capacity, head dim].
+    """
+
+    name: str
+    config: Config
+    device: torch.device
+    dtype: torch.dtype
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    @property
+    def replays_graphs(self) -> bool:
+        """Whether decode steps are replayed from CUDA graphs."""
+        return False
+
+    def kernel_names(self) -> Iterator[str]:
+        """The kernels that can be checked against the reference, by their names in `runtime/checks/cases.py`.
+
+        Replacing one may change which come after it.
+        """
+        return iter(())
+
+    def absence(self, kernel: str) -> str | None:
+        """Why this installation or device lacks a kernel, or None if it has it."""
+        return None
+
+    def replace(self, kernel: str) -> None:
+        """Let plain PyTorch do a kernel's work. Only `cuda` and `torch` allow this, before they first compute."""
+        raise ValueError(f"the {self.name} backend cannot replace {kernel}")
+
+    def upload(self, values: Indices) -> Tensor:
+        # With no wait for the device. CUDA has read pageable memory by the time that the call returns.
+        return torch.from_numpy(values).to(self.device, non_blocking=True)
+
+    def pack(self, weight: Tensor) -> Weight:
+        """Copy a weight [outputs, inputs] into the form that this backend multiplies."""
+
+    def embed(self, tokens: Tensor, weight: Weight) -> Tensor: ...
+
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor: ...
+
+    def linear_backward(self, grad: Tensor, weight: Weight) -> Tensor: ...
+
+    def argmax(self, logits: Tensor) -> Tensor: ...
+
+    def draw(self, logits: Tensor, sampling: Sampling, counters: Tensor) -> Tensor:
+        return draw(logits, sampling, counters)
+
+    def add_norm(self, residual: Tensor, update: Tensor | None, weight: Tensor) -> Tensor:
+        """Add `update` to `residual` in place, and return its RMSNorm."""
+
+    def sum_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """`residual + update` and its RMSNorm, with `residual` left as it is."""
+        summed = residual.clone()
+        return summed, self.add_norm(summed, update, weight)
+
+    def norm_backward(self, grad: Tensor, x: Tensor, weight: Tensor, grad_residual: Tensor) -> None:
+        """Add the gradient through RMSNorm(x) to `grad_residual`."""
+
+    def norm_heads(self, qkv: Tensor, weight: Tensor, over: HeadNorm) -> Tensor:
+        """`qkv` with an RMSNorm on its queries and its keys. `weight` is [heads + kv heads, head dim]."""
+
+    def norm_heads_backward(self, grad: Tensor, qkv: Tensor, weight: Tensor, over: HeadNorm) -> None:
+        """Turn the gradient of that result into the gradient of `qkv`, in place."""
+
+    def rope_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
+        """Rotate the queries in place, and write the rotated keys and the values to the cache.
+
+        `rotation` is float32 [rows, dimensions that turn]: the cosines, then the sines.
+        """
+
+    def plan_attention(self, spans: Indices, positions: Indices) -> Plan:
+        """What `attention` needs for these rows, made once for all layers."""
+
+    def attention(self, qkv: Tensor, cache: Tensor, plan: Plan, spec: LayerSpec) -> Attended: ...
+
+    def plan_backward(self, spans: Indices, positions: Indices) -> BackwardPlan: ...
+
+    def attention_backward(
+        self,
+        grad: Tensor,
+        qkv: Tensor,
+        cache: Tensor,
+        plan: BackwardPlan,
+        spec: LayerSpec,
+        attended: Attended,
+        rotation: Tensor,
+    ) -> Tensor:
+        """The gradient of `qkv` before RoPE, for a tree whose row i has slot i."""
+
+    def gated(self, x: Tensor, gate_up: Weight, gains: Gains | None, activation: Activation) -> Tensor:
+        """The gate and up products, then `swiglu`. The weight's rows are the gates, then the ups."""
+        return self.swiglu(self.linear(x, gate_up), gains, activation)
+
+    def swiglu(self, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
+        """gains * activation(gate) * up"""
+
+    def swiglu_backward(
+        self, grad: Tensor, gate_up: Tensor, gains: Gains | None, activation: Activation
+    ) -> tuple[Tensor, Tensor]:
+        """The gradient of `gate_up`, and that of the gains summed over the rows (float32 [neurons])."""
+
+    def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
+        """Take in one sample, grad^T x. `grad` [rows, neurons] may be a slice of wider rows."""

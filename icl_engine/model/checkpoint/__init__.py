@@ -1,0 +1,1 @@
+"""Reading a model's files: its config, weights and adapter, and the table of families."""

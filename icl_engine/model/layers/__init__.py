@@ -1,0 +1,1 @@
+"""The transformer block and its parts, forward and backward."""

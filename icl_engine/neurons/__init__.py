@@ -1,1 +1,0 @@
-"""Masks: scoring, search, tuning and export."""

@@ -1,0 +1,1 @@
+"""Deciding what the model computes next: the prefix tree, waves, cache slots and the scheduler."""

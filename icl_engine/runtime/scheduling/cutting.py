@@ -1,0 +1,53 @@
+"""Where work is cut: sorted prompts into groups that fit, and rows into steps."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from icl_engine.model.backends.ops import Ops
+from icl_engine.model.step import Indices
+from icl_engine.runtime import memory
+from icl_engine.runtime.scheduling.tree import MaskedPrompt
+
+
+def how_many_fit(prompts: Iterable[MaskedPrompt], rows: int, count: int, extra: int = 0) -> int:
+    """Of the first sorted prompts: at most `count`, whose tree with `extra` rows for each has at most `rows`."""
+    taken, previous = 0, None
+    for prompt in prompts:
+        rows -= len(prompt.tokens) - prompt.shared(previous) + prompt.branch_rows + extra
+        if rows < 0 or taken == count:
+            break
+        taken, previous = taken + 1, prompt
+    return taken
+
+
+def in_order(
+    prompts: Sequence[MaskedPrompt], members: Iterable[int], is_long: Callable[[int], bool]
+) -> list[list[int]]:
+    """Sorted. Under LongRoPE a long prompt's keys are not those of a short one, so each kind is a list of its own."""
+    kinds: tuple[list[int], list[int]] = [], []
+    for index in sorted(members, key=lambda index: prompts[index].order()):
+        kinds[is_long(prompts[index].longest)].append(index)
+    return [kind for kind in kinds if kind]
+
+
+def in_groups(
+    prompts: Sequence[MaskedPrompt],
+    rows: int,
+    count: int,
+    extra: int = 0,
+    is_long: Callable[[int], bool] = lambda _: False,
+) -> Iterator[list[int]]:
+    """The prompts' indices in order, as many at a time as fit, and at least one."""
+    for members in in_order(prompts, range(len(prompts)), is_long):
+        first = 0
+        while first < len(members):
+            rest = (prompts[members[place]] for place in range(first, len(members)))
+            size = max(1, how_many_fit(rest, rows, count, extra))
+            yield members[first : first + size]
+            first += size
+
+
+def in_steps(ops: Ops, rows: Indices) -> list[Indices]:
+    """Equal parts. In a tree, each needs only those before it."""
+    return np.array_split(rows, -(-len(rows) // memory.step_rows(ops)))

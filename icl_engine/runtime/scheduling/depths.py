@@ -1,0 +1,103 @@
+"""Sharing by depth. Rows that follow the same tokens are the same up to the first layer whose gains or edits differ."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from icl_engine.model.step import Indices, Step, indices
+from icl_engine.runtime.interventions.patches import Edit
+from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
+
+
+class Variant(NamedTuple):
+    """All that bears on a row, besides its tokens."""
+
+    gain_row: int
+    edits: tuple[Edit, ...]
+
+
+@dataclass(frozen=True)
+class Variants:
+    """Those of a tree's prompts. A prompt has one before its patched token, and another from that token on."""
+
+    distinct: list[Variant]
+    before: Indices  # of each prompt, into `distinct`
+    after: Indices
+    patched_at: Indices
+
+    @classmethod
+    def of(cls, prompts: Sequence[MaskedPrompt]) -> Self:
+        numbers: dict[Variant, int] = {}
+        before = [numbers.setdefault(Variant(x.gain_row, x.everywhere), len(numbers)) for x in prompts]
+        after = [numbers.setdefault(Variant(x.gain_row, x.edits), len(numbers)) for x in prompts]
+        return cls(list(numbers), indices(before), indices(after), indices([x.patched_at for x in prompts]))
+
+    def reaching(self, tree: PrefixTree) -> Indices:
+        """For each row, the variant with every edit that can change it."""
+        owners = tree.owners
+        return np.where(
+            tree.step.positions >= self.patched_at[owners], self.after[owners], self.before[owners]
+        )
+
+    def applied(self, tree: PrefixTree) -> Indices:
+        """For each row, the variant with the edits of that row itself."""
+        owners = tree.owners
+        return np.where(
+            tree.step.positions == self.patched_at[owners], self.after[owners], self.before[owners]
+        )
+
+
+@dataclass(frozen=True)
+class Depths:
+    order: Indices  # the rows: those with the same tokens together, and the most alike of them side by side
+    forks: Indices  # for each of those, the first layer in which it differs from the one before it
+
+    @classmethod
+    def unshared(cls, rows: int) -> Self:
+        return cls(indices(np.arange(rows)), indices(np.zeros(rows)))
+
+    @classmethod
+    def of(cls, tree: PrefixTree, variants: Variants, gain_marks: np.ndarray) -> Self:
+        """`gain_marks` is what `mark_gains` gives. A layer past the last stands for the final norm."""
+        marks = _marks(variants.distinct, gain_marks)  # [layers + 1, variants]
+        ranks = np.lexsort(marks[::-1]).argsort()
+        paths, of_rows = _paths(tree.step), variants.reaching(tree)
+        order = np.lexsort((ranks[of_rows], paths))
+        differing = np.diff(marks[:, of_rows[order]], axis=1) != 0
+        forks = np.where(differing.any(0), differing.argmax(0), len(marks))
+        forks[np.diff(paths[order]) != 0] = 0
+        return cls(indices(order), indices(np.concatenate([[0], forks])))
+
+    def spared(self, layers: int) -> int:
+        """How many passes of a row through a layer are not made."""
+        return int(np.minimum(self.forks, layers).sum())
+
+    def leaders(self, layer: int) -> Indices:
+        """For each row, the first that is the same as it throughout that layer."""
+        opens, leaders = self.forks <= layer, np.empty_like(self.order)
+        leaders[self.order] = np.minimum.reduceat(self.order, np.flatnonzero(opens))[np.cumsum(opens) - 1]
+        return leaders
+
+
+def _marks(variants: Sequence[Variant], gain_marks: np.ndarray) -> np.ndarray:
+    """Two variants that are the same below a layer are so in that layer too, if their marks there are equal."""
+    marks = np.pad(gain_marks[:, [variant.gain_row for variant in variants]], ((0, 1), (0, 0)))
+    numbers: dict[tuple[int, Edit], int] = {}
+    for column, variant in enumerate(variants):
+        for edit in variant.edits:
+            mark = int(marks[edit.fork, column])
+            marks[edit.fork, column] = numbers.setdefault((mark, edit), -1 - len(numbers))
+    return marks
+
+
+def _paths(step: Step) -> Indices:
+    """For each row of a tree, a number that stands for its token and all those before it."""
+    numbers: dict[tuple[int, int], int] = {}
+    paths, stack = [], [-1]
+    for token, position in zip(step.tokens.tolist(), step.positions.tolist(), strict=True):
+        del stack[position + 1 :]  # rows are in depth-first order
+        stack.append(numbers.setdefault((stack[-1], token), len(numbers)))
+        paths.append(stack[-1])
+    return indices(paths)

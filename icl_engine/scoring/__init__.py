@@ -1,0 +1,1 @@
+"""Judging responses and summarising them, with intervals. Nothing here imports torch."""

@@ -1,0 +1,104 @@
+"""The one response reader: which label a response gives, and whether in a listed form."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Final, Literal, NamedTuple
+
+import regex
+
+from icl_engine.scoring.parsing.matching import normalise
+from icl_engine.scoring.parsing.mentions import Forms
+from icl_engine.scoring.parsing.thinking import without_thinking
+from icl_engine.scoring.parsing.words import fold
+
+Category = Literal["isif", "isoof", "oos", "ifoos", "oof"]  # the last two are of span tasks
+ISIF: Final = "isif"
+ISOOF: Final = "isoof"
+OOS: Final = "oos"
+CATEGORIES = (ISIF, ISOOF, OOS)
+
+_JOINT = regex.compile(r"(?<=\p{L})[_ -]+(?=[\p{L}\d])|(?<=\d)[_ -]+(?=\p{L})|(?<=\p{Ll})(?=\p{Lu})")
+
+
+class Reading(NamedTuple):
+    """`category` is "isif", "isoof" or "oos"; `label` is None for the last."""
+
+    category: str
+    label: str | None
+
+
+class Reader:
+    """Reads responses by a task's label words, their formats (ISIF) and their synonyms (ISOOF).
+
+    A label's replies, such as "yes", are ISOOF only where they open a response that has no other form.
+    A line that opens with one of `input_names` repeats or invents an input, and gives no answer. Nor does thinking.
+    """
+
+    def __init__(
+        self,
+        labels: Sequence[str],
+        formats: Mapping[str, Sequence[str]],
+        synonyms: Mapping[str, Sequence[str]],
+        replies: Mapping[str, Sequence[str]],
+        input_names: Sequence[str] = (),
+    ) -> None:
+        self._labels = tuple(labels)
+        self._exact = {normalise(label): label for label in labels}
+        self._replies = {normalise(fold(x)): label for label, listed in replies.items() for x in listed}
+        by_rising_rank: list[tuple[str, Mapping[str, Sequence[str]]]] = [
+            (ISOOF, _respellings(labels)),
+            (ISOOF, synonyms),
+            (ISIF, formats),
+            (ISIF, {label: [label] for label in labels}),
+        ]
+        self._readings = {
+            fold(form): Reading(category, label)
+            for category, listed in by_rising_rank
+            for label, forms in listed.items()
+            for form in forms
+        }
+        self._input_names = {fold(name) for name in input_names} - self._readings.keys()
+        self._forms = Forms(self._readings)
+
+    def read(self, response: str, strict: bool = False) -> Reading:
+        """With `strict`, only an exact match of a label word is ISIF."""
+        response = without_thinking(response)
+        if (label := self._exact.get(normalise(response))) is not None:
+            return Reading(ISIF, label)
+        reading = self._search("\n".join(line for line in response.split("\n") if not self._is_input(line)))
+        return Reading(ISOOF, reading.label) if strict and reading.label is not None else reading
+
+    def label_named(self, name: str) -> str | None:
+        """The label of which `name`, as a whole, is the word, a format or a synonym."""
+        reading = self._readings.get(fold(name))
+        return reading.label if reading else None
+
+    def _is_input(self, line: str) -> bool:
+        name, _, rest = line.partition(":")
+        return fold(name) in self._input_names and self.label_named(normalise(rest)) is None
+
+    def _search(self, response: str) -> Reading:
+        binary, denied = len(self._labels) == 2, set()
+        for mention in self._forms.mentions(response):
+            reading = self._readings[mention.form]
+            if mention.negated:
+                denied.add(reading.label)
+            # "It is not positive. The positive words are ironic" does not take the denial back.
+            elif mention.alone or not (binary and reading.label in denied):
+                return reading
+        if binary and len(denied) == 1:
+            return Reading(ISOOF, next(label for label in self._labels if label not in denied))
+        opening = normalise(regex.split(r"[,.!\n]", fold(response), maxsplit=1)[0])
+        return Reading(ISOOF, self._replies[opening]) if opening in self._replies else Reading(OOS, None)
+
+
+def _respellings(labels: Sequence[str]) -> dict[str, list[str]]:
+    """`card_arrival` as `card arrival` and the like, and 4 as 4.0. One that two labels share names neither."""
+    found = {}
+    for label in labels:
+        words = fold(normalise(_JOINT.sub(" ", label))).split(" ")
+        found[label] = {joint.join(words) for joint in (" ", "_", "\\_", "-", "") if len(words) > 1}
+        if regex.fullmatch(r"-?\d+", fold(label)):
+            found[label].add(f"{fold(label)}.0")
+    owners = Counter(form for forms in found.values() for form in forms)
+    return {label: sorted(form for form in forms if owners[form] == 1) for label, forms in found.items()}

@@ -1,0 +1,1 @@
+"""Choosing the demonstrations that each query is shown."""

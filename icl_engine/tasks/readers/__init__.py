@@ -1,0 +1,1 @@
+"""Reading rows from tables, data frames, publishers' files and the Hugging Face Hub."""

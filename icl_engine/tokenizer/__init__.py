@@ -1,0 +1,1 @@
+"""From prompts to token ids and back: tokenizer files, chat templates, plain prompts and stop texts."""
