@@ -20,7 +20,7 @@ from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.step import Indices, indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
-from icl_engine.runtime.likelihood import Continued, Likelihood, Weighing
+from icl_engine.runtime.likelihood import Likelihood, LikelihoodBatch, LikelihoodRequest
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.tokenizer.joining import Joiner
@@ -240,7 +240,8 @@ class EngineLM(TemplateLM):
                 check_pair(1, len(continuation), self.max_length)
         prompts = self._fitted([(given, self.max_length + 1 - len(scored)) for given, scored in pairs])
         continued = [
-            Continued(prompt, indices(scored)) for prompt, (_, scored) in zip(prompts, pairs, strict=True)
+            LikelihoodRequest(prompt, indices(scored))
+            for prompt, (_, scored) in zip(prompts, pairs, strict=True)
         ]
         with (
             self.engine.computing() as decoder,
@@ -251,7 +252,7 @@ class EngineLM(TemplateLM):
                 keep(index, likelihood)
                 bar.update()
 
-            return Weighing(decoder, continued, found).finish(self._gains)
+            return LikelihoodBatch(decoder, continued, found).finish(self._gains)
 
     def _fitted(self, contexts: Sequence[tuple[Tokens, int]]) -> list[MaskedPrompt]:
         """Each context comes with the room that it has, and loses its beginning if it is longer."""

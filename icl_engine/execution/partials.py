@@ -14,13 +14,13 @@ from icl_engine.execution.progress import Progress
 from icl_engine.execution.store import DAMAGED, encode
 from icl_engine.files import cache_file, write_file
 from icl_engine.runtime.engine import Engine
-from icl_engine.runtime.runner import Fold, Keeper, State
+from icl_engine.runtime.runner import Fold, State, StateStore
 
 # Between saves, and at least ten times what a save takes.
 SAVE_SECONDS = 5
 
 
-class Partials(Keeper):
+class Partials(StateStore):
     """A layer's file serves any later grouping of the layers. With no folder, nothing is kept."""
 
     def __init__(self, folder: Path | None, key: str, progress: Progress) -> None:

@@ -13,7 +13,7 @@ from icl_engine.model.config import Site
 from icl_engine.model.step import Indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.patches import Patch, edit_of
-from icl_engine.runtime.likelihood import Continued, Weighing
+from icl_engine.runtime.likelihood import LikelihoodBatch, LikelihoodRequest
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.scheduler import MOST_SEQUENCES
@@ -105,14 +105,12 @@ def patch_shard(
     ]
     asked = [each for each in questions for _ in patches]
     with engine.computing() as decoder:
-        weighing = Weighing(
-            decoder, [Continued(x, each.answer) for x, each in zip(prompts, asked, strict=True)]
+        batch = LikelihoodBatch(
+            decoder, [LikelihoodRequest(x, each.answer) for x, each in zip(prompts, asked, strict=True)]
         )
         accepted = [each.accepted for each in asked]
-        right = greedy_matches(
-            engine, weighing.carried_by(prompts), [None], accepted, decoding, weighing.take
-        )
-        return list(zip(right, (each.logprob for each in weighing.finish([None])), strict=True))
+        right = greedy_matches(engine, batch.attach_to(prompts), [None], accepted, decoding, batch.record)
+        return list(zip(right, (each.logprob for each in batch.finish([None])), strict=True))
 
 
 def try_patches(

@@ -26,7 +26,7 @@ from icl_engine.runtime.scheduling.waves import Wave
 # Given a prompt's index and its tokens so far, whether to go on.
 Watcher = Callable[[int, list[int]], bool]
 # Is given a prompt's index, and the scores of the tokens that its branches predict.
-Scored = Callable[[int, TokenScores], None]
+ScoresCallback = Callable[[int, TokenScores], None]
 
 
 class Decoder:
@@ -118,7 +118,7 @@ class Decoder:
             yield wave.members[member], scores.part(start, start + len(own))
             start += len(own)
 
-    def score(self, prompts: Sequence[MaskedPrompt], gains: CallGains, scored: Scored) -> None:
+    def score(self, prompts: Sequence[MaskedPrompt], gains: CallGains, scored: ScoresCallback) -> None:
         for prefill in self._waves(prompts, gains):
             for index, scores in self._score_branches(prefill.wave, self._prefill(prefill)):
                 scored(index, scores)
@@ -158,7 +158,7 @@ class Decoder:
         gains: CallGains,
         decoding: Decoding,
         go_on: Watcher,
-        scored: Scored | None = None,
+        scored: ScoresCallback | None = None,
     ) -> list[list[int]]:
         """Each prompt's new tokens, until `go_on` says no, `max_new_tokens` are made or the context is full.
 

@@ -20,12 +20,12 @@ from icl_engine.model.step import Indices
 from icl_engine.model.transformer import Transformer
 from icl_engine.runtime.checks.comparison import KernelCheck
 from icl_engine.runtime.checks.self_check import check_kernels
-from icl_engine.runtime.decoder import Decoder, Scored
+from icl_engine.runtime.decoder import Decoder, ScoresCallback
 from icl_engine.runtime.decoders import decoder_for
 from icl_engine.runtime.forks import Turns
 from icl_engine.runtime.interventions.gains import HasGains
 from icl_engine.runtime.interventions.patches import Patches, each_prompts_patches, edit_of
-from icl_engine.runtime.likelihood import Continued, Likelihood, Weighing
+from icl_engine.runtime.likelihood import Likelihood, LikelihoodBatch, LikelihoodRequest
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.tokenizer.files import has_tokenizer
@@ -247,9 +247,11 @@ class Engine:
             with naming_prompt(index):
                 tokenised.append(tokens.pair(prompt, continuation))
         masked, gains = self._masked_prompts([given for given, _ in tokenised], mask, patch)
-        pairs = [Continued(prompt, scored) for prompt, (_, scored) in zip(masked, tokenised, strict=True)]
+        pairs = [
+            LikelihoodRequest(prompt, scored) for prompt, (_, scored) in zip(masked, tokenised, strict=True)
+        ]
         with self.computing() as decoder:
-            return Weighing(decoder, pairs).finish(gains)
+            return LikelihoodBatch(decoder, pairs).finish(gains)
 
     def generate(
         self,
@@ -272,7 +274,7 @@ class Engine:
         masked: Sequence[MaskedPrompt],
         gains: Sequence[Tensor | None],
         decoding: Decoding,
-        scored: Scored | None = None,
+        scored: ScoresCallback | None = None,
         alone: bool = False,
     ) -> list[Completion]:
         """`generate`, for prompts and masks that are already checked.

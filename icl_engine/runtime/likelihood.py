@@ -23,7 +23,7 @@ class Likelihood:
     greedy: bool  # whether greedy decoding writes exactly these tokens
 
 
-class Continued(NamedTuple):
+class LikelihoodRequest(NamedTuple):
     prompt: MaskedPrompt
     continuation: Indices
 
@@ -37,10 +37,12 @@ class _Part(NamedTuple):
     pairs: list[int]  # in their order
 
 
-class Weighing:
+class LikelihoodBatch:
     """Pairs that wait for their likelihoods. They are scored while their prompts are answered, or at the `finish`."""
 
-    def __init__(self, decoder: Decoder, pairs: Sequence[Continued], found: Found | None = None) -> None:
+    def __init__(
+        self, decoder: Decoder, pairs: Sequence[LikelihoodRequest], found: Found | None = None
+    ) -> None:
         self.decoder, self.pairs, self.found = decoder, pairs, found
         self._likelihoods: dict[int, Likelihood] = {}
         self._riding: dict[int, _Part] = {}  # by the index of the prompt that carries it
@@ -65,7 +67,7 @@ class Weighing:
                 self._branches[key] = Branches.of(continuations)
             yield _Part(replace(prompt, branches=self._branches[key]), pairs)
 
-    def carried_by(self, prompts: Sequence[MaskedPrompt]) -> list[MaskedPrompt]:
+    def attach_to(self, prompts: Sequence[MaskedPrompt]) -> list[MaskedPrompt]:
         """The prompts, each with one part of its branches, to be answered with `take` as what is `scored`."""
         is_long = self.decoder.model.config.is_long
         alike = (x for x in self._parts if is_long(x.prompt.longest) == is_long(len(x.prompt.tokens)))
@@ -75,7 +77,7 @@ class Weighing:
         }
         return [self._riding[i].prompt if i in self._riding else prompt for i, prompt in enumerate(prompts)]
 
-    def take(self, index: int, scores: TokenScores) -> None:
+    def record(self, index: int, scores: TokenScores) -> None:
         start = 0
         for pair in self._riding[index].pairs:
             end = start + len(self.pairs[pair].continuation)
@@ -89,5 +91,5 @@ class Weighing:
         """Each pair's."""
         left = [part for part in self._parts if part.pairs[0] not in self._likelihoods]
         self._riding = dict(enumerate(left))
-        self.decoder.score([part.prompt for part in left], gains, self.take)
+        self.decoder.score([part.prompt for part in left], gains, self.record)
         return [self._likelihoods[index] for index in range(len(self.pairs))]

@@ -25,7 +25,7 @@ class Job:
             return self.function(engine, *self.arguments)
 
 
-class Keeper:
+class StateStore:
     """Keeps a fold's running states, so that it can go on after a stop. This one keeps none."""
 
     def read(self, layer: int) -> State:
@@ -55,16 +55,16 @@ class Fold:
         """For each layer."""
         return sum(step.work for step in self.steps)
 
-    def run(self, engine: Engine, layers: Sequence[int], keeper: Keeper) -> dict[int, State]:
+    def run(self, engine: Engine, layers: Sequence[int], store: StateStore) -> dict[int, State]:
         """The results of the first of `layers`, as many as fit."""
-        states = {layer: keeper.read(layer) for layer in layers[: self.plan(engine)]}
+        states = {layer: store.read(layer) for layer in layers[: self.plan(engine)]}
         steps_done = {layer: int(state.pop("steps_done", 0)) for layer, state in states.items()}
         for count, step in enumerate(self.steps, 1):
             if behind := {layer: states[layer] for layer in states if steps_done[layer] < count}:
                 states |= Job(step.function, (behind, *step.arguments))(engine)
                 if count < len(self.steps):
-                    keeper.offer({x: states[x] | {"steps_done": torch.tensor(count)} for x in behind})
-            keeper.advance(step.work * len(states))
+                    store.offer({x: states[x] | {"steps_done": torch.tensor(count)} for x in behind})
+            store.advance(step.work * len(states))
         return {layer: self.finish(state) for layer, state in states.items()}
 
 
@@ -86,7 +86,7 @@ class Runner:
         """Each layer's result."""
         layers, results = range(self.engine.config.layers), list[State]()
         while missing := layers[len(results) :]:
-            results += fold.run(self.engine, missing, Keeper()).values()
+            results += fold.run(self.engine, missing, StateStore()).values()
         return results
 
     def run(self, job: Job) -> Any:

@@ -19,7 +19,7 @@ from icl_engine.model.step import indices
 from icl_engine.runtime import memory
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
-from icl_engine.runtime.runner import Keeper, Runner
+from icl_engine.runtime.runner import Runner, StateStore
 from icl_engine.runtime.targets import Target
 
 SMOL = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
@@ -65,7 +65,7 @@ class FirstGroup(Runner):
     """The later groups of layers are no larger, so they are left out."""
 
     def fold(self, fold):
-        self.results = fold.run(self.engine, range(self.engine.config.layers), Keeper())
+        self.results = fold.run(self.engine, range(self.engine.config.layers), StateStore())
         return list(self.results.values())
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from icl_engine.execution.labels import LabelTokens, Tokens
 from icl_engine.model.step import indices
 from icl_engine.runtime.decoder import Decoder
-from icl_engine.runtime.likelihood import Continued, Weighing
+from icl_engine.runtime.likelihood import LikelihoodBatch, LikelihoodRequest
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.scoring.ranking import total_logprob
 
@@ -36,8 +36,8 @@ def leading_totals(
             for opening in sorted(own)
             for tokens in sorted(followers[opening] - known[index].keys())
         ]
-        pairs = [Continued(prompts[index], indices(tokens)) for index, tokens in wanted]
-        for (index, tokens), found in zip(wanted, Weighing(decoder, pairs).finish(gains), strict=True):
+        pairs = [LikelihoodRequest(prompts[index], indices(tokens)) for index, tokens in wanted]
+        for (index, tokens), found in zip(wanted, LikelihoodBatch(decoder, pairs).finish(gains), strict=True):
             known[index][tokens] = found.logprob
 
     score_after([()] for _ in prompts)

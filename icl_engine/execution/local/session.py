@@ -27,7 +27,7 @@ from icl_engine.model.step import Indices, indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.runtime.interventions.patches import Patch, edit_of
-from icl_engine.runtime.likelihood import Continued, Weighing
+from icl_engine.runtime.likelihood import LikelihoodBatch, LikelihoodRequest
 from icl_engine.runtime.runner import Fold, Job, Runner, State
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.tokenizer.plain import gap_after
@@ -46,11 +46,11 @@ def complete(
         ]
     decoding, responses = wanted.decoding, [indices(tokens) for tokens in wanted.labels.responses]
     with engine.computing() as decoder:
-        weighing = Weighing(
-            decoder, [Continued(prompt, tokens) for prompt in prompts for tokens in responses]
+        batch = LikelihoodBatch(
+            decoder, [LikelihoodRequest(prompt, tokens) for prompt in prompts for tokens in responses]
         )
-        completions = engine.complete(weighing.carried_by(prompts), gains, decoding, weighing.take)
-        logprobs = (each.logprob for each in weighing.finish(gains))
+        completions = engine.complete(batch.attach_to(prompts), gains, decoding, batch.record)
+        logprobs = (each.logprob for each in batch.finish(gains))
     answers = []
     for prompt, made in zip(prompts, completions, strict=True):
         # A stop may begin within a token, so the ids alone do not give the text.

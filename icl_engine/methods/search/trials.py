@@ -8,7 +8,7 @@ from torch import Tensor
 
 from icl_engine.execution.responses import response_text
 from icl_engine.model.step import Indices
-from icl_engine.runtime.decoder import Scored
+from icl_engine.runtime.decoder import ScoresCallback
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.gains import CallGains, TopGains
 from icl_engine.runtime.interventions.mask import top_count
@@ -42,7 +42,7 @@ def greedy_matches(
     gains: CallGains,
     answers: Sequence[tuple[str, ...]],
     decoding: Decoding,
-    scored: Scored | None = None,
+    scored: ScoresCallback | None = None,
 ) -> list[bool]:
     """Whether each response is an exact match. One that can no longer match stops at once."""
     ends, stops = set(engine.end_tokens), (*decoding.stop, *engine.end_texts)
