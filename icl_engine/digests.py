@@ -1,21 +1,35 @@
-"""Digests of this installation's code, under which whatever it computed is remembered."""
+"""Digests of this installation's code. Work is stored under them, so that none outlives the code that did it."""
 
 import hashlib
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+import icl_engine
+
 PACKAGE = Path(__file__).parent
-ENGINE_SOURCE = ("kernels/**/*.py", "model/**/*.py", "tokenizer/**/*.py", "runtime/**/*.py", "torch_modes.py")
+ENGINE_SOURCE = ("*.py", "kernels/**/*.py", "model/**/*.py", "tokenizer/**/*.py", "runtime/**/*.py")
+# This must cover every module that a job's function imports. tests/execution/test_store.py checks that it does.
+JOB_SOURCE = (*ENGINE_SOURCE, "scoring/**/*.py", "execution/**/*.py", "methods/**/*.py")
 
 
 def package_digest(patterns: Iterable[str]) -> str:
-    """A digest of the package's files that match any of the patterns."""
+    """Return a digest of the package's files that match any of the glob patterns."""
     paths = sorted(path for pattern in patterns for path in PACKAGE.glob(pattern))
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 
 @cache
 def build_digest() -> str:
-    """A digest of the compiled module, which differs between machines that have the same source."""
+    """Return a digest of the compiled module, which differs between machines that have the same source."""
     return package_digest(["_native*"])
+
+
+@cache
+def _source_digest() -> str:
+    return package_digest(JOB_SOURCE)
+
+
+def code_version() -> str:
+    """Return the release, with a digest of the source that tells an edited copy of it apart."""
+    return f"{icl_engine.__version__}+{_source_digest()}"

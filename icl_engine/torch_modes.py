@@ -24,6 +24,18 @@ def own_modes() -> Iterator[None]:
         yield
 
 
+def settle_vector_math() -> None:
+    """Call each of torch's elementwise functions on one thread, before any call on several.
+
+    MKL computes them on x86, and picks its kernel in the first call. A second thread in that call may get one that
+    is good to only four digits (https://github.com/pytorch/pytorch/issues/188792).
+    """
+    for dtype in (torch.float32, torch.float64):
+        one = torch.ones(1, dtype=dtype, device="cpu")
+        for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh, torch.erf):
+            function(one)
+
+
 class _ProcessSettings:
     """The settings that all threads share. The first engine to compute sets them, and the last restores them."""
 

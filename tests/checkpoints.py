@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from icl_engine.vector_math import settle_vector_math
+from icl_engine.torch_modes import settle_vector_math
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (

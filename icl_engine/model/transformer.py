@@ -10,7 +10,7 @@ from icl_engine.model.config import EMBEDDING, FINAL_NORM, HEAD
 from icl_engine.model.layers.block import Batch, Block, Saved, Stream
 from icl_engine.model.layers.weights import Tensors, read_norm
 from icl_engine.model.step import Step, keep_rows
-from icl_engine.vector_math import settle_vector_math
+from icl_engine.torch_modes import settle_vector_math
 
 
 class Transformer(Generic[Weight, Plan, BackwardPlan]):

@@ -19,9 +19,9 @@ from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.checkpoint.folder import read_json, write_json
 from icl_engine.model.checkpoint.shards import INDEX, SINGLE, text_name
 from icl_engine.model.config import down_proj
+from icl_engine.predict.staging import remove_abandoned_stages, staged
 from icl_engine.runtime.engine import check_mask
 from icl_engine.runtime.interventions.mask import Mask
-from icl_engine.staging import remove_abandoned_stages, staged
 
 
 def export(

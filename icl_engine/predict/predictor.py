@@ -8,9 +8,9 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from icl_engine.digests import code_version
 from icl_engine.errors import ArgumentError, ModelError, Notice
 from icl_engine.evaluation.same_model import check_same_model
-from icl_engine.execution.code import code_version
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.opening import Model, open_session, with_weights
 from icl_engine.execution.progress import bars

@@ -1,11 +1,18 @@
 """What a run folder keeps, when it is damaged, when the code changes, and when saving fails."""
 
+import ast
 import errno
+import inspect
 import os
+import re
 import shutil
 import sqlite3
 from contextlib import closing
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 
+import grimp
 import pytest
 from scripted import Scripted, numbered_task
 from speakers import make_speaker, skip_charts
@@ -13,7 +20,6 @@ from speakers import make_speaker, skip_charts
 import icl_engine as icl
 from icl_engine import digests
 from icl_engine.errors import StorageError
-from icl_engine.execution import code
 from icl_engine.execution.remote.model import WITNESSES
 from icl_engine.methods import tuning
 from icl_engine.runtime.runner import Job
@@ -86,13 +92,35 @@ def test_another_release_computes_again_and_pays_for_nothing(engine, tmp_path, m
 )
 def test_edited_source_is_another_version(tmp_path, monkeypatch, name):
     copy = shutil.copytree(digests.PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
-    released = code.code_version()
+    released = digests.code_version()
     monkeypatch.setattr(digests, "PACKAGE", copy)
-    monkeypatch.setattr(code, "_source_digest", code._source_digest.__wrapped__)
-    assert code.code_version() == released
+    monkeypatch.setattr(digests, "_source_digest", digests._source_digest.__wrapped__)
+    assert digests.code_version() == released
     with (copy / name).open("a") as file:
         file.write("SHARD_PROMPTS = 2")
-    assert code.code_version() != released
+    assert digests.code_version() != released
+
+
+def modules_of_job_functions(graph):
+    """The module of each function that the source hands to a `Job`, or to a `Fold` to finish it."""
+    for name in graph.modules:
+        if not re.search(r"\b(Job|Fold)\(", source := Path(find_spec(name).origin).read_text()):
+            continue
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("Job", "Fold"):
+                named = (each.id for each in ast.walk(node) if isinstance(each, ast.Name))
+                found = (getattr(import_module(name), each, None) for each in named)
+                yield from (each.__module__ for each in found if inspect.isfunction(each))
+
+
+def test_the_version_covers_all_that_a_job_imports():
+    graph = grimp.build_graph("icl_engine", cache_dir=None, exclude_type_checking_imports=True)
+    jobs = set(modules_of_job_functions(graph))
+    assert {"icl_engine.execution.local.session", "icl_engine.methods.variance"} <= jobs
+    needed = {
+        Path(find_spec(name).origin) for job in jobs for name in (job, *graph.find_upstream_modules(job))
+    }
+    assert needed - {path for glob in digests.JOB_SOURCE for path in digests.PACKAGE.glob(glob)} == set()
 
 
 def test_a_changed_constant_gives_its_own_mask(engine, tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from icl_engine.cli.main import main
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.checkpoint.shards import INDEX
 from icl_engine.predict import mask_export as export
-from icl_engine.staging import staged
+from icl_engine.predict.staging import staged
 
 PROMPTS = [random_tokens(9), random_tokens(30, 1)]
 VARIANTS = {

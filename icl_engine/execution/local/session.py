@@ -10,10 +10,9 @@ from typing import Any
 from torch import Tensor
 
 from icl_engine.choices import MANY_LABELS
-from icl_engine.digests import build_digest
+from icl_engine.digests import build_digest, code_version
 from icl_engine.errors import PromptError
 from icl_engine.execution.backlog import Backlog, Wanted
-from icl_engine.execution.code import code_version
 from icl_engine.execution.labels import LabelTokens
 from icl_engine.execution.local.leaders import leading_totals
 from icl_engine.execution.partials import Partials, drop_on_worker, fold_on_worker

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from icl_engine.digests import code_version
 from icl_engine.errors import Error, RemoteError
-from icl_engine.execution.code import code_version
 from icl_engine.model.backends.backend import Backend, check_choices, choose_backend, rounds_inputs
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.runtime.engine import Engine

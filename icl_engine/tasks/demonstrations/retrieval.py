@@ -138,7 +138,7 @@ class Retriever:
     def _model(self) -> Any:
         from sentence_transformers import SentenceTransformer
 
-        from icl_engine.vector_math import settle_vector_math
+        from icl_engine.torch_modes import settle_vector_math
 
         settle_vector_math()
         device = None if self.device == "auto" else self.device
