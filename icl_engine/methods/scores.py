@@ -141,7 +141,7 @@ def activity_shard(engine: Engine, prompts: Sequence[Indices]) -> dict[str, Tens
             if not tape.hidden.isfinite().all():  # a NaN would count as a neuron that is off
                 raise not_finite()
             for layer, saved in enumerate(tape.saved):
-                counts[layer] += weights @ (saved.gate_up[:, : config.neurons] > 0).float()
+                counts[layer] += weights @ (saved["gate_up"][:, : config.neurons] > 0).float()
             del tape, saved  # before the next is made
         return {"scores": counts.cpu()}
 

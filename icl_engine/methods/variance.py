@@ -32,7 +32,7 @@ def weight_gradients(
                 path = tree.rows_of(place)
                 for ffn in tape.backward(path[own[place].predicted - 1], grad, path):
                     if ffn.layer in layers:
-                        x = model.layers[ffn.layer].ffn_input(ffn.middle)
+                        x = model.layers[ffn.layer].ffn_norm.forward(ffn.middle)
                         gate, up = ffn.gate_up.chunk(2, 1)
                         yield ffn.layer, up if weight == "up" else gate, x
                     if ffn.layer == layers.start:

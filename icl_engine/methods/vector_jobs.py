@@ -10,6 +10,7 @@ from torch import Tensor
 
 from icl_engine.methods.search.trials import greedy_matches
 from icl_engine.model.config import Site
+from icl_engine.model.layers.norm import RMSNorm
 from icl_engine.model.step import Indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.patches import Patch, edit_of
@@ -87,10 +88,10 @@ def written_by_heads(engine: Engine, means: Tensor, heads: Sequence[tuple[int, i
             alone = torch.zeros(config.heads, config.head_dim)
             alone[head] = means[layer].view(config.heads, -1)[head]
             block, inputs = decoder.model.layers[layer], torch.stack([alone.view(-1), means[layer]])
-            written, whole = ops.linear(inputs.to(ops.device, ops.dtype), block.out).float()
-            if block.after_attention is not None:
-                whole = whole if block.out_bias is None else whole + block.out_bias
-                written = written * block.after_attention * (whole.square().mean() + config.eps).rsqrt()
+            written, whole = ops.linear(inputs.to(ops.device, ops.dtype), block.attention.out).float()
+            if isinstance(norm := block.attention_output_norm, RMSNorm):
+                whole = whole if block.attention.out_bias is None else whole + block.attention.out_bias
+                written = written * norm.weight * (whole.square().mean() + config.eps).rsqrt()
             vector += written.cpu()
     return {"vector": vector}
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
-EMBEDDING, HEAD, FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 Activation = Literal["silu", "gelu"]  # GELU in its tanh form
 HeadNorm = Literal["each-head", "all-heads"]  # what one RMSNorm of the queries, or of the keys, covers
 Site = Literal["residual", "neurons", "heads"]  # a layer's output, down_proj's input, o_proj's input

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from icl_engine.model.backends.ops import Gains
 from icl_engine.model.config import Config
-from icl_engine.model.layers.block import Saved
+from icl_engine.model.layers.batch import Saved
 from icl_engine.model.step import Indices, Step, indices
 from icl_engine.model.transformer import Transformer
 
@@ -17,9 +17,9 @@ from icl_engine.model.transformer import Transformer
 @dataclass(frozen=True)
 class FfnGradient:
     layer: int
-    gate_up: Tensor  # [rows, 2 * neurons]
-    gains: Tensor  # [neurons]
-    middle: Tensor  # the residual that the FFN reads, through `Block.ffn_input`
+    gate_up: Tensor  # the gradient of the gate and up products, [rows, 2 * neurons]
+    gains: Tensor  # the gradient of the gains, [neurons]
+    middle: Tensor  # the residual that the FFN reads through `Block.ffn_norm`
 
 
 def saved_per_row(config: Config) -> int:
@@ -36,25 +36,25 @@ class Tape:
     def __init__(self, model: Transformer, step: Step, gains: Tensor | None = None) -> None:
         self.model, self.step, self.gains = model, step, gains  # gains: [layers, neurons]
         self.cache = model.new_cache(len(step.tokens))
-        self.saved: list[Saved] = []
+        self.saved: list[Saved] = [{} for _ in model.layers]
+        self.saved_by_norm: Saved = {}
         self.order = step.slots.copy()  # which of the tree's rows lies in each place
         batch = model.prepare(replace(step, gain_rows=np.zeros_like(step.gain_rows), outputs=step.slots))
         self.gain_rows = batch.gain_rows
-        stream = model.stream(batch, self.cache, None if gains is None else gains[:, None], self.saved)
-        assert stream.update is not None
-        self.residual, self.hidden = model.ops.sum_and_norm(stream.residual, stream.update, model.norm)
+        table = None if gains is None else gains[:, None]
+        self.hidden = model.forward(batch, self.cache, table, [*self.saved, self.saved_by_norm])
 
     def logits(self, rows: Indices) -> Tensor:
         return self.model.logits(self.hidden[self.model.ops.upload(rows)])
 
     def logits_backward(self, rows: Indices, grad_logits: Tensor) -> Tensor:
-        """From the gradient of `logits(rows)`, what `backward` takes."""
+        """Return the gradient of `hidden[rows]`, which `backward` takes, given that of `logits(rows)`."""
         return self.model.logits_backward(grad_logits, self.hidden[self.model.ops.upload(rows)])
 
     def backward(
         self, rows: Indices, grad_read: Tensor, path: Indices | None = None
     ) -> Iterator[FfnGradient]:
-        """From the gradient of `hidden[rows]`, each FFN's gradients, last layer first. Stop when you have enough.
+        """Yield each FFN's gradients, last layer first, given the gradient of `hidden[rows]`. It can be left early.
 
         `path` is the rows of one prompt: the pass then covers that prompt alone. Prompts must come in the tree's
         order, and no pass over the whole tree after them.
@@ -64,24 +64,26 @@ class Tape:
         if path is not None:
             rows = indices(np.searchsorted(path, rows))
             spans, positions = indices([[0, len(path), 0, 0, len(path)]]), positions[path]
-        residual = self.residual[: len(positions)]
+        count = len(positions)
         plan = ops.plan_backward(spans, positions)
         rotations = model.rotations(ops.upload(positions), self.step.long)
 
         # A row may be read twice. A product sums its gradients, since index_add_ on CUDA has no fixed order.
         distinct, inverse = np.unique(rows, return_inverse=True)
         spread = ops.upload(indices(inverse == np.arange(len(distinct))[:, None])).to(ops.dtype)
-        grad_hidden, grad = torch.zeros_like(residual), torch.zeros_like(residual)
+        grad_hidden, grad = torch.zeros_like(self.hidden[:count]), torch.zeros_like(self.hidden[:count])
         grad_hidden[ops.upload(indices(distinct))] = spread @ grad_read
-        ops.norm_backward(grad_hidden, residual, model.norm, grad)
+        model.norm.add_backward(grad_hidden, _first_rows(self.saved_by_norm, count), grad)
 
         for index in reversed(range(len(model.layers))):
-            block, saved, cache = model.layers[index], self.saved[index].first(len(grad)), self.cache[index]
-            gains = (
-                None if self.gains is None else Gains(self.gains[index, None], self.gain_rows[: len(grad)])
+            block, saved, cache = (
+                model.layers[index],
+                _first_rows(self.saved[index], count),
+                self.cache[index],
             )
+            gains = None if self.gains is None else Gains(self.gains[index, None], self.gain_rows[:count])
             grad_gate_up, grad_gains = block.backward_to_gates(grad, saved, gains)
-            yield FfnGradient(index, grad_gate_up, grad_gains, saved.middle)
+            yield FfnGradient(index, grad_gate_up, grad_gains, saved["middle"])
             if index:
                 block.backward_to_input(grad, grad_gate_up, saved, plan, rotations[index], cache)
 
@@ -93,5 +95,10 @@ class Tape:
         assert (self.order[moved] == moved).all(), "the prompt's rows were written over"
         self.order[places], read = moved, self.model.ops.upload(moved)
         self.cache[:, :, :, places] = self.cache.index_select(3, read)
-        for values in (self.residual, *(each for saved in self.saved for each in saved if each is not None)):
-            values[places] = values.index_select(0, read)
+        for saved in (self.saved_by_norm, *self.saved):
+            for values in saved.values():
+                values[places] = values.index_select(0, read)
+
+
+def _first_rows(saved: Saved, count: int) -> Saved:
+    return {name: values[:count] for name, values in saved.items()}

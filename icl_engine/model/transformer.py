@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from icl_engine.model.backends.ops import BackwardPlan, Ops, Plan, Weight
-from icl_engine.model.config import EMBEDDING, FINAL_NORM, HEAD
-from icl_engine.model.layers.block import Batch, Block, Saved, Stream
-from icl_engine.model.layers.weights import Tensors, read_norm
+from icl_engine.model.config import EMBEDDING, HEAD
+from icl_engine.model.layers.batch import Batch, Saved
+from icl_engine.model.layers.block import Block
+from icl_engine.model.layers.norm import read_norm
+from icl_engine.model.layers.weights import Tensors, WeightReader
 from icl_engine.model.step import Step, keep_rows
 from icl_engine.torch_modes import settle_vector_math
 
@@ -17,14 +19,16 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
     def __init__(self, source: Tensors, ops: Ops[Weight, Plan, BackwardPlan]) -> None:
         settle_vector_math()
         self.ops, self.config = ops, ops.config
-        config = self.config
+        config, read = self.config, WeightReader(source, ops, "model")
         self.embedding = ops.pack(source.tensor(EMBEDDING, config.vocab, config.hidden))
         self.head = (
             self.embedding if source.tied else ops.pack(source.tensor(HEAD, config.vocab, config.hidden))
         )
-        self.norm = read_norm(source, ops, FINAL_NORM, config.hidden)
-        self.layers = [Block(source, ops, index) for index in range(config.layers)]
-        # Rounded to the activations' type, as in transformers.
+        self.norm = read_norm(read, "norm", "output")
+        self.layers: list[Block[Weight, Plan, BackwardPlan]] = [
+            Block(read.inside(f"layers.{index}"), spec) for index, spec in enumerate(config.specs)
+        ]
+        # The scale is rounded to the activations' type, as in transformers.
         self.embedding_scale = torch.tensor(config.embedding_scale, dtype=ops.dtype).item()
         self.ropes = list(dict.fromkeys(spec.rope for spec in config.specs))
         self.rope_of_layer = [self.ropes.index(spec.rope) for spec in config.specs]
@@ -42,15 +46,13 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
         return torch.empty(shape, dtype=self.ops.cache_dtype, device=self.ops.device)
 
     def rotations(self, positions: Tensor, long: bool) -> list[Tensor]:
-        """Each layer's. Layers with the same RoPE share one."""
-        made = []
-        for rope, frequencies in zip(
-            self.ropes, self.long_frequencies if long else self.frequencies, strict=True
-        ):
+        """Return each layer's cosines and sines at these positions. Layers with the same RoPE share them."""
+        rotations, by_rope = [], self.long_frequencies if long else self.frequencies
+        for rope, frequencies in zip(self.ropes, by_rope, strict=True):
             angles = positions[:, None].float() * frequencies
             rotation = torch.cat([angles.cos(), angles.sin()], -1)
-            made.append(rotation if rope.scale == 1 else rotation * rope.scale)
-        return [made[index] for index in self.rope_of_layer]
+            rotations.append(rotation if rope.scale == 1 else rotation * rope.scale)
+        return [rotations[index] for index in self.rope_of_layer]
 
     def prepare(self, step: Step) -> Batch[Plan]:
         ops = self.ops
@@ -67,30 +69,32 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
         embedded = self.ops.embed(tokens, self.embedding)
         return embedded if self.embedding_scale == 1 else embedded.mul_(self.embedding_scale)
 
-    def stream(
-        self, batch: Batch[Plan], cache: Tensor, table: Tensor | None, tape: list[Saved] | None = None
-    ) -> Stream:
-        """After the last block, for the output rows. `table` is the gains, [layers, masks, neurons]."""
-        stream = Stream(self.embed(batch.tokens), None)
+    def forward(
+        self, batch: Batch[Plan], cache: Tensor, table: Tensor | None, saved: list[Saved] | None = None
+    ) -> Tensor:
+        """Return the final hidden state of the output rows. `table` is the gains, [layers, masks, neurons].
+
+        For a backward pass, `saved` has an empty entry for each layer, and a last one for the final norm.
+        """
+        residual, update = self.embed(batch.tokens), None
         rotations = self.rotations(batch.positions, batch.long)
         tables = [None] * len(self.layers) if table is None else table.unbind()
-        for block, rotation, stored, gains in zip(
-            self.layers, rotations, cache.unbind(), tables, strict=True
-        ):
-            stream = block.forward(stream, batch, rotation, stored, gains, block is self.layers[-1], tape)
-        return stream
-
-    def forward(self, batch: Batch[Plan], cache: Tensor, table: Tensor | None) -> Tensor:
-        """The final hidden state of the output rows."""
-        residual, update = self.stream(batch, cache, table)
-        return self.ops.add_norm(residual, update, self.norm) if len(residual) else residual
+        caches, last = cache.unbind(), self.layers[-1]
+        for i, block in enumerate(self.layers):
+            kept = saved[i] if saved else None
+            residual, update = block.forward(
+                residual, update, batch, rotations[i], caches[i], tables[i], block is last, kept
+            )
+        if not len(residual):
+            return residual
+        return self.norm.add_forward(residual, update, saved[-1] if saved else None)[1]
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = self.ops.linear(hidden, self.head).float(), self.config.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def logits_backward(self, grad: Tensor, hidden: Tensor) -> Tensor:
-        """The gradient of `hidden`."""
+        """Return the gradient of `hidden`, given that of `logits(hidden)`."""
         if cap := self.config.logit_cap:
             grad = grad * (1 - (self.logits(hidden) / cap).square())
         return self.ops.linear_backward(grad.to(self.ops.dtype), self.head)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from icl_engine.kernels.attention import Plan
 from icl_engine.model.backends.cuda import CudaOps, bucket
-from icl_engine.model.layers.block import Batch
+from icl_engine.model.layers.batch import Batch
 from icl_engine.model.step import Step, by_block
 from icl_engine.model.transformer import Transformer
 from icl_engine.runtime.decoder import Decoder

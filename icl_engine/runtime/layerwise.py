@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from icl_engine.model.config import Site
-from icl_engine.model.layers.block import Stream
 from icl_engine.model.step import LENGTH, SLOT, Indices, Step, indices, keep_rows, ranges
 from icl_engine.model.transformer import Transformer
 from icl_engine.runtime.scheduling.cutting import in_steps
@@ -47,8 +46,8 @@ class LayerwisePass:
             below, leaders = leaders, self.depths.leaders(layer + 1)
             if len(forked := np.flatnonzero((leaders == every) & (below != every))):
                 residual[upload(indices(forked))] = residual[upload(below[forked])]
-            self._tap(layer, indices(every), leaders, "residual", residual)
-        return model.ops.add_norm(residual[upload(leaders[self.step.outputs])], None, model.norm)
+            self._hook(layer, indices(every), leaders, "residual", residual)
+        return model.norm.forward(residual[upload(leaders[self.step.outputs])])
 
     def _through(self, layer: int, residual: Tensor, rotation: Tensor, leaders: Indices) -> None:
         """Take the leading rows of `residual` through a layer."""
@@ -61,25 +60,22 @@ class LayerwisePass:
         for rows in in_steps(model.ops, leading):
             part = step.part(rows, going_on)
             served = borrowers[(rows[0] <= lenders) & (lenders <= rows[-1])]
-            batch = replace(
-                model.prepare(part),
-                copied=(upload(step.slots[leaders[served]]), upload(step.slots[served]))
-                if len(served)
-                else None,
-                tap=partial(self._tap, layer, rows[part.outputs], leaders),
-            )
-            # Rows in one piece are changed where they lie.
+            batch = replace(model.prepare(part), hook=partial(self._hook, layer, rows[part.outputs], leaders))
+            if len(served):
+                batch = replace(
+                    batch, copied=(upload(step.slots[leaders[served]]), upload(step.slots[served]))
+                )
+            # Consecutive rows are changed in place, with no copy.
             in_one_piece = not is_last and rows[-1] - rows[0] == len(rows) - 1
             chosen = slice(rows[0], rows[-1] + 1) if in_one_piece else upload(rows)
-            given = Stream(_take(residual, chosen), None)
-            made = model.layers[layer].forward(
-                given, batch, _take(rotation, chosen), cache, gains, is_last, None
+            output, update = model.layers[layer].forward(
+                _take(residual, chosen), None, batch, _take(rotation, chosen), cache, gains, is_last
             )
-            if made.update is not None:
-                made.residual.add_(made.update)
+            if update is not None:
+                output.add_(update)
             if not in_one_piece:
                 written = torch.from_numpy(rows[part.outputs]).to(residual.device, torch.int64)
-                residual.index_copy_(0, written, made.residual)
+                residual.index_copy_(0, written, output)
 
     def _borrowers(self, leading: Indices, leaders: Indices) -> Indices:
         """The rows that are not computed in this layer, and whose keys and values are read."""
@@ -90,7 +86,7 @@ class LayerwisePass:
             follows &= is_read
         return indices(np.flatnonzero(follows))
 
-    def _tap(self, layer: int, rows: Indices, leaders: Indices, site: Site, activations: Tensor) -> None:
+    def _hook(self, layer: int, rows: Indices, leaders: Indices, site: Site, activations: Tensor) -> None:
         self.edits.apply(layer, site, activations, self.variants[rows])
         if self.probe and self.probe.site == site:
             wanted = leaders[self.step.outputs]

@@ -147,7 +147,7 @@ def test_lape(engines, reference, tokenizer):
 def test_the_tape_is_as_large_as_it_is_planned(engines):
     model = engines[1].decoder.model
     tape = Tape(model, PrefixTree([MaskedPrompt(0, engines[1].tokens_of([5, 6]))]).step)
-    held = tape.cache.numel() + sum(x.numel() for saved in tape.saved for x in saved if x is not None)
+    held = tape.cache.numel() + sum(x.numel() for saved in tape.saved for x in saved.values())
     assert held == 2 * saved_per_row(model.config)
 
 

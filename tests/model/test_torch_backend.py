@@ -113,7 +113,7 @@ def test_each_family_in_float16(in_half, family, tmp_path):
     assert error(found, reference_logits(reference, prompts, gains)) < 0.015
     assert error(found, reference_logits(reference, prompts)) > 0.1
     model = engine.decoder.model
-    assert model.layers[0].down.dtype == engine.decoder.cache.dtype == torch.float16
+    assert model.layers[0].ffn.down.dtype == engine.decoder.cache.dtype == torch.float16
 
 
 def plain_half(source):
@@ -151,7 +151,7 @@ def test_gradients_too_small_for_float16_keep_their_digits(in_half, tmp_path):
 def test_what_does_overflow_is_an_error(in_half, tiny):
     engine, texts = in_half(tiny), ["the film", "the good"]
     block = engine.decoder.model.layers[0]
-    block.before_attention *= 1e6  # so that the keys and values exceed float16
+    block.attention_norm.weight *= 1e6  # so that the keys and values exceed float16
     for call in (
         lambda: engine.generate(texts),
         lambda: engine.loglikelihood(texts, [" yes", " no"]),

@@ -56,9 +56,9 @@ def passes(monkeypatch):
     """How many rows each layer has been given."""
     counts, forward, blocks = [0] * LAYERS, Block.forward, {}
 
-    def counted(block, stream, *rest):
-        counts[blocks.setdefault(id(block), len(blocks))] += len(stream.residual)
-        return forward(block, stream, *rest)
+    def counted(block, residual, *rest):
+        counts[blocks.setdefault(id(block), len(blocks))] += len(residual)
+        return forward(block, residual, *rest)
 
     monkeypatch.setattr(Block, "forward", counted)
     return counts
