@@ -42,10 +42,10 @@ def time_workload(work: Generation, peer: Peer, rounds: int, progress: Progress)
         if engine.device.type == "cpu":
             decoder.release()  # so that its KV memory counts
         rate, rows, outputs = machine.matrix_rate(engine), decoder.rows_computed, decoder.outputs_computed
-        spared = decoder.layers_spared
+        skipped = decoder.layers_skipped
         ours.append(machine.measure(work.ours, engine.device))
         flops = work.flops(decoder.rows_computed - rows, decoder.outputs_computed - outputs)
-        flops -= 2 * (decoder.layers_spared - spared) * engine.config.layer_weights
+        flops -= 2 * (decoder.layers_skipped - skipped) * engine.config.layer_weights
         rates.append((rate + machine.matrix_rate(engine)) / 2)  # before and after: shared machines drift
         cache = decoder.cache.nbytes if engine.device.type == "cuda" and decoder.cache is not None else 0
         theirs.append(machine.measure(partial(work.theirs, peer), engine.device))

@@ -35,6 +35,6 @@ class Decoding:
     def sampling(self) -> Sampling:
         return Sampling(max(self.temperature, 1e-30), self.top_k, self.top_p)
 
-    def stream(self, tokens: Indices) -> int:
-        """The start of this prompt's own random numbers."""
+    def noise_offset(self, tokens: Indices) -> int:
+        """Return the counter at which this prompt's own random numbers start."""
         return int.from_bytes(hashlib.blake2b(b"%d " % self.seed + tokens.tobytes(), digest_size=7).digest())

@@ -136,9 +136,9 @@ def test_responses_that_join_move_and_wait_again_are_as_alone(tiny, monkeypatch,
     engine.decoder.release()
     engine.decoder.reserve(70)
     engine.decoder.cache.fill_(torch.nan)
-    engine.decoder._budget, waited, wait_again = 70, [], scheduler.Scheduler._wait_again
+    engine.decoder._budget, waited, preempt = 70, [], scheduler.Scheduler.preempt
     monkeypatch.setattr(
-        scheduler.Scheduler, "_wait_again", lambda self, some: waited.extend(some) or wait_again(self, some)
+        scheduler.Scheduler, "preempt", lambda self, some: waited.extend(some) or preempt(self, some)
     )
     assert engine.generate(prompts, 25, masks, patch=patches, **sampling) == alone
     assert waited and engine.decoder.cache.shape[3] == 70

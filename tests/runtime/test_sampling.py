@@ -28,7 +28,7 @@ def assert_drawn_from(tokens, expected):
 
 @pytest.fixture(scope="module")
 def streams():
-    return torch.tensor([Decoding(seed=i % 100).stream(indices([i // 100])) for i in range(20_000)])
+    return torch.tensor([Decoding(seed=i % 100).noise_offset(indices([i // 100])) for i in range(20_000)])
 
 
 @pytest.mark.parametrize(

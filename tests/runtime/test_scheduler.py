@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from icl_engine.model.step import indices
-from icl_engine.runtime.interventions.gains import TopGains, gain_table, mark_gains
+from icl_engine.runtime.interventions.gains import TopGains, gain_ids_by_layer, gain_table
 from icl_engine.runtime.interventions.mask import ranks, top_count, top_gains
 from icl_engine.runtime.scheduling import scheduler
+from icl_engine.runtime.scheduling.request import Request
 from icl_engine.runtime.scheduling.scheduler import Scheduler
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 
@@ -27,8 +28,8 @@ class Model:
         assert first + len(sources) <= len(self.slots)
         self.slots[first : first + len(sources)] = [self.slots[slot] for slot in sources]
 
-    def compute(self, step, used, known=0):
-        for row in range(known, len(step.tokens)):
+    def compute(self, step, used, cached_rows=0):
+        for row in range(cached_rows, len(step.tokens)):
             position, own = step.positions[row], (used[step.gain_rows[row]], step.long)
             keys = sorted(
                 (first + i, slot + i)
@@ -46,28 +47,29 @@ class Model:
     def generate(self, prompts, lengths, limit):
         """Every response is checked, token by token, to have read its own prompt and nothing else."""
         gains = [torch.full((1, 1), 2.0 + row) for row in range(3)]
-        plan = Scheduler(self.ops, self, prompts, gains, limit)
+        plan = Scheduler(self.ops, self, gains, limit)
+        plan.add(requests := [Request(index, prompt) for index, prompt in enumerate(prompts)])
         while plan.has_work:
             if prefill := plan.admit():
-                self.compute(prefill.step, prefill.wave.used, prefill.known)
-                members, slots = prefill.wave.members, prefill.step.slots[prefill.wave.tree.last_rows]
+                self.compute(prefill.step, prefill.wave.used, prefill.cached_rows)
+                batch, slots = prefill.wave.requests, prefill.step.slots[prefill.wave.tree.last_rows]
             elif decode := plan.next_step():
                 self.compute(decode.step, decode.wave.used)
-                members, slots = plan.running, decode.step.slots
-                self.batches.append(len(members))
+                batch, slots = plan.running, decode.step.slots
+                self.batches.append(len(batch))
             else:
                 continue
             assert len(plan.running) <= scheduler.MOST_SEQUENCES
-            for index, slot in zip(members, slots, strict=True):
-                tokens = (*prompts[index].tokens, *plan.made[index])
+            for request, slot in zip(batch, slots, strict=True):
+                tokens = (*prompts[request.index].tokens, *request.generated)
                 assert self.slots[slot] == (
-                    prompts[index].gain_row,
+                    prompts[request.index].gain_row,
                     self.ops.config.is_long(len(tokens)),
                     *tokens,
                 )
-                plan.made[index].append(hash(self.slots[slot]) % 1000)
-            plan.end({index for index in members if len(plan.made[index]) == lengths[index]})
-        assert list(map(len, plan.made)) == lengths
+                request.generated.append(hash(self.slots[slot]) % 1000)
+            plan.finish({request for request in batch if len(request.generated) == lengths[request.index]})
+        assert [len(request.generated) for request in requests] == lengths
 
 
 def test_every_token_reads_its_own_sequence_however_little_room_there_is(monkeypatch):
@@ -123,7 +125,7 @@ def test_a_searchs_masks_are_those_of_its_cells(layers):
     top = TopGains(ranked, [top_count(ranked, p) for p, _ in cells], [float(alpha) for _, alpha in cells])
     plain, used = [top_gains(ranked, *cell) for cell in cells], [1, 4, 5, 10, 14]
     assert gain_table(top, used, "cpu").equal(gain_table(plain, used, "cpu"))
-    assert (mark_gains(top, 4, 11) == mark_gains(plain, 4, 11)).all()
+    assert (gain_ids_by_layer(top, 4, 11) == gain_ids_by_layer(plain, 4, 11)).all()
 
 
 @pytest.mark.parametrize("limit", [1, 20])
@@ -136,7 +138,7 @@ def test_the_cache_is_as_large_as_the_call_can_use(limit):
     assert slots(256) <= slots(257) == slots(1000) <= 2 * slots(256) < 20_000
 
 
-def test_long_prompts_after_short_ones_still_fill_the_seats(monkeypatch):
+def test_long_prompts_after_short_ones_still_fill_the_batch(monkeypatch):
     monkeypatch.setattr(scheduler, "MOST_SEQUENCES", 8)
     prompts = [MaskedPrompt(0, indices([index] * (1 if index < 16 else 60))) for index in range(48)]
     model = Model(10**6)

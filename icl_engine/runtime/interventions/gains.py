@@ -22,7 +22,7 @@ class HasGains(Protocol):
 
 @dataclass(frozen=True)
 class TopGains:
-    """A search's masks, which exist only as a table on the device. Each has its alpha on the first of one ranking."""
+    """A search's masks, which exist only on the device. Mask i has `alphas[i]` on the top `counts[i]` neurons."""
 
     ranked: Tensor  # int32 [layers, neurons]
     counts: list[int]
@@ -37,7 +37,7 @@ CallGains = Sequence[Tensor | None] | TopGains
 
 
 def gain_table(gains: CallGains, used: Sequence[int], device: torch.device) -> Tensor | None:
-    """float32 [layers, used, neurons], with ones for no mask; None if there is no mask at all."""
+    """Return float32 [layers, used, neurons], with ones for no mask, or None if there is no mask at all."""
     if isinstance(gains, TopGains):
         counts = torch.tensor([gains.counts[row] for row in used], dtype=torch.int32).to(device)
         alphas = torch.tensor([gains.alphas[row] for row in used], dtype=torch.float32).to(device)
@@ -49,18 +49,23 @@ def gain_table(gains: CallGains, used: Sequence[int], device: torch.device) -> T
     return torch.stack([ones if each is None else each for each in placed], 1)
 
 
-def mark_gains(gains: CallGains, layers: int, neurons: int) -> np.ndarray:
-    """[layers, masks]. Two masks have the same mark in a layer if their gains are equal up to and in that layer."""
-    marks, previous = np.tile(np.arange(len(gains)), (layers, 1)), [0] * len(gains)
+def gain_ids_by_layer(gains: CallGains, layers: int, neurons: int) -> np.ndarray:
+    """Return ids [layers, masks]. Two masks have one id in a layer if their gains are equal up to and in it."""
+    ids, previous = np.tile(np.arange(len(gains)), (layers, 1)), [0] * len(gains)
     for layer in range(layers):
         if len(set(previous)) == len(gains):
             break
-        marks[layer] = previous = _numbered(zip(previous, _in_layer(gains, layer, neurons), strict=True))
-    return marks
+        ids[layer] = previous = _numbered(zip(previous, _in_layer(gains, layer, neurons), strict=True))
+    return ids
+
+
+def share_first_layer(gain_ids: np.ndarray) -> bool:
+    """Whether any two masks have the same gains in the first layer."""
+    return len(set(gain_ids[0].tolist())) < gain_ids.shape[1]
 
 
 def _in_layer(gains: CallGains, layer: int, neurons: int) -> list[Hashable]:
-    """For each mask, a value that two have in common if their gains in that layer are equal."""
+    """Return a key for each mask. Two masks have the same key if their gains in that layer are equal."""
     if isinstance(gains, TopGains):
         raised = np.searchsorted(np.sort(gains.ranked[layer].numpy()), gains.counts).tolist()
         return [

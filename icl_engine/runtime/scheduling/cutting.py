@@ -11,7 +11,7 @@ from icl_engine.runtime.scheduling.tree import MaskedPrompt
 
 
 def how_many_fit(prompts: Iterable[MaskedPrompt], rows: int, count: int, extra: int = 0) -> int:
-    """Of the first sorted prompts: at most `count`, whose tree with `extra` rows for each has at most `rows`."""
+    """Return how many of the first sorted prompts, up to `count`, fit a tree of `rows` with `extra` rows each."""
     taken, previous = 0, None
     for prompt in prompts:
         rows -= len(prompt.tokens) - prompt.shared(previous) + prompt.branch_rows + extra
@@ -21,12 +21,10 @@ def how_many_fit(prompts: Iterable[MaskedPrompt], rows: int, count: int, extra: 
     return taken
 
 
-def in_order(
-    prompts: Sequence[MaskedPrompt], members: Iterable[int], is_long: Callable[[int], bool]
-) -> list[list[int]]:
-    """Sorted. Under LongRoPE a long prompt's keys are not those of a short one, so each kind is a list of its own."""
+def in_order(prompts: Sequence[MaskedPrompt], is_long: Callable[[int], bool]) -> list[list[int]]:
+    """Sort the prompts' indices. Under LongRoPE long and short prompts share no keys, so each kind gets a list."""
     kinds: tuple[list[int], list[int]] = [], []
-    for index in sorted(members, key=lambda index: prompts[index].order()):
+    for index in sorted(range(len(prompts)), key=lambda index: prompts[index].order()):
         kinds[is_long(prompts[index].longest)].append(index)
     return [kind for kind in kinds if kind]
 
@@ -38,8 +36,8 @@ def in_groups(
     extra: int = 0,
     is_long: Callable[[int], bool] = lambda _: False,
 ) -> Iterator[list[int]]:
-    """The prompts' indices in order, as many at a time as fit, and at least one."""
-    for members in in_order(prompts, range(len(prompts)), is_long):
+    """Yield the sorted prompts' indices, as many at a time as `how_many_fit` allows, and at least one."""
+    for members in in_order(prompts, is_long):
         first = 0
         while first < len(members):
             rest = (prompts[members[place]] for place in range(first, len(members)))
@@ -49,5 +47,5 @@ def in_groups(
 
 
 def in_steps(ops: Ops, rows: Indices) -> list[Indices]:
-    """Equal parts. In a tree, each needs only those before it."""
+    """Cut rows into steps of equal size. In a tree, each step needs only the steps before it."""
     return np.array_split(rows, -(-len(rows) // memory.step_rows(ops)))

@@ -30,7 +30,7 @@ class Variants:
     @classmethod
     def of(cls, prompts: Sequence[MaskedPrompt]) -> Self:
         numbers: dict[Variant, int] = {}
-        before = [numbers.setdefault(Variant(x.gain_row, x.everywhere), len(numbers)) for x in prompts]
+        before = [numbers.setdefault(Variant(x.gain_row, x.all_token_edits), len(numbers)) for x in prompts]
         after = [numbers.setdefault(Variant(x.gain_row, x.edits), len(numbers)) for x in prompts]
         return cls(list(numbers), indices(before), indices(after), indices([x.patched_at for x in prompts]))
 
@@ -59,18 +59,18 @@ class Depths:
         return cls(indices(np.arange(rows)), indices(np.zeros(rows)))
 
     @classmethod
-    def of(cls, tree: PrefixTree, variants: Variants, gain_marks: np.ndarray) -> Self:
-        """`gain_marks` is what `mark_gains` gives. A layer past the last stands for the final norm."""
-        marks = _marks(variants.distinct, gain_marks)  # [layers + 1, variants]
-        ranks = np.lexsort(marks[::-1]).argsort()
+    def of(cls, tree: PrefixTree, variants: Variants, gain_ids: np.ndarray) -> Self:
+        """`gain_ids` is what `gain_ids_by_layer` gives. A layer past the last stands for the final norm."""
+        ids = _variant_ids(variants.distinct, gain_ids)  # [layers + 1, variants]
+        ranks = np.lexsort(ids[::-1]).argsort()
         paths, of_rows = _paths(tree.step), variants.reaching(tree)
         order = np.lexsort((ranks[of_rows], paths))
-        differing = np.diff(marks[:, of_rows[order]], axis=1) != 0
-        forks = np.where(differing.any(0), differing.argmax(0), len(marks))
+        differing = np.diff(ids[:, of_rows[order]], axis=1) != 0
+        forks = np.where(differing.any(0), differing.argmax(0), len(ids))
         forks[np.diff(paths[order]) != 0] = 0
         return cls(indices(order), indices(np.concatenate([[0], forks])))
 
-    def spared(self, layers: int) -> int:
+    def skipped(self, layers: int) -> int:
         """How many passes of a row through a layer are not made."""
         return int(np.minimum(self.forks, layers).sum())
 
@@ -81,15 +81,15 @@ class Depths:
         return leaders
 
 
-def _marks(variants: Sequence[Variant], gain_marks: np.ndarray) -> np.ndarray:
-    """Two variants that are the same below a layer are so in that layer too, if their marks there are equal."""
-    marks = np.pad(gain_marks[:, [variant.gain_row for variant in variants]], ((0, 1), (0, 0)))
+def _variant_ids(variants: Sequence[Variant], gain_ids: np.ndarray) -> np.ndarray:
+    """Two variants that are the same below a layer are so in that layer too, if their ids there are equal."""
+    ids = np.pad(gain_ids[:, [variant.gain_row for variant in variants]], ((0, 1), (0, 0)))
     numbers: dict[tuple[int, Edit], int] = {}
     for column, variant in enumerate(variants):
         for edit in variant.edits:
-            mark = int(marks[edit.fork, column])
-            marks[edit.fork, column] = numbers.setdefault((mark, edit), -1 - len(numbers))
-    return marks
+            before = int(ids[edit.fork, column])
+            ids[edit.fork, column] = numbers.setdefault((before, edit), -1 - len(numbers))
+    return ids
 
 
 def _paths(step: Step) -> Indices:

@@ -7,7 +7,7 @@ import numpy as np
 from icl_engine.model.step import LENGTH, POSITION, ROW_BEGIN, SLOT, Indices, indices, keep_rows, ranges
 
 NO_SLOTS = indices([])
-# Copies the keys and values of some slots to consecutive ones, from the given one on. The two may overlap.
+# A move copies the keys and values of some slots to consecutive ones, from the given one on. The two may overlap.
 Move = Callable[[Indices, int], None]
 
 
@@ -21,21 +21,21 @@ class Slots:
         self.move, self.capacity, self.top = move, 0, 0
         self.spans = indices(np.zeros((0, 5)))
         # The slots of the last prompt that was computed. Free or not, they hold until the next packing.
-        self.stem = NO_SLOTS
+        self.last_prompt = NO_SLOTS
 
     @property
     def held(self) -> int:
         return int(self.spans[:, LENGTH].sum())
 
-    def take(self, count: int, from_stem: int = 0) -> int:
-        """The first of `count` slots, which open with a copy of so many of the stem's. They must fit."""
-        copied, first = self.stem[:from_stem], self.top
+    def take(self, count: int, cached: int = 0) -> int:
+        """Take `count` slots, which must fit, and return the first. They open with `cached` of `last_prompt`."""
+        copied, first = self.last_prompt[:cached], self.top
         if self.top + count > self.capacity or self.top > 2 * self.held:
             order = np.argsort(self.spans[:, SLOT])
             lengths = self.spans[order, LENGTH]
             self.move(np.concatenate([ranges(self.spans[order, SLOT], lengths), copied]), 0)
             self.spans[order, SLOT] = np.cumsum(lengths) - lengths
-            first, self.stem = self.held, NO_SLOTS
+            first, self.last_prompt = self.held, NO_SLOTS
         else:
             self.move(copied, first)
         self.top = first + count
@@ -53,7 +53,7 @@ class Slots:
         self.spans = keep_rows(self.spans, rows)
 
     def of(self, positions: Indices) -> Indices:
-        """The slot of each sequence's newest token, or -1 where it has no page for it."""
+        """Return the slot of each sequence's newest token, or -1 where it has no page for it."""
         offsets = positions[self.spans[:, ROW_BEGIN]] - self.spans[:, POSITION]
         is_open, slots = offsets < self.spans[:, LENGTH], np.full_like(positions, -1)
         slots[self.spans[is_open, ROW_BEGIN]] = (self.spans[:, SLOT] + offsets)[is_open]

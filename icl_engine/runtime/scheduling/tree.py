@@ -61,7 +61,7 @@ class MaskedPrompt:
     edits: tuple[Edit, ...] = ()  # in the order in which they apply; those of one token are all of the same
 
     @property
-    def everywhere(self) -> tuple[Edit, ...]:
+    def all_token_edits(self) -> tuple[Edit, ...]:
         return tuple(edit for edit in self.edits if edit.position == EVERYWHERE) if self.edits else ()
 
     @property
@@ -83,7 +83,7 @@ class MaskedPrompt:
         if (at := self.patched_at) == EVERYWHERE:
             return self.gain_row, self.edits, self.tokens.tobytes(), (), b""
         before, rest = self.tokens[:at].tobytes(), self.tokens[at:].tobytes()
-        return self.gain_row, self.everywhere, before + _NO_TOKEN, self.edits, rest
+        return self.gain_row, self.all_token_edits, before + _NO_TOKEN, self.edits, rest
 
     def shared(self, other: "MaskedPrompt | None") -> int:
         # A mask changes keys and values, so no row is shared across masks. Its lower layers may be: see depths.py.
@@ -91,7 +91,7 @@ class MaskedPrompt:
             return 0
         if self.edits == other.edits:
             return common_length(self.tokens, other.tokens)
-        if self.everywhere != other.everywhere:
+        if self.all_token_edits != other.all_token_edits:
             return 0
         patched = min(at for at in (self.patched_at, other.patched_at) if at != EVERYWHERE)
         return common_length(self.tokens[:patched], other.tokens)
