@@ -12,44 +12,44 @@ UNSEEN = -30.0  # the log-probability of a label with no training row
 
 
 def classify(known: np.ndarray, answers: Sequence[str], queries: np.ndarray) -> list[str]:
-    """A label for each query."""
+    """Fit a classifier to the `known` vectors and their `answers`, and return its label for each query."""
     labels = sorted(set(answers))
     return [labels[best] for best in fit(known, answers).logprobs(queries, labels).argmax(1)]
 
 
 class Classifier(NamedTuple):
     classes: list[str]
-    model: Any = None  # none where there is one class
+    model: Any = None  # None if there is only one class
 
     def logprobs(self, queries: np.ndarray, labels: Sequence[str]) -> np.ndarray:
-        """[queries, labels]"""
-        found = np.full((len(queries), len(labels)), UNSEEN)
+        """Return the log-probability of each label for each query: [queries, labels]."""
+        logprobs = np.full((len(queries), len(labels)), UNSEEN)
         columns = [labels.index(name) for name in self.classes]
-        found[:, columns] = np.maximum(self.model.predict_log_proba(queries), UNSEEN) if self.model else 0
-        return found
+        logprobs[:, columns] = np.maximum(self.model.predict_log_proba(queries), UNSEEN) if self.model else 0
+        return logprobs
 
 
 def fit(known: np.ndarray, answers: Sequence[str]) -> Classifier:
-    """The regularisation is chosen by cross-validation on the `known` vectors."""
-    labels, folds = np.array(answers, object), np.arange(len(answers)) % FOLDS
-
-    def right_when_held_out(strength: float) -> int:
-        right = 0
-        for held_out in (folds == fold for fold in set(folds) if len(labels) > 1):
-            fitted = _fitted(known[~held_out], labels[~held_out], strength)
-            best = fitted.logprobs(known[held_out], fitted.classes).argmax(1)
-            right += (np.array(fitted.classes, object)[best] == labels[held_out]).sum()
-        return right
-
-    return _fitted(known, labels, max(STRENGTHS, key=right_when_held_out))
-
-
-def _fitted(known: np.ndarray, labels: np.ndarray, strength: float) -> Classifier:
+    """Fit a classifier to the `known` vectors, with the regularisation that cross-validation chooses."""
+    from sklearn import config_context
     from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import GridSearchCV, PredefinedSplit
 
-    if len(set(labels)) == 1:
-        return Classifier([labels[0]])
-    with warnings.catch_warnings():
+    classes, labels = np.unique(np.array(answers, object), return_inverse=True)
+    if len(classes) == 1:
+        return Classifier(classes.tolist())
+    model = LogisticRegression(C=STRENGTHS[0], max_iter=1000)
+    # A fold that leaves one class to train on would score the same at every strength.
+    folds = PredefinedSplit(np.arange(len(labels)) % FOLDS).split()
+    splits = [(train, test) for train, test in folds if len(set(labels[train])) > 1]
+    search = GridSearchCV(model, {"C": STRENGTHS}, scoring=_right_count, cv=splits, error_score="raise")
+    # The parameters are constants, and checking them again for each small fit is slow.
+    with warnings.catch_warnings(), config_context(skip_parameter_validation=True):
         warnings.filterwarnings("ignore", "The number of unique classes")  # few rows a label are the point
-        model = LogisticRegression(C=strength, max_iter=1000).fit(known, labels)
-    return Classifier(model.classes_.tolist(), model)
+        model = search.fit(known, labels).best_estimator_ if splits else model.fit(known, labels)
+    return Classifier(classes.tolist(), model)
+
+
+def _right_count(model: Any, vectors: np.ndarray, labels: np.ndarray) -> int:
+    """Count the right predictions. A share would give more weight to the rows of a smaller fold."""
+    return (model.classes_[model.predict_log_proba(vectors).argmax(1)] == labels).sum()
