@@ -1,14 +1,15 @@
 """SentencePiece's `tokenizer.model` as a `tokenizers` pipeline that gives the same ids.
 
-transformers' conversion depends on the tokenizer class and the release. It can lose a leading space, and
-can read a control token in data.
+transformers' converter builds the pipeline, and this module corrects it. The tests that show the need for each
+correction are in tests/tokenizer/test_tokenizer_files.py.
 """
 
 import re
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from icl_engine.errors import ModelError
 
@@ -16,7 +17,7 @@ _SPACE = "▁"
 
 
 def read(path: Path) -> Any:
-    """The file's ModelProto. Refuses the options whose ids `convert` would not reproduce."""
+    """Return the file's ModelProto. A file is refused if `convert` is not known to reproduce its ids."""
     from google.protobuf.message import DecodeError
     from transformers.convert_slow_tokenizer import import_protobuf
 
@@ -47,49 +48,45 @@ def read(path: Path) -> Any:
 
 
 def convert(proto: Any, added: dict[int, str], legacy: bool) -> Tokenizer:
-    """Each stretch between control tokens is encoded as SentencePiece would encode it alone.
+    """Return a pipeline that encodes each stretch between control tokens as SentencePiece would encode it alone.
 
-    That puts a space in front of it. Unless `legacy`, a space after a control token counts as that one,
-    since the chat templates of such folders write it out.
+    That puts a space in front of the stretch. Unless `legacy`, a space after a control token counts as that one,
+    since the chat templates of such folders write it out. `added` holds the folder's own names for pieces, by id.
     """
-    from transformers.tokenization_utils_base import generate_merges
+    from transformers.convert_slow_tokenizer import SpmConverter
 
+    proto = deepcopy(proto)
     names = [added.get(index, piece.piece) for index, piece in enumerate(proto.pieces)]
-    kept = [piece for name, piece in zip(names, proto.pieces, strict=True) if piece.piece == name]
-    merged = sorted((piece for piece in kept if piece.type == piece.NORMAL), key=lambda piece: -piece.score)
-    tokenizer = Tokenizer(
-        models.BPE(
-            {name: index for index, name in enumerate(names)},
-            generate_merges({piece.piece: rank for rank, piece in enumerate(merged)}),
-            unk_token=names[proto.trainer_spec.unk_id],
-            fuse_unk=True,
-            byte_fallback=proto.trainer_spec.byte_fallback,
-        )
-    )
-    controls = [i for i, piece in enumerate(proto.pieces) if piece.type in (piece.CONTROL, piece.UNKNOWN)]
-    tokenizer.add_special_tokens([names[index] for index in controls])
-
-    normalising: list[Any] = [normalizers.Replace(" ", _SPACE)]
-    splitting: list[Any] = []
-    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    controls = [names[i] for i, x in enumerate(proto.pieces) if x.type in (x.CONTROL, x.UNKNOWN)]
+    proto.trainer_spec.unk_piece = names[proto.trainer_spec.unk_id]
+    for name, piece in zip(names, proto.pieces, strict=True):
+        if name != piece.piece or piece.type == piece.USER_DEFINED:  # see keep_user_pieces_whole
+            piece.type = piece.UNUSED
+    vocabulary = {name: index for index, name in enumerate(names)}
+    tokenizer = SpmConverter.build_tokenizer_from_spm_proto(proto, vocabulary, legacy=legacy)
+    tokenizer.add_special_tokens(controls)
+    # Both corrections are shown by test_transformers_converter_alone_gives_other_ids.
     if proto.normalizer_spec.remove_extra_whitespaces:
-        normalising.insert(0, normalizers.Replace(Regex(rf"\A +|(?<= ) +|[ {_SPACE}]+\z"), ""))
-    if proto.normalizer_spec.add_dummy_prefix:
+        # SentencePiece also trims a final U+2581. Of several spaces the first is kept, which decides the offsets.
+        trimming = normalizers.Replace(Regex(rf"(?<= ) +|[ {_SPACE}]+\z"), "")
+        tokenizer.normalizer = normalizers.Sequence([trimming, tokenizer.normalizer])
+    if proto.normalizer_spec.add_dummy_prefix and not legacy:
         # Metaspace adds no prefix where one stands already. No plain space is left, so the first always adds
         # one; the second respells it, and sees to the stretches that the first left out.
-        splitting = [
-            pre_tokenizers.Metaspace(" ", prepend_scheme="always" if legacy else "first", split=False),
-            pre_tokenizers.Metaspace(_SPACE, prepend_scheme="always", split=False),
-        ]
-        decoding.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer = normalizers.Sequence(normalising)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splitting)
-    tokenizer.decoder = decoders.Sequence(decoding)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Metaspace(" ", prepend_scheme="first", split=False),
+                pre_tokenizers.Metaspace(_SPACE, prepend_scheme="always", split=False),
+            ]
+        )
     return tokenizer
 
 
 def keep_user_pieces_whole(proto: Any, tokenizer: Tokenizer, template: str) -> None:
-    """SentencePiece cuts user-defined pieces out before it merges. Added tokens would each bring a space."""
+    """Cut user-defined pieces out before merging, as SentencePiece does. As added tokens, each would bring a space.
+
+    The converter's own way lets data become a control token: see test_transformers_converter_alone_reads_controls.
+    """
     pieces = {
         piece.piece
         for index, piece in enumerate(proto.pieces)
@@ -113,7 +110,7 @@ def keep_user_pieces_whole(proto: Any, tokenizer: Tokenizer, template: str) -> N
     longest_first = "|".join(map(re.escape, sorted(whole, key=lambda piece: (-len(piece), piece))))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            tokenizer.pre_tokenizer,
+            *filter(None, [tokenizer.pre_tokenizer]),
             pre_tokenizers.Split(Regex(longest_first), "isolated"),
             pre_tokenizers.Split(Regex(rf"\A(?:{'|'.join(cuts)})"), "isolated"),
         ]

@@ -1,21 +1,26 @@
 """Mistral's `tekken.json` as a `tokenizers` pipeline and a chat template that give mistral-common's ids.
 
-transformers needs mistral-common for the template, and for files that do not list their control tokens.
+transformers' converter builds the pipeline. The tests named here are in tests/tokenizer/test_tokenizer_files.py.
 """
 
-from base64 import b64decode
+import json
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer
 
-# The format's control tokens by id, which files up to v7 may leave unsaid.
+# Files up to v7 may leave their control tokens unlisted. The converter would then need mistral-common, which caps
+# the version of NumPy.
 _IMPLIED_CONTROLS = (
     "<unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS] [/TOOL_RESULTS] "
     "[TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX] [SYSTEM_PROMPT] "
     "[/SYSTEM_PROMPT] [TOOL_CONTENT]"
 )
 
-# Messages in a row from the user, or from the assistant, make one turn.
+# The Jinja template that mistral-common generates gives other ids than its own encoder does:
+# see test_mistral_commons_generated_template_gives_other_ids.
+# Consecutive messages from the user, or from the assistant, make one turn.
 _TURNS = r"""
 {%- set users = messages | selectattr('role', 'eq', 'user') | list | length -%}
 {%- if not users -%}
@@ -46,43 +51,37 @@ _TURNS = r"""
   {%- endif -%}
 {%- endfor -%}
 """
-# Whether a system message is a turn of its own. If not, it leads the last user turn.
+# This says for each version whether a system message is a turn of its own. If not, it leads the last user turn.
 _SYSTEM_TURNS = {"v3": False, "v7": True, "v11": True, "v13": True}
 
 
 def convert(stored: dict[str, Any], added: dict[int, str]) -> Tokenizer:
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-    from transformers.tokenization_utils_base import generate_merges
+    """Convert the content of a tekken.json. `added` holds the folder's own names for control tokens, by id."""
+    from transformers.integrations.mistral import MistralConverter
 
-    config, spelling = stored["config"], bytes_to_unicode()
-    reserved, size = config["default_num_special_tokens"], config["default_vocab_size"]
+    config = stored["config"]
     if stored.get("special_tokens") is None and config["version"] in ("v3", "v7"):
-        names = dict(enumerate(_IMPLIED_CONTROLS.split()))
+        names = dict(enumerate(_IMPLIED_CONTROLS.split())) | added
     else:
-        names = {token["rank"]: token["token_str"] for token in stored["special_tokens"]}
-    names |= added
-    controls = [names.get(index, f"<SPECIAL_{index}>") for index in range(reserved)]
-    merged = {
-        b64decode(token["token_bytes"]).decode("latin-1").translate(spelling): reserved + token["rank"]
-        for token in stored["vocab"][: size - reserved]
-    }
-    vocabulary = merged | {name: index for index, name in enumerate(controls)}
+        names = {token["rank"]: token["token_str"] for token in stored["special_tokens"]} | added
+    controls = [
+        {"rank": index, "token_str": names.get(index, f"<SPECIAL_{index}>")}
+        for index in range(config["default_num_special_tokens"])
+    ]
+    with TemporaryDirectory() as folder:  # the converter takes the names from a file alone
+        path = Path(folder, "tekken.json")
+        path.write_text(json.dumps(stored | {"special_tokens": controls}))
+        spec = json.loads(MistralConverter(str(path)).converted().to_str())
+    vocabulary, size = spec["model"]["vocab"], config["default_vocab_size"]
     if sorted(vocabulary.values()) != list(range(size)):
         raise ValueError(f"it does not hold {size} different tokens")
-    tokenizer = Tokenizer(models.BPE(vocabulary, generate_merges(merged), ignore_merges=True))
-    tokenizer.add_special_tokens(controls)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(config["pattern"]), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
+    # Stored recipes hold a digest of the merges in this order.
+    spec["model"]["merges"].sort(key=lambda pair: (vocabulary["".join(pair)], len(pair[0])))
+    return Tokenizer.from_str(json.dumps(spec))
 
 
 def chat_template(version: str, tokenizer: Tokenizer) -> str | None:
-    """None for a version whose chats hold more than turns, and where a control token was renamed."""
+    """Return the version's template, or None if its chats hold more than turns or a control token was renamed."""
     if version not in _SYSTEM_TURNS:
         return None
     needed = ["<s>", "</s>", "[INST]", "[/INST]"]
@@ -94,5 +93,5 @@ def chat_template(version: str, tokenizer: Tokenizer) -> str | None:
 
 
 def is_tekken(vocabulary: Any) -> bool:
-    """Whether a tokenizer.json's vocabulary is laid out as Mistral's: 1,000 control tokens, then the bytes."""
+    """Tell whether a tokenizer.json's vocabulary is laid out as Mistral's: 1,000 control tokens, then the bytes."""
     return isinstance(vocabulary, dict) and (vocabulary.get("</s>"), vocabulary.get("Ā")) == (2, 1000)

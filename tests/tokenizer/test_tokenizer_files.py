@@ -11,17 +11,20 @@ from importlib.resources import files
 
 import pytest
 from checkpoints import CORPUS
+from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from speakers import chat
 from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import SpmConverter, import_protobuf
 from transformers.integrations.mistral.tokenizer import MistralConverter
 from transformers.utils import is_mistral_common_available
 
 import icl_engine as icl
 from icl_engine.errors import ModelError, PromptError
+from icl_engine.evaluation.same_model import signature_of
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.tokenizer.tokenizer import Tokenizer
 
@@ -232,6 +235,57 @@ def test_mistrals_pattern_is_restored_for_its_own_vocabulary_alone(tmp_path, is_
     tokenizer = load(tmp_path, {"tokenizer.json": spec})
     assert len(expected) == 1
     assert tokenizer.encode_text("the") == (expected if is_tekken else [1000 + byte for byte in b"the"])
+
+
+def converter_alone(model, legacy=True):
+    proto = import_protobuf().ModelProto.FromString(model)
+    vocabulary = {piece.piece: index for index, piece in enumerate(proto.pieces)}
+    return SpmConverter.build_tokenizer_from_spm_proto(proto, vocabulary, legacy=legacy)
+
+
+@pytest.mark.parametrize(
+    ("options", "legacy", "text"), [({}, False, " the"), ({"remove_extra_whitespaces": True}, True, "the▁")]
+)
+def test_transformers_converter_alone_gives_other_ids(tmp_path, options, legacy, text):
+    """Once the converter gives the right ids, its correction in `convert` can go."""
+    model = trained(**options)
+    expected = SentencePieceProcessor(model_proto=model).encode(text)
+    assert load(tmp_path, {"tokenizer.model": model}, legacy=legacy).encode_data(text)[1:] == expected
+    assert converter_alone(model, legacy).encode(text).ids != expected
+
+
+@pytest.mark.parametrize(("text", "control"), [("<eos>", 1), ("a <turn> b", 4)])
+def test_transformers_converter_alone_reads_controls(tmp_path, text, control):
+    model = trained(**GEMMA)
+    assert control not in load(tmp_path, {"tokenizer.model": model}, chat_template="<turn>").encode_data(text)
+    assert control in converter_alone(model).encode(text).ids  # although it has no added tokens
+
+
+@pytest.mark.parametrize("version", ["v3", "v13"])
+def test_mistral_commons_generated_template_gives_other_ids(tmp_path, version):
+    """It keeps the space at the end of an answer, which mistral-common's encoder drops."""
+    template = convert_tokenizer_to_chat_template(
+        write(tmp_path, {"tekken.json": tekken(version)}) / "tekken.json"
+    )
+    generated, expected = load(tmp_path, {"chat_template.jinja": template.encode()}), tekken_ids(tmp_path)[1]
+    assert generated.encode_chat(CHATS[0]) == expected[0] and generated.encode_chat(CHATS[1]) != expected[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "released"),
+    [
+        ("tokenizer.model", V1.read_bytes, ("d355423854ba", "98fbadfe168a")),
+        ("tokenizer.model", V3.read_bytes, ("cd56857ade17", "98fbadfe168a")),
+        ("tekken.json", tekken, ("7dee68199165", "06cc2b4495c1")),
+        ("tekken.json", lambda: tekken("v13"), ("52dcf327f9e5", "9284c7580f68")),
+    ],
+)
+def test_a_stored_recipe_knows_the_tokenizer(tiny, tmp_path, name, content, released):
+    """The digests are the starts of those that release 0.9 stored."""
+    folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*", "chat*"))
+    write(folder, {"config.json": (folder / "config.json").read_bytes(), name: content()})
+    signature = signature_of(icl.Engine.load(folder, "cpu"))
+    assert (signature.tokenizer[:12], signature.chat_template[:12]) == released
 
 
 def test_the_ids_do_not_depend_on_optional_packages(tmp_path):
