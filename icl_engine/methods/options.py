@@ -43,7 +43,7 @@ def _for_methods(option: str, about: str) -> str:
 @dataclass(frozen=True, kw_only=True)
 class AmplifyOptions:
     method: "str | Scores | Callable[..., Scores]" = Option(
-        "tuned", "how the mask or vector is found", choices=METHODS, own=Method, swept_as="methods"
+        "tuned", "how the mask or vector is found", choices=METHODS, custom=Method, swept_as="methods"
     ).field()
     search: str | None = Option(
         None, "for a method with a grid", choices=choices.SEARCHES, unset="exact"
@@ -173,7 +173,7 @@ class CompareOptions:
         "how demonstrations are chosen",
         several=True,
         choices=choices.DEMOS,
-        own=Callable,
+        custom=Callable,
         group=_CONDITIONS,
     ).field()
     shots: int | Sequence[int] = Option(

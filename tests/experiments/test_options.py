@@ -2,6 +2,8 @@
 
 import inspect
 import pydoc
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from speakers import chat
 import icl_engine as icl
 from icl_engine import choices
 from icl_engine.cli.main import build_parser
-from icl_engine.errors import MaskError
+from icl_engine.errors import ArgumentError, MaskError
 from icl_engine.experiments.study.file import Amplify, Decompose
 from icl_engine.methods.catalog import METHODS
 from icl_engine.methods.options import AmplifyOptions, CompareOptions
@@ -46,6 +48,59 @@ def test_an_option_is_a_keyword_a_flag_and_a_study_key(call, command, declared, 
 def test_a_misspelt_keyword_is_named(call):
     with pytest.raises(icl.Error, match="no option 'shot'; did you mean 'shots'"):
         call("no model", shot=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "kept"),
+    [
+        ("shots", np.int64(3), (3,)),
+        ("shots", np.array([4, 2, 4]), (4, 2)),
+        ("seeds", range(2), (0, 1)),
+        ("orders", np.uint8(2), 2),
+        ("temperature", np.float32(0.5), 0.5),
+        ("top_p", 1, 1.0),
+        ("settings", "di", ("di",)),
+        ("demos", [len, "bm25"], (len, "bm25")),
+        ("test", None, None),
+    ],
+)
+def test_an_option_becomes_plain_python(name, given, kept):
+    assert repr(getattr(CompareOptions(**{name: given}), name)) == repr(kept)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "cause"),
+    [
+        ("orders", True, "must be a whole number, 1 or more, not True"),
+        ("orders", 2.0, "must be a whole number, 1 or more, not 2.0"),
+        ("orders", None, "must be a whole number, 1 or more, not None"),
+        ("shots", [1, "2"], "must be a whole number, 0 or more, not '2'"),
+        ("test", "auto", "must be a whole number, 1 or more, not 'auto'"),
+        ("top_p", "0.5", "must be a number, not '0.5'"),
+        ("reading", ["free", 1], "must be one of free, ranked, calibrated, not 1"),
+        ("shots", range(0), "is empty"),
+    ],
+)
+def test_a_bad_option_is_named_with_its_cause(name, given, cause):
+    with pytest.raises(ArgumentError, match=f"^{name} {cause}$"):
+        CompareOptions(**{name: given})
+
+
+def test_a_study_keeps_auto_apart_from_all():
+    keys = [{}, {"unlabelled": "auto"}, {"unlabelled": "all"}]
+    assert [Amplify(**each).options(0)[0].unlabelled for each in keys] == ["auto", "auto", None]
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, icl_engine.cli.main as m; m.build_parser(); print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"torch", "numpy", "pydantic"} & set(imported)
+
+
+def test_the_engine_imports_without_pydantic():
+    """A GPU runner need not have it."""
+    script = "import sys; sys.modules['pydantic'] = None; from icl_engine import Engine, neuron_scores"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_mypy_knows_the_keywords(tmp_path, monkeypatch):

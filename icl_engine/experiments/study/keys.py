@@ -1,11 +1,12 @@
 """The keys of a study file that are declared as options."""
 
 from collections.abc import Callable, Collection
-from typing import Annotated, Any, Literal, TypeVar
+from dataclasses import replace
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, StrictInt, create_model
+from pydantic import BeforeValidator, Field, JsonValue, StrictInt, create_model
 
-from icl_engine.options import AUTO, Option, options_of
+from icl_engine.options import Option, options_of
 from icl_engine.tasks.documents import Section
 from icl_engine.tasks.task_file import Word
 
@@ -16,8 +17,6 @@ Several = Annotated[
     Field(min_length=1),
     BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
 ]
-_DISTINCT = AfterValidator(lambda values: tuple(dict.fromkeys(values)))
-_ROWS = Annotated[StrictInt | None, BeforeValidator(lambda value: None if value == "all" else value)]
 _ITEMS: dict[type, Any] = {str: Word, int: StrictInt, float: float, dict: dict[str, JsonValue]}
 
 
@@ -33,14 +32,17 @@ def with_keys_of(
 
 
 def _key(option: Option, optional: bool) -> tuple[Any, Any]:
-    """Its type and its default."""
-    kind, default = _ITEMS[option.item], option.default
+    """Return the type and the default of a key. Ranges and choices are checked when the options are built."""
     if option.structured:
-        return JsonValue, default
-    if option.rows:
-        return _ROWS | Literal["auto"] if default == AUTO else _ROWS, default
-    if option.several or option.swept_as:
-        kind = Annotated[Several[kind], _DISTINCT]  # type: ignore[valid-type]
-    if optional or default is None:
-        return kind | None, None
-    return kind, (default,) if option.swept_as else default
+        return JsonValue, option.default
+    if option.swept_as:
+        option = replace(option, several=True, default=(option.default,))
+    if optional and not option.rows:  # for a count of rows, None means all of them
+        option = replace(option, default=None)
+
+    def as_keyword(value: Any) -> Any:
+        if option.several and isinstance(value, dict):  # it would pass for a list of its keys
+            return [value]
+        return None if option.rows and value == "all" else value
+
+    return Annotated[option.annotation(_ITEMS[option.item]), BeforeValidator(as_keyword)], option.default
