@@ -13,7 +13,7 @@ from icl_engine.benchmark.machine import library_products, sustained
 from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import disagreement
 from icl_engine.model.backends.reference import ReferenceOps
-from icl_engine.runtime.checks.cases import Call, giving, timed_case
+from icl_engine.runtime.checks.cases import Call, as_call, timed_case
 
 ROWS = 512
 KERNELS = (
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             products = {"ours": partial(ops.linear, x, ops.pack(weight))} | library_products(
                 x, weight.float()
             )
-            calls = {name: giving(product) for name, product in products.items()}
+            calls = {name: as_call(product) for name, product in products.items()}
             results.append(compare(f"linear, {rows} rows", calls.pop("ours"), calls, args.rounds))
         reference = ReferenceOps(config, ops.device, torch.float32)
         for name in KERNELS:

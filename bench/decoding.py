@@ -36,7 +36,7 @@ MOST_READ_BYTES = 2**31
 
 
 def bandwidth(values: torch.Tensor) -> float:
-    """Bytes a second, of the faster of two ways in which torch reads memory."""
+    """Return the bytes a second of the faster of two ways in which torch reads memory."""
     ones = torch.ones(4096)
     reads = values.sum, partial(torch.mv, values.view(-1, len(ones)), ones)
     return values.nbytes / min(sustained(read, values.device, 0.4) for read in reads)
@@ -52,12 +52,12 @@ def decoding(
     values = on_huge_pages((min(size, MOST_READ_BYTES) // 16384 + 1, 4096), torch.float32).uniform_()
     for _ in range(rounds):
         before, start, ours = bandwidth(values), measure(first.ours, device), measure(whole.ours, device)
-        made = max(map(len, ours.output)) - 1
-        seconds, rate = (ours.seconds - start.seconds) / max(made, 1), (before + bandwidth(values)) / 2
+        decoded = max(map(len, ours.output)) - 1
+        seconds, rate = (ours.seconds - start.seconds) / max(decoded, 1), (before + bandwidth(values)) / 2
         row = {"step_seconds": seconds, "bandwidth": rate, "bandwidth_share": size / seconds / rate}
         for name, peer in peers.items():
             start, theirs = (measure(partial(work.theirs, peer), device) for work in (first, whole))
-            row[f"ratio_{name}"] = (theirs.seconds - start.seconds) / made / seconds
+            row[f"ratio_{name}"] = (theirs.seconds - start.seconds) / decoded / seconds
             row[f"near_ties_{name}"] = whole.check(ours.output, theirs.output)
         yield row
 

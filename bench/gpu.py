@@ -40,7 +40,7 @@ def run_command(name: str, command: list[Any], passing: tuple[int, ...] = (0,), 
 
 
 def build() -> Iterator[Row]:
-    """As setup.py does, into the source tree, and with no need of a package index."""
+    """Build the native module into the source tree as setup.py does, with no need of a package index."""
     import pybind11
 
     options = [f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={ROOT / 'icl_engine'}", "-DCMAKE_BUILD_TYPE=Release"]
@@ -51,7 +51,7 @@ def build() -> Iterator[Row]:
 
 
 def test(rehearse: bool) -> Iterator[Row]:
-    """`pytest -m gpu`, files side by side, since compiling kernels takes most of the time."""
+    """Run `pytest -m gpu` on several files at once, since compiling kernels takes most of the time."""
     import torch
 
     files = sorted(path for name in ("gpu", "kernels") for path in (ROOT / "tests" / name).glob("test_*.py"))

@@ -54,7 +54,7 @@ def ffn(machine: Machine, shape: str) -> Iterator[Row]:
 
 
 def tape_runs(ops: Ops, step: Step, drawn: list[Tensor]) -> dict[str, Callable[[], Tensor]]:
-    """On copies of what was `drawn`. The norms' runs work in place, so only their first results can be compared."""
+    """Return each kernel's call on copies of `drawn`. Norms work in place, so only first results compare."""
     config, spec, rows = ops.config, ops.config.specs[0], len(step.tokens)
     qkv, grad_qkv, x, grad, total = (each.to(ops.dtype, copy=True) for each in drawn)
     weight = torch.linspace(0.5, 1.5, config.qkv_width, device=ops.device)
@@ -85,7 +85,7 @@ def tape_runs(ops: Ops, step: Step, drawn: list[Tensor]) -> dict[str, Callable[[
 
 
 def tape(machine: Machine, shape: str) -> Iterator[Row]:
-    """The kernels of a tape, on a tuning batch and on one long prompt."""
+    """Time the kernels of a backward pass, on a tuning batch and on one long prompt."""
     config, target = machine.config(shape), machine.target
 
     def in_each_layer(run: Callable[[], Tensor]) -> None:
@@ -118,7 +118,7 @@ def tape(machine: Machine, shape: str) -> Iterator[Row]:
 
 
 def variance(machine: Machine, shape: str) -> Iterator[Row]:
-    """The update alone: it reads a sample and the mean, and writes the mean."""
+    """Time the variance update alone: it reads a sample and the mean, and writes the mean."""
     config, target = machine.config(shape), machine.target
     ops = target.ops(config)
     require(machine.rehearse or ops.variance_kernel is not None, "the CUDA kernel is missing")

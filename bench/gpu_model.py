@@ -26,7 +26,7 @@ NEAR_TIE = 0.25  # between two logits, whose spread is 1 with these weights
 
 @contextmanager
 def random_engine(machine: Machine, shape: str) -> Iterator[icl.Engine]:
-    """Its tokenizer has the word `w7` for token 7. One token in four ends the turn, so responses are short."""
+    """Give an engine whose token 7 is the word `w7`. One token in four ends the turn, so responses are short."""
     checkpoint = RandomCheckpoint(shape, machine.config(shape), machine.target.device)
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(checkpoint.config.vocab)}, "w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -45,7 +45,7 @@ def words(tokens: Any) -> str:
 
 
 def scoring(machine: Machine, shape: str) -> Iterator[Row]:
-    """The paper's scores, with the rest of a larger card filled up."""
+    """Time the `final-word` scores, with the rest of a larger card filled up."""
     count, shared, own = (2, 2, 1) if machine.rehearse else (50, 900, 100)
     with random_engine(machine, shape) as engine:
         draw = partial(np.random.default_rng(0).integers, 4, engine.config.vocab)
@@ -108,12 +108,12 @@ def prefill(machine: Machine, engine: icl.Engine, peer: Any, mask: icl.Mask) -> 
 def peer_responses(
     peer: Any, prompts: list[list[int]], ends: list[int], most: int, margins: Any = None
 ) -> list[str]:
-    """Greedy, in padded batches of prompts that are sorted by length. Fills `margins` with each one's closest call."""
+    """Decode greedily, in padded batches sorted by length. `margins` gets each response's closest call."""
     responses, ending = [], set(ends)
     for first in range(0, len(prompts), BATCH):
         batch = prompts[first : first + BATCH]
         padded = torch.tensor([[-1] * (len(batch[-1]) - len(p)) + p for p in batch], device=peer.device)
-        made = peer.generate(
+        output = peer.generate(
             padded.clamp(min=0),
             attention_mask=(padded >= 0).long(),
             max_new_tokens=most,
@@ -123,11 +123,11 @@ def peer_responses(
             return_dict_in_generate=True,
             output_logits=margins is not None,
         )
-        for row, tokens in enumerate(made.sequences[:, padded.shape[1] :].tolist()):
+        for row, tokens in enumerate(output.sequences[:, padded.shape[1] :].tolist()):
             length = next((i for i, token in enumerate(tokens) if token in ending), len(tokens))
             responses.append(words(tokens[:length]))
             if margins is not None:
-                best = torch.stack([step[row] for step in made.logits[: length + 1]]).topk(2).values
+                best = torch.stack([step[row] for step in output.logits[: length + 1]]).topk(2).values
                 margins.append((best[:, 0] - best[:, 1]).min().item())
     return responses
 

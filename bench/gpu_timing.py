@@ -55,7 +55,7 @@ class Machine:
             torch.cuda.synchronize()
 
     def seconds(self, run: Callable[[], Any]) -> float:
-        """On the host's clock, so with all that the host does."""
+        """Time a run on the host's clock, so that all the host's work counts."""
         self.wait()
         started = time.perf_counter()
         run()

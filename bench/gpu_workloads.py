@@ -21,14 +21,14 @@ BATCH = 32
 
 
 def draw_prompts(engine: icl.Engine, count: int, shared: int, own: int) -> list[list[int]]:
-    """All of one length, so that transformers computes no padding."""
+    """Draw prompts of one length, so that transformers computes no padding."""
     tokens = np.random.default_rng(0).integers(engine.config.vocab, size=(count, shared + own))
     tokens[:, :shared] = tokens[0, :shared]
     return tokens.tolist()
 
 
 def peer_logprobs(peer: Any, sequences: Sequence[list[int]], scored: int) -> Tensor:
-    """[sequences, scored], of the last tokens of each."""
+    """Return the log-probabilities [sequences, scored] of the last tokens of each sequence."""
     tokens = torch.tensor(sequences, device=peer.device)
     logits = peer(tokens[:, :-1], use_cache=False, logits_to_keep=scored).logits.float()
     return logits.log_softmax(-1).gather(2, tokens[:, -scored:, None])[..., 0]

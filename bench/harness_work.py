@@ -60,7 +60,7 @@ class Hflm:
 
 @contextmanager
 def hflm(work: Requested) -> Iterator[Hflm]:
-    """At its best batch size, found on some of the requests. The search ends where batches are clearly slower."""
+    """Give `HFLM` at its best batch size on some requests. The search ends where batches are clearly slower."""
     trial, seconds = copy.copy(work), dict[int, float]()
     trial.requests = work.requests[: max(64, TRIAL_CHARACTERS // len(work.requests[0][0]))]
     for size in (size for size in BATCH_SIZES if size <= len(trial.requests)):
@@ -78,7 +78,7 @@ def _rows(path: Path) -> list[list[str]]:
 
 
 def _mmlu(setup: Setup, count: int, data: Path) -> Requested:
-    """5-shot, on subjects drawn at random. Each has its own demonstrations."""
+    """Make 5-shot requests on subjects drawn at random. Each subject has its own demonstrations."""
 
     def question(row: list[str]) -> str:
         choices = "".join(f"{letter}. {choice}\n" for letter, choice in zip("ABCD", row[1:5], strict=True))
@@ -98,7 +98,7 @@ def _mmlu(setup: Setup, count: int, data: Path) -> Requested:
 
 
 def _banking77(setup: Setup, count: int, data: Path) -> Requested:
-    """10-shot, with the same demonstrations for every query."""
+    """Make 10-shot requests, with the same demonstrations for every query."""
     task = load_task("banking77", data)
     head = "".join(f"Message: {row.text}\nIntent: {row.answers[0]}\n\n" for row in take(task.train, 10, 0))
     queries = take(task.test, max(1, count // 12), 0)
@@ -117,7 +117,7 @@ def _story_cloze(setup: Setup, count: int, data: Path) -> Requested:
 
 def _perplexity(window: int) -> Callable[[Setup, int, Path], Requested]:
     def texts(setup: Setup, count: int, data: Path) -> Requested:
-        """News articles, joined into texts that each nearly fill a window."""
+        """Join news articles into texts that each nearly fill a window."""
         tokenizer = setup.engine.tokenizer.source
         news = "\n\n".join(row.text for row in load_task("ag-news", data).test)
         tokens, size = tokenizer.encode(news, add_special_tokens=False, verbose=False), window - 8

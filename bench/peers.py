@@ -89,7 +89,7 @@ def llama_cpp(work: Generation) -> Iterator[Peer]:
 
 
 class Vllm:
-    """Not yet run: it needs a GPU."""
+    """vLLM as a peer. It needs a GPU, and has not been run yet."""
 
     name = "vLLM"
 
@@ -114,10 +114,10 @@ class Vllm:
         settings = SamplingParams(
             temperature=0, max_tokens=max_new_tokens, stop_token_ids=self.ends, detokenize=False
         )
-        made = self.server.generate(
+        results = self.server.generate(
             [{"prompt_token_ids": each.tolist()} for each in prompts], settings, use_tqdm=False
         )
-        return [before_end(list(each.outputs[0].token_ids), self.ends) for each in made]
+        return [before_end(list(each.outputs[0].token_ids), self.ends) for each in results]
 
     def close(self) -> None:
         """The engine's core is another process, which holds the weights, keys and values."""

@@ -26,7 +26,7 @@ MASKS = 128
 def alternate(
     engine: Engine, rounds: int, first: Callable[[], Any], second: Callable[[], Any]
 ) -> dict[str, Any]:
-    """The second's time over the first's. The order turns each round, so that drift cancels."""
+    """Compare the second run's time with the first's. The order turns each round, so that drift cancels."""
     runs: dict[Callable[[], Any], list[Measured]] = {first: [], second: []}
     first()
     for number in range(rounds):
@@ -74,21 +74,23 @@ def bfloat16(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
 
 
 def limit(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
-    """Short answers with a limit of 4,096 tokens, against 20."""
+    """Time short answers under a limit of 4,096 tokens, against a limit of 20."""
     engine, asked = setup.engine, short_prompts(setup, min(prompts, 48))
     low, high = (partial(engine.generate, asked, most) for most in (20, 4096))
     return {"prompts": len(asked)} | alternate(engine, rounds, low, high)
 
 
 def short_prompts(setup: Setup, count: int) -> list[Indices]:
-    """5-shot prompts that the model answers with one token."""
+    """Return 5-shot prompts that the model answers with one token."""
     asked = setup.engine.tokenise(setup.prompts(setup.queries(2 * count), 5))
-    made = setup.engine.generate(asked, 2)
-    return [tokens for tokens, each in zip(asked, made, strict=True) if each.finish_reason == "stop"][:count]
+    completions = setup.engine.generate(asked, 2)
+    return [tokens for tokens, each in zip(asked, completions, strict=True) if each.finish_reason == "stop"][
+        :count
+    ]
 
 
 def mixed(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
-    """Short and long responses in one call, against a call for each kind."""
+    """Time short and long responses in one call, against a call for each kind."""
     engine, short = setup.engine, short_prompts(setup, min(prompts, 72))
     long, generate = (
         long_responses(setup, min(prompts, 18)).prompts,
@@ -101,7 +103,7 @@ def mixed(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
 
 
 def top_p(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
-    """Against greedy decoding. No token ends a response, so that both sides compute the same rows."""
+    """Time top-p against greedy decoding. No token ends a response, so both sides compute the same rows."""
     engine = Engine(setup.engine.checkpoint, setup.engine.device, setup.engine.dtype)
     engine.end_tokens = []
     generate = partial(engine.generate, long_responses(setup, 96).prompts[:prompts], 32)
@@ -115,7 +117,7 @@ def _serve(model: str, dtype: str, prompts: list[Indices], connection: Connectio
 
 
 def two_processes(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
-    """Each with its default threads and the same work, against one alone."""
+    """Time two processes, each with its default threads and the same work, against one alone."""
     engine, context, ends = setup.engine, multiprocessing.get_context("spawn"), list[Connection]()
     asked = long_responses(setup, prompts).prompts
     for _ in range(2):

@@ -1,5 +1,6 @@
 """The engine as a model of lm-evaluation-harness. It tokenises and truncates as the harness's `HFLM` does."""
 
+import inspect
 import json
 import math
 import warnings
@@ -41,16 +42,6 @@ except ImportError as error:
 __all__ = ["EngineLM"]
 
 MODEL_NAME = "icl-engine"
-_MODEL_ARGUMENTS = (
-    "pretrained",
-    "mask",
-    "device",
-    "dtype",
-    "backend",
-    "max_length",
-    "add_bos_token",
-    "chat_template_args",
-)
 _NOT_NEEDED = ("batch_size", "max_batch_size", "trust_remote_code")
 # Settings of transformers' `generate` that change the text, and that the engine lacks, with the values that do nothing.
 _FACTORS = ("num_beams", "repetition_penalty", "encoder_repetition_penalty", "guidance_scale")
@@ -61,22 +52,25 @@ _SWITCHES = (
     *("penalty_alpha", "dola_layers", "token_healing", "watermarking_config", "max_time"),
 )
 _NEUTRAL: dict[str, Any] = dict.fromkeys(_FACTORS, 1) | dict.fromkeys(_SWITCHES)
-_NEUTRAL_IN_SAMPLING = {
-    "typical_p": 1,
-    "min_p": None,
-    "top_h": None,
-    "epsilon_cutoff": None,
-    "eta_cutoff": None,
-}
+_NEUTRAL_IN_SAMPLING = {"typical_p": 1} | dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff"))
 _USUAL_TOP_K = 50  # transformers', where neither the task nor the model has one
-_PROMPTS_A_CALL = 1024  # between updates of the progress bar and of the harness's cache
+_PROMPTS_A_CALL = 1024  # so many are generated between updates of the progress bar and of the harness's cache
 _CACHE_OWNER = "icl-engine: whose results these are"
 Tokens = Sequence[int] | Indices
 
 
 @register_model(MODEL_NAME)
 class EngineLM(TemplateLM):
-    """`mask` is a `Mask` or its file. `backend` is the engine's, and the keywords after it are `HFLM`'s."""
+    """The engine as a model to pass to `lm_eval.simple_evaluate`.
+
+    Args:
+        hub_id_or_folder: A model as `Engine.load` takes it, or a loaded `Engine`.
+        mask: A `Mask` or its file, which applies to every request.
+        device, dtype, backend: As in `Engine.load`. A loaded engine keeps its own.
+        max_length: The most tokens of a request, by default the model's context. A longer one loses its start.
+        add_bos_token: Whether a text opens with the BOS token. By default the tokenizer decides.
+        chat_template_args: Variables for the chat template.
+    """
 
     def __init__(
         self,
@@ -113,10 +107,9 @@ class EngineLM(TemplateLM):
         given = {
             name: value for name, value in merged.items() if value is not None and name not in _NOT_NEEDED
         }
-        if unknown := [name for name in given if name not in _MODEL_ARGUMENTS]:
-            raise ArgumentError(
-                f"the engine has no model argument {unknown[0]}; it takes {', '.join(_MODEL_ARGUMENTS)}"
-            )
+        known = ["pretrained", *list(inspect.signature(EngineLM).parameters)[1:]]
+        if unknown := [name for name in given if name not in known]:
+            raise ArgumentError(f"the engine has no model argument {unknown[0]}; it takes {', '.join(known)}")
         if "pretrained" not in given:
             raise ArgumentError("the model arguments need pretrained, a Hub id or a folder")
         return cls(str(given.pop("pretrained")), **given)
@@ -128,7 +121,7 @@ class EngineLM(TemplateLM):
         return cls.create_from_arg_obj(utils.simple_parse_args_string(arg_string), additional_config)
 
     def get_model_info(self) -> dict[str, Any]:
-        """For the harness's results file."""
+        """Return what the harness's results file records of the model and the mask."""
         return {
             "model_dtype": self.engine.dtype,
             "model_backend": self.engine.backend,
@@ -138,7 +131,7 @@ class EngineLM(TemplateLM):
         }
 
     def set_cache_hook(self, cache_hook: CacheHook) -> None:
-        """The harness keys its cache by the request alone, so one mask's results would serve another."""
+        """Refuse a cache that another model or mask filled, since the harness keys it by the request alone."""
         if (cache := cache_hook.dbdict) is not None:
             owner = key_of(self.get_model_info(), self.max_length, self.add_bos_token)
             if len(cache) and cache.get(_CACHE_OWNER) != owner:
@@ -158,7 +151,7 @@ class EngineLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        """The harness caches rendered prompts under it."""
+        """The name under which the harness caches rendered prompts."""
         return f"{MODEL_NAME}-{key_of(self.tokenizer.chat_template, self.engine.name, self.chat_template_args)[:16]}"
 
     def apply_chat_template(
@@ -201,7 +194,7 @@ class EngineLM(TemplateLM):
             del self._joiner
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[Indices, Indices]:
-        """The context keeps the tokens that it has alone, and the spaces at its end go to the continuation."""
+        """Tokenise a pair. The context keeps the tokens that it has alone, less the spaces at its end."""
         stripped = context.rstrip()
         tokens, kept, rest = self._joiner.join(stripped, context[len(stripped) :] + continuation)
         return tokens, rest[len(tokens) - kept :]
@@ -212,24 +205,17 @@ class EngineLM(TemplateLM):
         def keep(index: int, found: Likelihood) -> None:
             self.cache_hook.add_partial("loglikelihood", requests[index][0], (found.logprob, found.greedy))
 
-        found = self._weigh([request[1:] for request in requests], disable_tqdm, keep)
+        found = self._likelihoods([request[1:] for request in requests], disable_tqdm, keep)
         return [(each.logprob, each.greedy) for each in found]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        windows = [
-            list(
-                utils.get_rolling_token_windows(
-                    self.tok_encode(each.args[0]), self.prefix_token_id, self.max_length, 1
-                )
-            )
-            for each in requests
-        ]
-        found = iter(
-            self._weigh([utils.make_disjoint_window(x) for own in windows for x in own], disable_tqdm)
-        )
+        texts, first = (self.tok_encode(each.args[0]) for each in requests), self.prefix_token_id
+        windows = [list(utils.get_rolling_token_windows(text, first, self.max_length, 1)) for text in texts]
+        pairs = [utils.make_disjoint_window(window) for own in windows for window in own]
+        found = iter(self._likelihoods(pairs, disable_tqdm))
         return [math.fsum(next(found).logprob for _ in own) for own in windows]
 
-    def _weigh(
+    def _likelihoods(
         self,
         pairs: Sequence[tuple[Tokens, Tokens]],
         disable_tqdm: bool,
@@ -239,7 +225,7 @@ class EngineLM(TemplateLM):
             with naming_prompt(index):
                 check_pair(1, len(continuation), self.max_length)
         prompts = self._fitted([(given, self.max_length + 1 - len(scored)) for given, scored in pairs])
-        continued = [
+        requests = [
             LikelihoodRequest(prompt, indices(scored))
             for prompt, (_, scored) in zip(prompts, pairs, strict=True)
         ]
@@ -252,10 +238,10 @@ class EngineLM(TemplateLM):
                 keep(index, likelihood)
                 bar.update()
 
-            return LikelihoodBatch(decoder, continued, found).finish(self._gains)
+            return LikelihoodBatch(decoder, requests, found).finish(self._gains)
 
     def _fitted(self, contexts: Sequence[tuple[Tokens, int]]) -> list[MaskedPrompt]:
-        """Each context comes with the room that it has, and loses its beginning if it is longer."""
+        """Cut the beginning off each context that is longer than the room that comes with it."""
         if cut := sum(len(tokens) > room for tokens, room in contexts):
             warnings.warn(
                 f"{cut:,} of {len(contexts):,} requests do not fit {self.max_length:,} tokens, and lose their start",
@@ -267,18 +253,14 @@ class EngineLM(TemplateLM):
         ]
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        decodings, repeats = [], Counter[str]()
+        decodings, contexts, repeats = [], [], Counter[str]()
         for request in requests:  # a request that is repeated is to be sampled anew
-            decodings.append(
-                self._decoding(request.args[1], repeats[key := json.dumps(request.args, default=str)])
-            )
+            key = json.dumps(request.args, default=str)
+            decodings.append(self._decoding(request.args[1], repeats[key]))
             repeats[key] += 1
-        rooms = [
-            self.max_length - normalize_gen_kwargs(request.args[1])["max_gen_toks"] for request in requests
-        ]
-        prompts = self._fitted(
-            [(self.tok_encode(x.args[0]), room) for x, room in zip(requests, rooms, strict=True)]
-        )
+            room = self.max_length - normalize_gen_kwargs(request.args[1])["max_gen_toks"]
+            contexts.append((self.tok_encode(request.args[0]), room))
+        prompts = self._fitted(contexts)
         groups: dict[Decoding, list[int]] = defaultdict(list)
         for index in sorted(range(len(requests)), key=lambda index: prompts[index].order()):
             groups[decodings[index]].append(index)
@@ -287,17 +269,17 @@ class EngineLM(TemplateLM):
             for decoding, members in groups.items():
                 for start in range(0, len(members), _PROMPTS_A_CALL):
                     some = members[start : start + _PROMPTS_A_CALL]
-                    made = self.engine.complete(
-                        [prompts[index] for index in some], self._gains, decoding, alone=True
+                    completions = self.engine.complete(
+                        [prompts[index] for index in some], self._gains, decoding, standalone=True
                     )
-                    for index, completion in zip(some, made, strict=True):
+                    for index, completion in zip(some, completions, strict=True):
                         texts[index] = completion.text
                         self.cache_hook.add_partial("generate_until", requests[index].args, completion.text)
                     bar.update(len(some))
         return texts
 
     def _decoding(self, given: dict[str, Any], repeat: int) -> Decoding:
-        """The task's settings, over those of the model's generation config, as in transformers."""
+        """Lay the task's settings over those of the model's generation config, as transformers does."""
         settings, checkpoint = dict(normalize_gen_kwargs(given)), self.engine.checkpoint
         models_own = checkpoint.generation_config if isinstance(checkpoint, Checkpoint) else {}
         limit, stops = settings.pop("max_gen_toks"), tuple(filter(None, settings.pop("until")))
@@ -307,9 +289,8 @@ class EngineLM(TemplateLM):
         neutral = _NEUTRAL | _NEUTRAL_IN_SAMPLING if samples else _NEUTRAL
         if unknown := [name for name, value in settings.items() if not _does_nothing(name, value)]:
             raise ArgumentError(f"the engine cannot generate with {unknown[0]}={settings[unknown[0]]!r}")
-        if unfollowed := [
-            x for x in neutral if x not in settings and not _does_nothing(x, models_own.get(x))
-        ]:
+        unfollowed = [x for x in neutral if x not in settings and not _does_nothing(x, models_own.get(x))]
+        if unfollowed:
             raise ArgumentError(
                 f"the generation config of {self.engine.name} has {unfollowed[0]}={models_own[unfollowed[0]]!r:.60}, "
                 "which the engine cannot follow; to generate without it, give --gen_kwargs "

@@ -34,12 +34,12 @@ def add_norm_kernel(
 
 
 def row_warps(block: int) -> int:
-    """For a program that holds one row."""
+    """Return the number of warps for a program that holds one row in a block of this size."""
     return min(max(block // 512, 1), 16)
 
 
 def add_norm(residual: Tensor, update: Tensor | None, weight: Tensor, summed: Tensor, eps: float) -> Tensor:
-    """With an `update`, the sum is written to `summed`, which may be `residual`."""
+    """Return the RMSNorm of `residual + update`. That sum is written to `summed`, which may be `residual`."""
     rows, hidden = residual.shape
     out, block = torch.empty_like(residual), triton.next_power_of_2(hidden)
     add_norm_kernel[(rows,)](

@@ -27,7 +27,7 @@ class Plan(NamedTuple):
 
 
 def block_rows(rows: int, group: int, dtype: torch.dtype) -> int:
-    """How many rows a program takes, where `group` query heads share a key/value head."""
+    """Return how many rows a program takes, where `group` query heads share a key/value head."""
     lanes = 16 if rows <= FEW_ROWS or dtype == torch.float32 else 64
     return max(lanes // group, 1)
 
@@ -36,7 +36,7 @@ def block_rows(rows: int, group: int, dtype: torch.dtype) -> int:
 def block_lanes(
     rows: tl.tensor, GROUP: tl.constexpr, BLOCK_ROWS: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tuple:
-    """The row and the query head of each of this program's lanes. An idle lane has the row -1."""
+    """Return the row and the query head of each of this program's lanes. An idle lane has the row -1."""
     lane = tl.arange(0, LANES)
     row = tl.program_id(0) * BLOCK_ROWS + lane // GROUP
     head = tl.program_id(1) * GROUP + lane % GROUP
@@ -45,14 +45,14 @@ def block_lanes(
 
 @triton.jit
 def head_cache(cache: tl.tensor, capacity: tl.tensor, KV_HEADS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
-    """Where the keys and the values of this program's head begin."""
+    """Return where the keys and the values of this program's head begin."""
     kv_head = tl.program_id(1).to(tl.int64)
     return cache + kv_head * capacity * DIM, cache + (KV_HEADS + kv_head) * capacity * DIM
 
 
 @triton.jit
 def scores_of(left: tl.tensor, right: tl.tensor, SCALE: tl.constexpr, CAP: tl.constexpr) -> tl.tensor:
-    """Of queries and keys, in either order."""
+    """Return the scaled and capped scores of queries and keys, which may be given in either order."""
     scores = tl.dot(left, tl.trans(right), input_precision="ieee") * SCALE
     if CAP is not None:
         scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)  # CAP * tanh(scores / CAP)
@@ -120,12 +120,12 @@ def attention_kernel(
 
 
 def padded(size: int) -> int:
-    """As a side of a tile."""
+    """Round a size up to one that the side of a tile can have."""
     return max(triton.next_power_of_2(size), 16)
 
 
 def tile_heads(dim: int, dtype: torch.dtype, wide: bool) -> int:
-    """How many heads of `dim` numbers a tile holds."""
+    """Return how many heads of `dim` numbers a tile holds."""
     return min(KEY_TILE_BYTES // (padded(dim) * dtype.itemsize), 64 if wide else 32)
 
 
@@ -148,7 +148,7 @@ def layer_constants(qkv: Tensor, cache: Tensor, scale: float, cap: float | None)
 def attention(
     qkv: Tensor, cache: Tensor, plan: Plan, window: int, scale: float, cap: float | None, wide: bool
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp to base 2. A row that is in no span gets zeros.
+    """Return attention's output, and the log-sum-exp to base 2. A row that is in no span gets zeros.
 
     `plan` is in blocks of `block_rows`. `wide` is whether the card has registers for wide tiles.
     """

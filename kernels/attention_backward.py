@@ -36,7 +36,7 @@ class BackwardPlan(NamedTuple):
 def _weights_and_slopes(
     scores: tl.tensor, visible: tl.tensor, log_sum_exp: tl.tensor, surplus: tl.tensor, CAP: tl.constexpr
 ) -> tl.tuple:
-    """The weights, and the gradient of the scores before any cap. `surplus` is a weight's, less their mean."""
+    """Return the weights, and the uncapped scores' gradient. `surplus` is each weight's gradient less their mean."""
     weights = tl.exp2(tl.where(visible, scores - log_sum_exp, float("-inf")))
     slopes = weights * surplus
     if CAP is not None:
@@ -107,7 +107,7 @@ def query_gradient_kernel(
     BLOCK_ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """It also writes `means`: each query's weighted mean of the gradients of its weights."""
+    """Write the queries' gradient, and `means`: each query's weighted mean of the gradients of its weights."""
     row, head = block_lanes(rows, GROUP, BLOCK_ROWS, LANES)
     live, at = row >= 0, row.to(tl.int64) * (GROUP * KV_HEADS) + head
     query_at = (row.to(tl.int64) * ((GROUP + 2) * KV_HEADS) + head) * DIM
@@ -153,7 +153,7 @@ def key_gradient_kernel(
     BLOCK_KEYS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Of the keys and the values. Its tiles are [keys, lanes]."""
+    """Write the gradient of the keys and the values. This kernel's tiles are [keys, lanes]."""
     first_key, kv_head = tl.program_id(0) * BLOCK_KEYS, tl.program_id(1)
     key = first_key + tl.arange(0, BLOCK_KEYS)
     held = key < rows
@@ -195,7 +195,7 @@ def key_gradient_kernel(
 
 
 def query_rows(group: int, dim: int, dtype: torch.dtype, wide: bool) -> int:
-    """How many rows a program of the first kernel takes."""
+    """Return how many rows a program of the queries' kernel takes."""
     return max(tile_heads(dim, dtype, wide) // group, 1)
 
 
@@ -212,7 +212,7 @@ def attention_backward(
     cap: float | None,
     wide: bool,
 ) -> Tensor:
-    """The gradient of `qkv` before RoPE. `out` and `log_sum_exp` are what `attention` gave."""
+    """Return the gradient of `qkv` before RoPE. `out` and `log_sum_exp` are what `attention` gave."""
     rows, (_, kv_heads, capacity, dim), pairs = len(qkv), cache.shape, rotation.shape[1] // 2
     (positions, spans, offsets), layer = plan.queries, layer_constants(qkv, cache, scale, cap)
     grad_qkv, means = torch.empty_like(qkv), torch.empty_like(log_sum_exp)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from icl_engine.kernels.options import OPTIONS
-from icl_engine.kernels.swiglu import apply_gains, opening
+from icl_engine.kernels.swiglu import apply_gains, gate_sigmoid
 
 
 class Tiling(NamedTuple):
@@ -19,9 +19,9 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# By the most rows that each serves. Few rows need narrow tiles to keep every multiprocessor reading.
+# A tiling's key is the most rows that it serves. Few rows need narrow tiles to keep every multiprocessor reading.
 TILINGS = {16: Tiling(16, 32, 128, 4, 4), 128: Tiling(64, 64, 64, 4, 4), 2**31: Tiling(128, 128, 64, 8, 3)}
-NARROWER = Tiling(128, 64, 64, 8, 3)  # for the last, on a card where that would spill registers
+NARROWER = Tiling(128, 64, 64, 8, 3)  # replaces the last tiling on a card where that would spill registers
 BAND = 8  # this many blocks of rows run side by side, so that they find the weights in L2
 
 
@@ -61,14 +61,14 @@ def fused_swiglu_kernel(
         gate = tl.dot(values, tl.load(gates + start, mask=left[:, None], other=0.0), gate)
         up = tl.dot(values, tl.load(ups + start, mask=left[:, None], other=0.0), up)
 
-    active = apply_gains(gate * opening(gate, GELU) * up, table, gain_rows, row, neuron, rows, NEURONS)
+    active = apply_gains(gate * gate_sigmoid(gate, GELU) * up, table, gain_rows, row, neuron, rows, NEURONS)
     tl.store(out + row[:, None] * NEURONS + neuron, active, mask=(row[:, None] < rows) & (neuron < NEURONS))
 
 
 def fused_swiglu(
     x: Tensor, weight: Tensor, table: Tensor | None, gain_rows: Tensor | None, gelu: bool, wide: bool = True
 ) -> Tensor:
-    """`weight` is [2 * neurons, hidden]: the gates, then the ups."""
+    """Return gains * activation(gate) * up. `weight` is [2 * neurons, hidden]: the gates, then the ups."""
     (rows, hidden), neurons = x.shape, len(weight) // 2
     tiling = next(each for most, each in TILINGS.items() if rows <= most)
     if not wide and tiling.neurons > NARROWER.neurons:

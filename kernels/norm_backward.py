@@ -31,7 +31,7 @@ def norm_backward_kernel(
 
 
 def norm_backward(grad: Tensor, x: Tensor, weight: Tensor, grad_residual: Tensor, eps: float) -> None:
-    """`weight` is float32."""
+    """Add the gradient through RMSNorm(x) to `grad_residual`. `weight` is float32."""
     rows, hidden = x.shape
     block = triton.next_power_of_2(hidden)
     norm_backward_kernel[(rows,)](

@@ -30,7 +30,7 @@ def part_of_row(
 
 @triton.jit
 def norm_mean(values: tl.tensor, heads: tl.tensor, PER_HEAD: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
-    """Over what one norm covers."""
+    """Return the mean of `values` over what one norm covers: a head, or all heads."""
     mean = tl.sum(values, 1)[:, None] / DIM
     if not PER_HEAD:
         mean = tl.sum(mean, 0)[:, None] / heads
@@ -59,7 +59,7 @@ def norm_heads_kernel(
 
 
 def norm_heads(qkv: Tensor, weight: Tensor, per_head: bool, kv_heads: int, eps: float) -> Tensor:
-    """`weight` is float32 [heads + kv heads, head dim]."""
+    """Return `qkv` with its queries and keys normalised. `weight` is float32 [heads + kv heads, head dim]."""
     out, heads, dim = torch.empty_like(qkv), len(weight) - kv_heads, weight.shape[1]
     blocks = map(triton.next_power_of_2, (heads, dim))
     norm_heads_kernel[(len(qkv), 3)](

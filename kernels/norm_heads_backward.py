@@ -34,7 +34,7 @@ def norm_heads_backward_kernel(
 def norm_heads_backward(
     grad: Tensor, qkv: Tensor, weight: Tensor, per_head: bool, kv_heads: int, eps: float
 ) -> None:
-    """`weight` is float32 [heads + kv heads, head dim]. The values have no norm, so no program takes them."""
+    """Turn `grad` into the gradient of `qkv`, in place. The values have no norm, so no program takes them."""
     heads, dim = len(weight) - kv_heads, weight.shape[1]
     blocks = map(triton.next_power_of_2, (heads, dim))
     norm_heads_backward_kernel[(len(qkv), 2)](

@@ -17,7 +17,7 @@ def rotate(
     BLOCK: tl.constexpr,
     BACK: tl.constexpr = False,
 ) -> None:
-    """The first 2 * PAIRS dimensions of the heads at `source` [heads, 1]. `angles` is one address, or each head's."""
+    """Rotate 2 * PAIRS dimensions of the heads at `source` [heads, 1]. `angles` is one address, or each head's."""
     pair = tl.arange(0, BLOCK)[None, :]
     inside = live & (pair < PAIRS)
     cos = tl.load(angles + pair, mask=pair < PAIRS, other=0.0)

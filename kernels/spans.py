@@ -9,7 +9,7 @@ import triton.language as tl
 
 @triton.jit
 def _pick(chosen: tl.tensor, values: tl.tensor) -> tl.tensor:
-    """The chosen span's value, or 0. Not `tl.gather`, which crashes some compilers on small tensors."""
+    """Return the chosen span's value, or 0. `tl.gather` would crash some compilers on small tensors."""
     return tl.sum(tl.where(chosen, values, 0), -1)
 
 
@@ -20,7 +20,7 @@ def in_window(distance: tl.tensor, window: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_heads(at: tl.tensor, live: tl.tensor, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr) -> tl.tensor:
-    """[heads, BLOCK_DIM], from the address of each head."""
+    """Load a tile [heads, BLOCK_DIM], given the address of each head."""
     dim = tl.arange(0, BLOCK_DIM)[None, :]
     return tl.load(at[:, None] + dim, mask=live[:, None] & (dim < DIM), other=0.0)
 
@@ -49,12 +49,12 @@ def walk(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> tl.tuple:
-    """`state = visit(state, given, keys, values, visible, SCALE, CAP)` for each tile of this program's block.
+    """Do `state = visit(state, given, keys, values, visible, SCALE, CAP)` for each tile of this program's block.
 
     `row` and `position` are each lane's. An idle lane has the row -1.
     """
     # Finding each key's span takes registers, which a block of many lanes lacks.
-    SPANS: tl.constexpr = 32 if row.shape[0] <= 16 else 16  # packed at a time
+    SPANS: tl.constexpr = 32 if row.shape[0] <= 16 else 16  # so many are packed at a time
     PACKED_KEYS: tl.constexpr = BLOCK_KEYS if row.shape[0] <= 16 else max(BLOCK_KEYS // 2, 16)
     spans_end = tl.load(offsets + tl.program_id(0) + 1)
     for first_span in range(tl.load(offsets + tl.program_id(0)), spans_end, SPANS):

@@ -12,8 +12,8 @@ LINEAR, CUBIC = tl.constexpr(1.5957691216), tl.constexpr(1.5957691216 * 0.044715
 
 
 @triton.jit
-def opening(gate: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
-    """Both gates are x * sigmoid(z). For SiLU z is x, and for GELU in its tanh form it is a cubic."""
+def gate_sigmoid(gate: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """Return the sigmoid(z) in activation(x) = x * sigmoid(z). For SiLU z is x, and for tanh GELU a cubic."""
     if GELU:
         gate *= LINEAR + CUBIC * gate * gate
     return tl.sigmoid(gate)
@@ -29,7 +29,7 @@ def apply_gains(
     rows: tl.tensor,
     NEURONS: tl.constexpr,
 ) -> tl.tensor:
-    """`values` [row, neuron] times each row's own line of the table, if there is a table."""
+    """Return `values` [row, neuron] times each row's own line of the table, if there is a table."""
     if table is not None:
         line = tl.load(gain_rows + row, mask=row < rows, other=0).to(tl.int64)
         values *= tl.load(table + line[:, None] * NEURONS + neuron, mask=neuron < NEURONS, other=0.0)
@@ -54,7 +54,7 @@ def swiglu_kernel(
     gates = gate_up + row[:, None] * (2 * NEURONS) + neuron
     gate = tl.load(gates, mask=inside, other=0.0).to(tl.float32)
     up = tl.load(gates + NEURONS, mask=inside, other=0.0).to(tl.float32)
-    active = apply_gains(gate * opening(gate, GELU) * up, table, gain_rows, row, neuron, rows, NEURONS)
+    active = apply_gains(gate * gate_sigmoid(gate, GELU) * up, table, gain_rows, row, neuron, rows, NEURONS)
     tl.store(out + row[:, None] * NEURONS + neuron, active, mask=inside)
 
 

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from icl_engine.kernels.options import OPTIONS
-from icl_engine.kernels.swiglu import CUBIC, LINEAR, apply_gains, opening
+from icl_engine.kernels.swiglu import CUBIC, LINEAR, apply_gains, gate_sigmoid
 
 BLOCK_ROWS, BLOCK_NEURONS = 16, 128
 
@@ -34,7 +34,7 @@ def swiglu_backward_kernel(
     up = tl.load(gate_up + gates + NEURONS, mask=inside, other=0.0).to(tl.float32)
     incoming = tl.load(grad + row[:, None] * NEURONS + neuron, mask=inside, other=0.0).to(tl.float32)
 
-    share = opening(gate, GELU)
+    share = gate_sigmoid(gate, GELU)
     opened = gate * share
     widening = opened * (1 - share)
     if GELU:

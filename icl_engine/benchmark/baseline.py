@@ -24,7 +24,7 @@ class Transformers:
     name = "transformers"
 
     def __init__(self, engine: Engine, config: Any) -> None:
-        """The engine's weights, dtype and device, in the model that a transformers config describes."""
+        """Build the model that a transformers config describes, with the engine's weights, dtype and device."""
         self.device, self.ends, self.batch = engine.device, engine.end_tokens, BATCH
         capped = any(spec.score_cap for spec in engine.config.specs)  # which the default attention ignores
         self.neurons, self.gate = engine.config.neurons, engine.config.names.gate_up[0]
@@ -50,8 +50,8 @@ class Transformers:
     def generate(
         self, prompts: Sequence[Indices], max_new_tokens: int, gains: Tensor | None
     ) -> list[list[int]]:
-        """Greedy, in batches sorted by length. Each response stops before its end-of-turn token."""
-        made: dict[int, list[int]] = {}
+        """Decode greedily, in batches sorted by length. Each response stops before its end-of-turn token."""
+        generated: dict[int, list[int]] = {}
         settings = GenerationConfig(
             max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=self.ends, pad_token_id=self.ends[0]
         )
@@ -60,11 +60,11 @@ class Transformers:
             ids, mask = self._padded([prompts[index] for index in batch])
             with self._hooked(gains), torch.inference_mode():
                 output = self.model.generate(ids, attention_mask=mask, generation_config=settings)
-            made |= zip(batch, output[:, ids.shape[1] :].tolist(), strict=True)
-        return [before_end(made[index], self.ends) for index in range(len(prompts))]
+            generated |= zip(batch, output[:, ids.shape[1] :].tolist(), strict=True)
+        return [before_end(generated[index], self.ends) for index in range(len(prompts))]
 
     def loglikelihood(self, pairs: Sequence[tuple[Indices, Indices]]) -> list[float]:
-        """In batches sorted by length. Choices that are fed the same tokens share a row."""
+        """Return each pair's log-probability. Batches are sorted by length, and equal inputs share a row."""
         fed = [(*prompt.tolist(), *choice[:-1].tolist()) for prompt, choice in pairs]
         rows, kept = sorted(set(fed), key=len), max(len(choice) for _, choice in pairs)
         found: dict[int, float] = {}
@@ -80,7 +80,7 @@ class Transformers:
         return [found[index] for index in range(len(pairs))]
 
     def patched_logits(self, prompts: Sequence[Indices], patches: Sequence[Patch]) -> Tensor:
-        """The prompts have one length, and each has a patch that replaces."""
+        """Return the next token's logits for prompts of one length, each under a patch that replaces."""
         ids, size = self._padded(prompts)[0], CPU_SWEEP_BATCH if self.device.type == "cpu" else 4 * BATCH
         batches = (slice(first, first + size) for first in range(0, len(ids), size))
         return torch.cat([self.patched_batch(ids[rows], patches[rows]).float().cpu() for rows in batches])
@@ -100,23 +100,21 @@ class Transformers:
             return self.model(ids, logits_to_keep=1, use_cache=False).logits[:, 0]
 
     def _padded(self, prompts: Sequence[Any]) -> tuple[Tensor, Tensor]:
-        """The ids, padded on the left, and the attention mask."""
+        """Return the ids, padded on the left, and the attention mask."""
         rows = [torch.tensor(prompt, dtype=torch.long, device=self.device) for prompt in prompts]
         ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
         return ids.clamp_min(0), (ids >= 0).long()
 
     def next_logits(self, tokens: Sequence[int], gains: Tensor | None) -> Tensor:
         with self._hooked(gains), torch.inference_mode():
-            return (
-                self.model(torch.tensor([tokens], device=self.device), logits_to_keep=1).logits[0, 0].float()
-            )
+            ids = torch.tensor([tokens], device=self.device)
+            return self.model(ids, logits_to_keep=1).logits[0, 0].float()
 
     def variance_scores(self, targets: Sequence[Target]) -> Tensor:
-        """One backward pass a prompt, to the gate weights alone, and Welford's update."""
+        """Score neurons with one backward pass for each prompt, to the gate weights alone, and Welford's update."""
         gates = [getattr(layer.mlp, self.gate).weight.requires_grad_() for layer in self.model.model.layers]
-        means = [
-            torch.zeros_like(gate[: self.neurons], dtype=torch.float32) for gate in gates
-        ]  # ups may follow
+        # In a fused weight the up rows follow the gate rows.
+        means = [torch.zeros_like(gate[: self.neurons], dtype=torch.float32) for gate in gates]
         squares = torch.zeros(len(gates), self.neurons, device=self.device)
         for count, target in enumerate(targets, 1):
             tokens, at = (
@@ -133,17 +131,15 @@ class Transformers:
 
 
 def by_place(patches: Sequence[Patch]) -> dict[tuple[int, Site], dict[int, Patch]]:
-    """Each row's patch, by layer and site in the order in which the model gets there."""
+    """Group the rows' patches by layer and site, in the order in which the model gets there."""
     places: dict[tuple[int, Site], dict[int, Patch]] = defaultdict(dict)
-    for row, patch in sorted(
-        enumerate(patches), key=lambda each: (each[1].layer, -SITES.index(each[1].site))
-    ):
+    for row, patch in sorted(enumerate(patches), key=lambda x: (x[1].layer, -SITES.index(x[1].site))):
         places[patch.layer, patch.site][row] = patch
     return places
 
 
 def patch_rows(activations: Tensor, patches: Mapping[int, Patch]) -> None:
-    """In place, in [rows, tokens, width]."""
+    """Apply each row's patch to activations [rows, tokens, width], in place."""
     for row, patch in patches.items():
         first, tokens = (patch.head or 0) * len(patch.vector), slice(-1 if patch.at == "last" else 0, None)
         activations[row, tokens, first : first + len(patch.vector)] = patch.vector

@@ -78,7 +78,7 @@ def measure(work: Callable[[], Any], device: torch.device) -> Measured:
 
 
 def sustained(work: Callable[[], Any], device: torch.device, seconds: float = RATE_SECONDS) -> float:
-    """The seconds that one call takes, when called over and over."""
+    """Return the seconds that one call takes, when it is made over and over."""
     work()
     calls, started = 0, clock(device)
     while (elapsed := clock(device) - started) < seconds or not calls:
@@ -89,7 +89,7 @@ def sustained(work: Callable[[], Any], device: torch.device, seconds: float = RA
 
 
 def library_products(x: Tensor, weight: Tensor) -> dict[str, Callable[[], Tensor]]:
-    """x @ weight.T in each library that torch has, with the weight packed where that is offered."""
+    """Return a call of x @ weight.T for each library that torch has, with the weight packed where it can be."""
     products: dict[str, Callable[[], Tensor]] = {"torch": lambda: x @ weight.T}
     mkl = torch.ops.mkl
     if x.is_cpu and torch.backends.mkl.is_available() and x.dtype == torch.float32:
@@ -102,7 +102,7 @@ def library_products(x: Tensor, weight: Tensor) -> dict[str, Callable[[], Tensor
 
 
 def matrix_rate(engine: Engine) -> float:
-    """FLOP/s of the fastest library, ours among them, on the model's largest product."""
+    """Return the FLOP/s of the fastest library, ours among them, on the model's largest product."""
     config, rows, dtype = engine.config, 2 * memory.step_rows(engine.ops), getattr(torch, engine.dtype)
     x = torch.randn(rows, config.hidden, device=engine.device, dtype=dtype)
     weight = torch.randn(2 * config.neurons, config.hidden, device=engine.device, dtype=dtype)

@@ -44,7 +44,7 @@ class _Outputs:
     logits: Tensor  # [prompts, vocab]
     likelihoods: Tensor  # [prompts, SCORED_TOKENS]
     scores: Tensor  # [layers, neurons]: the variance of the gate's gradient, as `final-word` takes it
-    gradients: Tensor  # [layers, neurons]: of the gains, as `attribution` and `tuned` take it
+    gradients: Tensor  # [layers, neurons]: the gains' gradient, as `attribution` and `tuned` take it
 
 
 class _Work:
@@ -78,7 +78,7 @@ class _Work:
         return [each.token_ids for each in engine.generate(self.prompts, NEW_TOKENS, self.masks)]
 
     def regret(self, reference: Engine, responses: list[list[int]]) -> float:
-        """How far a response's token falls below the reference's likeliest, at worst, in deviations of the logits."""
+        """Return how far a chosen token falls below the reference's likeliest at worst, in deviations of the logits."""
         steps = [
             (prompt + tokens[:count], mask, token)
             for prompt, mask, tokens in zip(self.prompts, self.masks, responses, strict=True)
@@ -90,7 +90,7 @@ class _Work:
 
 
 def layers_that_fit(engine: Engine) -> int:
-    """How many of the model's layers fit half of the device's free memory in float32. At least one is compared."""
+    """Return how many layers fit half of the device's free memory in float32, and at least one."""
     config = engine.config
     room = free_bytes(engine.device) // 2 - 4 * (1 if config.tied else 2) * config.vocab * config.hidden
     return max(1, min(config.layers, room // (4 * config.layer_weights)))
@@ -106,9 +106,8 @@ def compare_outputs(
     checkpoint.stored  # noqa: B018 (the files are checked against the whole config)
     shallow = copy.copy(checkpoint)
     shallow.config = replace(checkpoint.config, specs=checkpoint.config.specs[:layers])
-    engine, reference = (
-        Engine(shallow, like.device, *each) for each in ((like.dtype, like.backend), ("float32", "reference"))
-    )
+    engine = Engine(shallow, like.device, like.dtype, like.backend)
+    reference = Engine(shallow, like.device, "float32", "reference")
     work = _Work(engine)
     if engine.chosen_backend.card:
         engine.settle(checks)
@@ -137,16 +136,13 @@ def compare_outputs(
 
 
 def _relative(found: Tensor, expected: Tensor) -> float:
-    """The largest distance between two rows, relative to the expected row's length."""
-    return (
-        ((found - expected).double().norm(dim=1) / expected.double().norm(dim=1).clamp(min=1e-30))
-        .max()
-        .item()
-    )
+    """Return the largest distance between two rows, relative to the expected row's length."""
+    distances, lengths = (each.double().norm(dim=1) for each in (found - expected, expected))
+    return (distances / lengths.clamp(min=1e-30)).max().item()
 
 
 def _typical(found: Tensor, expected: Tensor) -> float:
-    """The median difference in the worst layer, relative to its median value.
+    """Return the median difference in the worst layer, relative to that layer's median value.
 
     A few neurons with huge activations have gradients that rounding alone changes by a quarter.
     """

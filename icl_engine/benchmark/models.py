@@ -41,7 +41,7 @@ def open_setup(
     backend: str = "auto",
     template_options: TemplateOptions | None = None,
 ) -> Iterator[Setup]:
-    """With a `shape`, nothing is downloaded."""
+    """Load the engine and the baseline. With a `shape` the weights are random, and nothing is downloaded."""
     task = replace(task, train=take(task.train, RETRIEVAL_POOL, 0))
     with TemporaryDirectory() as scratch:
         checkpoint: Checkpoint | RandomCheckpoint
@@ -61,19 +61,12 @@ def open_setup(
 
 
 def _word_tokenizer(task: Task, size: int) -> PreTrainedTokenizerFast:
-    """One token a word, and a word for every token."""
+    """Build a tokenizer with one token for each word, and a word for every token."""
     split = pre_tokenizers.Whitespace()
     text = " ".join(["assistant", *task.labels, task.instruction, *(example.text for example in task.test)])
-    words = [
-        "<unk>",
-        "<s>",
-        "</s>",
-        *(word for word, _ in split.pre_tokenize_str(text)),
-        *map(str, range(size)),
-    ]
-    tokenizer = Tokenizer(
-        models.WordLevel({word: at for at, word in enumerate(list(dict.fromkeys(words))[:size])}, "<unk>")
-    )
+    words = [word for word, _ in split.pre_tokenize_str(text)]
+    vocabulary = list(dict.fromkeys(["<unk>", "<s>", "</s>", *words, *map(str, range(size))]))[:size]
+    tokenizer = Tokenizer(models.WordLevel({word: at for at, word in enumerate(vocabulary)}, "<unk>"))
     tokenizer.pre_tokenizer = split
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE

@@ -40,7 +40,7 @@ def _candidates(peer: Transformers, rows: int) -> list[Settings]:
 
 @contextmanager
 def best_settings(work: Generation) -> Iterator[Settings]:
-    """Each batch is tried with each library on the work's sample. One run is noisy, so the fastest run again."""
+    """Apply the batch size and library that are fastest on the work's sample. The best few are timed twice."""
     peer, sample = work.baseline, work.sample()
 
     def seconds(settings: Settings) -> float:
@@ -48,7 +48,7 @@ def best_settings(work: Generation) -> Iterator[Settings]:
             work.warm_up(peer)
             return machine.measure(lambda: sample.theirs(peer), peer.device).seconds
 
-    candidates = _candidates(peer, sample.batchable)
+    candidates = _candidates(peer, sample.peer_rows)
     best = candidates[0]
     if len(candidates) > 1:
         first = {settings: seconds(settings) for settings in candidates}

@@ -35,7 +35,7 @@ def weight_bytes(engine: Engine) -> int:
 
 
 def time_workload(work: Generation, peer: Peer, rounds: int, progress: Progress) -> dict[str, Any]:
-    """Medians over the rounds. Every timed output is checked too."""
+    """Time the engine and the peer in turn, and return medians over the rounds. Every output is checked too."""
     engine, decoder = work.engine, work.engine.decoder
     ours, theirs, rates, near_ties = [], [], [], 0
     for _ in range(rounds):

@@ -22,10 +22,10 @@ class PatchingPeer(Protocol):
 
 
 class Sweep(Generation):
-    """No two prompts open alike, so all that is shared is the sweep's own."""
+    """A sweep over prompts that all open differently, so that only the sweep itself gives work to share."""
 
     def __init__(self, setup: Setup, count: int) -> None:
-        """One more prompt lends its activations."""
+        """Make `count` prompts, and one more whose activations the patches hold."""
         openings: dict[int, list[int]] = {}
         texts = [row.text for row in setup.task.test]
         for first in range(len(texts)):
@@ -34,8 +34,8 @@ class Sweep(Generation):
             openings.setdefault(tokens[0], tokens)
             if len(openings) > count:
                 break
-        *prompts, self.lender = openings.values()
-        super().__init__(setup, prompts or [self.lender], max_new_tokens=0)
+        *prompts, self.source_prompt = openings.values()
+        super().__init__(setup, prompts or [self.source_prompt], max_new_tokens=0)
         self.patches = self._patches()
 
     def _patches(self) -> list[Patch]:
@@ -51,7 +51,7 @@ class Sweep(Generation):
         return sample
 
     @property
-    def batchable(self) -> int:
+    def peer_rows(self) -> int:
         return 1  # its batch is fixed
 
     @property
@@ -81,7 +81,7 @@ class LayerSweep(Sweep):
         super().__init__(setup, -(-count // 3))
 
     def _patches(self) -> list[Patch]:
-        return [Patch(*each) for each in enumerate(self.engine.activations([self.lender])[0])]
+        return [Patch(*each) for each in enumerate(self.engine.activations([self.source_prompt])[0])]
 
 
 class HeadSweep(Sweep):
@@ -89,16 +89,18 @@ class HeadSweep(Sweep):
         super().__init__(setup, -(-count // 12))
 
     def _patches(self) -> list[Patch]:
-        (lent,) = self.engine.activations([self.lender], "heads").unflatten(2, (self.engine.config.heads, -1))
+        (source,) = self.engine.activations([self.source_prompt], "heads").unflatten(
+            2, (self.engine.config.heads, -1)
+        )
         return [
             Patch(layer, vector, "heads", head=head)
-            for layer, heads in enumerate(lent)
+            for layer, heads in enumerate(source)
             for head, vector in enumerate(heads)
         ]
 
 
 class KnockOut(Sweep):
-    """The engine is given masks, and the peer the patches that do the same."""
+    """Switches off each layer's FFN in turn. The engine is given masks, and the peer patches that do the same."""
 
     def __init__(self, setup: Setup, count: int) -> None:
         super().__init__(setup, -(-count // 6))

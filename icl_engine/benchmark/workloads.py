@@ -1,4 +1,4 @@
-"""The work that is timed, on the engine and on a peer, and how their outputs are held together."""
+"""The work that is timed, on the engine and on a peer, and how their outputs are compared."""
 
 import copy
 from collections.abc import Sequence
@@ -74,16 +74,16 @@ class Generation:
         self.gains, self.near_tie = None if mask is None else mask.gains, NEAR_TIE[self.engine.dtype]
 
     def as_trial(self) -> Self:
-        """Made small enough to be checked before any timing."""
+        """Return the work made small enough to be checked before any timing."""
         return self
 
     def sample(self) -> Self:
-        """What the peer's settings are chosen on."""
+        """Return the part of the work on which the peer's settings are chosen."""
         return self
 
     @property
-    def batchable(self) -> int:
-        """The rows that the peer's batches are cut from."""
+    def peer_rows(self) -> int:
+        """The number of rows that the peer's batches are cut from."""
         return len(self.prompts)
 
     def warm_up(self, peer: Transformers) -> None:
@@ -96,7 +96,7 @@ class Generation:
         return peer.generate(self.prompts, self.max_new_tokens, self.gains)
 
     def check(self, ours: Any, theirs: Any) -> int:
-        """How many responses differ. Each must do so at a near tie in transformers' logits."""
+        """Return how many responses differ. Each must do so at a near tie in transformers' logits."""
         differing = [index for index, response in enumerate(ours) if response != theirs[index]]
         for index in differing:
             pairs = list(zip([*ours[index], None], [*theirs[index], None], strict=False))
@@ -113,7 +113,7 @@ class Generation:
         return sum(map(len, [*self.prompts, *ours]))
 
     def flops(self, rows: int, outputs: int) -> int:
-        """Of the matrix products alone. After the last layer's keys and values, only the outputs go on."""
+        """Count the FLOPs of the matrix products. After the last layer's keys and values, only the outputs go on."""
         config = self.engine.config
         skipped = config.layer_weights - config.hidden * config.qkv_width
         return 2 * (
@@ -123,7 +123,7 @@ class Generation:
 
 
 class GridCell(Generation):
-    """Attribution scores, so that some answers are right and have to be decoded to their end.
+    """One cell of a grid, on attribution scores, so that some answers are right and are decoded to their end.
 
     The engine may write NEW_TOKENS. The peer gets the fewest that give the same score, which only hindsight knows.
     """
@@ -143,16 +143,12 @@ class GridCell(Generation):
         )
 
     def ours(self) -> Any:
-        return (
-            grid_search(self.engine, self.prompts, self.answers, self.scores, CELL[:1], CELL[1:], "full")
-            .cells[0]
-            .accuracy
-        )
+        grid = grid_search(self.engine, self.prompts, self.answers, self.scores, CELL[:1], CELL[1:], "full")
+        return grid.cells[0].accuracy
 
     def accuracy(self, responses: Sequence[Sequence[int]]) -> float:
-        return sum(map(exact_match, map(self.engine.tokenizer.decode, responses), self.answers)) / len(
-            responses
-        )
+        texts = map(self.engine.tokenizer.decode, responses)
+        return sum(map(exact_match, texts, self.answers)) / len(responses)
 
     def check(self, ours: Any, theirs: Any) -> int:
         if ours and ours == self.accuracy(theirs):
@@ -173,7 +169,7 @@ class Scoring(Generation):
         super().__init__(setup, self.chats)
 
     @property
-    def batchable(self) -> int:
+    def peer_rows(self) -> int:
         return 1
 
     def warm_up(self, peer: Transformers) -> None:
@@ -194,11 +190,9 @@ class Scoring(Generation):
         return super().tokens([])
 
     def flops(self, rows: int, outputs: int) -> int:
-        """At the least: one forward pass over the tree, and for each prompt a backward pass and G^T H."""
-        config, masked = (
-            self.engine.config,
-            sorted((target.prompt for target in self.targets), key=MaskedPrompt.order),
-        )
+        """Count the fewest FLOPs: one forward pass over the tree, and for each prompt a backward pass and G^T H."""
+        config = self.engine.config
+        masked = sorted((target.prompt for target in self.targets), key=MaskedPrompt.order)
         gate, weights = config.neurons * config.hidden, config.layers * config.layer_weights
         backward = weights - config.layer_weights + gate + config.layers * gate
         return 2 * (PrefixTree(masked).rows * weights + sum(len(each.tokens) for each in masked) * backward)
@@ -218,7 +212,7 @@ class Ranking(Generation):
         self.pairs = [(prompt, choice) for prompt in self.prompts for choice in choices]
 
     @property
-    def batchable(self) -> int:
+    def peer_rows(self) -> int:
         return len(self.pairs)
 
     def sample(self) -> Self:
@@ -259,7 +253,7 @@ def retrieved(setup: Setup, count: int) -> Generation:
 
 
 def long_responses(setup: Setup, count: int) -> Generation:
-    """A third as many prompts. Responses are shorter below 96, so that the default stays quick."""
+    """Ask for stories from a third as many prompts. A `count` below 64 shortens them, to keep the default quick."""
     texts = [f"Write a long story that begins: {query.text}" for query in setup.queries(-(-count // 3))]
     chats = [[{"role": "user", "content": text}] for text in texts]
     return Generation(setup, texts if setup.placement == "plain" else chats, min(LONG_TOKENS, 2 * count))

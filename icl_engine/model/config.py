@@ -16,16 +16,16 @@ def down_proj(layer: int) -> str:
 
 @dataclass(frozen=True)
 class Rope:
-    """Radians per position, for each pair of dimensions that turns. The rest of a head does not."""
+    """A rotary embedding. `frequencies` has the radians per position of each pair of dimensions that is rotated."""
 
     frequencies: tuple[float, ...] = ()
-    long_frequencies: tuple[float, ...] = ()  # LongRoPE's, for every position of a long sequence
-    scale: float = 1.0  # of the cosines and sines
+    long_frequencies: tuple[float, ...] = ()  # LongRoPE uses these at every position of a long sequence
+    scale: float = 1.0  # multiplies the cosines and sines
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    window: int  # a token sees this many, itself included; the context where there is no sliding window
+    window: int  # a token sees this many tokens, itself included; the context if no window slides
     score_scale: float
     score_cap: float | None = None  # a score s becomes cap * tanh(s / cap)
     rope: Rope = Rope()
@@ -39,7 +39,7 @@ class LayerSpec:
 
 
 class NormNames(NamedTuple):
-    """The norms of a sublayer's input and of its output. None where it has none."""
+    """The modules that normalise a sublayer's input and its output. Each is None where there is no such norm."""
 
     before: str | None
     after: str | None = None
@@ -47,7 +47,7 @@ class NormNames(NamedTuple):
 
 @dataclass(frozen=True)
 class Names:
-    """A layer's modules."""
+    """The names of a layer's modules in a family's checkpoints."""
 
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")  # or one that holds all three
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")

@@ -29,7 +29,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def shape_config(shape: str, layers: int | None = None) -> Any:
-    """The transformers config of a named shape, optionally with fewer layers."""
+    """Return the transformers config of a named shape, optionally with fewer layers."""
     from transformers import AutoConfig
 
     if shape not in SHAPES:
@@ -42,7 +42,7 @@ class RandomCheckpoint:
     """Stands in for a Checkpoint. A tensor's values follow from its name, so a peer can load the same."""
 
     def __init__(self, name: str, config: Config, device: torch.device, folder: Path | None = None) -> None:
-        """`folder` holds a tokenizer."""
+        """`folder` holds the files of a tokenizer, if the model is to have one."""
         self.name, self.config, self.device, self.folder = name, config, device, folder
         self.fingerprint = self.digest = f"random {name} of {config.layers} layers on {device.type}"
         self.end_tokens: list[int] = []

@@ -24,13 +24,13 @@ def common_length(first: Indices, second: Indices) -> int:
 
 
 def ranges(starts: Indices, lengths: Indices) -> Indices:
-    """range(start, start + length) for each pair, end to end."""
+    """Return range(start, start + length) for each start and length, end to end."""
     return indices(np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum()))
 
 
 @dataclass(frozen=True)
 class Step:
-    """Packed rows with no padding."""
+    """The rows of one pass, packed with no padding. Each row is one token."""
 
     tokens: Indices  # [rows]
     positions: Indices  # [rows]
@@ -41,7 +41,7 @@ class Step:
     long: bool = False  # whether its sequences take LongRoPE's long frequencies
 
     def part(self, rows: Indices, outputs: Indices | None) -> "Step":
-        """With `rows` (ascending) alone, of which those among `outputs` are read; with None, all."""
+        """Return the step with only `rows` (ascending). Those among `outputs` are read, or all if that is None."""
         return Step(
             self.tokens[rows],
             self.positions[rows],
@@ -54,14 +54,14 @@ class Step:
 
 
 def keep_rows(spans: Indices, rows: Indices) -> Indices:
-    """The spans of a step that is left with `rows` (ascending) alone."""
+    """Return the spans of a step that keeps only `rows` (ascending)."""
     kept = spans.copy()
     kept[:, ROW_BEGIN:] = np.searchsorted(rows, spans[:, ROW_BEGIN:])
     return kept[kept[:, ROW_BEGIN] < kept[:, ROW_END]]
 
 
 def by_block(spans: Indices, rows: int, block_rows: int) -> tuple[Indices, Indices]:
-    """The spans that each block of rows reads, block after block, and the offset of each block's first."""
+    """Return the spans that each block of rows reads, block after block, and the offset of each block's first."""
     first = spans[:, ROW_BEGIN] // block_rows
     counts = indices((spans[:, ROW_END] - 1) // block_rows - first + 1)
     blocks = ranges(indices(first), counts)
@@ -71,7 +71,7 @@ def by_block(spans: Indices, rows: int, block_rows: int) -> tuple[Indices, Indic
 
 
 def readers(spans: Indices, rows: int) -> Indices:
-    """[rows, 2]: the range of rows that may read each row's key, in a tree whose row i has slot i."""
+    """Return the range of rows that may read each row's key, as [rows, 2], in a tree whose row i has slot i."""
     slots, found = ranges(spans[:, SLOT], spans[:, LENGTH]), np.zeros((rows, 2), np.int32)
     if np.bincount(slots).max(initial=0) > 1:
         raise ValueError("a backward pass needs each key in one span alone")

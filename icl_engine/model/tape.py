@@ -23,7 +23,7 @@ class FfnGradient:
 
 
 def saved_per_row(config: Config) -> int:
-    """How many numbers a tape holds for each row, its keys and values included."""
+    """Return how many numbers a tape holds for each row, its keys and values included."""
     names = config.names
     normed_outputs = sum(norms.after is not None for norms in (names.attention_norms, names.ffn_norms))
     in_each = 2 * (config.hidden + config.qkv_width + config.neurons) + normed_outputs * config.hidden

@@ -20,10 +20,9 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
         settle_vector_math()
         self.ops, self.config = ops, ops.config
         config, read = self.config, WeightReader(source, ops, "model")
-        self.embedding = ops.pack(source.tensor(EMBEDDING, config.vocab, config.hidden))
-        self.head = (
-            self.embedding if source.tied else ops.pack(source.tensor(HEAD, config.vocab, config.hidden))
-        )
+        shape = config.vocab, config.hidden
+        self.embedding = ops.pack(source.tensor(EMBEDDING, *shape))
+        self.head = self.embedding if source.tied else ops.pack(source.tensor(HEAD, *shape))
         self.norm = read_norm(read, "norm", "output")
         self.layers: list[Block[Weight, Plan, BackwardPlan]] = [
             Block(read.inside(f"layers.{index}"), spec) for index, spec in enumerate(config.specs)
@@ -33,9 +32,7 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
         self.ropes = list(dict.fromkeys(spec.rope for spec in config.specs))
         self.rope_of_layer = [self.ropes.index(spec.rope) for spec in config.specs]
         self.frequencies = [self._floats(rope.frequencies) for rope in self.ropes]
-        self.long_frequencies = [
-            self._floats(rope.long_frequencies or rope.frequencies) for rope in self.ropes
-        ]
+        self.long_frequencies = [self._floats(x.long_frequencies or x.frequencies) for x in self.ropes]
 
     def _floats(self, values: tuple[float, ...]) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.ops.device)
@@ -56,9 +53,8 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
 
     def prepare(self, step: Step) -> Batch[Plan]:
         ops = self.ops
-        tokens, positions, slots, gain_rows = map(
-            ops.upload, (step.tokens, step.positions, step.slots, step.gain_rows)
-        )
+        columns = step.tokens, step.positions, step.slots, step.gain_rows
+        tokens, positions, slots, gain_rows = map(ops.upload, columns)
         plan, outputs = ops.plan_attention(step.spans, step.positions), None
         if len(step.outputs) < len(step.tokens):
             spans = keep_rows(step.spans, step.outputs)

@@ -22,9 +22,9 @@ from icl_engine.runtime.checks.comparison import KernelCheck
 from icl_engine.runtime.checks.self_check import check_kernels
 from icl_engine.runtime.decoder import Decoder, ScoresCallback
 from icl_engine.runtime.decoders import decoder_for
-from icl_engine.runtime.forks import Turns
+from icl_engine.runtime.forks import DeviceLock
 from icl_engine.runtime.interventions.gains import HasGains
-from icl_engine.runtime.interventions.patches import Patches, each_prompts_patches, edit_of
+from icl_engine.runtime.interventions.patches import Patches, edit_of, patches_by_prompt
 from icl_engine.runtime.likelihood import Likelihood, LikelihoodBatch, LikelihoodRequest
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
@@ -40,14 +40,24 @@ Masks = HasGains | Sequence[HasGains | None] | None
 
 @dataclass(frozen=True)
 class Completion:
+    """The response to one prompt. The end of the turn, or a `stop`, is in neither `text` nor `token_ids`.
+
+    `finish_reason` is "stop" after either of those, and "length" at `max_new_tokens` or a full context.
+    """
+
     text: str
     token_ids: list[int]
-    # "stop" at the end of the turn or a `stop` text; "length" at `max_new_tokens` or a full context.
     finish_reason: str
 
 
 class Engine:
-    """Make one with `Engine.load`. Calls from several threads take turns."""
+    """A language model on one device. Make one with `Engine.load`. Calls from several threads take turns.
+
+    The methods that compute have these arguments in common:
+        prompts: A list, in which each is a string, a list of chat messages or a list of token ids.
+        mask: One `Mask` for all prompts, or a list with a `Mask` or None for each.
+        patch: One `Patch` for all prompts, or a list with None, a `Patch` or a tuple of them for each.
+    """
 
     def __init__(
         self,
@@ -65,7 +75,7 @@ class Engine:
         self.ops = self.chosen_backend.ops(self.config, self.device)
         self._checked = None if self.chosen_backend.card else self.chosen_backend
         self._template_options = checked_options(template_options)
-        self._turns = Turns(self.device)
+        self._device_lock = DeviceLock(self.device)
 
     @classmethod
     def load(
@@ -79,9 +89,13 @@ class Engine:
     ) -> "Engine":
         """Load a model. On a GPU, the kernels are first checked against plain PyTorch, once for each card.
 
-        `backend` is "auto", the device's compiled one ("cpu-native" or "cuda"), "torch" for PyTorch's own operations
-        or "reference" for their plainest form. `template_options` are variables for the chat template, such as
-        `{"enable_thinking": True}`.
+        Args:
+            hub_id_or_folder: The Hub id or the folder of a checkpoint or of a PEFT adapter.
+            device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
+            dtype: "float32", "bfloat16", on a GPU "float16", or "auto": float32 on a CPU, and 16 bits on a GPU.
+            backend: "auto", the device's compiled one ("cpu-native" or "cuda"), "torch" for PyTorch's own
+                operations, or "reference" for their plainest form.
+            template_options: Variables for the chat template, such as `{"enable_thinking": True}`.
         """
         engine = cls(Checkpoint(hub_id_or_folder), device, dtype, backend, template_options)
         with engine.computing():
@@ -91,13 +105,11 @@ class Engine:
         return f"Engine({self.name!r}, backend={self.backend!r}, dtype={self.dtype!r})"
 
     def checked_backend(self) -> Backend:
-        """What really computes. On a GPU, the first call checks the kernels, and replaces each that fails."""
-        if self._checked is None:
-            with self.using_device():
-                return self._checked or self.settle(
-                    check_kernels(self.chosen_backend, self.config, self.device)
-                )
-        return self._checked
+        """Return the backend as it really runs. On a GPU, the first call checks the kernels and replaces bad ones."""
+        if self._checked:
+            return self._checked
+        with self.using_device():  # another thread may have checked it while this one waited
+            return self._checked or self.settle(check_kernels(self.chosen_backend, self.config, self.device))
 
     def settle(self, checks: Iterable[KernelCheck]) -> Backend:
         """Let plain PyTorch take the place of each kernel that did not pass, and say so."""
@@ -121,14 +133,14 @@ class Engine:
 
     @contextmanager
     def computing(self) -> Iterator[Decoder]:
-        """Sole use of the loaded model, on its device, whatever modes the caller has put torch in."""
+        """Give sole use of the loaded model, on its device, whatever modes the caller has put torch in."""
         with self.using_device():
             yield self.decoder
 
     @contextmanager
     def using_device(self) -> Iterator[None]:
         """Give sole use of the device, in the engine's own modes, without loading the weights."""
-        with self._turns.taken(), own_modes(), torch.no_grad(), ExitStack() as stack:
+        with self._device_lock.held(), own_modes(), torch.no_grad(), ExitStack() as stack:
             if self.device.type == "cuda":
                 stack.enter_context(torch.cuda.device(self.device))
             try:
@@ -197,9 +209,7 @@ class Engine:
         distinct = {id(each): each for each in masks}
         rows = {key: row for row, key in enumerate(distinct)}
         edit, masked = cache(lambda each, last: edit_of(each, self.config, last)), []
-        for tokens, own, patches in zip(
-            tokenised, masks, each_prompts_patches(patch, len(masks)), strict=True
-        ):
+        for tokens, own, patches in zip(tokenised, masks, patches_by_prompt(patch, len(masks)), strict=True):
             edits = tuple(edit(each, len(tokens) - 1) for each in patches)
             masked.append(MaskedPrompt(rows[id(own)], tokens, edits=edits))
         return masked, [self.gains_of(each) for each in distinct.values()]
@@ -207,10 +217,9 @@ class Engine:
     def next_token_logits(
         self, prompts: Sequence[Prompt], mask: Masks = None, patch: Patches = None
     ) -> Tensor:
-        """float32 [prompts, vocab] on the CPU.
+        """Return the logits of the token after each prompt, as float32 [prompts, vocab] on the CPU.
 
-        `mask` is one for all, or a Mask or None for each prompt. `patch` is one for all, or a list with None, a
-        Patch or a tuple of them for each.
+        `Engine` describes `prompts`, `mask` and `patch`.
         """
         masked, gains = self._masked_prompts(self.tokenise(prompts), mask, patch)
         with self.computing() as decoder:
@@ -219,9 +228,10 @@ class Engine:
     def activations(
         self, prompts: Sequence[Prompt], site: Site = "residual", mask: Masks = None, patch: Patches = None
     ) -> Tensor:
-        """float32 [prompts, layers, width] on the CPU, at each prompt's last token, after any mask and patch.
+        """Return the activations at each prompt's last token, as float32 [prompts, layers, width] on the CPU.
 
-        `site` is a layer's output ("residual"), `down_proj`'s input ("neurons") or `o_proj`'s ("heads").
+        `site` is a layer's output ("residual"), `down_proj`'s input ("neurons") or `o_proj`'s input ("heads").
+        It is read after any mask and patch. `Engine` describes `prompts`, `mask` and `patch`.
         """
         check_choice("site", site, SITES)
         masked, gains = self._masked_prompts(self.tokenise(prompts), mask, patch)
@@ -235,9 +245,10 @@ class Engine:
         mask: Masks = None,
         patch: Patches = None,
     ) -> list[Likelihood]:
-        """Of each continuation after its prompt. `mask` and `patch` are one for all, or one for each pair.
+        """Return the likelihood of each continuation after its prompt.
 
-        After a string the two are tokenised together. After a chat, the continuation opens the assistant's turn.
+        `continuations` has a string or a list of token ids for each prompt. After a string the two are tokenised
+        together. After a chat, it opens the assistant's turn. `Engine` describes `prompts`, `mask` and `patch`.
         """
         prompts, continuations = as_list(prompts, "prompt"), as_list(continuations, "continuation")
         if len(prompts) != len(continuations):
@@ -265,7 +276,16 @@ class Engine:
         stop: Stop = None,
         patch: Patches = None,
     ) -> list[Completion]:
-        """Greedy at temperature 0. The end of the turn, or the first `stop`, is in neither the text nor the ids."""
+        """Return a response to each prompt. `Engine` describes `prompts`, `mask` and `patch`.
+
+        Args:
+            max_new_tokens: The most tokens that a response may have.
+            temperature: The divisor of the logits in sampling. At 0, decoding is greedy.
+            top_k: Sample among this many of the likeliest tokens, or among all if it is 0.
+            top_p: Sample among the fewest likeliest tokens whose probabilities add up to this.
+            seed: A sample depends on the seed and its prompt, and not on the other prompts.
+            stop: A string or a list of them. A response ends before the first that it holds.
+        """
         decoding = Decoding(max_new_tokens, temperature, top_k, top_p, seed, checked_stops(stop))
         return self.complete(*self._masked_prompts(self.tokenise(prompts), mask, patch), decoding)
 
@@ -274,29 +294,29 @@ class Engine:
         masked: Sequence[MaskedPrompt],
         gains: Sequence[Tensor | None],
         decoding: Decoding,
-        scored: ScoresCallback | None = None,
-        alone: bool = False,
+        on_scores: ScoresCallback | None = None,
+        standalone: bool = False,
     ) -> list[Completion]:
-        """`generate`, for prompts and masks that are already checked.
+        """Do what `generate` does, for prompts and masks that are already checked.
 
-        With `alone`, a response is decoded as a text of its own, so SentencePiece drops its first space.
+        With `standalone`, a response is decoded as a text of its own, so SentencePiece drops its first space.
         """
         ends, stops = set(self.end_tokens), (*decoding.stop, *self.end_texts)
-        # A token is a byte or more, and the first in a stretch may lose its space.
-        reach = max((len(stop.encode(errors="replace")) for stop in stops), default=0) + 2
+        # So many tokens hold any stop: each is a byte or more, and the first may lose its space.
+        tail = max((len(stop.encode(errors="replace")) for stop in stops), default=0) + 2
 
-        def go_on(_: int, tokens: list[int]) -> bool:
+        def should_continue(_: int, tokens: list[int]) -> bool:
             if tokens[-1] in ends:
                 return False
-            newest = self.tokenizer.decode(tokens[-reach:], stops) if stops else ""
+            newest = self.tokenizer.decode(tokens[-tail:], stops) if stops else ""
             return before_stop(newest, stops) == newest
 
         with self.computing() as decoder:
-            made = decoder.generate(masked, gains, decoding, go_on, scored)
-        tokenizer = None if alone else self._tokenizer
+            generated = decoder.generate(masked, gains, decoding, should_continue, on_scores)
+        tokenizer = None if standalone else self._tokenizer
         return [
             self._completion(tokens, stops, tokenizer is not None and tokenizer.is_within_text(prompt.tokens))
-            for prompt, tokens in zip(masked, made, strict=True)
+            for prompt, tokens in zip(masked, generated, strict=True)
         ]
 
     def _completion(self, tokens: list[int], stops: Sequence[str], keep_space: bool) -> Completion:

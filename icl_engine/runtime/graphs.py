@@ -42,12 +42,8 @@ class Inputs:
         columns = np.repeat(np.array([[0], [0], [self.spare_slot], [0]], np.int32), self.rows, axis=1)
         columns[:, : len(step.tokens)] = step.tokens, step.positions, step.slots, step.gain_rows
         spans, offsets = by_block(step.spans, self.rows, self.block_rows)
-        plan = self.batch.plan
-        for buffer, values in (
-            (self.columns, columns),
-            (plan.spans[: len(spans)], spans),
-            (plan.offsets, offsets),
-        ):
+        buffers = self.columns, self.batch.plan.spans[: len(spans)], self.batch.plan.offsets
+        for buffer, values in zip(buffers, (columns, spans, offsets), strict=True):
             buffer.copy_(torch.from_numpy(values), non_blocking=True)
 
 
@@ -63,7 +59,7 @@ class Recorder:
         self.restart()
 
     def restart(self) -> None:
-        """torch cannot reuse a pool whose graphs are all gone."""
+        """Take a new memory pool, since torch cannot reuse one whose graphs are all gone."""
         self.pool = torch.cuda.graph_pool_handle()
 
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -99,7 +95,7 @@ class Graph:
 
 
 class GraphDecoder(Decoder):
-    """In Triton's interpreter nothing is captured, and a replay is a call on the same buffers."""
+    """Replays decode steps from graphs. In Triton's interpreter a replay is a plain call on the same buffers."""
 
     def __init__(self, model: Transformer) -> None:
         super().__init__(model)
@@ -120,7 +116,7 @@ class GraphDecoder(Decoder):
 
     def reserve(self, slots: int) -> None:
         if self.cache is None:
-            torch.cuda.empty_cache()  # the same for what scoring left
+            torch.cuda.empty_cache()  # as in `release`, for the memory that scoring left
         super().reserve(slots + 1)  # the last slot is the spare
 
     def decode_step(self, step: Step, table: Tensor | None) -> Tensor:
@@ -137,7 +133,7 @@ class GraphDecoder(Decoder):
         return graph.replay()[: len(step.tokens)].clone()
 
     def _in_place(self, table: Tensor) -> Tensor:
-        """The buffer that the graphs read, holding `table`. A wave's table is copied once."""
+        """Return the buffer that the graphs read, holding `table`. A wave's table is copied once."""
         layers, masks, neurons = table.shape
         if self.table is None or self.table.shape[1] < masks:
             self.graphs.clear()

@@ -17,7 +17,7 @@ from icl_engine.runtime.scheduling.edits import Edits
 
 @dataclass(frozen=True)
 class Probe:
-    """Takes the activations of a pass's output rows, after any edit."""
+    """Collects one site's activations at a pass's output rows, after any edit."""
 
     site: Site
     values: Tensor  # float32 [outputs, layers, width], on the CPU
@@ -25,7 +25,7 @@ class Probe:
 
 @dataclass
 class LayerwisePass:
-    """Where rows are shared, their slots are consecutive."""
+    """Only leaders are computed (see `Depths`). If any rows are shared, the step's slots must be consecutive."""
 
     model: Transformer
     step: Step
@@ -33,52 +33,51 @@ class LayerwisePass:
     table: Tensor | None
     depths: Depths
     edits: Edits
-    variants: Indices  # whose edits each row gets
-    keeps_keys: bool = True  # of every row and layer, for decoding
+    variants: Indices  # for each row, the variant whose edits it gets
+    keeps_keys: bool = True  # whether the keys of every row and layer stay in the cache, for decoding
     probe: Probe | None = None
 
     def run(self) -> Tensor:
-        """The final hidden state of the output rows."""
+        """Return the final hidden state of the output rows."""
         model, upload, every = self.model, self.model.ops.upload, np.arange(len(self.step.tokens))
         residual, leaders = model.embed(upload(self.step.tokens)), self.depths.leaders(0)
         for layer, rotation in enumerate(model.rotations(upload(self.step.positions), self.step.long)):
-            self._through(layer, residual, rotation, leaders)
+            self._run_layer(layer, residual, rotation, leaders)
             below, leaders = leaders, self.depths.leaders(layer + 1)
             if len(forked := np.flatnonzero((leaders == every) & (below != every))):
                 residual[upload(indices(forked))] = residual[upload(below[forked])]
             self._hook(layer, indices(every), leaders, "residual", residual)
         return model.norm.forward(residual[upload(leaders[self.step.outputs])])
 
-    def _through(self, layer: int, residual: Tensor, rotation: Tensor, leaders: Indices) -> None:
+    def _run_layer(self, layer: int, residual: Tensor, rotation: Tensor, leaders: Indices) -> None:
         """Take the leading rows of `residual` through a layer."""
         model, step, upload = self.model, self.step, self.model.ops.upload
         leading = indices(np.flatnonzero(leaders == np.arange(len(leaders))))
-        is_last, borrowers = layer == model.config.layers - 1, self._borrowers(leading, leaders)
-        lenders, going_on = leaders[borrowers], leaders[step.outputs] if is_last else None
+        is_last, followers = layer == model.config.layers - 1, self._followers(leading, leaders)
+        followed, outputs = leaders[followers], leaders[step.outputs] if is_last else None
         cache = self.cache[layer if self.keeps_keys else 0]  # one layer's memory stays warm
         gains = None if self.table is None else self.table[layer]
         for rows in in_steps(model.ops, leading):
-            part = step.part(rows, going_on)
-            served = borrowers[(rows[0] <= lenders) & (lenders <= rows[-1])]
+            part = step.part(rows, outputs)
+            copies = followers[(rows[0] <= followed) & (followed <= rows[-1])]
             batch = replace(model.prepare(part), hook=partial(self._hook, layer, rows[part.outputs], leaders))
-            if len(served):
-                batch = replace(
-                    batch, copied=(upload(step.slots[leaders[served]]), upload(step.slots[served]))
-                )
+            if len(copies):
+                sources, targets = step.slots[leaders[copies]], step.slots[copies]
+                batch = replace(batch, copied=(upload(sources), upload(targets)))
             # Consecutive rows are changed in place, with no copy.
-            in_one_piece = not is_last and rows[-1] - rows[0] == len(rows) - 1
-            chosen = slice(rows[0], rows[-1] + 1) if in_one_piece else upload(rows)
+            consecutive = not is_last and rows[-1] - rows[0] == len(rows) - 1
+            chosen = slice(rows[0], rows[-1] + 1) if consecutive else upload(rows)
             output, update = model.layers[layer].forward(
                 _take(residual, chosen), None, batch, _take(rotation, chosen), cache, gains, is_last
             )
             if update is not None:
                 output.add_(update)
-            if not in_one_piece:
+            if not consecutive:
                 written = torch.from_numpy(rows[part.outputs]).to(residual.device, torch.int64)
                 residual.index_copy_(0, written, output)
 
-    def _borrowers(self, leading: Indices, leaders: Indices) -> Indices:
-        """The rows that are not computed in this layer, and whose keys and values are read."""
+    def _followers(self, leading: Indices, leaders: Indices) -> Indices:
+        """Return the rows that are not computed in this layer, and whose keys and values are read."""
         follows = leaders != np.arange(len(leaders))
         if follows.any() and not self.keeps_keys:
             spans, is_read = keep_rows(self.step.spans, leading), np.zeros_like(follows)

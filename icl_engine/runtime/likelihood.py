@@ -13,14 +13,16 @@ from icl_engine.runtime.logprobs import TokenScores
 from icl_engine.runtime.scheduling.cutting import in_groups
 from icl_engine.runtime.scheduling.tree import Branches, MaskedPrompt, Order
 
-MOST_BRANCHES = 1024  # in a part: building one takes time that grows with their square
+MOST_BRANCHES = 1024  # in one part, since the time to build a part grows with the square of its branches
 
 
 @dataclass(frozen=True)
 class Likelihood:
+    """A continuation's natural log-probability, that of each token, and whether greedy decoding would write it."""
+
     logprob: float
     token_logprobs: list[float]
-    greedy: bool  # whether greedy decoding writes exactly these tokens
+    greedy: bool
 
 
 class LikelihoodRequest(NamedTuple):
@@ -28,68 +30,66 @@ class LikelihoodRequest(NamedTuple):
     continuation: Indices
 
 
-# Is given a pair's index and its likelihood, as soon as that is known.
-Found = Callable[[int, Likelihood], None]
+# This is called with a request's index and its likelihood, as soon as that is known.
+Callback = Callable[[int, Likelihood], None]
 
 
 class _Part(NamedTuple):
-    prompt: MaskedPrompt  # with its branches
-    pairs: list[int]  # in their order
+    prompt: MaskedPrompt  # has the continuations as its branches
+    requests: list[int]  # the index of each branch's request
 
 
 class LikelihoodBatch:
-    """Pairs that wait for their likelihoods. They are scored while their prompts are answered, or at the `finish`."""
+    """Requests that wait for their likelihoods, which come while their prompts are answered, or from `finish`."""
 
     def __init__(
-        self, decoder: Decoder, pairs: Sequence[LikelihoodRequest], found: Found | None = None
+        self, decoder: Decoder, requests: Sequence[LikelihoodRequest], callback: Callback | None = None
     ) -> None:
-        self.decoder, self.pairs, self.found = decoder, pairs, found
+        self.decoder, self.requests, self.callback = decoder, requests, callback
         self._likelihoods: dict[int, Likelihood] = {}
-        self._riding: dict[int, _Part] = {}  # by the index of the prompt that carries it
+        self._attached: dict[int, _Part] = {}  # by the index of the prompt that each is attached to
         self._branches: dict[tuple[bytes, ...], Branches] = {}  # many prompts have the same labels
         by_prompt: dict[Order, list[int]] = {}
-        for index, pair in enumerate(pairs):
-            by_prompt.setdefault(pair.prompt.order(), []).append(index)
-        self._parts = [part for members in by_prompt.values() for part in self._in_parts(members)]
+        for index, request in enumerate(requests):
+            by_prompt.setdefault(request.prompt.order(), []).append(index)
+        self._parts = [part for same_prompt in by_prompt.values() for part in self._in_parts(same_prompt)]
 
-    def _in_parts(self, members: list[int]) -> Iterator[_Part]:
-        prompt, budget = self.pairs[members[0]].prompt, self.decoder.budget
+    def _in_parts(self, same_prompt: list[int]) -> Iterator[_Part]:
+        prompt, budget = self.requests[same_prompt[0]].prompt, self.decoder.budget
         room = max(budget - len(prompt.tokens), budget // 8)
 
         def is_long(fed: int) -> bool:
             return self.decoder.model.config.is_long(len(prompt.tokens) - 1 + fed)
 
-        fed = [Branches.fed(self.pairs[index].continuation) for index in members]
+        fed = [Branches.fed(self.requests[index].continuation) for index in same_prompt]
         for group in in_groups(fed, room, MOST_BRANCHES, is_long=is_long):
-            pairs = [members[place] for place in group]
-            continuations = [self.pairs[index].continuation for index in pairs]
+            requests = [same_prompt[place] for place in group]
+            continuations = [self.requests[index].continuation for index in requests]
             if (key := tuple(each.tobytes() for each in continuations)) not in self._branches:
                 self._branches[key] = Branches.of(continuations)
-            yield _Part(replace(prompt, branches=self._branches[key]), pairs)
+            yield _Part(replace(prompt, branches=self._branches[key]), requests)
 
     def attach_to(self, prompts: Sequence[MaskedPrompt]) -> list[MaskedPrompt]:
-        """The prompts, each with one part of its branches, to be answered with `take` as what is `scored`."""
+        """Return the prompts, each with one part of its branches. Generate from them with `on_scores=self.record`."""
         is_long = self.decoder.model.config.is_long
-        alike = (x for x in self._parts if is_long(x.prompt.longest) == is_long(len(x.prompt.tokens)))
-        parts = {part.prompt.order(): part for part in alike}
-        self._riding = {
-            i: part for i, prompt in enumerate(prompts) if (part := parts.pop(prompt.order(), None))
-        }
-        return [self._riding[i].prompt if i in self._riding else prompt for i, prompt in enumerate(prompts)]
+        same_rope = (x for x in self._parts if is_long(x.prompt.longest) == is_long(len(x.prompt.tokens)))
+        parts = {part.prompt.order(): part for part in same_rope}
+        self._attached = {i: part for i, x in enumerate(prompts) if (part := parts.pop(x.order(), None))}
+        return [self._attached[i].prompt if i in self._attached else x for i, x in enumerate(prompts)]
 
     def record(self, index: int, scores: TokenScores) -> None:
         start = 0
-        for pair in self._riding[index].pairs:
-            end = start + len(self.pairs[pair].continuation)
+        for request in self._attached[index].requests:
+            end = start + len(self.requests[request].continuation)
             own, start = scores.part(start, end), end
             logprobs = own.logprobs.tolist()
-            self._likelihoods[pair] = Likelihood(math.fsum(logprobs), logprobs, bool(own.greedy.all()))
-            if self.found:
-                self.found(pair, self._likelihoods[pair])
+            self._likelihoods[request] = Likelihood(math.fsum(logprobs), logprobs, bool(own.greedy.all()))
+            if self.callback:
+                self.callback(request, self._likelihoods[request])
 
     def finish(self, gains: Sequence[Tensor | None]) -> list[Likelihood]:
-        """Each pair's."""
-        left = [part for part in self._parts if part.pairs[0] not in self._likelihoods]
-        self._riding = dict(enumerate(left))
+        """Score the requests that are left, and return the likelihood of every request."""
+        left = [part for part in self._parts if part.requests[0] not in self._likelihoods]
+        self._attached = dict(enumerate(left))
         self.decoder.score([part.prompt for part in left], gains, self.record)
-        return [self._likelihoods[index] for index in range(len(self.pairs))]
+        return [self._likelihoods[index] for index in range(len(self.requests))]

@@ -21,7 +21,7 @@ class TokenScores(NamedTuple):
 
 
 def score_tokens(model: Transformer, hidden: Tensor, rows: Indices, tokens: Indices) -> TokenScores:
-    """Each token's, after its row of `hidden`. A row's logits are made once, however many tokens it predicts."""
+    """Score each token after its row of `hidden`. A row's logits are made once, however many tokens it predicts."""
     ops, size, order = model.ops, memory.logit_rows(model.ops), np.argsort(rows, kind="stable")
     distinct, places = np.unique(rows[order], return_inverse=True)
     read, at, wanted = (ops.upload(indices(each)) for each in (distinct, places % size, tokens[order]))
@@ -33,6 +33,6 @@ def score_tokens(model: Transformer, hidden: Tensor, rows: Indices, tokens: Indi
         picked = logits.sub_(logits.gather(1, likeliest[:, None]))[at[some], wanted[some]]
         logprobs.append(picked - logits.exp_().sum(1).log()[at[some]])
         greedy.append(likeliest[at[some]] == wanted[some])
-        del logits  # before the next are made
+        del logits  # so that they are freed before the next are made
     back = np.argsort(order)
     return TokenScores(torch.cat(logprobs).cpu().numpy()[back], torch.cat(greedy).cpu().numpy()[back])

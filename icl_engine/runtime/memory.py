@@ -7,29 +7,29 @@ from icl_engine.model.backends.ops import Ops
 from icl_engine.model.backends.torch_ops import TorchOps
 
 MIB = 2**20
-MOST_SEQUENCES = 256  # that run at once: bounds the logits and the table of gains
+MOST_SEQUENCES = 256  # so many run at once, which bounds the logits and the table of gains
 
 
 def free_bytes(device: torch.device) -> int:
-    """What a CUDA device has free, counting what torch holds and does not use."""
+    """Return the free memory of a CUDA device, counting what torch holds and does not use."""
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused
 
 
 def working_bytes(ops: Ops) -> int:
-    """The budget for keys and values, or for what scoring keeps. One prompt may exceed it."""
+    """Return the budget for keys and values, or for what scoring keeps. One prompt may exceed it."""
     if ops.device.type == "cuda":
         return int(0.7 * free_bytes(ops.device))
     return max(640 * MIB, ops.config.layers * ops.config.layer_weights)
 
 
 def tuning_bytes(ops: Ops) -> int:
-    """For a tape with nothing beside it. A batch that does not fit one computes its instruction again for each."""
+    """Return the budget for a tape that has the memory to itself. Each further tape computes the prefix again."""
     return working_bytes(ops) // 2 if ops.device.type == "cuda" else max(1024 * MIB, working_bytes(ops))
 
 
 def cache_slots(ops: Ops) -> int:
-    """How many tokens' keys and values fit the budget. On a GPU, the budget also pays for choosing tokens."""
+    """Return how many tokens' keys and values fit the budget. On a GPU, it also pays for choosing tokens."""
     config, room = ops.config, working_bytes(ops)
     if ops.device.type == "cuda":
         # A step's logits, the copies of them that graphs of all sizes keep, and the temporaries of a draw.
@@ -38,13 +38,13 @@ def cache_slots(ops: Ops) -> int:
 
 
 def logit_rows(ops: Ops) -> int:
-    """How many rows' logits are held at once, where only a few of each are read."""
+    """Return how many rows' logits are held at once, where only a few of each row are read."""
     room = 256 * MIB if ops.device.type == "cuda" else 30 * MIB  # malloc maps anything larger anew each time
     return max(64, room // (4 * ops.config.vocab))
 
 
 def step_rows(ops: Ops) -> int:
-    """Enough rows for full matrix speed, and on a CPU few enough to stay in cache."""
+    """Return the rows of a step: enough for full matrix speed, and on a CPU few enough to stay in cache."""
     if ops.device.type != "cuda":
         return 512
     return 1024 if isinstance(ops, TorchOps) else 4096  # PyTorch's operations keep float32 temporaries

@@ -14,7 +14,7 @@ State = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Job:
-    """`function(engine, *arguments)`, which depends on nothing else, and gives JSON data or a dict of tensors."""
+    """A call `function(engine, *arguments)` that depends on nothing else, and gives JSON or a dict of tensors."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -26,37 +26,37 @@ class Job:
 
 
 class StateStore:
-    """Keeps a fold's running states, so that it can go on after a stop. This one keeps none."""
+    """Stores a fold's running states, so that it can go on after a stop. This base class stores none."""
 
     def read(self, layer: int) -> State:
-        """Empty if there is none."""
+        """Return a layer's stored state, which is empty if there is none."""
         return {}
 
     def offer(self, states: Mapping[int, State]) -> None:
-        """These are whole, and may be saved now."""
+        """Take note of states that are between two steps, and so may be saved now."""
 
     def advance(self, work: int) -> None:
-        """That much more is done."""
+        """Report that this much more work is done."""
 
 
 @dataclass(frozen=True)
 class Fold:
     """Work with a running state for each layer, which is too large to leave the machine that computes it."""
 
-    # Gives how many layers' states fit the device now, so its result is never stored.
+    # This job gives how many layers' states fit the device now, so its result is never stored.
     plan: Job
-    # Each takes the states by layer before its own arguments, and gives them back. A state starts empty.
+    # Each step takes the states by layer before its own arguments, and gives them back. A state starts empty.
     steps: Sequence[Job]
-    # Gives a layer's result, which is small and on the CPU.
+    # This turns a layer's last state into its result, which is small and on the CPU.
     finish: Callable[[State], State]
 
     @property
     def work(self) -> int:
-        """For each layer."""
+        """The work of all the steps for one layer."""
         return sum(step.work for step in self.steps)
 
     def run(self, engine: Engine, layers: Sequence[int], store: StateStore) -> dict[int, State]:
-        """The results of the first of `layers`, as many as fit."""
+        """Run as many of the first `layers` as fit the device, and return their results."""
         states = {layer: store.read(layer) for layer in layers[: self.plan(engine)]}
         steps_done = {layer: int(state.pop("steps_done", 0)) for layer, state in states.items()}
         for count, step in enumerate(self.steps, 1):
@@ -79,11 +79,11 @@ class Runner:
         """Announce the jobs to come. A repeated name corrects the estimate of the work that is left."""
 
     def map(self, jobs: Sequence[Job]) -> Iterator[Any]:
-        """The jobs' results, in order."""
+        """Yield the jobs' results, in order."""
         return (job(self.engine) for job in jobs)
 
     def fold(self, fold: Fold) -> list[State]:
-        """Each layer's result."""
+        """Run a fold over all the layers, and return each layer's result."""
         layers, results = range(self.engine.config.layers), list[State]()
         while missing := layers[len(results) :]:
             results += fold.run(self.engine, missing, StateStore()).values()

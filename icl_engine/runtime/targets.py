@@ -31,21 +31,17 @@ class Target:
 
     @property
     def prompt(self) -> MaskedPrompt:
-        """What the model reads: nothing from the last predicted token on."""
+        """The tokens that the model reads, which are those before the last predicted one."""
         return MaskedPrompt(0, self.tokens[: self.predicted[-1]])
 
 
 def accepted(answers: Answers | None, prompts: int) -> list[tuple[str, ...]]:
-    """Each prompt's accepted answers, checked."""
+    """Check `answers`, and return each prompt's accepted answers as a tuple."""
     if not isinstance(answers, Sized) or isinstance(answers, str) or len(answers) != prompts:
         raise ArgumentError(f"answers must be a list with one entry for each of the {prompts} prompts")
     lists = [(each,) if isinstance(each, str) else each for each in answers]
     for index, each in enumerate(lists):
-        if (
-            not isinstance(each, Sequence)
-            or not each
-            or not all(isinstance(a, str) and a.strip() for a in each)
-        ):
+        if not (isinstance(each, Sequence) and each and all(isinstance(a, str) and a.strip() for a in each)):
             raise ArgumentError(
                 f"answer {index} must be a string that is not empty, or a list of such: {each!r}"
             )
@@ -65,13 +61,11 @@ def continuation_target(engine: Engine, prompt: Indices, continuation: Sequence[
 def answer_targets(
     engine: Engine, chats: Texts, answers: Answers | None, stop: str = LINE_BREAK
 ) -> list[Target]:
-    """Each prompt with its first accepted answer to predict, and then the end of the turn, or in plain text `stop`."""
-    targets = []
-    for index, (prompt, given) in enumerate(
-        zip(engine.tokenise(chats), accepted(answers, len(chats)), strict=True)
-    ):
+    """Return targets that predict each prompt's first answer, then the end of the turn or in plain text `stop`."""
+    prompts, right_answers, targets = engine.tokenise(chats), accepted(answers, len(chats)), []
+    for index, prompt in enumerate(prompts):
         with naming_prompt(index):
-            tokens = answer_tokens(engine, chats[index], given[0], stop)
+            tokens = answer_tokens(engine, chats[index], right_answers[index][0], stop)
         targets.append(continuation_target(engine, prompt, tokens, index))
     return targets
 
@@ -85,7 +79,7 @@ def answer_tokens(engine: Engine, prompt: Chat | str, answer: str, stop: str) ->
 
 
 def template_targets(engine: Engine, chats: Texts, final_only: bool) -> list[Target]:
-    """Each prompt with its final special word to predict, or every token that the template adds."""
+    """Return targets that predict each prompt's final special word, or every token that the template adds."""
     targets = []
     for index, tokens in enumerate(engine.tokenise(chats)):
         with naming_prompt(index):
@@ -99,15 +93,16 @@ def template_targets(engine: Engine, chats: Texts, final_only: bool) -> list[Tar
 
 
 def tape_rows(engine: Engine, longest: int, room: int | None = None) -> int:
-    """That fit `room` bytes, by default half the working memory. At least a few prompts share a long prefix."""
+    """Return how many rows of a tape fit `room` bytes, by default half the working memory."""
     row_bytes = saved_per_row(engine.config) * engine.ops.dtype.itemsize
-    return max(min((room or memory.working_bytes(engine.ops) // 2) // row_bytes, 4096), longest * 5 // 4)
+    fitting = min((room or memory.working_bytes(engine.ops) // 2) // row_bytes, 4096)
+    return max(fitting, longest * 5 // 4)  # so that at least a few prompts share a long prefix
 
 
 def trees(
     engine: Engine, prompts: Sequence[MaskedPrompt], room: int | None = None
 ) -> Iterator[tuple[list[int], PrefixTree]]:
-    """The prompts as prefix trees that each fit a tape."""
+    """Yield the prompts as prefix trees that each fit a tape, with the indices of each tree's prompts."""
     rows = tape_rows(engine, max(len(prompt.tokens) for prompt in prompts), room)
     for members in in_groups(prompts, rows, len(prompts), is_long=engine.config.is_long):
         yield members, PrefixTree([prompts[i] for i in members], engine.config.is_long)
@@ -122,7 +117,7 @@ def _loss_and_gradient(logits: Tensor, tokens: Indices) -> tuple[Tensor, Tensor]
 
 
 def read_losses(losses: Tensor) -> list[float]:
-    """It waits for the device."""
+    """Wait for the device, and return the losses if they are all finite."""
     read = losses.tolist()
     if not np.isfinite(read).all():
         raise not_finite()
@@ -132,7 +127,7 @@ def read_losses(losses: Tensor) -> list[float]:
 def output_gradients(
     tape: Tape, tree: PrefixTree, targets: Sequence[Target]
 ) -> tuple[Indices, Tensor, Tensor]:
-    """The rows that predict the tree's targets, the summed negative log-likelihood, and its gradient at those rows."""
+    """Return the rows that predict the targets, the summed negative log-likelihood, and its gradient there."""
     rows = np.concatenate([tree.rows_of(i)[target.predicted - 1] for i, target in enumerate(targets)])
     tokens = np.concatenate([target.tokens[target.predicted] for target in targets])
     size, losses, gradients = memory.logit_rows(tape.model.ops), [], []
@@ -144,14 +139,14 @@ def output_gradients(
 
 
 class GainGradients:
-    """The gradients of one job. They stay on the device, and the host never waits for them."""
+    """Computes the gradients of the gains for one job. They stay on the device, so the host never waits."""
 
     def __init__(self, engine: Engine, decoder: Decoder) -> None:
         decoder.release()
         self.engine, self.model, self.room = engine, decoder.model, memory.tuning_bytes(engine.ops)
 
     def of(self, targets: Sequence[Target], gains: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The targets' summed negative log-likelihood, and its gradient in the gains. Prefixes share both passes."""
+        """Return the targets' summed negative log-likelihood, and its gradient with respect to the gains."""
         parts = (
             self._of_tree(tree, [targets[index] for index in members], gains)
             for members, tree in trees(self.engine, [target.prompt for target in targets], self.room)
@@ -173,9 +168,8 @@ class GainGradients:
 def gain_gradient(
     engine: Engine, targets: Sequence[Target], gains: Tensor | None = None
 ) -> tuple[float, Tensor]:
-    """`GainGradients.of`, on the CPU."""
+    """Return the loss and the gradient of `GainGradients.of`, on the CPU."""
     with engine.computing() as decoder:
-        loss, gradient = GainGradients(engine, decoder).of(
-            targets, None if gains is None else gains.to(engine.device)
-        )
+        on_device = None if gains is None else gains.to(engine.device)
+        loss, gradient = GainGradients(engine, decoder).of(targets, on_device)
         return read_losses(loss[None])[0], gradient.cpu()

@@ -59,7 +59,7 @@ def from_the_cache(engine, mask, patch):
 
 
 def from_tapes(engine):
-    """These give the cache and the graphs back."""
+    """Make the calls that use a tape, which give the cache and the graphs back."""
     yield icl.neuron_scores(engine, TEXTS).tolist()
     yield icl.neuron_scores(engine, TEXTS[:1], statistic="abs-sum").tolist()
     yield icl.neuron_scores(engine, TEXTS[:1], "lape", others=[TEXTS[1:]]).tolist()
@@ -88,7 +88,7 @@ def test_inference_mode_and_autocast(target, load):
 
 
 def test_a_cache_full_of_nan(load, monkeypatch):
-    """It is filled again between calls, since one that is kept holds the last call's keys."""
+    """The cache is filled again between calls, since one that is kept holds the last call's keys."""
     new_cache = Transformer.new_cache
 
     def results(filling):

@@ -82,7 +82,7 @@ def compile_all(capability, cases):
 
 
 def stack_bytes(kernel):
-    """Of each thread. Registers that spill go there."""
+    """Return the size of each thread's stack, where registers that spill go."""
     with NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()

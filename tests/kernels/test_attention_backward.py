@@ -9,7 +9,7 @@ from icl_engine.model.step import indices
 
 
 def gradient(ops, step, qkv, grad, rotation):
-    """The queries', the keys' and the values'. The slots that no row writes hold NaN."""
+    """Return the gradients of the queries, the keys and the values. Slots that no row writes hold NaN."""
     config, (spec,) = ops.config, ops.config.specs
     qkv, cache = (
         qkv.to(ops.dtype, copy=True),

@@ -48,7 +48,7 @@ def by_definition(folder):
 
 
 def change_in_place(path):
-    """The size, the inode and the modification time stay."""
+    """Change a file's content, and keep its size, its inode and its modification time."""
     before = path.stat()
     while path.stat().st_ctime_ns == before.st_ctime_ns:
         with path.open("r+b") as file:

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from icl_engine.errors import ModelError
-from icl_engine.runtime.forks import Turns
+from icl_engine.runtime.forks import DeviceLock
 
 PROGRAM = """
 import os, signal, sys, threading, torch
@@ -41,8 +41,8 @@ def test_a_forked_child_generates_what_its_parent_does(tiny):
 
 def test_a_child_is_told_how_to_use_cuda(monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr(Turns, "_used", set())
-    with (turns := Turns(torch.device("cuda"))).taken():
-        Turns.after_fork()
-    with pytest.raises(ModelError, match="spawn"), turns.taken():
+    monkeypatch.setattr(DeviceLock, "_used", set())
+    with (device_lock := DeviceLock(torch.device("cuda"))).held():
+        DeviceLock.after_fork()
+    with pytest.raises(ModelError, match="spawn"), device_lock.held():
         pass

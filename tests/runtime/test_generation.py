@@ -119,8 +119,8 @@ def test_the_batch_and_the_budget_change_nothing(tiny, tiny_engine, monkeypatch,
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.9}], ids=str)
 def test_responses_that_join_move_and_wait_again_are_as_alone(tiny, monkeypatch, backend, patched, sampling):
     engine = icl.Engine.load(tiny, "cpu", backend=backend)
-    engine.end_tokens, stem = list(range(0, engine.config.vocab, 11)), random_tokens(9)
-    prompts = [stem + random_tokens(1 + seed % 4, seed) for seed in range(18)]
+    engine.end_tokens, prefix = list(range(0, engine.config.vocab, 11)), random_tokens(9)
+    prompts = [prefix + random_tokens(1 + seed % 4, seed) for seed in range(18)]
     masks, vector = masks_for(engine, len(prompts)), torch.linspace(-1, 1, engine.config.hidden)
     kinds = [None, *(icl.Patch(1, vector, mode="add", at=at) for at in ("last", "all") if patched)]
     patches = [kinds[i // 2 % len(kinds)] for i in range(len(prompts))]

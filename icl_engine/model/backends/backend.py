@@ -20,12 +20,12 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 @dataclass(frozen=True)
 class Backend:
-    """What computes an engine's numbers."""
+    """The backend that computes an engine's numbers, with its type, its GPU and its replaced kernels."""
 
     name: str
     dtype: str
     card: Card | None = None
-    why_not_cuda: str | None = None  # where "auto" chose the torch backend
+    why_not_cuda: str | None = None  # set where "auto" had to choose the torch backend
     fallbacks: Mapping[str, str] = field(default_factory=dict)  # why each replaced kernel was replaced
 
     def __str__(self) -> str:
@@ -33,14 +33,14 @@ class Backend:
         return f"{self.name} in {self.dtype}{without}"
 
     def ops(self, config: Config, device: torch.device) -> Ops:
-        """The backend's operations for a model, with none of its kernels replaced."""
+        """Return the backend's operations for a model, with none of its kernels replaced."""
         dtype = DTYPES[self.dtype]
         if self.name == "reference":
             return ReferenceOps(config, device, dtype)
+        if self.name == "torch" and dtype == torch.float16:
+            return ScaledHalfOps(config, device)
         if self.name == "torch":
-            return (
-                ScaledHalfOps(config, device) if dtype == torch.float16 else TorchOps(config, device, dtype)
-            )
+            return TorchOps(config, device, dtype)
         if self.name == "cuda":
             return import_module("icl_engine.model.backends.cuda").CudaOps(config, device, dtype)
         return import_module("icl_engine.model.backends.cpu").NativeOps(config, device, dtype)
@@ -54,13 +54,12 @@ class Backend:
     @property
     def notes(self) -> list[str]:
         """A sentence for each thing that PyTorch does in place of a kernel."""
-        whole = (
-            f"The torch backend computes in place of the cuda backend, in {self.dtype}: {self.why_not_cuda}."
-        )
-        parts = [
-            f"Plain PyTorch computes in place of the kernel {x}: {why}." for x, why in self.fallbacks.items()
-        ]
-        return [whole, *parts] if self.why_not_cuda else parts
+        notes = []
+        if why := self.why_not_cuda:
+            notes.append(f"The torch backend computes in place of the cuda backend, in {self.dtype}: {why}.")
+        for kernel, why in self.fallbacks.items():
+            notes.append(f"Plain PyTorch computes in place of the kernel {kernel}: {why}.")
+        return notes
 
     def announce(self) -> None:
         for note in self.notes:
@@ -100,9 +99,8 @@ def choose_backend(device: torch.device, dtype: str | torch.dtype, backend: str)
     check_choices(device.type, dtype, backend)
     dtype = str(dtype).removeprefix("torch.")
     if device.type == "cpu":
-        return Backend(
-            "cpu-native" if backend == "auto" else backend, "float32" if dtype == "auto" else dtype
-        )
+        name = "cpu-native" if backend == "auto" else backend
+        return Backend(name, "float32" if dtype == "auto" else dtype)
     card = Card.of(device)
     obstacle = card.why_no_triton() if backend in ("auto", "cuda") else None
     if obstacle and backend == "cuda":

@@ -31,7 +31,7 @@ class Card:
         return self.is_rocm or self.capability >= LEAST_CAPABILITY
 
     def why_no_triton(self) -> str | None:
-        """Why the `cuda` backend cannot run on this card, or None if it can."""
+        """Return why the `cuda` backend cannot run on this card, or None if it can."""
         if self.is_rocm:
             return f"{self.name} runs on ROCm, and the Triton kernels are written for NVIDIA's cards"
         if self.capability < LEAST_CAPABILITY:
@@ -63,7 +63,7 @@ def triton_version() -> str | None:
 
 
 def driver_version() -> str | None:
-    """The release of NVIDIA's driver or of ROCm, or None if `nvidia-smi` does not give it."""
+    """Return the release of NVIDIA's driver or of ROCm, or None if `nvidia-smi` does not give it."""
     if torch.version.hip:
         return f"ROCm {torch.version.hip}"
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import psutil
 import torch
 
-LOOK_SECONDS = 0.2  # the system counts in hundredths
+LOOK_SECONDS = 0.2  # between two measurements, since the system counts in hundredths
 STALE_SECONDS = 2.0
 
 
 class Usage(NamedTuple):
-    """In seconds, from some start."""
+    """Running totals of time, in seconds. Only the difference between two has a meaning."""
 
     wall: float
-    ours: float  # of this process
-    unused: float  # of the cores that it may use: idle, or taken by the host of a virtual machine
+    ours: float  # the CPU time of this process
+    unused: float  # the time that its cores were idle, or taken by the host of a virtual machine
 
 
 def usage() -> Usage:
@@ -32,7 +32,7 @@ def usage() -> Usage:
 
 
 def share(before: Usage, after: Usage, wanted: int) -> int:
-    """The cores that no other process used meanwhile. With too few threads it would lose its fair part of them."""
+    """Return how many cores others left free, but at least a quarter of `wanted`, to keep a fair share."""
     cores = (after.ours - before.ours + after.unused - before.unused) / (after.wall - before.wall)
     return min(wanted, max(round(cores), wanted // 4, 1))
 

@@ -22,8 +22,8 @@ _native = import_module("icl_engine._native")
 _NO_GAINS = _native.Gains(0, 0)
 CORES = Cores(_native.limit_threads)
 
-BLOCK_ROWS = 48  # whole teams of vectors, with any number of heads
-PACK_ROWS = 64 * _native.OUTPUT_STEP  # packed at a time, so that no whole second copy is made
+BLOCK_ROWS = 48  # a block's queries then fill whole groups of vectors, with any number of heads
+PACK_ROWS = 64 * _native.OUTPUT_STEP  # rows are packed so many at a time, to make no whole second copy
 CACHE_LINE = 64
 
 
@@ -42,7 +42,7 @@ class Blocks(NamedTuple):
 
 
 def on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """An empty tensor. From 4 MiB on, NumPy asks Linux for pages of 2 MiB, which are read faster; torch does not."""
+    """Return an empty tensor. From 4 MiB on, NumPy asks Linux for 2 MiB pages, which read faster; torch does not."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
@@ -61,16 +61,9 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
         self.heads = _native.Heads(config.heads, config.kv_heads, config.head_dim)
 
     def kernel_names(self) -> Iterator[str]:
-        yield from (
-            "linear",
-            "linear_backward",
-            "add_norm",
-            "norm_backward",
-            "norm_heads",
-            "norm_heads_backward",
-        )
-        yield from ("rope_store", "attention", "attention_backward", "swiglu", "swiglu_backward")
-        yield from ("update_variance", "draw")
+        yield from ("linear", "linear_backward", "add_norm", "norm_backward")
+        yield from ("norm_heads", "norm_heads_backward", "rope_store", "attention", "attention_backward")
+        yield from ("swiglu", "swiglu_backward", "update_variance", "draw")
 
     def pack(self, weight: Tensor) -> Packed:
         # A bfloat16 checkpoint stays so even in float32: widening is exact, and half the bytes are read.
@@ -163,13 +156,8 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
 
     def norm_heads_backward(self, grad: Tensor, qkv: Tensor, weight: Tensor, over: HeadNorm) -> None:
         rows, width = qkv.shape[0], self.config.qkv_width
-        self.kernels.norm_heads_backward(
-            address(grad, rows, width),
-            address(qkv, rows, width),
-            self._head_norm(weight, over),
-            rows,
-            self.heads,
-        )
+        target, source = address(grad, rows, width), address(qkv, rows, width)
+        self.kernels.norm_heads_backward(target, source, self._head_norm(weight, over), rows, self.heads)
 
     def _rotation(self, rotation: Tensor, rows: int) -> Any:
         pairs = min(rotation.shape[1], self.config.head_dim) // 2

@@ -42,7 +42,7 @@ _METHODS = {
 
 
 def bucket(rows: int) -> int:
-    """The power of two that holds `rows`."""
+    """Return the smallest power of two that is at least `rows`."""
     return 1 << (rows - 1).bit_length()
 
 
@@ -165,18 +165,16 @@ class CudaOps(PlainOps[Plan, BackwardPlan]):
 
     def attention(self, qkv: Tensor, cache: Tensor, plan: Plan, spec: LayerSpec) -> Attended:
         self._check(qkv, len(plan.positions), self.config.qkv_width)
+        self._cache(cache)
         return Attended(
-            *attention(
-                qkv, self._cache(cache), plan, spec.window, spec.score_scale, spec.score_cap, self.wide
-            )
+            *attention(qkv, cache, plan, spec.window, spec.score_scale, spec.score_cap, self.wide)
         )
 
     def plan_backward(self, spans: Indices, positions: Indices) -> BackwardPlan:
         config = self.config
         height = query_rows(config.heads // config.kv_heads, config.head_dim, self.dtype, self.wide)
-        return BackwardPlan(
-            self._in_blocks(spans, positions, height), self.upload(readers(spans, len(positions)))
-        )
+        queries = self._in_blocks(spans, positions, height)
+        return BackwardPlan(queries, self.upload(readers(spans, len(positions))))
 
     def attention_backward(
         self,
@@ -254,11 +252,9 @@ class CudaOps(PlainOps[Plan, BackwardPlan]):
     @cached_property
     def variance_kernel(self) -> Any:
         """The kernel of csrc/cuda, or None where it is absent."""
-        return (
-            None
-            if self.absence("update_variance")
-            else import_module("icl_engine._native").cuda_merge_variance
-        )
+        if self.absence("update_variance"):
+            return None
+        return import_module("icl_engine._native").cuda_merge_variance
 
     def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
         if self.variance_kernel is None:
@@ -274,7 +270,7 @@ class CudaOps(PlainOps[Plan, BackwardPlan]):
         moments.squares += added.squares
 
     def merge_means(self, moments: Moments, added_mean: Tensor, added: int) -> None:
-        """One launch of the variance kernel."""
+        """Merge the mean of `added` samples into `moments`, with one launch of the variance kernel."""
         neurons, hidden = moments.mean.shape
         with torch.cuda.device(self.device):
             self.variance_kernel(

@@ -18,7 +18,7 @@ class Sampling(NamedTuple):
 
 
 def _mix(counters: Tensor) -> Tensor:
-    """SplitMix64, in wrapping signed arithmetic."""
+    """Hash the counters with SplitMix64, in wrapping signed arithmetic."""
     x = counters * (0x9E3779B97F4A7C15 - 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * (factor - 2**64)

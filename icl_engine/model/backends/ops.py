@@ -11,7 +11,7 @@ from icl_engine.model.backends.draws import Sampling, draw
 from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
 from icl_engine.model.step import Indices
 
-# Each backend has its own form of these, which nothing else looks into.
+# Each backend has its own form of a weight and of an attention plan, which nothing else looks into.
 Weight = TypeVar("Weight")
 Plan = TypeVar("Plan")
 BackwardPlan = TypeVar("BackwardPlan")
@@ -37,7 +37,7 @@ class Moments:
 
 
 class Ops(Protocol[Weight, Plan, BackwardPlan]):
-    """Activations and biases are in `dtype`, and norms' weights in float32.
+    """The operations of a backend. Activations and biases are in `dtype`, and norms' weights in float32.
 
     Activations are [rows, width]. One layer's `cache` is [2, kv heads, capacity, head dim].
     """
@@ -57,14 +57,14 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
         return False
 
     def kernel_names(self) -> Iterator[str]:
-        """The kernels that can be checked against the reference, by their names in `runtime/checks/cases.py`.
+        """Yield the kernels that can be checked against the reference, by their names in `runtime/checks/cases.py`.
 
         Replacing one may change which come after it.
         """
         return iter(())
 
     def absence(self, kernel: str) -> str | None:
-        """Why this installation or device lacks a kernel, or None if it has it."""
+        """Return why this installation or device lacks a kernel, or None if it has it."""
         return None
 
     def replace(self, kernel: str) -> None:
@@ -72,7 +72,7 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
         raise ValueError(f"the {self.name} backend cannot replace {kernel}")
 
     def upload(self, values: Indices) -> Tensor:
-        # With no wait for the device. CUDA has read pageable memory by the time that the call returns.
+        # The host does not wait for the device. CUDA has read pageable memory by the time that the call returns.
         return torch.from_numpy(values).to(self.device, non_blocking=True)
 
     def pack(self, weight: Tensor) -> Weight:
@@ -93,7 +93,7 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
         """Add `update` to `residual` in place, and return its RMSNorm."""
 
     def sum_and_norm(self, residual: Tensor, update: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """`residual + update` and its RMSNorm, with `residual` left as it is."""
+        """Return `residual + update` and its RMSNorm, with `residual` left as it is."""
         summed = residual.clone()
         return summed, self.add_norm(summed, update, weight)
 
@@ -101,10 +101,10 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
         """Add the gradient through RMSNorm(x) to `grad_residual`."""
 
     def norm_heads(self, qkv: Tensor, weight: Tensor, over: HeadNorm) -> Tensor:
-        """`qkv` with an RMSNorm on its queries and its keys. `weight` is [heads + kv heads, head dim]."""
+        """Return `qkv` with an RMSNorm on its queries and its keys. `weight` is [heads + kv heads, head dim]."""
 
     def norm_heads_backward(self, grad: Tensor, qkv: Tensor, weight: Tensor, over: HeadNorm) -> None:
-        """Turn the gradient of that result into the gradient of `qkv`, in place."""
+        """Turn the gradient of the result of `norm_heads` into the gradient of `qkv`, in place."""
 
     def rope_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
         """Rotate the queries in place, and write the rotated keys and the values to the cache.
@@ -113,7 +113,7 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
         """
 
     def plan_attention(self, spans: Indices, positions: Indices) -> Plan:
-        """What `attention` needs for these rows, made once for all layers."""
+        """Return what `attention` needs for these rows. One plan serves all layers."""
 
     def attention(self, qkv: Tensor, cache: Tensor, plan: Plan, spec: LayerSpec) -> Attended: ...
 
@@ -129,19 +129,19 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
         attended: Attended,
         rotation: Tensor,
     ) -> Tensor:
-        """The gradient of `qkv` before RoPE, for a tree whose row i has slot i."""
+        """Return the gradient of `qkv` before RoPE, for a tree whose row i has slot i."""
 
     def gated(self, x: Tensor, gate_up: Weight, gains: Gains | None, activation: Activation) -> Tensor:
-        """The gate and up products, then `swiglu`. The weight's rows are the gates, then the ups."""
+        """Return `swiglu` of the gate and up products. The weight's rows are the gates, then the ups."""
         return self.swiglu(self.linear(x, gate_up), gains, activation)
 
     def swiglu(self, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
-        """gains * activation(gate) * up"""
+        """Return gains * activation(gate) * up."""
 
     def swiglu_backward(
         self, grad: Tensor, gate_up: Tensor, gains: Gains | None, activation: Activation
     ) -> tuple[Tensor, Tensor]:
-        """The gradient of `gate_up`, and that of the gains summed over the rows (float32 [neurons])."""
+        """Return the gradient of `gate_up`, and that of the gains summed over the rows (float32 [neurons])."""
 
     def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
-        """Take in one sample, grad^T x. `grad` [rows, neurons] may be a slice of wider rows."""
+        """Add the sample grad^T x to `moments`. `grad` [rows, neurons] may be a slice of wider rows."""

@@ -11,7 +11,7 @@ def address(
     cuda: bool = False,
     sliced: bool = False,
 ) -> int:
-    """The address of a tensor that is as the kernel assumes. `sliced` allows rows cut from wider ones."""
+    """Return a tensor's address, if it is laid out as the kernel assumes. `sliced` allows rows of wider ones."""
     laid_out = tensor.stride(-1) == 1 if sliced else tensor.is_contiguous()
     placed = tensor.is_cuda if cuda else tensor.is_cpu
     if tensor.shape != shape or tensor.dtype != dtype or not placed or not laid_out:

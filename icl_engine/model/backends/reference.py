@@ -8,17 +8,17 @@ from torch.nn import functional
 
 from icl_engine.model.backends.ops import Attended, BackwardPlan, Gains, Moments, Ops, Plan
 from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
-from icl_engine.model.step import Indices
+from icl_engine.model.step import LENGTH, Indices
 
 
 @dataclass(frozen=True)
 class DensePlan:
-    slots: Tensor  # [keys], those that are read
+    slots: Tensor  # [keys], the slots that any row reads
     visible: dict[int, Tensor]  # by window, [rows, keys]
 
 
 class PlainOps(Ops[Tensor, Plan, BackwardPlan]):
-    """All but attention, whose plans differ between the backends that build on this."""
+    """Every operation but attention, whose plans differ between the backends that build on this class."""
 
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
         self.config, self.device, self.dtype = config, device, dtype
@@ -59,9 +59,8 @@ class PlainOps(Ops[Tensor, Plan, BackwardPlan]):
 
     def norm_heads(self, qkv: Tensor, weight: Tensor, over: HeadNorm) -> Tensor:
         normed = qkv.clone()
-        for x, gain in zip(
-            self._normed_parts(normed, over), self._normed_parts(weight.view(1, -1), over), strict=True
-        ):
+        parts = (self._normed_parts(each, over) for each in (normed, weight.view(1, -1)))
+        for x, gain in zip(*parts, strict=True):
             x.copy_(self._norm(x, gain))
         return normed
 
@@ -71,7 +70,7 @@ class PlainOps(Ops[Tensor, Plan, BackwardPlan]):
             grad_part.copy_(self._through_norm(grad_part, x, gain))
 
     def _normed_parts(self, rows: Tensor, over: HeadNorm) -> list[Tensor]:
-        """Views of the queries and the keys, whose last axis is what one norm covers."""
+        """Return views of the queries and the keys, whose last axis is what one norm covers."""
         heads, kv_heads = self.config.heads, self.config.kv_heads
         by_head = rows.unflatten(1, (-1, self.config.head_dim))
         parts = [by_head[:, :heads], by_head[:, heads : heads + kv_heads]]
@@ -126,10 +125,9 @@ class ReferenceOps(PlainOps[DensePlan, DensePlan]):
 
     def plan_backward(self, spans: Indices, positions: Indices) -> DensePlan:
         table = torch.from_numpy(spans).long()
-        first_slot, length, first_position, begin, end = table.repeat_interleave(table[:, 1], 0).T
-        within = torch.arange(len(length)) - (table[:, 1].cumsum(0) - table[:, 1]).repeat_interleave(
-            table[:, 1]
-        )
+        lengths = table[:, LENGTH]
+        first_slot, _, first_position, begin, end = table.repeat_interleave(lengths, 0).T  # for each key
+        within = torch.arange(len(begin)) - (lengths.cumsum(0) - lengths).repeat_interleave(lengths)
         row = torch.arange(len(positions))[:, None]
         distance = torch.from_numpy(positions)[:, None] - (first_position + within)
         earlier = (begin <= row) & (row < end) & (distance >= 0)
@@ -141,10 +139,8 @@ class ReferenceOps(PlainOps[DensePlan, DensePlan]):
 
     def _attend(self, queries: Tensor, cache: Tensor, plan: DensePlan, spec: LayerSpec) -> Tensor:
         group, visible = self.config.heads // self.config.kv_heads, plan.visible[spec.window]
-        queries, (keys, values) = (
-            queries.transpose(0, 1),
-            cache[:, :, plan.slots].repeat_interleave(group, dim=1),
-        )
+        queries = queries.transpose(0, 1)
+        keys, values = cache[:, :, plan.slots].repeat_interleave(group, dim=1)
         if cap := spec.score_cap:
             scores = cap * torch.tanh((queries @ keys.mT).float() * (spec.score_scale / cap))
             output = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(values.dtype) @ values
@@ -165,10 +161,8 @@ class ReferenceOps(PlainOps[DensePlan, DensePlan]):
         rotation: Tensor,
     ) -> Tensor:
         with torch.enable_grad():
-            queries, stored = (
-                self._split_heads(qkv)[0].detach().requires_grad_(),
-                cache.detach().requires_grad_(),
-            )
+            queries = self._split_heads(qkv)[0].detach().requires_grad_()
+            stored = cache.detach().requires_grad_()
             output = self._attend(queries, stored, plan, spec)
             grad_queries, grad_cache = torch.autograd.grad(output, (queries, stored), grad)
         grad_keys, grad_values = grad_cache[:, :, : len(qkv)].transpose(1, 2)

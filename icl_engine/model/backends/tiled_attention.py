@@ -25,18 +25,16 @@ class _Call:
         self.kept_mask: Tensor | None = None
 
     def gather(self, cache: Tensor) -> Tensor:
-        """The tiles' keys and values, as [2, kv heads, tiles * keys, head dim]."""
+        """Return the tiles' keys and values, as [2, kv heads, tiles * keys, head dim]."""
         return cache.index_select(2, self.slots.flatten())
 
     def mask(self, group: int, dtype: torch.dtype) -> Tensor:
-        """What is added to the scores, as [tiles, 1, group * height, keys]: 0 where a query sees a key."""
+        """Return what is added to the scores, as [tiles, 1, group * height, keys]: 0 where a query sees a key."""
         if self.kept_mask is not None:
             return self.kept_mask
         row, position = self.readers
-        hidden = (
-            (row < self.row_begin).logical_or_(row >= self.row_end).logical_or_(position < self.positions)
-        )
-        hidden.logical_or_(position - self.window >= self.positions)
+        hidden = (row < self.row_begin).logical_or_(row >= self.row_end)
+        hidden.logical_or_(position < self.positions).logical_or_(position - self.window >= self.positions)
         tiles, height, keys = hidden.shape
         mask = torch.zeros(tiles, group, height, keys, dtype=dtype, device=hidden.device)
         return mask.masked_fill_(hidden[:, None], -torch.inf).view(tiles, 1, -1, keys)
@@ -54,7 +52,7 @@ class TiledAttention:
     ops: Ops
     spans: Indices
     positions: Indices
-    dtype: torch.dtype  # of the queries, keys and values as they are multiplied
+    dtype: torch.dtype  # the type in which queries, keys and values are multiplied
     fused: bool
     _by_layer_kind: dict[tuple[int, bool], _Tiled] = field(default_factory=dict)
 
@@ -68,7 +66,7 @@ class TiledAttention:
     def backward(
         self, grad: Tensor, queries: Tensor, cache: Tensor, spec: LayerSpec
     ) -> tuple[Tensor, Tensor]:
-        """The gradient of the queries, and that of the keys and values as float32 [2, kv heads, rows, head dim]."""
+        """Return the queries' gradient, and the cache's as float32 [2, kv heads, rows, head dim]."""
         height, calls = self._tiled(spec)
         tiled, tiled_grad = self._into_tiles(queries, height), self._into_tiles(grad, height)
         grad_queries, grad_cache = [], torch.zeros_like(cache[:, :, : len(queries)], dtype=torch.float32)
@@ -119,7 +117,7 @@ class TiledAttention:
         return tiled.view(len(tiled), self.ops.config.kv_heads, self._group * height, -1)
 
     def _from_tiles(self, parts: list[Tensor], height: int) -> Tensor:
-        """The reverse of `_into_tiles`, in the type of the activations."""
+        """Undo `_into_tiles`, and return the heads in the type of the activations."""
         tiled = parts[0] if len(parts) == 1 else torch.cat(parts)
         by_row = tiled.unflatten(2, (self._group, height)).permute(0, 3, 1, 2, 4)
         heads = torch.empty(by_row.shape, dtype=self.ops.dtype, device=tiled.device).copy_(by_row)

@@ -21,14 +21,14 @@ from icl_engine.model.step import (
     ranges,
 )
 
-# For the keys, values, mask and any scores of one call. One row's keys may exceed it.
+# The memory for the keys, values, mask and any scores of one call. One row's keys may exceed it.
 TILE_BYTES = 128 * 2**20
 KEY_STEP = 16  # PyTorch would copy a mask whose width is no multiple of this
 _HEIGHTS = (1024, 256, 64, 16, 4, 1)
-# Estimates from a T4's published rates, in the time that one query takes for one key.
+# These costs are estimated from a T4's published rates. Their unit is the time of one query on one key.
 _LEAST_QUERIES = 32  # a fused kernel computes this many at a time
-_GATHER_COST = 150  # of copying one key and its value
-_CALL_COST = 10**8  # of a call's launches, if the keys had one dimension in all
+_GATHER_COST = 150  # the cost of copying one key and its value
+_CALL_COST = 10**8  # the cost of a call's launches, if the keys had one dimension in all
 
 
 class Tiles(NamedTuple):
@@ -50,9 +50,9 @@ class _Cut(NamedTuple):
     """One way to cut a step, before its keys are listed."""
 
     height: int
-    spans: Indices  # those of each tile in turn, shortened to the keys that it sees
-    offsets: Indices  # of each tile's first span
-    counts: np.ndarray  # of each tile's keys
+    spans: Indices  # each tile's spans in turn, shortened to the keys that it sees
+    offsets: Indices  # where each tile's spans begin
+    counts: np.ndarray  # how many keys each tile has
     calls: list[tuple[range, int]]  # the tiles of each call, and the keys that they are padded to
     cost: float
     fits: bool
@@ -94,12 +94,10 @@ def _cut(
 
 
 def _seen_spans(spans: Indices, positions: Indices, window: int, height: int) -> tuple[Indices, Indices]:
-    """Each tile's spans, without the keys that none of its rows sees. A later key may not be written yet."""
+    """Return each tile's spans, without the keys that none of its rows sees, which may not be written yet."""
     listed, offsets = by_block(spans, len(positions), height)
-    first_rows = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets)) * height
-    readers = np.clip(
-        listed[:, [ROW_BEGIN, ROW_END]], first_rows[:, None], first_rows[:, None] + height
-    ).ravel()
+    first_rows = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))[:, None] * height
+    readers = np.clip(listed[:, [ROW_BEGIN, ROW_END]], first_rows, first_rows + height).ravel()
     newest, oldest = (
         extreme.reduceat(np.append(positions, 0), readers)[::2] - listed[:, POSITION]
         for extreme in (np.maximum, np.minimum)
@@ -111,7 +109,7 @@ def _seen_spans(spans: Indices, positions: Indices, window: int, height: int) ->
 
 
 def _in_calls(widths: list[int], most_keys: int) -> list[tuple[range, int]]:
-    """Neighbouring tiles share a call while their padded keys are at most `most_keys`."""
+    """Group neighbouring tiles into calls whose padded keys are at most `most_keys`."""
     calls, first, widest = [], 0, 0
     for index, width in enumerate(widths):
         if index > first and (index + 1 - first) * max(widest, width) > most_keys:

@@ -50,9 +50,8 @@ class TorchOps(PlainOps[TiledAttention, TiledAttention]):
         cache[:, :, slots] = stored.unflatten(1, (2, -1)).permute(1, 2, 0, 3)
 
     def plan_attention(self, spans: Indices, positions: Indices) -> TiledAttention:
-        return TiledAttention(
-            self, spans, positions, self.cache_dtype, "fused_attention" not in self.replaced
-        )
+        fused = "fused_attention" not in self.replaced
+        return TiledAttention(self, spans, positions, self.cache_dtype, fused)
 
     def attention(self, qkv: Tensor, cache: Tensor, plan: TiledAttention, spec: LayerSpec) -> Attended:
         return Attended(plan.forward(self._split_heads(qkv)[0], cache, spec).flatten(1))
@@ -85,7 +84,7 @@ class TorchOps(PlainOps[TiledAttention, TiledAttention]):
         return active.to(self.dtype)
 
     def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
-        """Welford's update with one temporary of the mean's size, where the reference makes three."""
+        """Make Welford's update with one temporary of the mean's size, where the reference makes three."""
         distance = torch.addmm(moments.mean, grad.float().T, x.float(), beta=-1)
         moments.count += 1
         moments.mean.add_(distance, alpha=1 / moments.count)
@@ -123,6 +122,6 @@ class ScaledHalfOps(TorchOps):
 
 
 def _scaled_to_half(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` in float16 with each row divided by its largest magnitude, and those magnitudes as float32 [rows, 1]."""
+    """Return `x` in float16 with each row divided by its largest magnitude, and those as float32 [rows, 1]."""
     scale = torch.linalg.vector_norm(x, torch.inf, -1, keepdim=True).clamp_min_(torch.finfo(x.dtype).tiny)
     return torch.div(x, scale, out=torch.empty_like(x, dtype=torch.float16)), scale

@@ -56,12 +56,12 @@ class Adapter:
             raise ModelError(f"{self.path} holds no tensor of the text model")
 
     def replacement(self, name: str) -> Stored | None:
-        """Where the adapter holds a whole tensor, as it does for `modules_to_save`."""
+        """Return the adapter's own copy of a whole tensor, if it holds one, as it does for `modules_to_save`."""
         module, _, kind = name.rpartition(".")
         return self.parts.get(module, {}).get(kind) or self.base_copies.get(name)
 
     def vocabulary(self) -> int | None:
-        """The number of tokens that the adapter was trained with, if one of its tensors shows it."""
+        """Return the number of tokens that the adapter was trained with, if one of its tensors shows it."""
         for name, part, axis in ((EMBEDDING, "lora_embedding_A", 1), (HEAD, "lora_B", 0)):
             if whole := self.replacement(name):
                 return len(whole.read())
@@ -80,13 +80,9 @@ class Adapter:
         return name.rpartition(".")[0] in self.peft_names
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:
-        """In float32, so that a small change is not rounded away."""
+        """Merge the adapter into a tensor. This is done in float32, so that a small change is not rounded away."""
         module, _, kind = name.rpartition(".")
-        parts = {
-            part: stored
-            for part, stored in self.parts.get(module, {}).items()
-            if part not in ("weight", "bias")
-        }
+        parts = {part: x for part, x in self.parts.get(module, {}).items() if part not in ("weight", "bias")}
         if not parts:
             return tensor
         try:
@@ -112,12 +108,8 @@ class Adapter:
     def _with_lora(self, module: str, weight: Tensor, values: dict[str, Tensor]) -> Tensor:
         embedding = "lora_embedding_A" in values
         down, up = (values[f"lora_embedding_{x}" if embedding else f"lora_{x}"] for x in "AB")
-        patterns = self.settings.get("alpha_pattern") or {}
-        own = (
-            alpha
-            for key, alpha in patterns.items()
-            if re.fullmatch(rf"(.*\.)?({key})", self.peft_names[module])
-        )
+        patterns, peft_name = self.settings.get("alpha_pattern") or {}, self.peft_names[module]
+        own = (alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", peft_name))
         alpha, rank = next(own, self.settings.get("lora_alpha", 8)), len(down)
         scale = alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
         weight = weight.T if embedding else weight  # [outputs, inputs]
@@ -131,7 +123,7 @@ class Adapter:
 
 
 def _rescaled(tensor: Tensor, vector: Tensor) -> Tensor:
-    """IA3's vector is [1, inputs] on a module's input, or [outputs, 1] on its output, and so on its bias too."""
+    """Apply IA3's vector: [1, inputs] on a module's input, or [outputs, 1] on its output and so on its bias too."""
     if tensor.ndim == 2:
         return tensor * vector
     return tensor * vector[:, 0] if vector.shape[1] == 1 else tensor

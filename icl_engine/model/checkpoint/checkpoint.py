@@ -28,7 +28,7 @@ def _found(folder: Path, patterns: list[str]) -> list[Path]:
 
 
 class Checkpoint:
-    """A folder or Hub id. The config is checked before any weight is downloaded.
+    """The files of a model in a folder or on the Hub. The config is checked before any weight is downloaded.
 
     Tensors go by the names that they have in a checkpoint of the text model alone.
     """
@@ -52,7 +52,7 @@ class Checkpoint:
 
     @cached_property
     def side_files(self) -> list[Path]:
-        """The base's configs, and the tokenizer's files."""
+        """The base model's config files, and the tokenizer's files."""
         configs = _found(self.base.path, ["*config.json"])
         own = [path for path in configs if path.name not in (ADAPTER_CONFIG, "tokenizer_config.json")]
         return [*own, *self.tokenizer_files]
@@ -63,7 +63,7 @@ class Checkpoint:
 
     @cached_property
     def stored(self) -> dict[str, Stored]:
-        """The base's tensors, of the text model."""
+        """Where each of the base model's tensors is stored, by name. A vision tower's are left out."""
         every = (each for shard in self.shards for each in stored_in(shard))
         stored = {name: each for each in every if (name := text_name(each.name))}
         if self.config.tied:  # as in transformers, a stored head outweighs the config
@@ -74,36 +74,30 @@ class Checkpoint:
             raise ModelError(f"{self.name} has a bias ({unread[0]}) that its config does not call for")
         if (beyond := down_proj(self.config.layers)) in stored:
             raise ModelError(f"{self.name} holds {beyond}, but its config has {self.config.layers} layers")
-        if strays := [
-            x for x in (self.adapter.peft_names if self.adapter else ()) if f"{x}.weight" not in stored
-        ]:
-            raise ModelError(f"the adapter in {self.name} changes {strays[0]}, which {self.base.name} lacks")
+        for module in self.adapter.peft_names if self.adapter else ():
+            if f"{module}.weight" not in stored:
+                raise ModelError(f"the adapter in {self.name} changes {module}, which {self.base.name} lacks")
         return stored
 
     @cached_property
     def _biases(self) -> set[str]:
         biases = set()
         for layer, spec in enumerate(self.config.specs):
-            modules = [
-                *(self.config.names.qkv if spec.qkv_bias else ()),
-                *(["o_proj"] if spec.out_bias else ()),
-            ]
+            modules = list(self.config.names.qkv) if spec.qkv_bias else []
+            modules += ["o_proj"] if spec.out_bias else []
             biases |= {f"model.layers.{layer}.self_attn.{module}.bias" for module in modules}
         return biases
 
     def read(self, name: str) -> torch.Tensor:
-        """With the adapter merged in."""
+        """Return a tensor, with any adapter merged in."""
         if name not in self.stored:
             raise ModelError(f"{self.name} has no tensor {name}")
         if not self.adapter:
             return self.stored[name].read()
         if name not in (EMBEDDING, HEAD):
             return self.adapter.apply(name, (self.adapter.replacement(name) or self.stored[name]).read())
-        twin = (
-            self.adapter.base_copies.get(HEAD if name == EMBEDDING else EMBEDDING)
-            if self.config.tied
-            else None
-        )
+        other = HEAD if name == EMBEDDING else EMBEDDING
+        twin = self.adapter.base_copies.get(other) if self.config.tied else None
         weight = (self.adapter.replacement(name) or twin or self.stored[name]).read()
         if len(weight) == self._base_vocab != self.config.vocab:
             weight = _resized(weight, self.config.vocab)
@@ -143,7 +137,7 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Names all the weights, wherever they lie and however they are sharded. A bfloat16 copy has the same."""
+        """A hash of all the weights, wherever they lie and however they are sharded. A bfloat16 copy has the same."""
         names = [name for name in sorted(self.stored) if name.endswith((".weight", ".bias"))]
         if self.tied:
             names = [name for name in names if name != HEAD]
@@ -161,7 +155,7 @@ class Checkpoint:
 
     @cached_property
     def _short_fingerprint(self) -> str:
-        """What the masks of release 0.2 and earlier hold. It reads one row of each down_proj."""
+        """The fingerprint that masks of release 0.2 and earlier hold. It reads one row of each down_proj."""
         digest = hashlib.sha256()
         for layer in range(self.config.layers):
             row = self.tensor(down_proj(layer), self.config.hidden, self.config.neurons)[0]
@@ -173,7 +167,7 @@ class Checkpoint:
 
     @cached_property
     def digest(self) -> str:
-        """Changes with any byte of the weights, the adapter, the config or the tokenizer."""
+        """A hash that changes with any byte of the weights, the adapter, the config or the tokenizer."""
         adapter_files = [self.folder / ADAPTER_CONFIG, self.adapter.path] if self.adapter else []
         digest = hashlib.sha256()
         for path in [*self.shards, *sorted(self.side_files, key=lambda path: path.name), *adapter_files]:
@@ -188,7 +182,7 @@ def _resized(weight: torch.Tensor, vocab: int) -> torch.Tensor:
 
 
 def _base_of(given: Folder, adapter: Adapter) -> Folder:
-    """The weights beside the adapter, or else those that it names."""
+    """Return the base model's folder: the adapter's own if it has weights too, or else the one that it names."""
     if given.has("config.json") and (given.has(INDEX) or not given.fetch([SINGLE])):
         return given
     if not (named := adapter.settings.get("base_model_name_or_path")):

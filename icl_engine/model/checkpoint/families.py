@@ -16,7 +16,7 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 @dataclass(frozen=True)
 class Family:
-    """What transformers' class for it does. A key of the config that the class does not read has no effect."""
+    """What a family's class in transformers computes. A config key that the class does not read has no effect."""
 
     architecture: str
     names: Names = Names()
@@ -26,7 +26,7 @@ class Family:
     partial_rotary: bool = False
     norm_offset: float = 0.0
     scaled_embedding: bool = False
-    # The config's keys for these, where it has them:
+    # The remaining fields each name the config's key for that setting, if the family has one.
     activation: str = "hidden_act"
     rope_layers: str | None = None
     score_divisor: str | None = None  # its root divides the scores, in place of the head dim's
@@ -104,12 +104,9 @@ def _check_kind(stored: dict[str, Any], name: str) -> None:
         raise ModelError(f"{name} is a {described}; the engine runs the model types {', '.join(FAMILIES)}")
     if any(each != family.architecture for each in classes):
         raise ModelError(f"{name} is a {described}; of that type the engine runs {family.architecture}")
-    if quantisation := stored.get("quantization_config") or stored.get("quantization"):
-        method = (
-            quantisation.get("quant_method", "unknown method")
-            if isinstance(quantisation, dict)
-            else quantisation
-        )
+    if method := stored.get("quantization_config") or stored.get("quantization"):
+        if isinstance(method, dict):
+            method = method.get("quant_method", "unknown method")
         raise ModelError(f"{name} is quantised ({method}); use its unquantised checkpoint")
 
 
@@ -181,7 +178,6 @@ def _unsupported(source: Any, family: Family, head_dim: int, rope_of: dict[str, 
         share = rope.get("partial_rotary_factor", 1)
         features[f"layers of type {kind}"] = kind not in ("full_attention", "sliding_attention")
         features[f"RoPE type {rope['rope_type']}"] = rope["rope_type"] not in ROPE_TYPES
-        features[f"partial_rotary_factor {share}"] = share != 1 and not (
-            family.partial_rotary and 0 < share < 1
-        )
+        allowed = share == 1 or (family.partial_rotary and 0 < share < 1)
+        features[f"partial_rotary_factor {share}"] = not allowed
     return [feature for feature, used in features.items() if used]

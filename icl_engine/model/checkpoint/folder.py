@@ -26,14 +26,14 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 class _NoBar(tqdm):
-    """For the small files, which are looked up on every load and are nearly always cached."""
+    """A progress bar that never shows, for the small files, which are looked up on every load and mostly cached."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"disable": True})
 
 
 def _commit_of(name: str, revision: str | None) -> str | None:
-    """The one that serves the config file: a mirror's index can name a commit whose files it cannot list."""
+    """Return the commit that serves config.json. A mirror's index can name a commit whose files it cannot list."""
     from huggingface_hub import hf_hub_download
 
     try:
@@ -58,7 +58,7 @@ class Folder:
         return (self.path / name).is_file()
 
     def fetch(self, names: Sequence[str]) -> list[str]:
-        """Download those that are not here yet, and give those that do not exist."""
+        """Download the named files that are not here yet, and return the names of those that do not exist."""
         if self.on_hub and not all(map(self.has, names)):
             self._download(names, revision=self.path.name)
         return [name for name in names if not self.has(name)]

@@ -12,14 +12,14 @@ from icl_engine.errors import StorageError
 from icl_engine.files import cache_file, write_file
 
 FORMAT_VERSION = 1
-# Less than this is hashed in a few milliseconds.
+# Files smaller than this are hashed in a few milliseconds, so their hashes are not remembered.
 LEAST_BYTES = 2**24
 # Two writes within one tick of a file system's clock leave the same times. FAT's tick, 2 s, is the longest.
 SETTLING_NS = 3 * 10**9
 
 
 class _Stamp(NamedTuple):
-    """A tool can put a file's modification time back, but not its change time."""
+    """What shows that a file has changed. A program can put its modification time back, but not its change time."""
 
     path: str
     size: int
@@ -37,7 +37,7 @@ def file_sha256(path: Path) -> bytes:
 
 
 def remembered_hash(kind: Any, paths: Sequence[Path], compute: Callable[[], str]) -> str:
-    """`compute()`, which depends on nothing but those files and the JSON data `kind`."""
+    """Return `compute()` or its remembered value. It must depend only on those files and the JSON data `kind`."""
     started, stamps = time.time_ns(), _stamps(paths)
     if sum(stamp.size for stamp in stamps) < LEAST_BYTES:
         return compute()
@@ -63,7 +63,7 @@ def _stamps(paths: Sequence[Path]) -> list[_Stamp]:
 
 
 def _record(value: str, kind: Any, stamps: Sequence[_Stamp]) -> dict[str, Any]:
-    """Its check fails once a file has changed, or the record itself."""
+    """Return a cache entry, whose check fails once a file or the entry itself has changed."""
     return {"format_version": FORMAT_VERSION, "hash": value, "check": _sha256(value, kind, stamps)}
 
 

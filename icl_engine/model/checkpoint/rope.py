@@ -1,4 +1,4 @@
-"""RoPE's frequencies and reach, from a transformers config."""
+"""RoPE's frequencies and the context length, from a transformers config."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +31,7 @@ def read_rope(source: Any, layer_kind: str, head_dim: int) -> Rope:
 
 
 def context_of(source: Any, ropes: Sequence[dict[str, Any]]) -> tuple[int, int | None]:
-    """The most tokens, and with LongRoPE the most that take its short frequencies."""
+    """Return the context length, and with LongRoPE the longest sequence that takes its short frequencies."""
     context, short_context = source.max_position_embeddings, None
     for rope in ropes:
         if rope["rope_type"] == "longrope":

@@ -15,7 +15,7 @@ _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
 def text_name(stored: str) -> str | None:
-    """What a tensor is called in a checkpoint of the text model alone. None for one of the vision part."""
+    """Return a tensor's name in a checkpoint of the text model alone, or None for a tensor of the vision part."""
     if _VISION.match(stored):
         return None
     return stored.removeprefix("language_model.").replace("model.language_model.", "model.", 1)
@@ -26,7 +26,7 @@ class Stored(NamedTuple):
     name: str
 
     def read(self) -> torch.Tensor:
-        """A view of the mapped file. Each has its own mapping, so its pages go when it does."""
+        """Return a view of the mapped file. Each tensor has its own mapping, so its pages are freed with it."""
         with safe_open(self.shard, "pt") as file:
             tensor = file.get_tensor(self.name)
         if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):

@@ -53,9 +53,8 @@ class Block(Generic[Weight, Plan, BackwardPlan]):
         update = self.attention_output_norm.forward(x, saved)
 
         residual, x = self.ffn_norm.add_forward(residual, update, saved)
-        x = self.ffn.forward(
-            x, None if gain_table is None else Gains(gain_table, gain_rows), batch.hook, saved
-        )
+        gains = None if gain_table is None else Gains(gain_table, gain_rows)
+        x = self.ffn.forward(x, gains, batch.hook, saved)
         return residual, self.ffn_output_norm.forward(x, saved)
 
     def backward_to_gates(self, grad: Tensor, saved: Saved, gains: Gains | None) -> tuple[Tensor, Tensor]:

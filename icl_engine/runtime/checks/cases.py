@@ -39,8 +39,8 @@ DECODED_TREE = (75, [2 + 5 * index % 19 for index in range(21)], 2)
 REPLAYED_TREE = (5, [5, 6, 9, 5, 7], 3)
 
 
-def giving(function: Callable[..., Any], *arguments: Any, written: Sequence[Tensor] = ()) -> Call:
-    """A call that gives what the function returns, and then the tensors that it writes in place."""
+def as_call(function: Callable[..., Any], *arguments: Any, written: Sequence[Tensor] = ()) -> Call:
+    """Return a call that gives what the function returns, and then the tensors that it writes in place."""
 
     def call() -> list[Tensor]:
         result = function(*arguments)
@@ -55,9 +55,8 @@ def linear(given: Inputs) -> Iterator[Call]:
     for stored in (torch.float32, torch.bfloat16):
         weight, bias = given.weight(outputs, inputs, stored), given.activations(outputs)
         for rows in ROWS:
-            yield giving(
-                given.ops.linear, given.activations(rows, inputs), weight, bias if rows % 2 else None
-            )
+            x = given.activations(rows, inputs)
+            yield as_call(given.ops.linear, x, weight, bias if rows % 2 else None)
 
 
 def linear_backward(given: Inputs) -> Iterator[Call]:
@@ -65,11 +64,11 @@ def linear_backward(given: Inputs) -> Iterator[Call]:
     for stored in (torch.float32, torch.bfloat16):
         weight = given.weight(outputs, given.config.hidden, stored)
         for rows in ROWS:
-            yield giving(given.ops.linear_backward, given.activations(rows, outputs), weight)
+            yield as_call(given.ops.linear_backward, given.activations(rows, outputs), weight)
 
 
 def _norm_sizes(given: Inputs) -> list[tuple[int, float]]:
-    """The rows of each case of a norm, and their spread. The first case is so small that epsilon matters."""
+    """Return the rows and the spread of each case of a norm. The first is so small that epsilon matters."""
     return [(3, max(given.config.eps**0.5, 1e-3)), (ROWS[1], 1.0), (ROWS[-1], 1.0)]
 
 
@@ -78,9 +77,9 @@ def add_norm(given: Inputs) -> Iterator[Call]:
     for rows, spread in _norm_sizes(given):
         residual, update = (given.activations(rows, len(weight), spread=spread) for _ in range(2))
         if rows < ROWS[-1]:
-            yield giving(ops.add_norm, residual, None, weight, written=[residual])
-            yield giving(ops.sum_and_norm, residual, update, weight, written=[residual])
-        yield giving(ops.add_norm, residual, update, weight, written=[residual])
+            yield as_call(ops.add_norm, residual, None, weight, written=[residual])
+            yield as_call(ops.sum_and_norm, residual, update, weight, written=[residual])
+        yield as_call(ops.add_norm, residual, update, weight, written=[residual])
 
 
 def norm_backward(given: Inputs) -> Iterator[Call]:
@@ -88,7 +87,7 @@ def norm_backward(given: Inputs) -> Iterator[Call]:
     for rows, spread in _norm_sizes(given):
         grad, x = (given.activations(rows, len(weight), spread=spread) for _ in range(2))
         total = given.activations(rows, len(weight))
-        yield giving(given.ops.norm_backward, grad, x, weight, total, written=[total])
+        yield as_call(given.ops.norm_backward, grad, x, weight, total, written=[total])
 
 
 def _head_norms(given: Inputs) -> Iterator[tuple[Tensor, Tensor, Tensor, HeadNorm]]:
@@ -103,12 +102,12 @@ def _head_norms(given: Inputs) -> Iterator[tuple[Tensor, Tensor, Tensor, HeadNor
 
 def norm_heads(given: Inputs) -> Iterator[Call]:
     for _, qkv, weight, over in _head_norms(given):
-        yield giving(given.ops.norm_heads, qkv, weight, over)
+        yield as_call(given.ops.norm_heads, qkv, weight, over)
 
 
 def norm_heads_backward(given: Inputs) -> Iterator[Call]:
     for grad, qkv, weight, over in _head_norms(given):
-        yield giving(given.ops.norm_heads_backward, grad, qkv, weight, over, written=[grad])
+        yield as_call(given.ops.norm_heads_backward, grad, qkv, weight, over, written=[grad])
 
 
 def rope_store(given: Inputs) -> Iterator[Call]:
@@ -119,28 +118,26 @@ def rope_store(given: Inputs) -> Iterator[Call]:
         qkv, cache = given.activations(rows, config.qkv_width), given.cache(rows + 5)
         slots = given.ops.upload(indices(np.random.default_rng(0).permutation(rows + 5)[:rows]))
         written = [qkv[:, : config.width("heads")], cache]
-        yield giving(given.ops.rope_store, qkv, given.rotation(rows, spec), slots, cache, written=written)
+        yield as_call(given.ops.rope_store, qkv, given.rotation(rows, spec), slots, cache, written=written)
 
 
 def _attention_call(
     given: Inputs, step: Step, slots: int, spec: LayerSpec, score_spread: float = 2.0
 ) -> Call:
-    """Each slot that no row of the step may see holds NaN, as unwritten memory can."""
+    """Return a call of attention in which each slot that no row may see holds NaN, as unwritten memory can."""
     ops, is_seen = given.ops, np.zeros(slots + 1, bool)
     for slot, length, position, row_begin, row_end in step.spans.tolist():
         seen = np.clip(step.positions[row_begin:row_end].max() + 1 - position, 0, length)
         is_seen[slot : slot + seen] = True
     cache = given.cache(len(is_seen))
     cache[:, :, ops.upload(indices(np.flatnonzero(~is_seen)))] = torch.nan
-    qkv, plan = (
-        given.qkv(len(step.tokens), spec, score_spread),
-        ops.plan_attention(step.spans, step.positions),
-    )
+    qkv = given.qkv(len(step.tokens), spec, score_spread)
+    plan = ops.plan_attention(step.spans, step.positions)
     return lambda: [ops.attention(qkv, cache, plan, spec).output]
 
 
 def attention(given: Inputs) -> Iterator[Call]:
-    """A decode step, with whole spans and with pages, and then the prefill of each tree."""
+    """Yield a decode step, with whole spans and with pages, and then the prefill of each tree."""
     for spec in given.config.specs:
         tree = prefix_tree(*DECODED_TREE)
         decoded = tree.step.part(tree.last_rows - 1, None)
@@ -160,21 +157,16 @@ def attention_backward(given: Inputs) -> Iterator[Call]:
         qkv, cache, rotation = given.qkv(rows, spec), given.cache(rows + 3), given.rotation(rows, spec)
         cache[:, :, rows:] = torch.nan
         attended = ops.attention(qkv, cache, ops.plan_attention(step.spans, step.positions), spec)
-        grad, plan = (
-            given.activations(rows, config.width("heads")),
-            ops.plan_backward(step.spans, step.positions),
-        )
-        yield partial(
-            _by_part, given, giving(ops.attention_backward, grad, qkv, cache, plan, spec, attended, rotation)
-        )
+        grad = given.activations(rows, config.width("heads"))
+        plan = ops.plan_backward(step.spans, step.positions)
+        call = as_call(ops.attention_backward, grad, qkv, cache, plan, spec, attended, rotation)
+        yield partial(_by_part, given, call)
 
 
 def _by_part(given: Inputs, call: Call) -> Sequence[Tensor]:
-    """The queries', the keys' and the values' part of a result, which differ in size and so are judged apart."""
+    """Split a result into queries, keys and values, which differ in size and so are judged apart."""
     config, (qkv,) = given.config, call()
-    return qkv.split(
-        [heads * config.head_dim for heads in (config.heads, config.kv_heads, config.kv_heads)], 1
-    )
+    return qkv.split([n * config.head_dim for n in (config.heads, config.kv_heads, config.kv_heads)], 1)
 
 
 def _gated_cases(given: Inputs) -> Iterator[tuple[int, Gains | None, str]]:
@@ -186,21 +178,21 @@ def _gated_cases(given: Inputs) -> Iterator[tuple[int, Gains | None, str]]:
 
 def swiglu(given: Inputs) -> Iterator[Call]:
     for rows, gains, activation in _gated_cases(given):
-        yield giving(given.ops.swiglu, given.activations(rows, 2 * given.config.neurons), gains, activation)
+        yield as_call(given.ops.swiglu, given.activations(rows, 2 * given.config.neurons), gains, activation)
 
 
 def fused_swiglu(given: Inputs) -> Iterator[Call]:
     ops, config = given.ops, given.config
     weight, gated = given.weight(2 * config.neurons, config.hidden), getattr(ops, "fused_swiglu", ops.gated)
     for rows, gains, activation in _gated_cases(given):
-        yield giving(gated, given.activations(rows, config.hidden), weight, gains, activation)
+        yield as_call(gated, given.activations(rows, config.hidden), weight, gains, activation)
 
 
 def swiglu_backward(given: Inputs) -> Iterator[Call]:
     neurons = given.config.neurons
     for rows, gains, activation in _gated_cases(given):
         grad, gate_up = given.activations(rows, neurons), given.activations(rows, 2 * neurons)
-        yield giving(given.ops.swiglu_backward, grad, gate_up, gains, activation)
+        yield as_call(given.ops.swiglu_backward, grad, gate_up, gains, activation)
 
 
 def update_variance(given: Inputs) -> Iterator[Call]:
@@ -210,17 +202,17 @@ def update_variance(given: Inputs) -> Iterator[Call]:
         mean, squares = given.floats(neurons, hidden), given.floats(neurons).square()
         moments = Moments(count, mean.mul_(count**0.5), squares.mul_(count * rows * hidden))
         grad, x = given.activations(rows, 2 * neurons)[:, neurons:], given.activations(rows, hidden)
-        yield giving(given.ops.update_variance, moments, grad, x, written=[moments.mean, moments.squares])
+        yield as_call(given.ops.update_variance, moments, grad, x, written=[moments.mean, moments.squares])
 
 
 def draw(given: Inputs) -> Iterator[Call]:
     for rows, sampling in product(ROWS[1:3], (Sampling(1.3), Sampling(0.7, top_p=0.8))):
         counters = torch.arange(rows, device=given.ops.device) * 10**12
-        yield giving(given.ops.draw, 3 * given.floats(rows, given.config.vocab), sampling, counters)
+        yield as_call(given.ops.draw, 3 * given.floats(rows, given.config.vocab), sampling, counters)
 
 
 def graphs(given: Inputs) -> Iterator[Call]:
-    """Decode steps of a random model. Each graph is replayed with other tokens, other gains and fewer rows."""
+    """Yield decode steps of a random model. Each graph is replayed with other tokens and gains, and fewer rows."""
     config, tree = given.config, prefix_tree(*REPLAYED_TREE)
     model = Transformer(RandomCheckpoint("sample", config, given.ops.device), given.ops)
     decoder = decoder_for(model)
@@ -231,7 +223,7 @@ def graphs(given: Inputs) -> Iterator[Call]:
     step = replace(tree.step, tokens=indices(np.random.default_rng(0).integers(config.vocab, size=tree.rows)))
     for back, prompts, is_masked in ((4, 5, False), (3, 4, False), (2, 4, True), (1, 4, True), (0, 3, True)):
         table = given.gain_table(config.layers, REPLAYED_TREE[2], config.neurons) if is_masked else None
-        yield giving(decoder.decode_step, step.part(tree.last_rows[:prompts] - back, None), table)
+        yield as_call(decoder.decode_step, step.part(tree.last_rows[:prompts] - back, None), table)
 
 
 CASES: dict[str, Cases] = {
@@ -256,5 +248,5 @@ CASES: dict[str, Cases] = {
 
 
 def timed_case(kernel: str, ops: Ops, dtype: torch.dtype) -> Call:
-    """A kernel's last case, which is its largest."""
+    """Return a kernel's last case, which is its largest."""
     return deque(CASES[kernel](Inputs(ops, dtype)), maxlen=1)[0]

@@ -29,11 +29,11 @@ class KernelCheck:
     outcome: Outcome
     error: float | None = None  # the largest `distance` in any case; None unless it is finite
     tolerance: float | None = None
-    cause: str | None = None  # of any outcome but "agrees"
+    cause: str | None = None  # the reason for any outcome but "agrees"
 
 
 def distance(found: Tensor, expected: Tensor) -> float:
-    """The largest distance between two stretches of values, relative to the expected one or to a typical one."""
+    """Return the largest distance between two stretches of values, relative to the expected or a typical one."""
     if found.shape != expected.shape:
         return math.inf
     found, expected = (
@@ -55,7 +55,7 @@ def check_kernel(kernel: str, ops: Ops, dtype: torch.dtype) -> KernelCheck:
     tolerance = TOLERANCES[dtype] * _ROUNDINGS.get(kernel, 1)
     for expected in CASES[kernel](Inputs(reference, dtype)):
         try:
-            # Before the reference, whose freed memory would hold the right values for outputs that are not written.
+            # This runs first: the reference's freed memory would hold the right values for unwritten outputs.
             found = next(ours)()
             wait_for(ops.device)
         except (torch.OutOfMemoryError, MemoryError, OSError):
@@ -66,9 +66,8 @@ def check_kernel(kernel: str, ops: Ops, dtype: torch.dtype) -> KernelCheck:
             return KernelCheck(kernel, "fails", cause=f"it does not compile or run ({one_line(error)})")
         worst = max(worst, *(distance(*pair) for pair in zip(found, expected(), strict=True)))
         if not math.isfinite(worst):
-            return KernelCheck(
-                kernel, "disagrees", None, tolerance, "its result is not finite, or has another shape"
-            )
+            cause = "its result is not finite, or has another shape"
+            return KernelCheck(kernel, "disagrees", None, tolerance, cause)
         if worst > tolerance:
             cause = f"it differs from the reference by {worst:.2g}, where rounding explains {tolerance:.2g}"
             return KernelCheck(kernel, "disagrees", worst, tolerance, cause)

@@ -11,13 +11,13 @@ from icl_engine.model.config import Config, LayerSpec
 from icl_engine.model.step import LENGTH, POSITION, SLOT, Indices, indices, ranges
 from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 
-SHORT_WINDOW = 71  # stands beside a sliding window that the checks' prompts would not reach
+SHORT_WINDOW = 71  # is tried beside any sliding window that the checks' prompts would not reach
 MOST_VOCAB = 2003
 MASKS = 16
 
 
 def sample_config(config: Config) -> Config:
-    """A model with one layer of each of `config`'s kinds, and a small vocabulary. It launches the same kernels."""
+    """Return a model that launches the same kernels, with one layer of each kind and a small vocabulary."""
     specs = list(config.specs)
     specs += [
         replace(spec, window=SHORT_WINDOW) for spec in specs if SHORT_WINDOW < spec.window < config.context
@@ -34,7 +34,7 @@ def sample_config(config: Config) -> Config:
 
 
 def prefix_tree(shared: int, own: list[int], masks: int = 1) -> PrefixTree:
-    """Prompts that share `shared` tokens, and then have those numbers of their own. They take the masks in turn."""
+    """Return a tree of prompts that share `shared` tokens and then have `own`. They take the masks in turn."""
     prompts = [
         MaskedPrompt(index % masks, indices([0] * shared + [1 + index] * count))
         for index, count in enumerate(own)
@@ -43,7 +43,7 @@ def prefix_tree(shared: int, own: list[int], masks: int = 1) -> PrefixTree:
 
 
 def in_pages(spans: Indices, page: int) -> Indices:
-    """The same keys in spans of at most `page`, as the pages of a response are."""
+    """Return the same keys in spans of at most `page`, as the pages of a response are."""
     counts = -(-spans[:, LENGTH] // page)
     paged, skipped = np.repeat(spans, counts, 0), ranges(np.zeros_like(counts), counts) * page
     paged[:, [SLOT, POSITION]] += skipped[:, None]
@@ -66,7 +66,7 @@ class Inputs:
         return self.floats(*shape).mul_(spread).to(self.dtype).to(self.ops.dtype)
 
     def weight(self, outputs: int, inputs: int, stored: torch.dtype = torch.bfloat16) -> Tensor:
-        """A packed weight, from a checkpoint in the type `stored`."""
+        """Draw a packed weight, as if from a checkpoint of the type `stored`."""
         return self.ops.pack(self.floats(outputs, inputs).mul_(inputs**-0.5).to(self.dtype).to(stored))
 
     def norm_weight(self, *shape: int) -> Tensor:

@@ -42,9 +42,8 @@ class Verdict:
 
     def known(self, kernel: str) -> KernelCheck | None:
         if kernel not in self.checks and self.crashes[kernel] >= MOST_CRASHES:
-            return KernelCheck(
-                kernel, "fails", cause=f"{self.crashes[kernel]} processes ended while they checked it"
-            )
+            cause = f"{self.crashes[kernel]} processes ended while they checked it"
+            return KernelCheck(kernel, "fails", cause=cause)
         return self.checks.get(kernel)
 
     @contextmanager
@@ -67,7 +66,7 @@ class Verdict:
 
 @contextmanager
 def remembered_verdict(backend: Backend, config: Config) -> Iterator[Verdict]:
-    """The verdict on this card, driver, code, type and shapes. Processes that need the same one take turns.
+    """Open the verdict on this card, driver, code, type and shapes. Processes that need the same one take turns.
 
     Nothing is remembered for a CPU, where the driver's version is unknown, or where the cache cannot be written.
     """

@@ -1,4 +1,4 @@
-"""A gain for each FFN neuron, and its file."""
+"""Masks, their files, and the ranking of neurons from which one is made."""
 
 import json
 import warnings
@@ -22,18 +22,24 @@ _LARGE_TIE_SHARE, _LEAST_LARGE_TIE = 0.01, 4
 
 
 class Overlap(NamedTuple):
-    """Counts of neurons."""
+    """How many neurons two masks both amplify, beside how many they would by chance."""
 
     shared: int
     chance: float  # what masks of these sizes share on average, if their neurons are drawn at random
     chance_by_layer: float  # the same, if each keeps its count in every layer
-    own: int
-    others: int
+    own: int  # how many the first mask amplifies
+    others: int  # how many the second does
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Mask:
-    """`gains` [layers, neurons] multiplies each neuron's activation at every position."""
+    """A gain for each FFN neuron. Give it to the engine as `mask=`.
+
+    Args:
+        gains: The factors [layers, neurons] that multiply the neurons' activations at every position.
+        model, method, p, alpha: A record of where the mask came from, which is saved with it.
+        fingerprint: A hash of the model's weights. An engine with other weights refuses the mask.
+    """
 
     gains: Tensor
     _: KW_ONLY
@@ -41,7 +47,7 @@ class Mask:
     method: str | None = None
     p: float | None = None
     alpha: float | None = None
-    fingerprint: str | None = None  # of the model's weights; an engine with another refuses the mask
+    fingerprint: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "gains", per_neuron(self.gains, "gains"))
@@ -60,7 +66,11 @@ class Mask:
         model: str | None = None,
         method: str | None = None,
     ) -> "Mask":
-        """`alpha` on the top fraction `p` of the neurons of `layers`, all together. Ties go to the lower index."""
+        """Return the mask that has the gain `alpha` on the fraction `p` of neurons with the highest `scores`.
+
+        `scores` is [layers, neurons]. The neurons of `layers`, by default all, are ranked together, and ties go to
+        the lower index. `model` and `method` are only recorded in the mask.
+        """
         check_cell(p, alpha)
         scores = per_neuron(scores, "scores")
         ranked = ranks(scores, layers)
@@ -70,7 +80,7 @@ class Mask:
         return cls(gains, model=model, method=method, p=float(p), alpha=float(alpha))
 
     def overlap(self, other: "Mask", p: float | None = None) -> Overlap:
-        """Of the neurons that each amplifies. With `p`, of those among its top fraction `p`, as a tuned mask needs."""
+        """Count the neurons that both this mask and `other` amplify. `p` keeps each to its top fraction `p`."""
         if not isinstance(other, Mask) or other.gains.shape != self.gains.shape:
             raise MaskError(f"an overlap needs two masks of one shape, not {self!r} and {other!r:.80}")
         own, others = (mask._amplified(p) for mask in (self, other))
@@ -88,35 +98,30 @@ class Mask:
         if p is None:
             return amplified
         check_cell(p, 1)
-        return (
-            amplified
-            if amplified.sum() <= round(p * amplified.numel())
-            else Mask.top(self.gains, p, 2).gains > 1
-        )
+        is_small = amplified.sum() <= round(p * amplified.numel())
+        return amplified if is_small else Mask.top(self.gains, p, 2).gains > 1
 
     def save(self, path: PathLike) -> None:
+        """Write the mask to `path` as a safetensors file."""
         write_file(path, self.to_bytes())
 
     def to_bytes(self) -> bytes:
-        metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION)}
-        metadata |= {
-            name: str(value) for name, value in vars(self).items() if name != "gains" and value is not None
-        }
-        return _with_sorted_header(
-            safetensors.torch.save({"gains": per_neuron(self.gains, "gains")}, metadata)
-        )
+        """Return the content of the file that `save` writes."""
+        fields = vars(self) | {"format": FORMAT, "format_version": FORMAT_VERSION}
+        metadata = {name: str(x) for name, x in fields.items() if name != "gains" and x is not None}
+        file = safetensors.torch.save({"gains": per_neuron(self.gains, "gains")}, metadata)
+        return _with_sorted_header(file)
 
     @classmethod
     def load(cls, path: PathLike) -> "Mask":
+        """Read the mask that `save` wrote to `path`."""
         try:
             with safetensors.safe_open(path, "pt") as file:
                 stored = file.metadata() or {}
                 if stored.get("format") != FORMAT:
                     raise MaskError("it is not an icl-engine mask")
-                if stored.get("format_version") != str(FORMAT_VERSION):
-                    raise MaskError(
-                        f"it has format version {stored.get('format_version')}; upgrade icl-engine"
-                    )
+                if (version := stored.get("format_version")) != str(FORMAT_VERSION):
+                    raise MaskError(f"it has format version {version}; upgrade icl-engine")
                 p, alpha = (float(stored[name]) if name in stored else None for name in ("p", "alpha"))
                 names = {name: stored.get(name) for name in ("model", "method", "fingerprint")}
                 return cls(file.get_tensor("gains"), p=p, alpha=alpha, **names)
@@ -125,7 +130,7 @@ class Mask:
 
 
 def _with_sorted_header(file: bytes) -> bytes:
-    """safetensors writes the metadata in a new order each time."""
+    """Sort the file's header, since safetensors writes the metadata in a new order each time."""
     end = 8 + int.from_bytes(file[:8], "little")
     header = json.dumps(json.loads(file[8:end]), sort_keys=True, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
@@ -133,7 +138,7 @@ def _with_sorted_header(file: bytes) -> bytes:
 
 
 def per_neuron(values: object, name: str) -> Tensor:
-    """A checked float32 copy on the CPU."""
+    """Check that `values` are finite and [layers, neurons], and return a float32 copy on the CPU."""
     try:
         tensor = torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True).contiguous()
     except (TypeError, ValueError, RuntimeError) as error:
@@ -165,7 +170,7 @@ def chosen_layers(layers: Layers, count: int) -> list[int]:
 
 
 def ranks(scores: Tensor, layers: Layers = None) -> Tensor:
-    """Each neuron's place among those of `layers`, 0 being the highest score."""
+    """Return each neuron's rank among the neurons of `layers`, where 0 has the highest score."""
     chosen = chosen_layers(layers, len(scores))
     ranked = torch.full(scores.shape, _UNRANKED, dtype=torch.int32)
     places = scores[chosen].flatten().argsort(descending=True, stable=True).argsort()
@@ -183,7 +188,7 @@ def top_gains(ranked: Tensor, p: float, alpha: float) -> Tensor:
 
 
 def tie_at_cut(scores: Tensor, ranked: Tensor, p: float) -> str | None:
-    """A warning, if many neurons share the score at which the top `p` ends."""
+    """Return a warning if many neurons share the score at which the top `p` ends."""
     count, pool = top_count(ranked, p), ranked != _UNRANKED
     if not count:
         return None

@@ -1,4 +1,4 @@
-"""A patch: a vector that replaces an activation, or is added to it."""
+"""Patches of activations, and the edits that they make to each prompt."""
 
 from dataclasses import dataclass
 from numbers import Integral
@@ -16,9 +16,15 @@ _CHOICES = {"site": SITES, "mode": ("replace", "add"), "at": ("last", "all")}
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Patch:
-    """`site` is a layer's output ("residual"), `down_proj`'s input ("neurons") or `o_proj`'s ("heads").
+    """A vector that replaces an activation, or is added to it. Give it to the engine as `patch=`.
 
-    `at` is the prompt's "last" token, or "all" tokens, new ones too. With `head`, `vector` has one head's width.
+    Args:
+        layer: The layer, counted from 0.
+        vector: A tensor, an array or a list, of the site's width.
+        site: A layer's output ("residual"), `down_proj`'s input ("neurons") or `o_proj`'s input ("heads").
+        mode: "replace" or "add".
+        at: The prompt's "last" token, or "all" tokens, generated and scored ones too.
+        head: With `site="heads"`, one head, counted from 0. The vector then has that head's width.
     """
 
     layer: int
@@ -50,18 +56,18 @@ Patches = Patch | tuple[Patch, ...] | list[Any] | None
 
 
 class Edit(NamedTuple):
-    """A patch as one prompt gets it. Equal edits do the same, so it can be hashed and sorted."""
+    """A patch as one prompt gets it. It can be hashed and sorted, and equal edits have the same effect."""
 
     layer: int
     site: Site
     adds: bool
-    column: int  # the first that it covers
+    column: int  # the first column of the site that it covers
     values: bytes  # float32
     position: int
 
     @property
     def fork(self) -> int:
-        """The first layer that is not as it would be without it."""
+        """The first layer whose computation this edit changes."""
         return self.layer + 1 if self.site == "residual" else self.layer
 
 
@@ -73,7 +79,7 @@ def _index(name: str, value: Any) -> int:
 
 
 def _vector(values: Any) -> Tensor:
-    """A checked float32 copy on the CPU."""
+    """Check that `values` are a finite vector, and return a float32 copy on the CPU."""
     try:
         vector = torch.as_tensor(values).detach().to("cpu", torch.float32, copy=True)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -102,7 +108,7 @@ def check_patch(patch: Patch, config: Config) -> None:
 
 
 def edit_of(patch: Patch, config: Config, last: int) -> Edit:
-    """`last` is the position of the prompt's last token."""
+    """Return the edit that a patch makes to a prompt whose last token is at the position `last`."""
     check_patch(patch, config)
     return Edit(
         patch.layer,
@@ -114,7 +120,7 @@ def edit_of(patch: Patch, config: Config, last: int) -> Edit:
     )
 
 
-def each_prompts_patches(given: Patches, prompts: int) -> list[tuple[Patch, ...]]:
+def patches_by_prompt(given: Patches, prompts: int) -> list[tuple[Patch, ...]]:
     if isinstance(given, tuple) and len(given) == prompts > 1:
         raise PatchError(
             f"a tuple of {prompts} patches for {prompts} prompts could mean two things: give list(patches) for "

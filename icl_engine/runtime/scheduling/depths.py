@@ -12,7 +12,7 @@ from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 
 
 class Variant(NamedTuple):
-    """All that bears on a row, besides its tokens."""
+    """The mask and the edits of a row, which with its tokens decide its activations."""
 
     gain_row: int
     edits: tuple[Edit, ...]
@@ -20,10 +20,10 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class Variants:
-    """Those of a tree's prompts. A prompt has one before its patched token, and another from that token on."""
+    """The variants of a tree's prompts. A prompt has one before its patched token, and another from there on."""
 
     distinct: list[Variant]
-    before: Indices  # of each prompt, into `distinct`
+    before: Indices  # for each prompt, an index into `distinct`
     after: Indices
     patched_at: Indices
 
@@ -35,18 +35,14 @@ class Variants:
         return cls(list(numbers), indices(before), indices(after), indices([x.patched_at for x in prompts]))
 
     def reaching(self, tree: PrefixTree) -> Indices:
-        """For each row, the variant with every edit that can change it."""
-        owners = tree.owners
-        return np.where(
-            tree.step.positions >= self.patched_at[owners], self.after[owners], self.before[owners]
-        )
+        """Return each row's variant with every edit that can change it, those of earlier tokens included."""
+        is_patched = tree.step.positions >= self.patched_at[tree.owners]
+        return np.where(is_patched, self.after[tree.owners], self.before[tree.owners])
 
     def applied(self, tree: PrefixTree) -> Indices:
-        """For each row, the variant with the edits of that row itself."""
-        owners = tree.owners
-        return np.where(
-            tree.step.positions == self.patched_at[owners], self.after[owners], self.before[owners]
-        )
+        """Return each row's variant with only the edits that are applied to that row itself."""
+        is_patched = tree.step.positions == self.patched_at[tree.owners]
+        return np.where(is_patched, self.after[tree.owners], self.before[tree.owners])
 
 
 @dataclass(frozen=True)
@@ -71,18 +67,18 @@ class Depths:
         return cls(indices(order), indices(np.concatenate([[0], forks])))
 
     def skipped(self, layers: int) -> int:
-        """How many passes of a row through a layer are not made."""
+        """Return how often a row skips a layer, because another row has the same result there."""
         return int(np.minimum(self.forks, layers).sum())
 
     def leaders(self, layer: int) -> Indices:
-        """For each row, the first that is the same as it throughout that layer."""
+        """Return each row's leader: the first row that is the same as it throughout that layer."""
         opens, leaders = self.forks <= layer, np.empty_like(self.order)
         leaders[self.order] = np.minimum.reduceat(self.order, np.flatnonzero(opens))[np.cumsum(opens) - 1]
         return leaders
 
 
 def _variant_ids(variants: Sequence[Variant], gain_ids: np.ndarray) -> np.ndarray:
-    """Two variants that are the same below a layer are so in that layer too, if their ids there are equal."""
+    """Return ids [layers + 1, variants]. Variants that agree below a layer, and in their id there, agree in it."""
     ids = np.pad(gain_ids[:, [variant.gain_row for variant in variants]], ((0, 1), (0, 0)))
     numbers: dict[tuple[int, Edit], int] = {}
     for column, variant in enumerate(variants):
@@ -93,7 +89,7 @@ def _variant_ids(variants: Sequence[Variant], gain_ids: np.ndarray) -> np.ndarra
 
 
 def _paths(step: Step) -> Indices:
-    """For each row of a tree, a number that stands for its token and all those before it."""
+    """Return a number for each row of a tree that stands for its token and all those before it."""
     numbers: dict[tuple[int, int], int] = {}
     paths, stack = [], [-1]
     for token, position in zip(step.tokens.tolist(), step.positions.tolist(), strict=True):

@@ -16,7 +16,7 @@ from icl_engine.runtime.scheduling.depths import Variant
 
 
 class _Table(NamedTuple):
-    lines: Indices  # of each variant; -1 for one with no edit here
+    lines: Indices  # each variant's line of the table, or -1 if it has no edit here
     replaced: Tensor  # bool [lines, width]
     added: Tensor  # float32 [lines, width]
 
@@ -42,13 +42,10 @@ class Edits:
                     added[covered] += values
                 else:
                     replaced[covered], added[covered] = True, values
-        device = self.ops.device
-        return _Table(
-            indices(lines), torch.from_numpy(replaced).to(device), torch.from_numpy(added).to(device)
-        )
+        return _Table(indices(lines), *(torch.from_numpy(x).to(self.ops.device) for x in (replaced, added)))
 
     def apply(self, layer: int, site: Site, activations: Tensor, variants: Indices) -> None:
-        """In place. `variants` has each row's."""
+        """Edit the activations in place. `variants` has each row's variant."""
         if (table := self.tables.get((layer, site))) is None:
             return
         lines = table.lines[variants]

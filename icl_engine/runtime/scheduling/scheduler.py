@@ -61,9 +61,7 @@ class Scheduler:
         self.ops, self.cache, self.budget, self.is_long = ops, cache, cache.budget, ops.config.is_long
         self.gains, self.gain_ids = gains, gain_ids_by_layer(gains, ops.config.layers, ops.config.neurons)
         self.is_sweep = share_first_layer(self.gain_ids)
-        self.most_in_a_sweep = (
-            MOST_SEQUENCES if max_new_tokens or len(gains) > MOST_SEQUENCES else MOST_IN_A_SWEEP
-        )
+        self.may_run_wide = not max_new_tokens and len(gains) <= MOST_SEQUENCES
         # A response's last token needs no slot, since its keys are never read.
         self.response_slots = min(max(max_new_tokens - 1, 0), ops.config.context)
         self.expected_tokens = min(self.response_slots, EXPECTED_TOKENS)
@@ -78,7 +76,7 @@ class Scheduler:
 
     @property
     def max_running(self) -> int:
-        return self.most_in_a_sweep if self.is_sweep else MOST_SEQUENCES
+        return MOST_IN_A_SWEEP if self.is_sweep and self.may_run_wide else MOST_SEQUENCES
 
     @property
     def has_work(self) -> bool:

@@ -33,18 +33,18 @@ class Branches:
 
     @staticmethod
     def fed(continuation: Indices) -> "MaskedPrompt":
-        """The root, and all but the last token, which predicts nothing."""
+        """Return the tokens that are fed for a continuation: the root, and all but the last, which predicts nothing."""
         return MaskedPrompt(0, indices(np.concatenate([[0], continuation[:-1]])))
 
     @classmethod
     def of(cls, continuations: Sequence[Indices]) -> "Branches":
-        """They are sorted by what is `fed` of them."""
+        """Build the tree of continuations that are sorted by what is `fed` of them."""
         tree = PrefixTree([cls.fed(each) for each in continuations])
         sources = [tree.rows_of(index) for index in range(len(continuations))]
         return cls(tree.step, np.concatenate(continuations), np.concatenate(sources))
 
     def spans_after(self, root_row: int, root_position: int) -> Indices:
-        """Those of its rows but the root, where they follow that row of a larger tree."""
+        """Return the spans of the branches without their root, where they follow that row of a larger tree."""
         spans = self.step.spans.copy()
         spans[0, [SLOT, POSITION, ROW_BEGIN]] += 1
         spans[0, LENGTH] -= 1
@@ -53,12 +53,12 @@ class Branches:
 
 @dataclass(frozen=True)
 class MaskedPrompt:
-    """A whole tokenised prompt under one mask, and with its patches."""
+    """A whole tokenised prompt, with its mask, its patches and any continuations to score."""
 
     gain_row: int
     tokens: Indices
     branches: Branches | None = None
-    edits: tuple[Edit, ...] = ()  # in the order in which they apply; those of one token are all of the same
+    edits: tuple[Edit, ...] = ()  # in the order in which they apply; at most one token has edits of its own
 
     @property
     def all_token_edits(self) -> tuple[Edit, ...]:
@@ -66,7 +66,7 @@ class MaskedPrompt:
 
     @property
     def patched_at(self) -> int:
-        """The token that has edits of its own, or EVERYWHERE if none has."""
+        """The position of the token that has edits of its own, or EVERYWHERE if none has."""
         return max(edit.position for edit in self.edits) if self.edits else EVERYWHERE
 
     @property
@@ -75,17 +75,18 @@ class MaskedPrompt:
 
     @property
     def longest(self) -> int:
-        """The tokens that are fed along its longest branch."""
+        """The number of tokens that are fed along the prompt and its longest branch."""
         return len(self.tokens) + (int(self.branches.step.positions.max()) if self.branches else 0)
 
     def order(self) -> Order:
-        """Sorting by this puts prompts with a common prefix side by side, a prefix before its extensions."""
+        """Return a sort key that puts prompts with a common prefix side by side, a prefix before its extensions."""
         if (at := self.patched_at) == EVERYWHERE:
             return self.gain_row, self.edits, self.tokens.tobytes(), (), b""
         before, rest = self.tokens[:at].tobytes(), self.tokens[at:].tobytes()
         return self.gain_row, self.all_token_edits, before + _NO_TOKEN, self.edits, rest
 
     def shared(self, other: "MaskedPrompt | None") -> int:
+        """Return how many of its first tokens have the same keys and values as `other`'s."""
         # A mask changes keys and values, so no row is shared across masks. Its lower layers may be: see depths.py.
         if other is None or other.gain_row != self.gain_row:
             return 0
@@ -113,7 +114,7 @@ class _Run:
 
 
 class PrefixTree:
-    """Built from sorted prompts. Rows are in depth-first order, and row i has slot i.
+    """A tree of sorted prompts. Rows are in depth-first order, and row i has slot i.
 
     The readers of any run of keys are therefore consecutive, whether counted in rows or in prompts.
     A prompt's branches follow its own rows.
@@ -135,9 +136,8 @@ class PrefixTree:
 
         runs: list[_Run] = []
         stack: list[_Run] = []  # the runs of the current prompt
-        for index, (depth, count, start) in enumerate(
-            zip(shared.tolist(), own.tolist(), starts.tolist(), strict=False)
-        ):
+        by_prompt = zip(shared.tolist(), own.tolist(), starts.tolist(), strict=False)
+        for index, (depth, count, start) in enumerate(by_prompt):
             while stack and stack[-1].position >= depth:
                 stack.pop().readers_end = index
             if stack and stack[-1].position + stack[-1].length > depth:  # this prompt leaves it midway
@@ -185,10 +185,10 @@ class PrefixTree:
 
     @property
     def last_outputs(self) -> Indices:
-        """Each prompt's last row, among the step's outputs."""
+        """The place of each prompt's last row among the step's outputs."""
         return indices(np.searchsorted(self.step.outputs, self.last_rows))
 
     def rows_of(self, prompt: int) -> Indices:
-        """The row of each token of a prompt."""
+        """Return the row of each token of a prompt."""
         spans = keep_rows(self.prompt_spans, indices([prompt]))
         return ranges(spans[:, SLOT], spans[:, LENGTH])

@@ -23,9 +23,7 @@ class Wave:
         self.ops, self.requests, self.gains, self.gain_ids = ops, requests, gains, gain_ids[:, used]
         self.used: list[int] = used.tolist()  # which of the call's masks each row of `table` holds
         self.gain_rows = indices(rows)  # each request's row of `table`
-        self.prompts = [
-            replace(x.to_prefill, gain_row=row) for x, row in zip(requests, rows.tolist(), strict=True)
-        ]
+        self.prompts = [replace(requests[i].to_prefill, gain_row=row) for i, row in enumerate(rows.tolist())]
 
     @cached_property
     def places(self) -> dict[Request, int]:
