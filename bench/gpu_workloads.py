@@ -87,7 +87,7 @@ def patches(machine: Machine, engine: icl.Engine, peer: Any) -> Row:
 def tuned(machine: Machine, engine: icl.Engine, peer: Any) -> Row:
     """The first gradient is compared. Adam's first update is its sign, which rounding flips wherever it is small."""
     steps, count, shared, own = (1, 2, 2, 2) if machine.rehearse else (8, tuning.BATCH, 64, 32)
-    sequences, start = draw_prompts(engine, count, shared, own), tuning.start(engine.config)
+    sequences, start = draw_prompts(engine, count, shared, own), tuning.initial_state(engine.config)
     batch = [Target(indices(each), indices([len(each) - 2, len(each) - 1])) for each in sequences]
     gains = start["gains"].to(engine.device, copy=True).requires_grad_()
     peer.requires_grad_(False)

@@ -20,7 +20,7 @@ from icl_engine.tasks.sampling import take_each_label
 
 
 def by_the_engine(engine: icl.Engine, updates: Sequence[tuning.Update]) -> torch.Tensor:
-    return tuning.tune_steps(engine, tuning.start(engine.config), updates, tuning.BETAS)["gains"]
+    return tuning.tune_steps(engine, tuning.initial_state(engine.config), updates, tuning.BETAS)["gains"]
 
 
 def by_peft(model: torch.nn.Module, updates: Sequence[tuning.Update]) -> torch.Tensor:

@@ -12,8 +12,7 @@ from icl_engine.benchmark.machine import measure
 from icl_engine.benchmark.settings import best_settings
 from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import NEW_TOKENS, GridCell, disagreement
-from icl_engine.methods.search.grid import Cell
-from icl_engine.methods.search.grid_search import grid_search
+from icl_engine.methods.search.grid import Cell, grid_search
 from icl_engine.runtime.interventions.mask import Mask
 
 SAMPLE_PROMPTS = 96  # on which the peer's settings are chosen

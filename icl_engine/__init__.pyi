@@ -8,7 +8,7 @@ from .experiments.results import Results as Results
 from .experiments.results import load_run as load_run
 from .methods.scores import neuron_scores as neuron_scores
 from .methods.search.grid import Cell as Cell
-from .methods.search.grid_search import grid_search as grid_search
+from .methods.search.grid import grid_search as grid_search
 from .predict.predictor import Prediction as Prediction
 from .runtime.engine import Completion as Completion
 from .runtime.engine import Engine as Engine

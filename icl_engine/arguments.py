@@ -1,4 +1,4 @@
-"""Checks that many arguments share."""
+"""Checks of single arguments. They import nothing heavy, so the engine and `--help` can use them."""
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
@@ -18,7 +18,7 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a word that is not among the known ones."""
+    """Return the end of a message about an unknown word: the closest known one, or else all of them."""
     known = list(known)
     close = get_close_matches(word.casefold(), known, n=1)
     return f"did you mean {close[0]!r}?" if close else f"choose from: {', '.join(known)}"

@@ -1,10 +1,10 @@
-"""Keeping credentials out of saved files. A text in a request's further fields is taken for one unless it is known."""
+"""Keeping credentials out of saved files. Any text in `extra_body` counts as one, unless its field is known."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 NOT_SAVED = "(not saved)"
-# The fields whose texts say how to generate, at any depth, and those whose whole content does.
+# A text in one of `_SETTINGS`, at any depth, says how to generate. So does the whole content of one of `_SCHEMAS`.
 _SETTINGS = {"reasoning_effort", "reasoning_format", "effort", "summary", "verbosity", "service_tier", "type"}
 _SETTINGS |= {"stop", "bad_words", "samplers", "grammar", "guided_choice", "guided_grammar", "guided_regex"}
 _SETTINGS |= {"order", "only", "ignore", "sort", "quantizations", "transforms"}
@@ -13,7 +13,7 @@ _SCHEMAS = {"response_format", "json_schema", "guided_json", "structured_outputs
 
 
 def without_credentials(value: Any, field: str = "") -> Any:
-    """A copy of a request's further fields, with NOT_SAVED for each text that may be a credential."""
+    """Return a copy of a request's `extra_body`, with NOT_SAVED for each text that may be a credential."""
     if field in _SCHEMAS:
         return value
     if isinstance(value, Mapping):
@@ -24,7 +24,7 @@ def without_credentials(value: Any, field: str = "") -> Any:
 
 
 def credentials_in(value: Any, field: str = "") -> Iterator[str]:
-    """The texts that `without_credentials` leaves out."""
+    """Yield the texts that `without_credentials` leaves out."""
     if without_credentials(value, field) == value:
         return
     if isinstance(value, str):

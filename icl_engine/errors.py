@@ -1,16 +1,16 @@
-"""What bad input raises. Each message names the cause."""
+"""The errors that bad input raises. Each message names the cause."""
 
 import textwrap
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error, short enough to stand in a sentence of ours."""
+    """Shorten another library's error so that it can stand in a sentence of ours."""
     message = getattr(error, "error_message", None) or str(error)  # Triton's own text opens with source code
     return textwrap.shorten(f"{type(error).__name__}: {message}", 240, placeholder=" ...")
 
 
 class Error(Exception):
-    """The base of every error that the caller can mend."""
+    """The base of every error that the caller can mend. Its one argument is a message that names the cause."""
 
 
 class ArgumentError(Error, ValueError):
@@ -54,7 +54,4 @@ class MissingExtraError(Error, ImportError):
 
 
 class Notice(UserWarning):
-    """Says what became of a user's file or row, or what computes in a kernel's place.
-
-    A command shows it whatever the filters on warnings.
-    """
+    """A warning about a user's file or row, or about a kernel's fallback. A command shows it despite any filter."""

@@ -17,9 +17,9 @@ def cache_file(kind: str, name: str) -> Path:
 def write_files(
     contents: Mapping[Path, Iterable[bytes]], make_room: Callable[[Mapping[Path, Path]], None] | None = None
 ) -> None:
-    """Nothing that is there changes until all the files are complete, under temporary names.
+    """Write each target under a temporary name, and replace nothing until all of them are complete.
 
-    Then `make_room` is given each target with its finished file, and the files take their names.
+    Before the files take their names, `make_room` is called with the finished file of each target.
     """
     partials = {target: target.with_name(f".{target.name}.{os.getpid()}.partial") for target in contents}
     try:

@@ -67,7 +67,8 @@ class Option:
         takes = "anything"
         if self.choices:
             item, takes = Literal[*self.choices], f"one of {', '.join(self.choices)}"
-            item = InstanceOf[self.custom] | item if self.custom else item
+            if self.custom:
+                item = InstanceOf[self.custom] | item  # type: ignore[misc, name-defined]
         elif self.item is int:
             item = Annotated[int, Field(strict=True, ge=self.least), BeforeValidator(_from_numpy)]
             takes = f"a whole number, {self.least} or more"

@@ -11,7 +11,7 @@ from icl_engine.errors import Notice
 from icl_engine.files import write_files
 
 EARLIER = "earlier"
-_NAMED = 5  # files in a message
+_MOST_NAMED = 5  # the most files that a message names
 
 
 def write_outputs(contents: Mapping[Path, Iterable[bytes]]) -> None:
@@ -32,16 +32,16 @@ def set_aside(paths: Sequence[Path]) -> None:
         aside.mkdir(parents=True)
         for name in names:
             (folder / name).rename(aside / name)
-        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
         warnings.warn(
-            f"Moved the earlier {', '.join(names[:_NAMED])}{more} to {aside}, so that nothing is overwritten.",
+            f"Moved the earlier {', '.join(names[:_MOST_NAMED])}{more} to {aside}, so that nothing is overwritten.",
             Notice,
             stacklevel=1,
         )
 
 
 def is_same(old: Path, new: Path) -> bool:
-    """Whether two files have the same content. The time at which a workbook was saved does not count."""
+    """Tell whether two files have the same content. The time at which a workbook was saved does not count."""
     if old.suffix.lower() == ".xlsx" and is_zipfile(old):
         return _members(old) == _members(new)
     filecmp.clear_cache()  # it goes by sizes and times, which a quick edit may leave as they were

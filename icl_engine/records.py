@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Record(BaseModel):
-    """Its fields are the keys of its JSON, which holds those that were given and no others.
+    """A typed result. Its JSON has a key for each field that was given, and no others.
 
     A key that a released format lacks needs a default. Keys that a later release adds are kept.
     """

@@ -73,13 +73,13 @@ def _use_full_float32(restoring: ExitStack) -> None:
     backends: Any = torch.backends
     for library in (backends.cuda.matmul, backends.mkldnn.matmul):
         restoring.callback(_restore_precision, library, library.fp32_precision)
-        library.fp32_precision = "ieee"  # with which the setting for all can always be read
+        library.fp32_precision = "ieee"  # with this value, the overall setting can always be read
     restoring.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
     torch.set_float32_matmul_precision("highest")
 
 
 def _restore_precision(library: Any, precision: str) -> None:
-    """A precision that the library only inherited, from `torch.backends.fp32_precision`, stays inherited."""
+    """Restore a library's precision. One that it only inherited from `torch.backends` stays inherited."""
     library.fp32_precision = "none"
     if library.fp32_precision != precision:
         library.fp32_precision = precision

@@ -10,7 +10,7 @@ from torch import Tensor
 from icl_engine.benchmark.baseline import Transformers
 from icl_engine.errors import ModelError
 from icl_engine.methods.scores import neuron_scores
-from icl_engine.methods.search.grid_search import grid_search
+from icl_engine.methods.search.grid import grid_search
 from icl_engine.model.step import Indices, indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask

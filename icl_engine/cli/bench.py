@@ -1,73 +1,44 @@
 """Measure throughput on this machine, beside transformers with hooks."""
 
 import argparse
+from functools import partial
 
-from icl_engine.arguments import check_choice, check_count
-from icl_engine.cli import options
-from icl_engine.cli.flags import comma_list
+from icl_engine.cli import flags, options
 from icl_engine.errors import ArgumentError
+from icl_engine.options import Option
 
-_WORKLOADS = [
-    "grid",
-    "shared",
-    "retrieved",
-    "scoring",
-    "generation",
-    "likelihood",
-    "patch-layers",
-    "patch-heads",
-    "knock-out",
-]
+_SWEEPS = ("patch-layers", "patch-heads", "knock-out")
+_WORKLOADS = ("grid", "shared", "retrieved", "scoring", "generation", "likelihood", *_SWEEPS)
+_option = partial(Option, group="benchmark")
+_OPTIONS = {
+    "shape": _option(None, "random weights in place of --model: llama-2-7b, mistral-7b or tiny"),
+    "layers": _option(None, "keep this many of the shape's layers", int),
+    "workloads": _option(_WORKLOADS, "what to measure", several=True, choices=_WORKLOADS, unset="all"),
+    "prompts": _option(12, "scoring, generation and the sweeps take a share of them", int),
+    "rounds": _option(2, "times that each side runs", int),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_task_options(parser, "sample")
     options.add_model_options(parser)
-    add = parser.add_argument_group("benchmark").add_argument
-    add("--shape", help="random weights in place of --model: llama-2-7b, mistral-7b or tiny")
-    add("--layers", type=int, metavar="N", help="keep this many of the shape's layers")
-    add(
-        "--workloads",
-        type=comma_list(str),
-        default=_WORKLOADS,
-        metavar="LIST",
-        help=f"default: {','.join(_WORKLOADS)}",
-    )
-    add(
-        "--prompts",
-        type=int,
-        default=12,
-        metavar="N",
-        help="scoring, generation and the sweeps take a share of them (default: 12)",
-    )
-    add("--rounds", type=int, default=2, metavar="N", help="times that each side runs (default: 2)")
+    flags.add_flags(parser, _OPTIONS)
+    parser.set_defaults(**{name: option.default for name, option in _OPTIONS.items()})
     options.add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    for name in args.workloads:
-        check_choice("workloads", name, _WORKLOADS)
-    check_count("prompts", args.prompts)
-    check_count("rounds", args.rounds)
-    if args.layers is not None:
-        check_count("layers", args.layers)
-        if not args.shape:
-            raise ArgumentError("--layers needs --shape")
+    for name, option in _OPTIONS.items():
+        option.checked(name, getattr(args, name))
+    if args.layers and not args.shape:
+        raise ArgumentError("--layers needs --shape")
     task = options.task_from(args)
 
     from icl_engine.benchmark.models import open_setup
     from icl_engine.benchmark.suite import run_suite
     from icl_engine.report.speed import print_speed
 
-    with open_setup(
-        task,
-        args.model,
-        args.shape,
-        args.layers,
-        args.device,
-        args.dtype,
-        args.backend,
-        args.template_options,
-    ) as setup:
+    engine_settings = args.device, args.dtype, args.backend, args.template_options
+    with open_setup(task, args.model, args.shape, args.layers, *engine_settings) as setup:
         data = run_suite(setup, args.workloads, args.prompts, args.rounds, shown=True)
     (options.print_json if args.json else print_speed)(data)

@@ -6,11 +6,7 @@ from icl_engine.cli import options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model",
-        default=options.DEFAULT_MODEL,
-        help=f"a Hub id or a folder (default: {options.DEFAULT_MODEL})",
-    )
+    parser.add_argument("--model", default=options.DEFAULT_MODEL, help=options.MODEL_HELP)
     options.add_device_options(parser)
     options.add_json_option(parser)
 

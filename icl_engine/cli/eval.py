@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _choose_model(parsed: argparse.Namespace, own: argparse.Namespace, engine: str) -> None:
-    """The harness's flags outweigh its config file, so what the file gives is carried over."""
+    """Point the harness at the engine. Its flags outweigh its config file, so the file's values are carried over."""
     from lm_eval.api.registry import model_registry
     from lm_eval.config.evaluate_config import EvaluatorConfig
     from lm_eval.utils import simple_parse_args_string
@@ -59,10 +59,8 @@ def _choose_model(parsed: argparse.Namespace, own: argparse.Namespace, engine: s
     from icl_engine.runtime.interventions.mask import Mask
 
     config = EvaluatorConfig.load_yaml_config(parsed.config) if parsed.config else {}
-    model, given = (
-        parsed.model or config.get("model") or engine,
-        parsed.model_args or config.get("model_args"),
-    )
+    model = parsed.model or config.get("model") or engine
+    given = parsed.model_args or config.get("model_args")
     ours = {name: value for name, value in vars(own).items() if value}
     if model != engine and model in model_registry:
         if ours:

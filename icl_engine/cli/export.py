@@ -10,7 +10,7 @@ from icl_engine.errors import ArgumentError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("mask", type=Path, metavar="RUN|MASK", help="a run folder, whose prompt goes along, or a mask file")
-    add("--condition", help="a row of the run's table (default: amplified, or the one that scored highest)")
+    add("--condition", help=options.CONDITION_HELP)
     add("--group", metavar="NAME", help="where the run's task has groups")
     add("--format", default="checkpoint", help="checkpoint (default) or ia3")
     add("--model", help="a Hub id or a folder (default: the model that the mask was made for)")

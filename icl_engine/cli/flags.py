@@ -27,7 +27,7 @@ def row_count(text: str) -> int | str:
 
 
 def with_line_breaks(text: str) -> str:
-    """A shell leaves the two characters of \\n as they are."""
+    """Turn the escapes \\n and \\t, which a shell leaves as they are, into a line break and a tab."""
     return re.sub(r"\\([nt\\])", lambda found: {"n": "\n", "t": "\t"}.get(found[1], found[1]), text)
 
 
@@ -36,7 +36,7 @@ def json_object(text: str) -> Any:
 
 
 def add_flags(parser: argparse.ArgumentParser, options: Mapping[str, Option]) -> None:
-    """None has a default of its own, so that a run folder's name depends only on those that are given."""
+    """Add a flag for each option. No flag has a default, so a run folder's name depends only on those given."""
     groups = {
         title: parser.add_argument_group(title) for title in dict.fromkeys(x.group for x in options.values())
     }
@@ -55,6 +55,6 @@ def add_flags(parser: argparse.ArgumentParser, options: Mapping[str, Option]) ->
 
 
 def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
-    """The flags that were given, so that the rest keep the Python interface's defaults."""
+    """Return the flags that were given, so that the rest keep the Python interface's defaults."""
     values = {name: getattr(args, name) for name in names}
     return {name: None if value == ALL_ROWS else value for name, value in values.items() if value is not None}

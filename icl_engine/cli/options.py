@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from icl_engine.tasks.task import Task
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DATA_DIR_HELP = "the publishers' files; without it built-in tasks download"
+CONDITION_HELP = "a row of the run's table (default: amplified, or the one that scored highest)"
+MODEL_HELP = f"a Hub id or a folder (default: {DEFAULT_MODEL})"
 DELIMITER_HELP = "between a text file's cells, or the word tab (default: the one that its header has)"
 BACKEND_HELP = "auto takes the compiled one of the device, or torch on a GPU that the kernels do not serve"
 _NOT_OF_THE_RUN = ("handler", "json", "out", "ray", "concurrency", "api_key_env", "dry_run")
@@ -34,33 +37,25 @@ def add_task_options(parser: argparse.ArgumentParser, default: str | None) -> No
         metavar="TASK",
         help=about + (f" (default: {default})" if default else ""),
     )
-    group = parser.add_argument_group("task")
-    group.add_argument(
-        "--data-dir", metavar="DIR", help="the publishers' files; without it built-in tasks download"
-    )
-    group.add_argument(
-        "--input", action="append", metavar="COL", help="a table's input column; repeat for several"
-    )
-    group.add_argument("--answer", metavar="COL", help="a table's answer column")
-    group.add_argument("--test-file", metavar="TABLE", help="the test rows (default: half of the table)")
-    group.add_argument("--sheet", metavar="NAME", help="of an Excel workbook (default: the first)")
-    group.add_argument("--test-sheet", metavar="NAME", help="the sheet that has the test rows")
-    group.add_argument("--kind", help="labels, open or generation (default: by how often the answers repeat)")
-    group.add_argument("--delimiter", metavar="CHAR", help=DELIMITER_HELP)
-    group.add_argument("--instruction", metavar="TEXT", help="in place of the task's own")
-    group.add_argument("--encoding", default="utf-8", help="of the task's files (default: utf-8)")
-    group.add_argument(
-        "--seed", type=int, default=0, help="for splits, samples and demonstrations (default: 0)"
-    )
+    add = parser.add_argument_group("task").add_argument
+    add("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
+    add("--input", action="append", metavar="COL", help="a table's input column; repeat for several")
+    add("--answer", metavar="COL", help="a table's answer column")
+    add("--test-file", metavar="TABLE", help="the test rows (default: half of the table)")
+    add("--sheet", metavar="NAME", help="of an Excel workbook (default: the first)")
+    add("--test-sheet", metavar="NAME", help="the sheet that has the test rows")
+    add("--kind", help="labels, open or generation (default: by how often the answers repeat)")
+    add("--delimiter", metavar="CHAR", help=DELIMITER_HELP)
+    add("--instruction", metavar="TEXT", help="in place of the task's own")
+    add("--encoding", default="utf-8", help="of the task's files (default: utf-8)")
+    add("--seed", type=int, default=0, help="for splits, samples and demonstrations (default: 0)")
 
 
-def add_model_options(
-    parser: argparse.ArgumentParser, default: str | None = DEFAULT_MODEL, **model_flag: str
-) -> None:
+def add_model_options(parser: argparse.ArgumentParser, **model_flag: Any) -> None:
+    """Add the flags that choose a model. `model_flag` overrides argparse's settings for --model itself."""
     group = parser.add_argument_group("model")
-    about = "a Hub id or a folder" + (f" (default: {default})" if default else "")
-    flag: dict[str, Any] = {"help": about} | model_flag
-    group.add_argument("--model", default=default, **flag)
+    model_flag = {"default": DEFAULT_MODEL, "help": MODEL_HELP} | model_flag
+    group.add_argument("--model", **model_flag)
     add_device_options(group)
     group.add_argument(
         "--template-options",
@@ -100,18 +95,8 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 def source_from(args: argparse.Namespace) -> "Source":
     from icl_engine.tasks.loading import find_source
 
-    of_table = (
-        args.input,
-        args.answer,
-        args.encoding,
-        args.seed,
-        args.sheet,
-        args.test_file,
-        args.test_sheet,
-        args.kind,
-        args.delimiter,
-    )
-    return find_source(args.task, args.data_dir, *of_table)
+    names = ("data_dir", "input", "answer", "encoding", "seed", "sheet", "test_sheet", "kind", "delimiter")
+    return find_source(args.task, test=args.test_file, **{name: getattr(args, name) for name in names})
 
 
 def task_from(args: argparse.Namespace) -> "Task":
@@ -121,7 +106,7 @@ def task_from(args: argparse.Namespace) -> "Task":
 
 
 def engine_from(args: argparse.Namespace, name: str | None = None) -> "Engine":
-    """Its weights load when first needed, so bad input is refused before they do."""
+    """Open the engine. Its weights load when first needed, so bad input is refused before they do."""
     from icl_engine.model.checkpoint.checkpoint import Checkpoint
     from icl_engine.runtime.engine import Engine
 
@@ -139,7 +124,7 @@ def cluster_from(args: argparse.Namespace) -> "Cluster | None":
 
 
 def run_folder(args: argparse.Namespace, subject: str) -> Path:
-    """The same command gets the same folder, and so goes on; another command overwrites nothing."""
+    """Name the run folder after the flags, so that the same command resumes and another overwrites nothing."""
     if args.out:
         return args.out
     flags = {

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="its ending sets the format (default: TABLE-predictions, beside it)",
     )
-    add("--condition", help="a row of the run's table (default: amplified, or the one that scored highest)")
+    add("--condition", help=options.CONDITION_HELP)
     add("--min-confidence", type=float, default=0.0, metavar="P", help="leave less sure predictions empty")
     add("--group", metavar="COL", help="the column of each row's group, where the task has groups")
     add("--sheet", metavar="NAME", help="of an Excel workbook (default: the first)")
@@ -80,11 +80,11 @@ def _model(args: argparse.Namespace, chosen: "Chosen") -> "Model | None":
 
     if args.api_base:
         stored = chosen.record.config.get("model_identity", {})
-        like = {name: stored[name] for name in ("api", "extra_body") if name in stored}
-        if args.extra_body is None and NOT_SAVED in (fields := json.dumps(like.get("extra_body"))):
+        recorded = {name: stored[name] for name in ("api", "extra_body") if name in stored}
+        if args.extra_body is None and NOT_SAVED in (fields := json.dumps(recorded.get("extra_body"))):
             raise ArgumentError(f"the run did not save all of its --extra-body, so give that again: {fields}")
         return RemoteModel(
-            args.model or chosen.record.model, **like | flags.given(args, options_of(RemoteModel))
+            args.model or chosen.record.model, **recorded | flags.given(args, options_of(RemoteModel))
         )
     return (
         None
@@ -102,8 +102,8 @@ def _summary(done: "Labelled") -> list[str]:
         "with no text": done.empty_texts,
         "that the model cannot take": done.unreadable,
         "below --min-confidence": done.below_min_confidence,
+        "with no answer from the model": unanswered,
     }
-    causes["with no answer from the model"] = unanswered
     if left := [f"{count:,} {cause}" for cause, count in causes.items() if count]:
         lines.append(f"Left empty: {', '.join(left)}.")
     if done.calibration_accuracy is not None:

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _page(folders: list[Path], out: Path | None) -> Path:
-    """Several runs have a name of their own, so as never to take the place of one run's page."""
+    """Return the page's path. A comparison has a name of its own, so that it never replaces one run's page."""
     name, home = (ONE_RUN, folders[0]) if len(folders) == 1 else (SEVERAL_RUNS, Path())
     if out is None:
         return home / name

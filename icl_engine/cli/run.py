@@ -18,7 +18,7 @@ _FLAGS = ("test", "train", "seed", "seeds", "shots", "methods", "ps", "alphas", 
 
 
 def _overrides() -> dict[str, Option]:
-    """The study keys that have a flag."""
+    """Return the study keys that have a flag, as options."""
     keys = {option.swept_as or name: option for name, option in options_of(AmplifyOptions).items()}
     keys |= options_of(CompareOptions)
     return {
@@ -33,19 +33,13 @@ def _overrides() -> dict[str, Option]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("study", nargs="?", metavar="STUDY", help="a built-in name or a YAML study file")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="check the study and count its prompts; loads no weights"
-    )
-    parser.add_argument(
-        "--data-dir", metavar="DIR", help="the publishers' files; without it built-in tasks download"
-    )
-    options.add_model_options(
-        parser, None, action="append", help="a Hub id or a folder in place of the study's; repeat for several"
-    )
-    parser.add_argument(
-        "--tasks", type=flags.comma_list(str), metavar="A,B,...", help="those of its tasks to run"
-    )
+    add = parser.add_argument
+    add("study", nargs="?", metavar="STUDY", help="a built-in name or a YAML study file")
+    add("--dry-run", action="store_true", help="check the study and count its prompts; loads no weights")
+    add("--data-dir", metavar="DIR", help=options.DATA_DIR_HELP)
+    about = "a Hub id or a folder in place of the study's; repeat for several"
+    options.add_model_options(parser, default=None, action="append", help=about)
+    add("--tasks", type=flags.comma_list(str), metavar="A,B,...", help="those of its tasks to run")
     flags.add_flags(parser, options_of(RemoteModel) | _overrides())
     options.add_run_options(parser)
 

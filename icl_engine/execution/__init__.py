@@ -1,1 +1,1 @@
-"""Jobs, the store and sessions: local, remote and on Ray. It knows no experiment."""
+"""The run store, and the sessions that fill it: local, remote and on Ray. Nothing here knows an experiment."""

@@ -20,8 +20,8 @@ REQUEST_PROMPTS = 2048
 BATCH_PROMPTS, BATCH_TOKENS = 4 * MOST_SEQUENCES, 2**18
 
 
-class Wanted(NamedTuple):
-    """What is asked of a prompt."""
+class Outputs(NamedTuple):
+    """What to compute for a prompt: a response, the likelihoods of labels, or both."""
 
     decoding: Decoding
     labels: LabelTokens = LabelTokens()
@@ -29,12 +29,12 @@ class Wanted(NamedTuple):
 
 
 class Backlog:
-    """Holds prompts for an engine, or prompts for a remote model: one for each key."""
+    """Holds one prompt for each key, either as an engine's tokens or as a remote model's text."""
 
     def __init__(self) -> None:
         self.database = sqlite3.connect("")  # a temporary file, which goes however the process ends
-        self.database.execute("CREATE TABLE waiting (key TEXT UNIQUE, wanted, gain_row, prompt, edits)")
-        self.numbers: dict[Wanted, int] = {}
+        self.database.execute("CREATE TABLE waiting (key TEXT UNIQUE, outputs, gain_row, prompt, edits)")
+        self.numbers: dict[Outputs, int] = {}
         self.edits: dict[tuple[Edit, ...], int] = {}
 
     def close(self) -> None:
@@ -43,29 +43,26 @@ class Backlog:
     def __len__(self) -> int:
         return self.database.execute("SELECT count(*) FROM waiting").fetchone()[0]
 
-    def add(self, key: str, wanted: Wanted, prompt: Any) -> None:
-        number = self.numbers.setdefault(wanted, len(self.numbers))
+    def add(self, key: str, outputs: Outputs, prompt: Any) -> None:
+        number = self.numbers.setdefault(outputs, len(self.numbers))
         content: tuple[int, bytes | str, int]
         if isinstance(prompt, MaskedPrompt):
-            content = (
-                prompt.gain_row,
-                prompt.tokens.tobytes(),
-                self.edits.setdefault(prompt.edits, len(self.edits)),
-            )
+            edits = self.edits.setdefault(prompt.edits, len(self.edits))
+            content = prompt.gain_row, prompt.tokens.tobytes(), edits
         else:
             content = 0, json.dumps(prompt), 0
         self.database.execute("INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?, ?)", (key, number, *content))
 
-    def _grouped(self, order: str) -> Iterator[tuple[Wanted, Iterator[Any]]]:
-        query = f"SELECT * FROM waiting WHERE wanted = ? ORDER BY {order}"
-        for wanted in sorted(self.numbers, key=lambda wanted: wanted.decoding.max_new_tokens > 0):
-            yield wanted, self.database.execute(query, [self.numbers[wanted]])
+    def _grouped(self, order: str) -> Iterator[tuple[Outputs, Iterator[Any]]]:
+        query = f"SELECT * FROM waiting WHERE outputs = ? ORDER BY {order}"
+        for outputs in sorted(self.numbers, key=lambda outputs: outputs.decoding.max_new_tokens > 0):
+            yield outputs, self.database.execute(query, [self.numbers[outputs]])
 
-    def batches(self, most_rows: int) -> Iterator[tuple[Wanted, list[str], list[MaskedPrompt]]]:
-        """Cut from sorted prompts. If they are stored in order, a resumed run forms the same ones."""
+    def batches(self, most_rows: int) -> Iterator[tuple[Outputs, list[str], list[MaskedPrompt]]]:
+        """Yield an engine's prompts in sorted batches. If they are stored in order, a resumed run forms the same."""
         edits = list(self.edits)
-        for wanted, rows in self._grouped("gain_row, prompt, edits"):
-            extra = min(wanted.decoding.max_new_tokens, EXPECTED_TOKENS) + wanted.labels.rows
+        for outputs, rows in self._grouped("gain_row, prompt, edits"):
+            extra = min(outputs.decoding.max_new_tokens, EXPECTED_TOKENS) + outputs.labels.rows
             keys: list[str] = []
             prompts: list[MaskedPrompt] = []
             while True:
@@ -81,11 +78,11 @@ class Backlog:
                 if not keys:
                     break
                 size = max(1, how_many_fit(prompts, most_rows, BATCH_PROMPTS, extra))
-                yield wanted, keys[:size], prompts[:size]
+                yield outputs, keys[:size], prompts[:size]
                 del keys[:size], prompts[:size]
 
     def requests(self) -> Iterator[tuple[Decoding, list[str], list[Any]]]:
-        """Echoes first, so that a server that has none says so before any response is paid for."""
-        for wanted, rows in self._grouped("rowid"):
+        """Yield a remote model's prompts. Echoes go first, so a server without them fails before any is paid for."""
+        for outputs, rows in self._grouped("rowid"):
             while some := list(islice(rows, REQUEST_PROMPTS)):
-                yield wanted.decoding, [row[0] for row in some], [json.loads(row[3]) for row in some]
+                yield outputs.decoding, [row[0] for row in some], [json.loads(row[3]) for row in some]

@@ -1,4 +1,4 @@
-"""The responses that count as giving a label, as an engine's tokens, and their likelihoods together."""
+"""Tokenising the responses that count as giving a label, and summing their likelihoods."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -15,11 +15,11 @@ _ANY_CHAT = [{"role": "user", "content": "x"}]
 
 
 class LabelTokens(NamedTuple):
-    by_label: tuple[tuple[Tokens, ...], ...] = ()  # each spelling with each ending
+    by_label: tuple[tuple[Tokens, ...], ...] = ()  # a label has each of its spellings with each ending
 
     @classmethod
     def of(cls, engine: Engine, labels: Sequence[str], cue: str | None, gap: str = " ") -> "LabelTokens":
-        """`cue` is the last line of a prompt in plain text, and None stands for a chat. `gap` follows it."""
+        """Tokenise the labels as they follow `cue`, a plain prompt's last line, and `gap`. A chat's cue is None."""
         prompt = None if cue is None else PlainPrompt.joined([cue], gap)
         by_label = []
         for forms in spellings(labels):
@@ -37,11 +37,11 @@ class LabelTokens(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """That they add to a prompt, at most."""
+        """The most tokens that scoring these labels adds to a prompt."""
         return sum(map(len, {tokens[:-1] for tokens in self.responses}))
 
     def totals(self, logprobs: Sequence[float]) -> list[float]:
-        """Each label's, from those of the `responses`."""
+        """Return each label's log-probability, given the log-probability of each of `responses`."""
         remaining = iter(logprobs)
         return [total_logprob(list(islice(remaining, len(own)))) for own in self.by_label]
 

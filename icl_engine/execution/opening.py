@@ -1,7 +1,7 @@
 """Opening the session that suits a model."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import cast
 
 from icl_engine.errors import ArgumentError
@@ -27,36 +27,34 @@ def with_weights(model: Model) -> LocalModel:
 
 
 def device_beside(model: Model, ray: Cluster | str | None) -> str:
-    """For what this machine computes beside the model, such as embeddings."""
+    """Return the device for what this machine computes beside the model, such as embeddings."""
     return str(model.device) if isinstance(model, Engine) and not ray else "auto"
 
 
+@contextmanager
 def open_session(
     model: Model, store: Store, progress: bool = False, ray: Cluster | str | None = None
-) -> AbstractContextManager[Session]:
+) -> Iterator[Session]:
     if isinstance(model, RemoteModel):
-        return _open_remote_session(model, store, progress)
-    return open_engine_session(model, store, progress, ray)
+        with bars(progress) as shown:
+            yield RemoteSession(model, store, shown)
+    else:
+        with open_engine_session(model, store, progress, ray) as session:
+            yield session
 
 
 @contextmanager
 def open_engine_session(
     model: LocalModel, store: Store, progress: bool = False, ray: Cluster | str | None = None
 ) -> Iterator[EngineSession]:
-    """A model's name or folder stands for an engine with the default device and dtype.
+    """Open a session on an engine. A model's name or folder gets an engine with the default device and dtype.
 
-    Given an address as `ray`, the workers take after an engine in device, dtype and backend.
+    If `ray` is an address, the workers use the engine's device, dtype and backend.
     """
     if isinstance(ray, str):
-        like = (model.device.type, model.dtype, model.backend) if isinstance(model, Engine) else ()
-        ray = Cluster(ray, *like)
+        settings = (model.device.type, model.dtype, model.backend) if isinstance(model, Engine) else ()
+        ray = Cluster(ray, *settings)
     engine = model if isinstance(model, Engine) else Engine(Checkpoint(model), "cpu" if ray else "auto")
-    spread = ray.workers(cast(Checkpoint, engine.checkpoint)) if ray else nullcontext()
-    with bars(progress) as shown, spread as workers:
+    on_ray = ray.workers(cast(Checkpoint, engine.checkpoint)) if ray else nullcontext()
+    with bars(progress) as shown, on_ray as workers:
         yield EngineSession(engine, store, shown, workers)
-
-
-@contextmanager
-def _open_remote_session(model: RemoteModel, store: Store, progress: bool) -> Iterator[Session]:
-    with bars(progress) as shown:
-        yield RemoteSession(model, store, shown)

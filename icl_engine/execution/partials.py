@@ -1,4 +1,4 @@
-"""The running states of a fold, in a file for each layer, on the machine that computes them."""
+"""Saving the running states of a fold on the machine that computes them, so that the fold can resume."""
 
 import time
 import warnings
@@ -16,12 +16,12 @@ from icl_engine.files import cache_file, write_file
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Fold, State, StateStore
 
-# Between saves, and at least ten times what a save takes.
+# The pause between saves is this long, or ten times what a save takes if that is longer.
 SAVE_SECONDS = 5
 
 
-class Partials(StateStore):
-    """A layer's file serves any later grouping of the layers. With no folder, nothing is kept."""
+class StateFiles(StateStore):
+    """Keeps a file for each layer, which serves any later grouping of layers. With no folder, nothing is kept."""
 
     def __init__(self, folder: Path | None, key: str, progress: Progress) -> None:
         self.folder, self.prefix, self.progress = folder, f"partial-{key[:32]}", progress
@@ -53,29 +53,27 @@ class Partials(StateStore):
         self.progress.advance(work)
 
     def drop(self) -> None:
-        """With any file that a kill left half written."""
+        """Delete the fold's files, including any that a killed process left half written."""
         for path in self.folder.glob(f"*{self.prefix}-*") if self.folder else ():
             with suppress(OSError):
                 path.unlink()
 
 
-class _WorkersPartials(Partials):
-    """In the worker's cache, since the run folder is on another machine."""
+class _WorkerStateFiles(StateFiles):
+    """Keeps the files in a worker's cache, since the run folder is on another machine. With no key, none is kept."""
 
     def __init__(self, key: str | None) -> None:
         folder = cache_file("partial", key).parent if key else None
         super().__init__(folder, key or "", Progress(shown=False))
 
     def offer(self, states: Mapping[int, State]) -> None:
-        # A worker's home may be read-only.
-        with suppress(StorageError):
+        with suppress(StorageError):  # a worker's home may be read-only
             super().offer(states)
 
 
 def fold_on_worker(engine: Engine, fold: Fold, layers: Sequence[int], key: str | None) -> dict[int, State]:
-    """With no key, nothing is kept."""
-    return fold.run(engine, layers, _WorkersPartials(key)) if layers else {}
+    return fold.run(engine, layers, _WorkerStateFiles(key)) if layers else {}
 
 
 def drop_on_worker(engine: Engine, key: str) -> None:
-    _WorkersPartials(key).drop()
+    _WorkerStateFiles(key).drop()

@@ -9,7 +9,7 @@ _FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
 
 
 class Progress:
-    """One bar a stage."""
+    """Shows one bar for each stage of a run."""
 
     def __init__(self, shown: bool) -> None:
         self.shown, self.name = shown, ""

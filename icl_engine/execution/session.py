@@ -1,4 +1,4 @@
-"""A model at work for a run. Whatever it finishes is stored, and whatever is stored is not done again."""
+"""A session is a model at work for a run. It stores whatever it finishes, and repeats nothing that is stored."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,13 +15,15 @@ Intervention = Mask | Patch
 
 @dataclass(frozen=True)
 class Ask:
-    name: str  # for an error
+    """One request to a model: a prompt, and what to compute for it."""
+
+    name: str  # what an error calls the prompt
     prompt: str | list[dict[str, str]]  # a string is all data: no control token is read in it
     decoding: Decoding
     intervention: Intervention | None = None
-    usual_limit: int | None = None  # the task's, where `decoding` has a higher one to fit long answers
-    labels: tuple[str, ...] = ()  # whose likelihoods are wanted; with a limit of 0 tokens, nothing else is
-    leaders_only: bool = False  # whether it will do if only the two highest of those are exact
+    usual_limit: int | None = None  # the task's token limit, if `decoding` has a higher one for long answers
+    labels: tuple[str, ...] = ()  # these get likelihoods; with a limit of 0 tokens, no response is written
+    leaders_only: bool = False  # only the two highest likelihoods need to be exact
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,9 +33,9 @@ class Answer:
     prompt_tokens: int
     completion_tokens: int
     token_ids: Sequence[int] = ()
-    label_logprobs: Sequence[float] = ()  # of each being the whole response, but for a constant
-    echoed_tokens: int = 0  # sent to a remote model to learn those
-    went_on: bool = False  # to a further example, which is left out of `text`
+    label_logprobs: Sequence[float] = ()  # for each label as the whole response, up to a shared constant
+    echoed_tokens: int = 0  # the tokens sent to a remote model to get `label_logprobs`
+    went_on: bool = False  # the model began a further example, which is left out of `text`
 
     @property
     def is_cut(self) -> bool:
@@ -44,7 +46,7 @@ class Session(Protocol):
     """All that an experiment knows of a model, unless it needs the weights."""
 
     name: str
-    folder: Path | None  # of the run
+    folder: Path | None  # the run folder
     is_paid: bool
 
     @property
@@ -55,27 +57,27 @@ class Session(Protocol):
 
     @property
     def identity(self) -> Mapping[str, Any]:
-        """What decides the model's responses, besides an ask."""
+        """Everything that decides the model's responses, besides the ask itself."""
 
     @property
     def notes(self) -> Sequence[str]:
-        """What a reader of its answers has to know."""
+        """The caveats that a reader of the answers has to know."""
 
     def tokens_in(self, answer: str) -> int:
-        """An upper bound where the tokenizer is out of reach."""
+        """Count the tokens of an answer. Without the model's tokenizer, return an upper bound."""
 
     def prompt_length(self, ask: Ask) -> int:
-        """In tokens; an estimate where the tokenizer is out of reach. A prompt known to be too long is refused."""
+        """Count a prompt's tokens, or estimate them without the tokenizer. Raise if it is known to be too long."""
 
     def requests_for(self, ask: Ask) -> int:
-        """How many times its prompt is sent."""
+        """Return how many times the ask's prompt is sent to the model."""
 
     def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
-        """In order. A repeated ask runs once."""
+        """Return an answer for each ask, in order. A repeated ask runs once. `stage` names the progress bar."""
 
 
 def fits(session: Session, ask: Ask) -> bool:
-    """For a row that can be done without: whether the model can be asked."""
+    """Tell whether the model can take the ask's prompt, so that a caller can skip a row that is too long."""
     try:
         session.prompt_length(ask)
     except PromptError:
@@ -84,5 +86,5 @@ def fits(session: Session, ask: Ask) -> bool:
 
 
 def effective(decoding: Decoding) -> Decoding:
-    """Greedy decoding ignores the rest, so runs that differ only there are one run."""
+    """Drop the sampling settings that greedy decoding ignores, so that they make no difference to a key."""
     return decoding if decoding.temperature else Decoding(decoding.max_new_tokens, stop=decoding.stop)

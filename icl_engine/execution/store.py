@@ -27,7 +27,7 @@ DAMAGED = "some stored work in the run folder is damaged, and is done again"
 
 
 def key_of(*parts: Any) -> str:
-    """A digest of JSON data, bytes, dataclasses, arrays, tensors and module-level functions."""
+    """Return a digest of JSON data, bytes, dataclasses, arrays, tensors and module-level functions."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, torch.Tensor | np.ndarray):
@@ -49,16 +49,14 @@ def encode(value: Any) -> str | bytes:
 
 
 class Store:
-    """Values are JSON data or dicts of tensors. With no folder, they last as long as the store."""
+    """Maps keys to JSON data or dicts of tensors. With no folder, the values are kept in memory alone."""
 
     def __init__(self, database: sqlite3.Connection, folder: Path | None) -> None:
         self.database, self.folder = database, folder
-        self.checked: set[str] = (
-            set()
-        )  # keys whose values are checked once each time that the store is opened
+        self.checked = set[str]()  # the keys whose values have been checked since the store was opened
 
     def get(self, key: str) -> Any:
-        """None for a value that is absent or damaged, which its owner then makes again."""
+        """Return the stored value, or None if it is absent or damaged, so that its owner computes it again."""
         found = self.database.execute(
             "SELECT CAST(value AS BLOB), typeof(value), crc FROM results LEFT JOIN checksums USING (key) WHERE key = ?",
             (key,),
@@ -76,7 +74,7 @@ class Store:
         return self.get(key) is not None
 
     def update(self, values: Mapping[str, Any], checked: bool = True) -> None:
-        """Store all of them or none. A `checked` value counts as damaged once a single bit of it changes."""
+        """Store all the values or none. A `checked` value counts as damaged once a single bit of it changes."""
         with self.database:
             for key, value in values.items():
                 content = encode(value)
@@ -88,7 +86,7 @@ class Store:
 
 @contextmanager
 def hold_folder(folder: Path) -> Iterator[None]:
-    """For this process alone. The hold ends with the process, however that ends."""
+    """Lock a run folder for this process. The lock ends with the process, however that ends."""
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -105,7 +103,7 @@ def hold_folder(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def open_store(out: PathLike | None) -> Iterator[Store]:
-    """The store in the run folder `out`, which is held meanwhile."""
+    """Open the store in the run folder `out`, and lock that folder until the store is closed."""
     folder = None if out is None else Path(out).expanduser()
     path = folder / "store.sqlite" if folder else ":memory:"
     with ExitStack() as stack:

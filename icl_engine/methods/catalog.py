@@ -20,23 +20,22 @@ class Prompts(Enum):
     NONE = auto()
     ZERO_SHOT = auto()
     FEW_SHOT = auto()
-    REDRAWN = auto()  # few-shot, each with demonstrations of its own
+    REDRAWN = auto()  # few-shot prompts, each with demonstrations of its own
 
 
 class Labels(Enum):
-    """Whose answers a method reads."""
+    """The training rows whose answers a method reads."""
 
     NONE = auto()
-    DEMONSTRATIONS = auto()  # the k of a few-shot prompt
-    ROWS = auto()  # every training row's, and those of any demonstrations in its prompts
+    DEMONSTRATIONS = auto()  # only the k demonstrations of a few-shot prompt
+    ROWS = auto()  # every training row, and any demonstrations in its prompts
 
 
 @dataclass(frozen=True)
 class Method:
-    """With a grid, `function(runner, scoring)` gives scores. With none, `function(session, training)` finds the mask
-    or the vector.
+    """A way to find a mask or a vector. A built-in `function` is named "module:name", so this table imports no torch.
 
-    A built-in function is named as "module:name", so that reading this table imports no torch.
+    With a grid, `function(runner, scoring)` gives scores. With none, `function(session, training)` finds the result.
     """
 
     name: str
@@ -51,7 +50,7 @@ class Method:
 
     @property
     def options(self) -> tuple[str, ...]:
-        """Those of `amplify` that not every method takes."""
+        """The options of `amplify` that this method takes and some others do not."""
         return (*GRID_OPTIONS, *self.own_options) if self.grid else self.own_options
 
     def check_takes(self, option: str) -> None:
@@ -135,7 +134,7 @@ _BUILT_IN = (
         "icl_engine.methods.vectors:function_vector",
         own_options=("layers", "heads"),
         prompts=Prompts.REDRAWN,
-        least_shots=2,  # whose answers can be shuffled
+        least_shots=2,  # it shuffles the demonstrations' answers
     ),
     Method(
         "random-fixed",

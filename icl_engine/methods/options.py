@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from icl_engine import choices
@@ -26,6 +27,7 @@ LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL = 48, 2
 TAUGHT_A_LABEL, DISTILLED_INPUTS = 20, 96
 LEAST_HEADS, ONE_HEAD_IN = 10, 50
 _CONDITIONS, _DECODING, _STYLES = "conditions", "decoding", "styles, for generation tasks"
+_condition = partial(Option, group=_CONDITIONS)
 _TOKEN_LIMIT = Option(
     None, "the longest response", int, unset="the task's, or what its longest answer needs", group=_DECODING
 )
@@ -138,10 +140,10 @@ class AmplifyOptions:
     def training_rows(self, labels: int) -> int | None:
         return max(LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL * labels) if self.train == AUTO else self.train
 
-    def top_heads(self, of_the_model: int) -> int:
-        if self.heads and self.heads > of_the_model:
-            raise ArgumentError(f"heads is {self.heads}, and the model has {of_the_model} in all")
-        return self.heads or min(of_the_model, max(LEAST_HEADS, of_the_model // ONE_HEAD_IN))
+    def top_heads(self, head_count: int) -> int:
+        if self.heads and self.heads > head_count:
+            raise ArgumentError(f"heads is {self.heads}, and the model has {head_count} in all")
+        return self.heads or min(head_count, max(LEAST_HEADS, head_count // ONE_HEAD_IN))
 
     def unlabelled_rows(self, labels: int) -> int | None:
         method = self.chosen_method
@@ -165,56 +167,45 @@ class AmplifyOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class CompareOptions:
-    settings: str | Sequence[str] = Option(
-        ("zero-shot", "icl"), "what a prompt holds", several=True, choices=choices.SETTINGS, group=_CONDITIONS
+    settings: str | Sequence[str] = _condition(
+        ("zero-shot", "icl"), "what a prompt holds", several=True, choices=choices.SETTINGS
     ).field()
-    demos: "Demos | Sequence[Demos]" = Option(
-        ("random",),
-        "how demonstrations are chosen",
-        several=True,
-        choices=choices.DEMOS,
-        custom=Callable,
-        group=_CONDITIONS,
+    demos: "Demos | Sequence[Demos]" = _condition(
+        ("random",), "how demonstrations are chosen", several=True, choices=choices.DEMOS, custom=Callable
     ).field()
-    shots: int | Sequence[int] = Option(
-        (5,), "demonstrations in a prompt", int, several=True, least=0, group=_CONDITIONS
+    shots: int | Sequence[int] = _condition(
+        (5,), "demonstrations in a prompt", int, several=True, least=0
     ).field()
-    seeds: int | Sequence[int] | None = Option(
+    seeds: int | Sequence[int] | None = _condition(
         None,
         "averaged wherever a choice is random",
         int,
         several=True,
         least=0,
         unset=f"{SEED_COUNT}, from the seed on",
-        group=_CONDITIONS,
     ).field()
-    orders: int = Option(
-        1, "orders in which the same demonstrations are shown", int, group=_CONDITIONS
-    ).field()
-    template: str | Sequence[str] | Mapping[str, str] | None = Option(
+    orders: int = _condition(1, "orders in which the same demonstrations are shown", int).field()
+    template: str | Sequence[str] | Mapping[str, str] | None = _condition(
         None,
         r"the wording of an example, such as 'Review: {input}\nSentiment: {answer}'; there may be several",
         structured=True,
         repeated=True,
         unset="original, the task's",
         metavar="TEXT",
-        group=_CONDITIONS,
     ).field()
-    label_words: Words | Sequence[Words] | None = Option(
+    label_words: Words | Sequence[Words] | None = _condition(
         None,
         "a word for each label, such as foo,bar; or flipped; there may be several sets",
         structured=True,
         repeated=True,
         unset="original, the task's",
         metavar="A,B,...",
-        group=_CONDITIONS,
     ).field()
-    masks: "Mapping[str, Mask | PathLike] | Sequence[Mask | PathLike] | None" = Option(
+    masks: "Mapping[str, Mask | PathLike] | Sequence[Mask | PathLike] | None" = _condition(
         None,
         "mask files or run folders, each as PATH or NAME=PATH; every condition is also run under each",
         several=True,
         structured=True,
-        group=_CONDITIONS,
     ).field()
     styles: str | Sequence[str] = Option(
         (choices.ORIGINAL,),
@@ -223,32 +214,24 @@ class CompareOptions:
         choices=(choices.ORIGINAL, *choices.STYLES),
         group=_STYLES,
     ).field()
-    test: int | None = Option(None, "test rows", int, rows=True, unset="all", group=_CONDITIONS).field()
-    train: int | None = Option(
-        None, "rows to draw demonstrations from", int, rows=True, unset="all", group=_CONDITIONS
+    test: int | None = _condition(None, "test rows", int, rows=True, unset="all").field()
+    train: int | None = _condition(
+        None, "rows to draw demonstrations from", int, rows=True, unset="all"
     ).field()
     seed: int = Option(0, "for samples of rows, and the first of the default seeds", int, least=0).field()
     encoder: str = replace(_ENCODER, group=_CONDITIONS).field()
-    reading: str | Sequence[str] = Option(
-        ("free",),
-        "how an answer is had from the model",
-        several=True,
-        choices=choices.READINGS,
-        group=_CONDITIONS,
+    reading: str | Sequence[str] = _condition(
+        ("free",), "how an answer is had from the model", several=True, choices=choices.READINGS
     ).field()
-    baseline: str = Option(
-        "zero-shot",
-        "the condition that gains and factors are measured from",
-        metavar="CONDITION",
-        group=_CONDITIONS,
+    baseline: str = _condition(
+        "zero-shot", "the condition that gains and factors are measured from", metavar="CONDITION"
     ).field()
-    placement: str | Sequence[str] | None = Option(
+    placement: str | Sequence[str] | None = _condition(
         None,
         "the form of the prompt",
         several=True,
         choices=choices.PLACEMENTS,
         unset="system; turns with masks, or if clearly better on training rows; plain for a base model",
-        group=_CONDITIONS,
     ).field()
     max_new_tokens: int | None = _TOKEN_LIMIT.field()
     temperature: float = Option(0.0, "0 is greedy", float, metavar="T", group=_DECODING).field()

@@ -1,9 +1,9 @@
 """The scoring methods. Each is one function, which its record in `icl_engine.methods.catalog` names."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from icl_engine.model.tape import Tape
 from icl_engine.runtime.decoder import not_finite
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import per_neuron
-from icl_engine.runtime.runner import Job, Runner
+from icl_engine.runtime.runner import Job, Runner, State
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.runtime.targets import (
     Answers,
@@ -33,12 +33,15 @@ from icl_engine.runtime.targets import (
 from icl_engine.tokenizer.prompt_tokens import is_chat
 from icl_engine.tokenizer.stops import LINE_BREAK
 
+Item = TypeVar("Item")
 SHARD_PROMPTS = 24
 STAGE = "Scoring neurons"
 
 
 @dataclass(frozen=True)
 class Scoring:
+    """The inputs of a scoring method: see `neuron_scores`. `stop` ends an answer in plain text."""
+
     chats: Texts
     answers: Answers | None = None
     statistic: str = "variance"
@@ -59,13 +62,16 @@ def neuron_scores(
     others: Sequence[Texts] | None = None,
     seed: int = 0,
 ) -> Tensor:
-    """float32 [layers, neurons] on the CPU; higher is more salient.
+    """Score every FFN neuron. Returns float32 [layers, neurons] on the CPU, where higher is more salient.
 
-    Each of `chats` is a list of messages or a string. A string's final special word is its last word, and its
-    answer ends in a line break.
-
-    `answers` serves "attribution"; `statistic` and `weight` serve "final-word" and "cgvst"; `others` (the
-    groups to contrast with, by default these chats without their demonstrations) serves "lape".
+    engine: the model to score
+    chats: the prompts, each a list of messages or a string, whose last word is then its final special word
+    method: "final-word", "cgvst", "lape", "attribution" or "random"
+    answers: for "attribution", the answer to each prompt; after a string, the answer ends in a line break
+    statistic: for "final-word" and "cgvst", what is taken over prompts: "variance" or "abs-sum"
+    weight: for "final-word" and "cgvst", the projection whose gradient is read: "gate" or "up"
+    others: for "lape", the groups of prompts to contrast with (default: `chats` without their demonstrations)
+    seed: for "random", the seed of the scores
     """
     check_choice("method", method, [name for name, each in METHODS.items() if each.grid])
     check_choice("statistic", statistic, STATISTICS)
@@ -92,20 +98,27 @@ def score(runner: Runner, method: Method, scoring: Scoring) -> Tensor:
     return scores
 
 
+def in_shards(items: Sequence[Item], size: int) -> list[list[Item]]:
+    return [list(items[first : first + size]) for first in range(0, len(items), size)]
+
+
 def _shards(targets: Sequence[Target]) -> list[list[Target]]:
-    ordered = sorted(targets, key=lambda target: target.prompt.order())
-    return [ordered[first : first + SHARD_PROMPTS] for first in range(0, len(ordered), SHARD_PROMPTS)]
+    return in_shards(sorted(targets, key=lambda target: target.prompt.order()), SHARD_PROMPTS)
 
 
-def _summed(runner: Runner, jobs: Sequence[Job]) -> Tensor:
-    runner.stage(STAGE, sum(job.work for job in jobs))
-    return sum((result["scores"] for result in runner.map(jobs)), torch.zeros(()))
+def summed(
+    runner: Runner, stage: str, function: Callable[..., State], shards: Sequence[Sized], *arguments: Any
+) -> Tensor:
+    """Run `function(engine, shard, *arguments)` as a job for each shard, and add up the "sum" of each result."""
+    runner.stage(stage, sum(map(len, shards)))
+    jobs = [Job(function, (shard, *arguments), len(shard)) for shard in shards]
+    return sum((result["sum"] for result in runner.map(jobs)), torch.zeros(()))
 
 
 def _template_gradients(runner: Runner, scoring: Scoring, final_only: bool) -> Tensor:
     shards = _shards(template_targets(runner.engine, scoring.chats, final_only))
     if scoring.statistic == "abs-sum":
-        return _summed(runner, [Job(abs_sum_shard, (shard, scoring.weight), len(shard)) for shard in shards])
+        return summed(runner, STAGE, abs_sum_shard, shards, scoring.weight)
     if len(scoring.chats) < 2:
         raise ArgumentError("a variance over prompts needs at least 2 of them")
     return variance_scores(runner, shards, scoring.weight, STAGE)
@@ -119,17 +132,17 @@ def cgvst(runner: Runner, scoring: Scoring) -> Tensor:
     return _template_gradients(runner, scoring, final_only=False)
 
 
-def attribution_shard(engine: Engine, targets: Sequence[Target]) -> dict[str, Tensor]:
-    return {"scores": -gain_gradient(engine, targets)[1]}
+def attribution_shard(engine: Engine, targets: Sequence[Target]) -> State:
+    return {"sum": -gain_gradient(engine, targets)[1]}
 
 
 def attribution(runner: Runner, scoring: Scoring) -> Tensor:
     shards = _shards(answer_targets(runner.engine, scoring.chats, scoring.answers, scoring.stop))
-    return _summed(runner, [Job(attribution_shard, (shard,), len(shard)) for shard in shards])
+    return summed(runner, STAGE, attribution_shard, shards)
 
 
-def activity_shard(engine: Engine, prompts: Sequence[Indices]) -> dict[str, Tensor]:
-    """On how many tokens each neuron has gate > 0. A shared row counts once for each of its prompts."""
+def activity_shard(engine: Engine, prompts: Sequence[Indices]) -> State:
+    """Count the tokens on which each neuron's gate is above 0. A shared row counts once for each of its prompts."""
     config = engine.config
     with engine.computing() as decoder:
         decoder.release()
@@ -142,8 +155,8 @@ def activity_shard(engine: Engine, prompts: Sequence[Indices]) -> dict[str, Tens
                 raise not_finite()
             for layer, saved in enumerate(tape.saved):
                 counts[layer] += weights @ (saved["gate_up"][:, : config.neurons] > 0).float()
-            del tape, saved  # before the next is made
-        return {"scores": counts.cpu()}
+            del tape, saved  # free this tape before the next is built
+        return {"sum": counts.cpu()}
 
 
 def _without_demonstrations(prompts: Texts) -> Texts:
@@ -159,8 +172,7 @@ def lape(runner: Runner, scoring: Scoring) -> Tensor:
     for group in (scoring.chats, *(scoring.others or [_without_demonstrations(scoring.chats)])):
         if not (prompts := runner.engine.tokenise(group)):
             raise ArgumentError("each group of prompts in `others` needs at least one")
-        shards = [prompts[first : first + SHARD_PROMPTS] for first in range(0, len(prompts), SHARD_PROMPTS)]
-        counts = _summed(runner, [Job(activity_shard, (shard,), len(shard)) for shard in shards])
+        counts = summed(runner, STAGE, activity_shard, in_shards(prompts, SHARD_PROMPTS))
         shares.append(counts.double() / sum(map(len, prompts)))
     active = torch.stack(shares)
     entropy = torch.special.entr(active / active.sum(0).clamp_min(1e-30)).sum(0)
@@ -178,7 +190,7 @@ def random(runner: Runner, scoring: Scoring) -> Tensor:
 
 
 def own_method(given: Any) -> Method:
-    """A caller's scores, or their `function(engine, chats, answers)` that gives scores."""
+    """Make a method of a caller's scores, or of their `function(engine, chats, answers)` that gives scores."""
     if callable(given):
         name = getattr(given, "__name__", "")
         return Method(

@@ -1,4 +1,4 @@
-"""Free gains, trained with the weights frozen: IA3 on the FFN."""
+"""Training a gain for every neuron while the weights stay frozen, which is IA3 on the FFN."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,21 +12,20 @@ from torch import Tensor
 from icl_engine.errors import ArgumentError
 from icl_engine.model.config import Config
 from icl_engine.runtime.engine import Engine
-from icl_engine.runtime.runner import Job, Runner
+from icl_engine.runtime.runner import Job, Runner, State
 from icl_engine.runtime.targets import GainGradients, Target, read_losses
 
 RATE, BETAS = 0.03, (0.6, 0.999)
 BATCH, LEAST_STEPS = 8, 30
 PASSES, PASSES_WITH_EXTRA = 5, 3
-MANY_DRAWS = 2000  # rows over all passes, beyond which passes are fewer; from half of it, batches are doubled
+# Beyond this many rows over all passes, there are fewer passes. From half as many, batches are doubled.
+MANY_DRAWS = 2000
 LEAST_STEPS_A_JOB, MOST_JOBS = 4, 16  # each job stores the gains and both of Adam's moments
-
-State = dict[str, Tensor]
 
 
 class Lesson(NamedTuple):
     target: Target
-    label: str = ""  # what batches are balanced by
+    label: str = ""  # batches are balanced by this
 
 
 class Update(NamedTuple):
@@ -38,16 +37,16 @@ class Update(NamedTuple):
 class Tuning:
     gains: Tensor
     steps: int
-    held_out_losses: list[float]  # per row: of each batch of the first pass, before it is learned from
+    held_out_losses: list[float]  # the loss per row of each batch in the first pass, before its update
 
 
-def start(config: Config) -> State:
+def initial_state(config: Config) -> State:
     ones = torch.ones(config.layers, config.neurons)
     return {"gains": ones, "first": ones * 0, "second": ones * 0, "losses": torch.zeros(0)}
 
 
 def tune_steps(engine: Engine, state: State, updates: Sequence[Update], betas: tuple[float, float]) -> State:
-    """Adam on gradients of length 1.
+    """Take a step of Adam for each update, on the gradient scaled to length 1.
 
     The first gradients, which teach the answers' form, are so large that Adam would otherwise all but stop after them.
     """
@@ -70,7 +69,7 @@ def tune_steps(engine: Engine, state: State, updates: Sequence[Update], betas: t
 
 
 def _balanced(lessons: Sequence[Lesson], generator: np.random.Generator) -> list[Target]:
-    """Shuffled, with each label spread evenly, so that no batch pulls the model towards one."""
+    """Shuffle the targets with each label spread evenly, so that no batch pulls the model towards one."""
     by_label = defaultdict(list)
     for index in generator.permutation(len(lessons)):
         by_label[lessons[index].label].append(lessons[index].target)
@@ -82,7 +81,7 @@ def _balanced(lessons: Sequence[Lesson], generator: np.random.Generator) -> list
 
 
 def passes_over(lessons: Sequence[Lesson], extra: Sequence[Lesson], seed: int) -> list[list[list[Target]]]:
-    """The batches of each pass. It has all the `lessons`, and its own share of the `extra`."""
+    """Return the batches of each pass. A pass has all the `lessons`, and its own share of the `extra` ones."""
     generator = np.random.default_rng(seed)
     count = max(1, min(PASSES_WITH_EXTRA if extra else PASSES, MANY_DRAWS // len(lessons)))
     size = BATCH if count * len(lessons) + len(extra) < MANY_DRAWS // 2 else 2 * BATCH
@@ -95,7 +94,7 @@ def passes_over(lessons: Sequence[Lesson], extra: Sequence[Lesson], seed: int) -
 
 
 def updates_of(passes: Sequence[Sequence[list[Target]]]) -> list[Update]:
-    """The rate falls to 0, so that the last few rows do not decide the gains."""
+    """Give each batch its learning rate. The rate falls to 0, so that the last few rows do not decide the gains."""
     batches = [batch for each in passes for batch in each]
     return [Update(batch, RATE * (1 - step / len(batches))) for step, batch in enumerate(batches)]
 
@@ -105,7 +104,7 @@ def tune(runner: Runner, lessons: Sequence[Lesson], seed: int, extra: Sequence[L
     if len(lessons) + len(extra) < 2:
         raise ArgumentError("tuning needs at least 2 training rows")
     passes = passes_over(lessons, extra, seed)
-    updates, state = updates_of(passes), start(runner.engine.config)
+    updates, state = updates_of(passes), initial_state(runner.engine.config)
     runner.stage("Tuning gains", len(updates))
     size = max(LEAST_STEPS_A_JOB, -(-len(updates) // MOST_JOBS))
     for done in range(0, len(updates), size):

@@ -17,7 +17,7 @@ from icl_engine.runtime.targets import Target, output_gradients, read_losses, tr
 def weight_gradients(
     engine: Engine, targets: Sequence[Target], layers: range, weight: str
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """For each prompt and layer: the layer, G [rows, neurons] and H [rows, hidden].
+    """For each prompt and layer, yield the layer, G [rows, neurons] and H [rows, hidden].
 
     Prompts share their prefix's forward pass, but each needs its own backward pass through it.
     """
@@ -37,7 +37,7 @@ def weight_gradients(
                         yield ffn.layer, up if weight == "up" else gate, x
                     if ffn.layer == layers.start:
                         break
-            del tape  # before the next is made
+            del tape  # free this tape before the next is built
 
 
 def abs_sum_shard(engine: Engine, targets: Sequence[Target], weight: str) -> State:
@@ -45,13 +45,13 @@ def abs_sum_shard(engine: Engine, targets: Sequence[Target], weight: str) -> Sta
         total = torch.zeros(engine.config.layers, engine.config.neurons, device=engine.device)
         for layer, grad, x in weight_gradients(engine, targets, range(engine.config.layers), weight):
             total[layer] += (x.float().sum(1) @ grad.float()).abs()
-        return {"scores": total.cpu()}
+        return {"sum": total.cpu()}
 
 
 def variance_shard(
     engine: Engine, states: Mapping[int, State], targets: Sequence[Target], weight: str
 ) -> dict[int, State]:
-    """Add the targets to those layers' moments, in place."""
+    """Add the targets to the running moments of the layers in `states`, in place."""
     with engine.computing() as decoder:
         decoder.release()
         moments = {layer: _moments(engine, state) for layer, state in states.items()}
@@ -66,7 +66,7 @@ def variance_shard(
 
 
 def _moments(engine: Engine, state: State) -> Moments:
-    """On the engine's device. A state that was saved comes on the CPU."""
+    """Return a state's moments on the engine's device. A state that was saved arrives on the CPU."""
     if state:
         return Moments(
             int(state["count"]), state["mean"].to(engine.device), state["squares"].to(engine.device)
@@ -76,7 +76,7 @@ def _moments(engine: Engine, state: State) -> Moments:
 
 
 def group_size(config: Config, budget: int) -> int:
-    """How many layers' running means fit in half the working memory. The tape has the other half."""
+    """Return how many layers' running means fit in half the working memory. The tape has the other half."""
     return max(1, min(config.layers, budget // 2 // (config.neurons * config.hidden * 4)))
 
 
@@ -87,12 +87,12 @@ def plan_groups(engine: Engine, longest: int) -> int:
         if engine.device.type == "cpu":
             # Each further group repeats the backward pass, and a CPU has less time to spare than memory.
             return group_size(engine.config, 4 * budget)
-        tape = longest * saved_per_row(engine.config) * engine.ops.dtype.itemsize  # may be over its half
+        tape = longest * saved_per_row(engine.config) * engine.ops.dtype.itemsize  # it may exceed its half
         return group_size(engine.config, min(budget, 2 * (budget - tape)))
 
 
 def variance_scores(runner: Runner, shards: Sequence[Sequence[Target]], weight: str, name: str) -> Tensor:
-    """The population variance over prompts, summed over the hidden axis."""
+    """Return each neuron's population variance over prompts, summed over the hidden axis."""
     longest = max(len(target.tokens) for shard in shards for target in shard)
     steps = [Job(variance_shard, (shard, weight), len(shard)) for shard in shards]
     fold = Fold(Job(plan_groups, (longest,)), steps, _variance)

@@ -1,13 +1,14 @@
 """Vectors in place of demonstrations: mean activations, each head's effect, and trying a patch on training rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import product
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from icl_engine.methods.scores import in_shards, summed
 from icl_engine.methods.search.trials import greedy_matches
 from icl_engine.model.config import Site
 from icl_engine.model.layers.norm import RMSNorm
@@ -15,13 +16,12 @@ from icl_engine.model.step import Indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.patches import Patch, edit_of
 from icl_engine.runtime.likelihood import LikelihoodBatch, LikelihoodRequest
-from icl_engine.runtime.runner import Job, Runner
+from icl_engine.runtime.runner import Job, Runner, State
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.scheduler import MOST_SEQUENCES
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 
-Item = TypeVar("Item")
-_MEAN_SHARD, _EFFECT_SHARD = 64, 5  # prompts in a job
+_MEAN_SHARD, _EFFECT_SHARD = 64, 5  # the number of prompts in a job
 
 
 class Question(NamedTuple):
@@ -30,32 +30,22 @@ class Question(NamedTuple):
     accepted: tuple[str, ...]
 
 
-class Tried(NamedTuple):
+class PatchScore(NamedTuple):
     accuracy: float
-    logprob: float  # of the answer, on average
+    logprob: float  # the mean log-probability of the answers
 
 
-def _shards(items: Sequence[Item], size: int) -> Iterator[list[Item]]:
-    return (list(items[first : first + size]) for first in range(0, len(items), size))
-
-
-def _mean(runner: Runner, stage: str, jobs: Sequence[Job]) -> Tensor:
-    """Each job gives the sum over its prompts."""
-    runner.stage(stage, count := sum(job.work for job in jobs))
-    return sum((result["sum"] for result in runner.map(jobs)), torch.zeros(())) / count
-
-
-def activation_shard(engine: Engine, prompts: Sequence[Indices], site: Site) -> dict[str, Tensor]:
+def activation_shard(engine: Engine, prompts: Sequence[Indices], site: Site) -> State:
     return {"sum": engine.activations(prompts, site).sum(0)}
 
 
 def mean_activations(runner: Runner, prompts: Sequence[Indices], site: Site) -> Tensor:
-    """[layers, width], at the last token."""
-    jobs = [Job(activation_shard, (shard, site), len(shard)) for shard in _shards(prompts, _MEAN_SHARD)]
-    return _mean(runner, "Averaging activations", jobs)
+    """Return the mean activation at the prompts' last token: [layers, width]."""
+    shards = in_shards(prompts, _MEAN_SHARD)
+    return summed(runner, "Averaging activations", activation_shard, shards, site) / len(prompts)
 
 
-def effect_shard(engine: Engine, questions: Sequence[Question], means: Tensor) -> dict[str, Tensor]:
+def effect_shard(engine: Engine, questions: Sequence[Question], means: Tensor) -> State:
     config = engine.config
     by_head = means.view(config.layers, config.heads, config.head_dim)
     places = product(range(config.layers), range(config.heads))
@@ -65,20 +55,20 @@ def effect_shard(engine: Engine, questions: Sequence[Question], means: Tensor) -
         [each.answer for each in questions for _ in patches],
         patch=patches * len(questions),
     )
-    chances = (
+    probabilities = (
         torch.tensor([each.logprob for each in found], dtype=torch.float64).exp().view(len(questions), -1)
     )
-    return {"sum": (chances[:, 1:] - chances[:, :1]).sum(0).view(config.layers, config.heads)}
+    return {"sum": (probabilities[:, 1:] - probabilities[:, :1]).sum(0).view(config.layers, config.heads)}
 
 
 def head_effects(runner: Runner, questions: Sequence[Question], means: Tensor) -> Tensor:
-    """[layers, heads]: the mean rise in the answer's probability when that head's last output becomes its mean."""
-    jobs = [Job(effect_shard, (shard, means), len(shard)) for shard in _shards(questions, _EFFECT_SHARD)]
-    return _mean(runner, "Patching each head", jobs)
+    """Return the mean rise in the answer's probability when a head's last output becomes its mean: [layers, heads]."""
+    shards = in_shards(questions, _EFFECT_SHARD)
+    return summed(runner, "Patching each head", effect_shard, shards, means) / len(questions)
 
 
-def written_by_heads(engine: Engine, means: Tensor, heads: Sequence[tuple[int, int]]) -> dict[str, Tensor]:
-    """The sum of those heads' means, each through its layer's `o_proj`, less any bias.
+def written_by_heads(engine: Engine, means: Tensor, heads: Sequence[tuple[int, int]]) -> State:
+    """Sum the means of those heads, each through its layer's `o_proj`, less any bias.
 
     A norm after `o_proj`, as in Gemma and OLMo 2, scales a head as it does the layer's mean output.
     """
@@ -99,7 +89,7 @@ def written_by_heads(engine: Engine, means: Tensor, heads: Sequence[tuple[int, i
 def patch_shard(
     engine: Engine, questions: Sequence[Question], patches: Sequence[Patch], decoding: Decoding
 ) -> list[tuple[bool, float]]:
-    """For each question under each patch: whether the response is right, and the answer's log-probability."""
+    """Return, for each question under each patch, whether the response is right and the answer's log-probability."""
     prompts = [
         MaskedPrompt(0, each.prompt, edits=(edit_of(patch, engine.config, len(each.prompt) - 1),))
         for each, patch in product(questions, patches)
@@ -116,9 +106,9 @@ def patch_shard(
 
 def try_patches(
     runner: Runner, questions: Sequence[Question], patches: Sequence[Patch], decoding: Decoding
-) -> list[Tried]:
-    shards = _shards(questions, max(1, MOST_SEQUENCES // len(patches)))
+) -> list[PatchScore]:
+    shards = in_shards(questions, max(1, MOST_SEQUENCES // len(patches)))
     jobs = [Job(patch_shard, (shard, patches, decoding), len(shard)) for shard in shards]
     runner.stage("Trying each layer", len(questions))
     outcomes = np.array([each for results in runner.map(jobs) for each in results], float)
-    return [Tried(*each) for each in outcomes.reshape(len(questions), len(patches), 2).mean(0).tolist()]
+    return [PatchScore(*each) for each in outcomes.reshape(len(questions), len(patches), 2).mean(0).tolist()]

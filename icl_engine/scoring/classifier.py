@@ -45,7 +45,9 @@ def fit(known: np.ndarray, answers: Sequence[str]) -> Classifier:
     search = GridSearchCV(model, {"C": STRENGTHS}, scoring=_right_count, cv=splits, error_score="raise")
     # The parameters are constants, and checking them again for each small fit is slow.
     with warnings.catch_warnings(), config_context(skip_parameter_validation=True):
-        warnings.filterwarnings("ignore", "The number of unique classes")  # few rows a label are the point
+        warnings.filterwarnings(
+            "ignore", "The number of unique classes"
+        )  # few rows for each label are expected
         model = search.fit(known, labels).best_estimator_ if splits else model.fit(known, labels)
     return Classifier(classes.tolist(), model)
 

@@ -18,20 +18,20 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(folder: Path, model: str) -> Any:
-    """A transformers tokenizer with a `backend_tokenizer`, whichever optional packages are installed."""
+    """Return a transformers tokenizer that has a `backend_tokenizer`, whichever optional packages are installed."""
     try:
         source = _load(folder)
         backend = source.backend_tokenizer
     except Exception as error:  # transformers raises many types
         raise ModelError(f"cannot read the tokenizer of {model}: {error}") from error
-    if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):  # transformers made it up
+    if backend.get_vocab_size() <= len(backend.get_added_tokens_decoder()):  # transformers built an empty one
         raise ModelError(f"the tokenizer of {model} has no vocabulary: its tokenizer.json is missing")
     _add_nothing_after_a_text(backend)
     return source
 
 
 def _add_nothing_after_a_text(backend: tokenizers.Tokenizer) -> None:
-    """A tokenizer that was saved for training ends each text with EOS. The model has to go on from a prompt."""
+    """Remove the EOS that a tokenizer saved for training appends, since the model has to go on from a prompt."""
     if backend.post_processor is None or backend.encode("a").special_tokens_mask[-1:] != [1]:
         return
     spec = json.loads(backend.to_str())
@@ -55,17 +55,17 @@ def _load(folder: Path) -> Any:
 
 
 def _converted_from_tekken(folder: Path) -> bool:
-    """Some such files have another model's splitting pattern.
+    """Tell whether tokenizer.json was converted from a tekken.json, in which case its splitting pattern may be wrong.
 
     transformers' repair goes by the model type alone, and would break a Mistral with another vocabulary.
     """
-    if _stored(folder, "config.json").get("model_type") not in ("mistral", "ministral"):
+    if _read_optional(folder, "config.json").get("model_type") not in ("mistral", "ministral"):
         return False
-    return tekken.is_tekken(_stored(folder, TOKENIZER_JSON).get("model", {}).get("vocab"))
+    return tekken.is_tekken(_read_optional(folder, TOKENIZER_JSON).get("model", {}).get("vocab"))
 
 
 def _from_tekken(folder: Path) -> Any:
-    stored, converted = read_json(folder / TEKKEN), _stored(folder, TOKENIZER_JSON)
+    stored, converted = read_json(folder / TEKKEN), _read_optional(folder, TOKENIZER_JSON)
     added = _added_tokens(folder, converted)
     try:
         backend = tekken.convert(stored, added)
@@ -80,14 +80,14 @@ def _from_tekken(folder: Path) -> Any:
     backend.add_tokens([tokenizers.AddedToken(**each) for each in options])
     source = _with_settings(folder, backend, added, bos=1, eos=2)
     if not source.chat_template:
-        own = _stored(folder, "chat_template.json").get("chat_template")
+        own = _read_optional(folder, "chat_template.json").get("chat_template")
         source.chat_template = own or tekken.chat_template(stored["config"].get("version"), backend)
     return source
 
 
 def _from_sentencepiece(path: Path) -> Any:
     proto, added = sentencepiece_model.read(path), _added_tokens(path.parent, {})
-    legacy = _stored(path.parent, "tokenizer_config.json").get("legacy") is not False
+    legacy = _read_optional(path.parent, "tokenizer_config.json").get("legacy") is not False
     backend = sentencepiece_model.convert(proto, added, legacy)
     source = _with_settings(path.parent, backend, added, proto.trainer_spec.bos_id, proto.trainer_spec.eos_id)
     sentencepiece_model.keep_user_pieces_whole(proto, source.backend_tokenizer, str(source.chat_template))
@@ -97,7 +97,7 @@ def _from_sentencepiece(path: Path) -> Any:
 def _with_settings(
     folder: Path, backend: tokenizers.Tokenizer, added: dict[int, str], bos: int, eos: int
 ) -> Any:
-    """`backend` with the folder's added tokens and chat template. The folder may name another BOS or EOS."""
+    """Wrap `backend` with the folder's added tokens and chat template. The folder may name another BOS or EOS."""
     from transformers import PreTrainedTokenizerFast
 
     source = PreTrainedTokenizerFast.from_pretrained(
@@ -109,7 +109,7 @@ def _with_settings(
     for name, index in (("bos_token", bos), ("eos_token", eos)):
         if getattr(source, name) is None and index >= 0:
             setattr(source, name, backend.id_to_token(index))
-    wants_bos = _stored(folder, "tokenizer_config.json").get("add_bos_token") is not False
+    wants_bos = _read_optional(folder, "tokenizer_config.json").get("add_bos_token") is not False
     source.add_eos_token = False
     source.add_bos_token = wants_bos and source.bos_token is not None
     for index, token in added.items():
@@ -119,14 +119,14 @@ def _with_settings(
 
 
 def _added_tokens(folder: Path, converted: dict[str, Any]) -> dict[int, str]:
-    """By id. One with an id inside the vocabulary renames a token that was kept in reserve."""
-    listed = _stored(folder, "tokenizer_config.json").get("added_tokens_decoder")
+    """Return the folder's added tokens by id. An id inside the vocabulary renames a reserved token."""
+    listed = _read_optional(folder, "tokenizer_config.json").get("added_tokens_decoder")
     if listed is None:
-        added = {index: token for token, index in _stored(folder, "added_tokens.json").items()}
+        added = {index: token for token, index in _read_optional(folder, "added_tokens.json").items()}
     else:
         added = {int(index): token["content"] for index, token in listed.items()}
     return {token["id"]: token["content"] for token in converted.get("added_tokens", [])} | added
 
 
-def _stored(folder: Path, name: str) -> dict[str, Any]:
+def _read_optional(folder: Path, name: str) -> dict[str, Any]:
     return read_json(folder / name) if (folder / name).exists() else {}

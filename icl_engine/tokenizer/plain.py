@@ -1,4 +1,4 @@
-"""Prompts in plain text, and which parts of one are data. The rest is to it what a template is to a chat."""
+"""Prompts in plain text. Each consists of data and of cues, which play the part of a chat's template."""
 
 import re
 from collections.abc import Iterable
@@ -35,14 +35,14 @@ class PlainPrompt(str):
 
 
 def gap_after(prompt: str) -> str:
-    """What goes between a prompt and its answer."""
+    """Return the text that goes between a prompt and its answer."""
     if isinstance(prompt, PlainPrompt) and prompt.gap is not None:
         return prompt.gap
     return "" if prompt[-1:].isspace() else " "
 
 
 def data_in(text: str) -> tuple[Span, ...]:
-    """In any other string the cue is the last word with the white space before it, wherever that occurs."""
+    """Return the spans of data. An ordinary string's cue is its last word with the space before it, wherever found."""
     if isinstance(text, PlainPrompt):
         return text.data
     if not (trimmed := text.rstrip()):

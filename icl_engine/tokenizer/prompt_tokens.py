@@ -1,4 +1,4 @@
-"""From what a caller gives as prompts and continuations to token ids, checked."""
+"""Checking the prompts and continuations that a caller gives, and turning them into token ids."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from icl_engine.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Chat | Sequence[int] | Indices
 Continuation = str | Sequence[int] | Indices
-_LEAD_TOKENS = 8  # of a prompt in ids, which a text is tokenised after
+_LEAD_TOKENS = 8  # a text is tokenised after this many of the last tokens of a prompt given in ids
 
 
 @contextmanager
@@ -44,16 +44,17 @@ def is_chat(prompt: Any) -> bool:
 
 
 class PromptTokens:
-    """It remembers its prompts, so that each is tokenised once. One serves a single call."""
+    """Tokenises the prompts of one call, each only once. It may know a prompt by its `id`, so prompts must outlive it.
+
+    `tokenizer` is called only if there is text, since a model may have no tokenizer.
+    """
 
     def __init__(self, config: Config, tokenizer: Callable[[], Tokenizer]) -> None:
-        """The `tokenizer` is asked for only if there is text: a model may have none."""
         self.config, self.tokenizer = config, tokenizer
         self._prompts: dict[int | tuple[type, str], Indices] = {}
         self._reply = cache(lambda text: tokenizer().encode_reply(text))
 
     def prompt(self, prompt: Any) -> Indices:
-        """It must outlive this object."""
         if not len(tokens := self._remembered(prompt)):
             raise PromptError("it is empty")
         if len(tokens) > self.config.context:
@@ -81,7 +82,7 @@ class PromptTokens:
         return tokens
 
     def pair(self, prompt: Any, continuation: Any) -> tuple[Indices, Indices]:
-        """The tokens that are given, and those that are scored. `prompt` must outlive this object."""
+        """Return the tokens that are given, and those that are scored."""
         if isinstance(prompt, str) and isinstance(continuation, str):
             context, kept, scored = self._joiner.join(prompt, continuation)
             given, scored = context[:kept], scored if continuation else scored[:0]

@@ -22,7 +22,7 @@ def before_stop(text: str, stops: Sequence[str]) -> str:
 
 
 def before_each_begun_stop(text: str, stops: Sequence[str]) -> Iterator[str]:
-    """What would be left of `text`, for each way in which its end may grow into a stop."""
+    """Yield what would be left of `text`, for each way in which its end may grow into a stop."""
     text = text.rstrip("\ufffd")  # a character may be split over tokens
     for stop in stops:
         yield from (text[:-length] for length in range(1, len(stop)) if text.endswith(stop[:length]))

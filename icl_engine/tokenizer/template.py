@@ -33,7 +33,7 @@ class ChatTemplate:
 
     @cached_property
     def _takes_system(self) -> bool:
-        """Some templates refuse a system message, and some drop it without a word."""
+        """Whether the template renders a system message. Some refuse one, and some drop it silently."""
         chat = [{"role": "system", "content": "\ufdd1"}, {"role": "user", "content": "text"}]
         try:
             return "\ufdd1" in self._apply(chat, True)
@@ -41,7 +41,7 @@ class ChatTemplate:
             return False
 
     def render(self, chat: Chat, reply: bool = True) -> str:
-        """With `reply`, the text ends where the assistant's next turn begins."""
+        """Render a chat. With `reply`, the text ends where the assistant's next turn begins."""
         if not self._takes_system and any(message["role"] == "system" for message in chat):
             chat = _alternating(chat, ())
         try:
@@ -57,7 +57,7 @@ class ChatTemplate:
 
     @cached_property
     def _missing_opening(self) -> tuple[str, str]:
-        """What to take off the end of a rendered prompt, and what to add, to reach the start of an answer."""
+        """The text to take off the end of a rendered prompt, and the text to add, to reach the start of an answer."""
         try:
             asked, answered = self._apply(_QUESTION, True), self._apply(_EXCHANGE, False)
             if asked != self._apply(_QUESTION, False):
@@ -69,21 +69,21 @@ class ChatTemplate:
             return "", ""
         # A space before the answer belongs to its first token.
         ending, opening = without[2], with_answer[2].rstrip(" ")
-        if ending.startswith(opening):  # it opens the turn every time
+        if ending.startswith(opening):  # the template always opens the turn
             return "", ""
-        # It may end a whole conversation with white space or EOS. Anything else is its own way to ask for an answer.
+        # A template may end a conversation with white space or EOS. Anything else is its way to ask for an answer.
         forms = (ending, ending.rstrip(), ending.rstrip().removesuffix(self.tokenizer.eos_token or ""))
         kept = next((form for form in forms if opening.startswith(form)), None)
         return ("", "") if kept is None else (ending[len(kept) :], opening[len(kept) :])
 
     @cached_property
     def before_answer(self) -> str:
-        """What the template writes between a user's message and the answer."""
+        """The text that the template writes between a user's message and the answer."""
         return self._last_piece(_QUESTION, reply=True)
 
     @cached_property
     def after_answer(self) -> str:
-        """What the template writes after the assistant's answer."""
+        """The text that the template writes after the assistant's answer."""
         return self._last_piece(_EXCHANGE, reply=False)
 
     def _last_piece(self, chat: Chat, reply: bool) -> str:
@@ -94,7 +94,7 @@ class ChatTemplate:
         return piece if found else ""
 
     def locate(self, chat: Chat, text: str) -> Iterator[tuple[int, int, int]]:
-        """Each message's index, start and end in its rendered `text`, from the end backwards.
+        """Yield each message's index, start and end in its rendered `text`, from the end backwards.
 
         The template is rendered around placeholders, so no message can be taken for part of it.
         """
@@ -104,7 +104,7 @@ class ChatTemplate:
         while pieces:
             index, before = int(pieces.pop()), pieces.pop()
             content = chat[index]["content"]
-            # Templates may trim.
+            # A template may trim the message.
             forms = (content, content.rstrip(" "), content.rstrip(), content.lstrip(), content.strip())
             found = next((form for form in forms if text.endswith(before + form, 0, end)), None)
             if found is None:
@@ -116,7 +116,7 @@ class ChatTemplate:
 
 
 def _alternating(chat: Chat, leading: tuple[str, ...]) -> Chat:
-    """The same content in alternating turns. A system message is the user's, unless it may lead."""
+    """Merge a chat into alternating turns. A system message becomes the user's, unless its role may lead."""
     roles = [message["role"] for message in chat]
     first = next((i for i, role in enumerate(roles) if role not in leading), len(roles))
     roles[first:] = ["user" if role == "system" else role for role in roles[first:]]

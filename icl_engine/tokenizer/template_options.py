@@ -14,11 +14,11 @@ TemplateOptions = Mapping[str, Any]
 DATE = "date"  # what the template's strftime_now takes for today
 DEFAULTS: dict[str, Any] = {"enable_thinking": False, DATE: "2024-07-26"}
 _DATE_FIELDS = [f"%{field}" for field in (*"aAbBcCdDeFhHIjmMpRSTuUVwWxXyYzZ", "-d", "-H", "-I", "-j", "-m")]
-_HANDED_ON = {"tools", "documents"}  # of apply_chat_template's own arguments
+_HANDED_ON = {"tools", "documents"}  # apply_chat_template hands these arguments of its own to the template
 
 
 def checked_options(given: TemplateOptions | None) -> dict[str, Any]:
-    """A copy, as JSON data, which is how it is recorded."""
+    """Return a copy of the options as JSON data, which is how a run records them."""
     if given is None:
         return {}
     if not isinstance(given, Mapping):
@@ -38,7 +38,7 @@ def checked_options(given: TemplateOptions | None) -> dict[str, Any]:
 
 
 def in_effect(given: TemplateOptions, tokenizer: Any, model: str) -> dict[str, Any]:
-    """Of those given and the defaults, the ones that the template reads."""
+    """Return those of the given options and the defaults that the chat template reads."""
     reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters} - _HANDED_ON
     if clashing := sorted(reserved & given.keys()):
         raise ArgumentError(f"{clashing[0]} is the engine's to set, and is no template option")
@@ -53,7 +53,7 @@ def in_effect(given: TemplateOptions, tokenizer: Any, model: str) -> dict[str, A
 
 
 def call_arguments(options: TemplateOptions, tokenizer: Any) -> dict[str, Any]:
-    """For `apply_chat_template`. It hands the template no function, so a macro takes the place of its clock."""
+    """Return the keywords for `apply_chat_template`. It passes no function on, so a macro replaces its clock."""
     arguments = {name: value for name, value in options.items() if name != DATE}
     if DATE in options:
         day = datetime.fromisoformat(options[DATE])

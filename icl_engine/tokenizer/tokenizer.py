@@ -1,4 +1,4 @@
-"""From prompts to transformers' token ids, except that data never becomes a control token."""
+"""Turning prompts into the token ids that transformers gives, except that data never becomes a control token."""
 
 import json
 import re
@@ -48,7 +48,7 @@ class Tokenizer:
 
     @property
     def first_token(self) -> int:
-        """What stands before a text that has no context: BOS, or else EOS."""
+        """The token that stands before a text with no context: BOS, or else EOS."""
         for token in (self.source.bos_token_id, self.source.eos_token_id):
             if token is not None:
                 return token
@@ -63,7 +63,7 @@ class Tokenizer:
         return marker[0] if (marker := _MARKER.match(ending)) else None
 
     def decode(self, tokens: Sequence[int], kept: Collection[str] = (), keep_space: bool = False) -> str:
-        """The text of the tokens, without the special ones, but for those that are `kept`, in any case.
+        """Return the text of the tokens. Special tokens are left out, unless `kept` names them in upper or lower case.
 
         SentencePiece drops the space at the start of a text, unless `keep_space` says that the text has begun.
         """
@@ -83,7 +83,7 @@ class Tokenizer:
         return self.decode(tokens) != self.decode(tokens, keep_space=True)
 
     def is_within_text(self, prompt: Indices) -> bool:
-        """Whether a response to the prompt needs `keep_space`: it goes on with a text, and opens no chat turn."""
+        """Tell whether a response needs `keep_space`, because the prompt goes on with a text and opens no turn."""
         if not self._drops_first_space or all(token in self._special for token in prompt):
             return False
         opening = self.template.before_answer.strip() if self.has_template else ""
@@ -97,11 +97,11 @@ class Tokenizer:
         return len(self.source(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def encode_text(self, text: str) -> list[int]:
-        """As it stands: control tokens are read, but in a `PlainPrompt`, and the tokenizer adds its own."""
+        """Encode a text, with any BOS. Control tokens in it are read as such, unless it is a `PlainPrompt`."""
         return self._encode_plain(text, isinstance(text, PlainPrompt))[0]
 
     def encode_data(self, text: str) -> list[int]:
-        """The same, but all of it is text."""
+        """Encode a text, with any BOS. No control token is read in it."""
         return self._encode_plain(text, as_data=True)[0]
 
     def _encode_plain(self, text: str, as_data: bool) -> tuple[list[int], Offsets]:
@@ -118,7 +118,7 @@ class Tokenizer:
         return self._encode_rendered(self.template.render(self._escaped(chat)))[0]
 
     def encode_answer(self, chat: Chat, answer: str) -> list[int]:
-        """The tokens that follow `encode_chat(chat)` when the assistant says `answer`, to the template's end."""
+        """Return the tokens that follow `encode_chat(chat)` when the assistant says `answer` and ends its turn."""
         before = self.template.render(self._escaped(chat))
         after = self.template.render(
             self._escaped([*chat, {"role": "assistant", "content": answer}]), reply=False
@@ -132,7 +132,7 @@ class Tokenizer:
         )[0]
 
     def encode_reply(self, text: str) -> list[int]:
-        """The tokens of the data `text` where it opens the assistant's turn."""
+        """Return the tokens of the data `text` where it opens the assistant's turn."""
         opening, tokens, space = self._reply_opening
         text = text if text[:1].isspace() else space + text
         whole = self._encode_rendered(opening + self._escape(text))[0]
@@ -147,7 +147,7 @@ class Tokenizer:
         return opening, self._encode_rendered(opening)[0], " " if answered.startswith(opening + " x") else ""
 
     def encode_after(self, before: str, text: str) -> list[int]:
-        """The tokens of the data `text` where it goes on from `before`, as near as those of `before` allow."""
+        """Return the tokens of the data `text` where it follows `before`, whose own tokens must not change."""
         # Where the two merge, another lead stands in. With none, some tokenizers would put a space in front.
         for lead in filter(None, (before, "\n", "0")):
             start, whole = (self._encode_rendered(self._escape(each))[0] for each in (lead, lead + text))
@@ -156,9 +156,9 @@ class Tokenizer:
         return self._encode_rendered(self._escape(text))[0]
 
     def template_tokens(self, chat: Chat | str, final_only: bool) -> list[int]:
-        """The positions of the tokens that the template adds, or of those after the last user message.
+        """Return the positions of the template's tokens, or with `final_only` of those after the last user message.
 
-        In plain text, those of the cues, or of the last cue.
+        In plain text, the cues take the template's place.
         """
         if isinstance(chat, str):
             offsets, data = self._encode_plain(chat, isinstance(chat, PlainPrompt))[1], data_in(chat)
@@ -187,7 +187,7 @@ class Tokenizer:
         return [{**message, "content": self._escape(message["content"])} for message in chat]
 
     def _encode_rendered(self, text: str) -> tuple[list[int], Offsets]:
-        """Ids and character offsets. The whole prompt is tokenised at once, so tokens merge as they would."""
+        """Return ids and character offsets. The whole prompt is tokenised at once, so that tokens merge as usual."""
         _check_unicode(text)
         if _BREAK not in text:
             plain = self.source(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -198,7 +198,7 @@ class Tokenizer:
         return [original.get(token, token) for token in encoding.ids], encoding.offsets
 
     def _alias(self, control: str) -> str:
-        """A spelling of the same length that data cannot hold, so that offsets stay right."""
+        """Spell a control token in characters that data cannot hold. Its length stays, and so do all offsets."""
         return (_ALIAS + chr(0xF0000 + list(self.controls).index(control))).ljust(len(control), _ALIAS)
 
     @cached_property

@@ -147,7 +147,7 @@ def test_a_server_that_cuts_prompts_stops_the_run_and_nothing_cut_is_stored(mock
 def test_an_earlier_releases_responses_to_cut_prompts_are_refused(mock, compare, monkeypatch):
     mock.respond = counting(CUTS["to the limit"])
     with monkeypatch.context() as patch:
-        patch.setattr("icl_engine.execution.remote.prompt_cuts.CutWatch.check", lambda *_: None)
+        patch.setattr("icl_engine.execution.remote.prompt_cuts.TruncationCheck.check", lambda *_: None)
         compare(WORDY, shots=16)
     as_an_earlier_release_stored_it()
     for respond in (mock.respond, counting(sum)):

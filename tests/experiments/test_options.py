@@ -99,7 +99,7 @@ def test_help_imports_nothing_heavy():
 
 def test_the_engine_imports_without_pydantic():
     """A GPU runner need not have it."""
-    script = "import sys; sys.modules['pydantic'] = None; from icl_engine import Engine, neuron_scores"
+    script = "import sys; sys.modules['pydantic'] = None; from icl_engine import Engine, grid_search, neuron_scores"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 

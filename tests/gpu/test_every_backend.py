@@ -64,7 +64,9 @@ def from_tapes(engine):
     yield icl.neuron_scores(engine, TEXTS[:1], statistic="abs-sum").tolist()
     yield icl.neuron_scores(engine, TEXTS[:1], "lape", others=[TEXTS[1:]]).tolist()
     updates = [tuning.Update(answer_targets(engine, TEXTS, ANSWERS), tuning.RATE)]
-    yield tuning.tune_steps(engine, tuning.start(engine.config), updates, tuning.BETAS)["gains"].tolist()
+    yield tuning.tune_steps(engine, tuning.initial_state(engine.config), updates, tuning.BETAS)[
+        "gains"
+    ].tolist()
 
 
 @contextmanager

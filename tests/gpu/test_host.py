@@ -134,7 +134,7 @@ PROMPTS = [[5] * 64 + [6 + index] * (16 + index) for index in range(8)]
 def tune(engine, steps, state=None):
     batch = [Target(indices(prompt), indices([len(prompt) - 2, len(prompt) - 1])) for prompt in PROMPTS]
     updates = [tuning.Update(batch, tuning.RATE)] * steps
-    return tuning.tune_steps(engine, state or tuning.start(engine.config), updates, tuning.BETAS)
+    return tuning.tune_steps(engine, state or tuning.initial_state(engine.config), updates, tuning.BETAS)
 
 
 def test_the_check_sees_mixed_devices(host):
@@ -196,7 +196,7 @@ def test_a_searchs_masks_are_made_on_the_card(host):
 @pytest.mark.parametrize(("backend", "most"), [("cuda", 700), ("torch", 3800)])
 def test_the_cost_of_a_tuned_step(host, backend, most):
     engine = meta_engine(backend)
-    state = tuning.start(engine.config)
+    state = tuning.initial_state(engine.config)
     one, two = (host.cost(lambda n=n: tune(engine, n, state)) for n in (1, 2))
     launches, waits = two - one
     assert 32 * 18 < launches < most and waits == 0

@@ -5,19 +5,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cache, cached_property, partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from icl_engine.choices import MANY_LABELS
 from icl_engine.digests import build_digest, code_version
 from icl_engine.errors import PromptError
-from icl_engine.execution.backlog import Backlog, Wanted
+from icl_engine.execution.backlog import Backlog, Outputs
 from icl_engine.execution.labels import LabelTokens
-from icl_engine.execution.local.leaders import leading_totals
-from icl_engine.execution.partials import Partials, drop_on_worker, fold_on_worker
+from icl_engine.execution.local.leaders import top_two_logprobs
+from icl_engine.execution.partials import StateFiles, drop_on_worker, fold_on_worker
 from icl_engine.execution.progress import Progress
-from icl_engine.execution.ray.workers import Workers
 from icl_engine.execution.responses import response_text
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
@@ -32,18 +31,21 @@ from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.tokenizer.plain import gap_after
 from icl_engine.tokenizer.prompt_tokens import check_pair
 
+if TYPE_CHECKING:
+    from icl_engine.execution.ray.workers import Workers
+
 
 def complete(
-    engine: Engine, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], wanted: Wanted
+    engine: Engine, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], outputs: Outputs
 ) -> list[Any]:
-    """The fields of each `Answer`. A prompt is computed once, for its response and its labels."""
-    if wanted.leaders_only:
+    """Return the fields of each `Answer`. A prompt is computed once, for both its response and its labels."""
+    if outputs.leaders_only:
         with engine.computing() as decoder:
-            found = leading_totals(decoder, prompts, gains, wanted.labels)
+            found = top_two_logprobs(decoder, prompts, gains, outputs.labels)
         return [
             ["", "length", len(x.tokens), 0, [], totals] for x, totals in zip(prompts, found, strict=True)
         ]
-    decoding, responses = wanted.decoding, [indices(tokens) for tokens in wanted.labels.responses]
+    decoding, responses = outputs.decoding, [indices(tokens) for tokens in outputs.labels.responses]
     with engine.computing() as decoder:
         batch = LikelihoodBatch(
             decoder, [LikelihoodRequest(prompt, tokens) for prompt in prompts for tokens in responses]
@@ -51,22 +53,17 @@ def complete(
         completions = engine.complete(batch.attach_to(prompts), gains, decoding, batch.record)
         logprobs = (each.logprob for each in batch.finish(gains))
     answers = []
-    for prompt, made in zip(prompts, completions, strict=True):
-        # A stop may begin within a token, so the ids alone do not give the text.
-        text = (
-            made.text
-            if decoding.stop or engine.end_texts
-            else response_text(engine, prompt.tokens, made.token_ids)
-        )
-        totals = wanted.labels.totals(list(islice(logprobs, len(responses))))
-        answers.append(
-            [text, made.finish_reason, len(prompt.tokens), len(made.token_ids), made.token_ids, totals]
-        )
+    for prompt, completion in zip(prompts, completions, strict=True):
+        text, ids = completion.text, completion.token_ids
+        if not (decoding.stop or engine.end_texts):  # a stop within a token would not show in the ids
+            text = response_text(engine, prompt.tokens, ids)
+        totals = outputs.labels.totals(list(islice(logprobs, len(responses))))
+        answers.append([text, completion.finish_reason, len(prompt.tokens), len(ids), ids, totals])
     return answers
 
 
-def _spares_work(ask: Ask) -> bool:
-    """A few labels cost less than computing their prompt three times."""
+def _prunes_labels(ask: Ask) -> bool:
+    """Tell whether to drop unlikely labels early. A few labels cost less than three passes over their prompt."""
     return ask.leaders_only and not ask.decoding.max_new_tokens and len(ask.labels) >= MANY_LABELS
 
 
@@ -74,7 +71,7 @@ class EngineSession(Runner):
     is_paid = False
 
     def __init__(
-        self, engine: Engine, store: Store, progress: Progress, workers: Workers | None = None
+        self, engine: Engine, store: Store, progress: Progress, workers: "Workers | None" = None
     ) -> None:
         super().__init__(engine)
         self.store, self.progress, self.workers, self.name = store, progress, workers, engine.name
@@ -127,29 +124,29 @@ class EngineSession(Runner):
             yield self.store.get(key)
 
     def fold(self, fold: Fold) -> list[State]:
-        """Each layer's result is stored by itself, so it serves whatever the groups of a later run."""
+        """Run a fold. Each layer's result is stored by itself, so a later run may group the layers otherwise."""
         key = self._key(fold.finish, [(step.function, step.arguments) for step in fold.steps])
         keys = [key_of(key, layer) for layer in range(self.engine.config.layers)]
         missing = [layer for layer, each in enumerate(keys) if each not in self.store]
         self.progress.advance(fold.work * (len(keys) - len(missing)))
-        partials = Partials(self.folder, key, self.progress)
+        state_files = StateFiles(self.folder, key, self.progress)
         while missing:
             if self.workers:
                 groups = self._fold_on(self.workers, fold, missing, key)
             else:
-                groups = iter([fold.run(self.engine, missing, partials)])
+                groups = iter([fold.run(self.engine, missing, state_files)])
             for results in groups:
                 self.store.update({keys[layer]: result for layer, result in results.items()})
                 missing = [layer for layer in missing if layer not in results]
             if self.workers and not missing:
                 list(self.workers.execute_one_each([Job(drop_on_worker, (key,))] * self.workers.count()))
-        partials.drop()
+        state_files.drop()
         return [self.store.get(each) for each in keys]
 
     def _fold_on(
-        self, workers: Workers, fold: Fold, missing: Sequence[int], key: str
+        self, workers: "Workers", fold: Fold, missing: Sequence[int], key: str
     ) -> Iterator[dict[int, State]]:
-        """Workers divide the layers. A layer always goes to the same one, which may have saved its state."""
+        """Divide the layers among the workers. A layer always goes to the same one, which may have saved its state."""
         shares: list[list[int]] = [[] for _ in range(workers.count())]
         for layer in missing:
             shares[layer * len(shares) // self.engine.config.layers].append(layer)
@@ -186,7 +183,7 @@ class EngineSession(Runner):
         return 1
 
     def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
-        """All asks go to the engine together: prefixes are shared, and a repeated ask runs once."""
+        """Send all the asks to the engine together, so that prefixes are shared and a repeated ask runs once."""
         keys: list[str] = []
         rows: dict[Mask | None, int] = {}
         gains: list[Tensor | None] = []
@@ -200,27 +197,27 @@ class EngineSession(Runner):
                     gains.append(self.engine.gains_of(mask))
                     mask_keys.append(key_of(gains[-1]))
                 row, tokens = rows[mask], self._tokens(ask)
-                wanted = Wanted(effective(ask.decoding), self._labels(ask), _spares_work(ask))
-                keys.append(self._key(tokens, mask_keys[row], patches, wanted))
+                outputs = Outputs(effective(ask.decoding), self._labels(ask), _prunes_labels(ask))
+                keys.append(self._key(tokens, mask_keys[row], patches, outputs))
                 if keys[-1] not in self.store:
                     edits = tuple(edit_of(patch, self.engine.config, len(tokens) - 1) for patch in patches)
-                    backlog.add(keys[-1], wanted, MaskedPrompt(row, tokens, edits=edits))
+                    backlog.add(keys[-1], outputs, MaskedPrompt(row, tokens, edits=edits))
             self._complete(backlog, gains, stage)
         return [Answer(*self.store.get(key)) for key in keys]
 
     def _complete(self, backlog: Backlog, gains: Sequence[Tensor | None], stage: str) -> None:
         most_rows, sent = 131072 if self.on_gpu else 12288, deque[tuple[list[str], int]]()
 
-        def work(wanted: Wanted, batch: list[MaskedPrompt]) -> int:
+        def work(outputs: Outputs, batch: list[MaskedPrompt]) -> int:
             own = sum(len(b.tokens) - b.shared(a) for a, b in zip([None, *batch], batch, strict=False))
-            return own + len(batch) * (4 + wanted.labels.rows)
+            return own + len(batch) * (4 + outputs.labels.rows)
 
         def jobs() -> Iterator[Job]:
-            for wanted, keys, batch in backlog.batches(most_rows):
-                sent.append((keys, work(wanted, batch)))
-                yield Job(complete, (batch, gains, wanted))
+            for outputs, keys, batch in backlog.batches(most_rows):
+                sent.append((keys, work(outputs, batch)))
+                yield Job(complete, (batch, gains, outputs))
 
-        self.stage(stage, sum(work(wanted, batch) for wanted, _, batch in backlog.batches(most_rows)))
+        self.stage(stage, sum(work(outputs, batch) for outputs, _, batch in backlog.batches(most_rows)))
         for results in self._execute(jobs()):
             keys, done = sent.popleft()
             self.store.update(dict(zip(keys, results, strict=True)))

@@ -5,20 +5,23 @@ import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from icl_engine.arguments import check_choice
 from icl_engine.errors import ArgumentError, Error, RemoteError
-from icl_engine.execution.ray.workers import Workers
 from icl_engine.model.backends.backend import check_choices
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from icl_engine.execution.ray.workers import Workers
 
 CONNECT_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """`device`, `dtype` and `backend` are the workers'."""
+    """The address of a Ray cluster, and the device, dtype and backend of its workers."""
 
     address: str
     device: str = "auto"
@@ -32,7 +35,7 @@ class Cluster:
 
     @contextmanager
     def connected(self) -> Iterator[None]:
-        """A connection that this process already has is used, and left open."""
+        """Connect to the cluster. A connection that this process already has is used, and left open."""
         try:
             import ray
         except ImportError as error:
@@ -63,6 +66,9 @@ class Cluster:
         raise ArgumentError(f"a Ray address is HOST:PORT or auto, not {self.address!r}")
 
     @contextmanager
-    def workers(self, checkpoint: Checkpoint) -> Iterator[Workers]:
-        with self.connected(), closing(Workers(checkpoint, **asdict(self))) as workers:
-            yield workers
+    def workers(self, checkpoint: Checkpoint) -> Iterator["Workers"]:
+        with self.connected():
+            from icl_engine.execution.ray.workers import Workers
+
+            with closing(Workers(checkpoint, **asdict(self))) as workers:
+                yield workers

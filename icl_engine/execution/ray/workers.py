@@ -9,7 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import ray
 import torch
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from icl_engine.digests import code_version
 from icl_engine.errors import Error, RemoteError
@@ -18,15 +20,15 @@ from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job
 
-JOBS_A_WORKER = 2  # sent ahead, so that results waiting for an earlier one take bounded memory
+JOBS_A_WORKER = 2  # only so many are sent ahead, which bounds the memory of results that wait their turn
 RESTARTS, PATIENCE_SECONDS = 2, 120
-# How long work that is divided once waits for each further worker to start.
+# Before a fold divides its layers, it waits this long for each further worker to start.
 GATHER_SECONDS = 20
 
 
 @dataclass(frozen=True)
 class _Setup:
-    """What a worker opens, and what it must find there."""
+    """The model that a worker opens, with the digest and the code version that it must find."""
 
     source: str
     device: str
@@ -37,7 +39,7 @@ class _Setup:
 
 
 class _Worker:
-    """The actor. It opens its engine on first use, and so again after a restart."""
+    """The Ray actor. It opens its engine on first use, and so again after a restart."""
 
     def __init__(self, setup: _Setup, host: str, threads: int) -> None:
         self.setup, self.name = setup, f"the Ray worker on {host}"
@@ -65,7 +67,7 @@ class _Worker:
         return self.engine.checked_backend()
 
     def run(self, job: Job, expected: Backend) -> Any:
-        """The job's result is stored as the `expected` backend's, so no other may compute it."""
+        """Run a job. Its result is stored as the `expected` backend's, so no other backend may compute it."""
         if (own := self.open()).identity != expected.identity:
             raise RemoteError(
                 f"{self.name} computes with {own}, and another with {expected}, so their results would differ: "
@@ -77,59 +79,55 @@ class _Worker:
         return result
 
 
-class _Sent(NamedTuple):
+class _PendingJob(NamedTuple):
     job: Job
     worker: Any
-    result: Any  # Ray's reference to it
+    result: Any  # Ray's reference to the job's result
 
 
 class _LostError(Exception):
     """A worker is gone for good."""
 
 
-def _on(node: dict[str, Any]) -> Any:
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
+def _pinned_to(node: dict[str, Any]) -> Any:
     return NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
 
 
 class Workers:
-    """One actor for each GPU, or with none for each node that has CPUs. They start with the first job."""
+    """One actor for each GPU, or without GPUs for each node that has CPUs. The actors start with the first job."""
 
     def __init__(self, checkpoint: Checkpoint, address: str, device: str, dtype: str, backend: str) -> None:
-        import ray
-
         self.checkpoint = checkpoint
-        nodes = [node for node in ray.nodes() if node["Alive"]]
-        gpus = [node for node in nodes for _ in range(int(node["Resources"].get("GPU", 0)))]
+        alive = [node for node in ray.nodes() if node["Alive"]]
+        gpus = [node for node in alive for _ in range(int(node["Resources"].get("GPU", 0)))]
         self.device = device if device != "auto" else "cuda" if gpus and backend != "cpu-native" else "cpu"
-        self.places = (
-            gpus if self.device == "cuda" else [n for n in nodes if n["Resources"].get("CPU", 0) >= 1]
+        self.nodes = (
+            gpus if self.device == "cuda" else [n for n in alive if n["Resources"].get("CPU", 0) >= 1]
         )
-        if not self.places:
+        if not self.nodes:
             lacking = "GPU" if self.device == "cuda" else "CPU"
             raise RemoteError(f"the Ray cluster at {address} has no {lacking}")
         check_choices(self.device, dtype, backend)
         self.dtype, self.backend = dtype, backend
-        # On GPUs only a worker knows, since it depends on the card.
+        # On GPUs only a worker knows the backend, since it depends on the card.
         self._checked = choose_backend(torch.device("cpu"), dtype, backend) if self.device == "cpu" else None
-        self.hosts: dict[Any, str] = {}  # by worker, of those that are not lost
-        self.opening: dict[Any, Any] = {}  # workers, by the reference to their answer
-        self.ready = deque[Any]()  # they take jobs in turn
+        self.hosts: dict[Any, str] = {}  # the host of each worker that is not lost
+        self.opening: dict[Any, Any] = {}  # the workers that are starting, by the reference to their answer
+        self.ready = deque[Any]()  # the workers that have started, which take jobs in turn
         self.has_gathered = False
 
     def checked_backend(self) -> Backend:
-        """What computes on every worker. On GPUs, the first worker to open its engine says what that is."""
+        """Return the backend of every worker. On GPUs, the first worker to open its engine decides it."""
         if self._checked is None:
             self._wait_for_one()
         assert self._checked
         return self._checked
 
     def round_inputs(self) -> bool:
-        """As `rounds_inputs`. The nodes must agree, or a result would depend on which of them took the job."""
+        """Ask the nodes `rounds_inputs`. They must agree, or a result would depend on which one took the job."""
         rounding = self._ask_nodes(rounds_inputs)
         if len(set(rounding)) > 1:
-            having, lacking = (self.places[rounding.index(x)]["NodeManagerHostname"] for x in (True, False))
+            having, lacking = (self.nodes[rounding.index(x)]["NodeManagerHostname"] for x in (True, False))
             raise RemoteError(
                 f"the Ray node {having} has bfloat16 instructions and {lacking} has none, "
                 "so their results would differ: use --dtype float32"
@@ -137,37 +135,33 @@ class Workers:
         return rounding[0]
 
     def _ask_nodes(self, question: Callable[[], bool]) -> list[bool]:
-        import ray
-
         task = ray.remote(question)
-        asked = [task.options(num_cpus=0, scheduling_strategy=_on(node)).remote() for node in self.places]
+        asked = [
+            task.options(num_cpus=0, scheduling_strategy=_pinned_to(node)).remote() for node in self.nodes
+        ]
         try:
             return ray.get(asked, timeout=PATIENCE_SECONDS)
         except ray.exceptions.RayError as error:
             raise RemoteError(f"a Ray node did not say what CPU it has: {error}") from error
 
     def _start(self) -> None:
-        import ray
-
         checkpoint, on_gpu = self.checkpoint, self.device == "cuda"
         source = str(checkpoint.folder) if Path(checkpoint.name).expanduser().is_dir() else checkpoint.name
         setup = _Setup(source, self.device, self.dtype, self.backend, checkpoint.digest, code_version())
         actor: Any = ray.remote(max_restarts=RESTARTS, max_task_retries=RESTARTS)(_Worker)
-        for node in self.places:
+        for node in self.nodes:
             host, cpus = node["NodeManagerHostname"], 0 if on_gpu else int(node["Resources"]["CPU"])
-            placed = actor.options(num_cpus=cpus, num_gpus=int(on_gpu), scheduling_strategy=_on(node))
+            placed = actor.options(num_cpus=cpus, num_gpus=int(on_gpu), scheduling_strategy=_pinned_to(node))
             worker = placed.remote(setup, host, max(1, cpus))
             self.hosts[worker], self.opening[worker.open.remote()] = host, worker
 
     def close(self) -> None:
-        import ray
-
         for worker in self.hosts:
             ray.kill(worker)
 
     def execute(self, jobs: Iterable[Job]) -> Iterator[Any]:
-        """The jobs' results, in order, with tensors on the CPU."""
-        sent = deque[_Sent]()
+        """Yield the jobs' results in order, with their tensors on the CPU."""
+        sent = deque[_PendingJob]()
         for job in jobs:
             sent.append(self._send(job))
             while sent and len(sent) >= JOBS_A_WORKER * len(self.hosts):
@@ -176,43 +170,41 @@ class Workers:
             yield self._result(sent.popleft())
 
     def count(self) -> int:
-        """Of the workers that can take a job. The first call waits a little for those that are still starting."""
+        """Count the workers that can take a job. The first call waits a little for those that are still starting."""
         self._wait_for_one()
         while self.opening and not self.has_gathered:
-            if not self._admit(GATHER_SECONDS):
+            if not self._admit_started(GATHER_SECONDS):
                 break
         self.has_gathered = True
         return len(self.ready)
 
     def execute_one_each(self, jobs: Sequence[Job]) -> Iterator[Any]:
-        """As `execute`, for `count()` jobs. On the same cluster, each place in the list has the same host."""
+        """Run `count()` jobs, one on each worker. On the same cluster, a place in the list keeps its host."""
         workers = sorted(self.ready, key=self.hosts.__getitem__)
         sent = [self._send_to(worker, job) for job, worker in zip(jobs, workers, strict=True)]
         return map(self._result, sent)
 
-    def _send(self, job: Job) -> _Sent:
+    def _send(self, job: Job) -> _PendingJob:
         self._wait_for_one()
         self.ready.rotate()
         return self._send_to(self.ready[0], job)
 
-    def _send_to(self, worker: Any, job: Job) -> _Sent:
-        return _Sent(job, worker, worker.run.remote(job, self.checked_backend()))
+    def _send_to(self, worker: Any, job: Job) -> _PendingJob:
+        return _PendingJob(job, worker, worker.run.remote(job, self.checked_backend()))
 
     def _wait_for_one(self) -> None:
         if not self.hosts:
             self._start()
-        self._admit(patience=0)
+        self._admit_started(patience=0)
         while not self.ready:
-            if not self._admit(PATIENCE_SECONDS):
+            if not self._admit_started(PATIENCE_SECONDS):
                 warnings.warn(
                     "no Ray worker has started yet: the cluster is busy, or is still reading the model",
                     stacklevel=1,
                 )
 
-    def _admit(self, patience: float) -> bool:
-        """Whether a worker answered. One that is slow to start joins in when it can."""
-        import ray
-
+    def _admit_started(self, patience: float) -> bool:
+        """Mark workers that have started as ready, and tell whether any answered. A slow one joins in later."""
         answers, _ = ray.wait(list(self.opening), timeout=patience) if self.opening else ([], [])
         for answer in answers:
             worker = self.opening.pop(answer)
@@ -224,7 +216,7 @@ class Workers:
                     backend.announce()  # a worker's own warnings do not reach this terminal
         return bool(answers)
 
-    def _result(self, sent: _Sent) -> Any:
+    def _result(self, sent: _PendingJob) -> Any:
         while True:
             try:
                 return self._fetch(sent.result, sent.worker)
@@ -232,8 +224,6 @@ class Workers:
                 sent = self._send(sent.job)
 
     def _fetch(self, answer: Any, worker: Any) -> Any:
-        import ray
-
         try:
             return ray.get(answer)
         except ray.exceptions.RayError as error:
@@ -246,9 +236,7 @@ class Workers:
             raise _LostError from error
 
     def _drop(self, worker: Any, error: Exception) -> None:
-        """Ray cannot restart it: its node is gone, or it keeps dying."""
-        import ray
-
+        """Give up a worker that Ray cannot restart, because its node is gone or it keeps dying."""
         if (host := self.hosts.pop(worker, None)) is None:
             return
         ray.kill(worker)

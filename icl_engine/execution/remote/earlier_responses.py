@@ -16,7 +16,7 @@ from icl_engine.execution.store import key_of
 from icl_engine.results.recipe import Witness
 from icl_engine.runtime.sampling import Decoding
 
-_MOST_IN_AN_EMPTY_RESPONSE = 2  # tokens, which end the turn
+_MOST_IN_AN_EMPTY_RESPONSE = 2  # so many tokens may go to ending the turn
 _SERVER_DEFAULTS = (
     "Some responses were stored by an earlier release, which left settings such as a repetition penalty to the "
     "server, and it answers otherwise without them. To ask for those responses again, give a new --out."
@@ -24,12 +24,12 @@ _SERVER_DEFAULTS = (
 
 
 def checked_key(key: str) -> str:
-    """Where the store marks a response that needs none of these checks."""
+    """Return the key under which the store marks a response that needs none of these checks."""
     return key_of(key, "checked")
 
 
 def held_reasoning_alone(stored: Answer) -> bool:
-    """Whether an empty response took tokens. The server then sent reasoning beside it, and no answer."""
+    """Tell whether an empty response took tokens. The server then sent only reasoning, and no answer."""
     return not (stored.text or "").strip() and stored.completion_tokens > _MOST_IN_AN_EMPTY_RESPONSE
 
 
@@ -69,7 +69,7 @@ class EarlierResponses:
             return
         ask, decoding, counted = self._longest
         added = tokens_added(model, ask.prompt, counted, decoding)
-        if is_cut(added) or (added or 0) > 3 * ADDED_WORDS:  # the second, once the context has been raised
+        if is_cut(added) or (added or 0) > 3 * ADDED_WORDS:  # many are added if the context has since grown
             raise PromptTooLongError(
                 f"{model.name} had cut the prompt of {ask.name} to {counted:,} tokens when its response was stored. "
                 "Raise the server's context length, and ask again with a new --out"

@@ -13,13 +13,13 @@ NEEDS_AN_ECHO = (
     "ranked and calibrated reading need a completions server that echoes the log-probabilities of a prompt, "
     "as vLLM does"
 )
-_LEAD_TOKENS = 4  # of the prompt itself, which may merge with a label
+_LEAD_TOKENS = 4  # so many of the prompt's own tokens are kept, since they may merge with a label
 
 
 class Echo(NamedTuple):
-    """The last tokens of a text."""
+    """The last tokens of a text, with their log-probabilities."""
 
-    start: int  # how many come before them
+    start: int  # the position of the first of them in the text
     tokens: list[str]
     logprobs: list[float]
 
@@ -28,7 +28,7 @@ class Echo(NamedTuple):
         return self.start + len(self.tokens)
 
     def tail(self, response: str) -> "Echo":
-        """Enough of it to hold the `response` that it ends with. No token is shorter than a byte."""
+        """Keep just enough tokens to hold the `response` at the end of the text. No token is shorter than a byte."""
         return self.since(self.end - len(response.encode()) - _LEAD_TOKENS)
 
     def since(self, position: int) -> "Echo":
@@ -37,7 +37,7 @@ class Echo(NamedTuple):
 
 
 def read_echo(response: Any, sent: str) -> Echo:
-    """Servers that know no echo ignore it, and answer with tokens of their own."""
+    """Read the echo of the text `sent`. Raise if the server ignored `echo` and answered with tokens of its own."""
     choice = response.choices[0] if getattr(response, "choices", None) else None
     given = getattr(choice, "logprobs", None)
     tokens, logprobs = (list(getattr(given, name, None) or ())[1:] for name in ("tokens", "token_logprobs"))
@@ -50,7 +50,7 @@ def read_echo(response: Any, sent: str) -> Echo:
 
 
 def responses_to_echo(prompt: str, labels: Sequence[str]) -> list[list[str]]:
-    """For each label, each spelling with each ending."""
+    """Return the texts to echo for each label: each of its spellings with each ending."""
     space = gap_after(prompt)
     return [
         [space + form + ending for form in forms for ending in LINE_ENDINGS] for forms in spellings(labels)
@@ -58,7 +58,7 @@ def responses_to_echo(prompt: str, labels: Sequence[str]) -> list[list[str]]:
 
 
 def label_logprobs(labels: Sequence[str], echoes: Sequence[Sequence[Echo]]) -> list[float]:
-    """From where the texts part, so that a server's noise in the prompt's own tokens does not count."""
+    """Return each label's log-probability from where the texts part, so that noise in the prompt does not count."""
     every = [echo for own in echoes for echo in own]
     parting = max(echo.start for echo in every)
     while _is_one_token({tuple(echo.since(parting).tokens[:1]) for echo in every}):
@@ -75,7 +75,7 @@ def label_logprobs(labels: Sequence[str], echoes: Sequence[Sequence[Echo]]) -> l
 
 
 def _is_one_token(shown: set[tuple[str, ...]]) -> bool:
-    """Whether the texts that a server showed for a token certainly stand for one and the same token.
+    """Tell whether the texts that a server showed for a token certainly stand for one and the same token.
 
     A token that is part of a character is shown as nothing or as U+FFFD, so equal texts may be different tokens.
     """

@@ -1,4 +1,4 @@
-"""Several requests at once."""
+"""Keeping several requests in flight at once."""
 
 import threading
 import time
@@ -7,19 +7,22 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import TypeVar
 
 Result = TypeVar("Result")
-GRACE_SECONDS = 2  # after Ctrl-C, for replies that are paid for and on their way
+GRACE_SECONDS = 2  # after Ctrl-C, replies that are paid for get this long to arrive
 
 
 def as_they_arrive(
     ask: Callable[[int], Result], count: int, concurrency: int
 ) -> Iterator[tuple[int, Result]]:
-    """After a failure or Ctrl-C nothing more is asked, and what is in flight comes before the exception."""
+    """Call `ask` with each index below `count`, and yield the indices and results as they arrive.
+
+    After a failure or Ctrl-C nothing more is asked, and the results in flight come before the exception.
+    """
     in_flight: dict[Future[Result], int] = {}
     sent, deadline = 0, None
     failure: BaseException | None = None
     while in_flight or (sent < count and not failure):
         try:
-            # What has arrived goes first: one of them may be a failure.
+            # Replies that have arrived go first, since one may be a failure.
             if not failure and not any(future.done() for future in in_flight):
                 while sent < count and len(in_flight) < concurrency:
                     in_flight[_started(ask, sent)] = sent
@@ -42,7 +45,7 @@ def as_they_arrive(
 
 
 def _started(ask: Callable[[int], Result], index: int) -> Future[Result]:
-    """In a daemon thread: Python waits for an executor's threads at exit, however long a server hangs."""
+    """Start `ask` in a daemon thread. Python would wait at exit for an executor's, however long a server hangs."""
     future: Future[Result] = Future()
 
     def work() -> None:

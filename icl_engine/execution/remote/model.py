@@ -30,12 +30,12 @@ NEWER_LIMIT = "max_completion_tokens"
 _OWN_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens", NEWER_LIMIT)
 NO_REMOTE_TEMPLATE = "template options are for a local model; a server takes its own through extra_body"
 _REFUSALS = (400, 422, 500, 501)  # the statuses that servers give a field which they do not support
-WITNESSES = 3  # the first prompts of a call, whose log-probabilities are asked for: see witnesses.py
+WITNESSES = 3  # so many of a call's first prompts also ask for log-probabilities: see witnesses.py
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum (model )?length|(prompt|input) is too long", re.IGNORECASE
 )
-_LEAST_SECRET = 6  # characters; blanking a shorter text would garble a message
-_FLAGS = "remote model, named by --model"
+_LEAST_SECRET = 6  # blanking a text with fewer characters would garble a message
+_GROUP = "remote model, named by --model"
 
 
 class UnansweredError(RemoteError):
@@ -58,26 +58,36 @@ class UnansweredError(RemoteError):
 
 @dataclass(eq=False, repr=False)
 class RemoteModel:
-    """`api_base` defaults to $OPENAI_BASE_URL, then to OpenAI. `timeout` is in seconds, for each attempt."""
+    """A model behind an OpenAI-compatible API, which `compare` takes in place of an engine.
+
+    name: the name that the server knows the model by
+    api_base: the server's URL (default: $OPENAI_BASE_URL, or else OpenAI's)
+    api: "chat" or "completions"
+    concurrency: how many requests are in flight at once
+    retries: how often a request is sent again after a passing failure
+    timeout: the seconds to wait for each attempt
+    api_key_env: the environment variable that holds the key
+    extra_body: further fields of each request; a value of None leaves that field out
+    """
 
     backend = "remote"
 
     name: str
-    api_base: str | None = Option(None, "an OpenAI-compatible server", metavar="URL", group=_FLAGS).field()
-    api: str = Option("chat", "the server's interface", choices=APIS, group=_FLAGS).field()
+    api_base: str | None = Option(None, "an OpenAI-compatible server", metavar="URL", group=_GROUP).field()
+    api: str = Option("chat", "the server's interface", choices=APIS, group=_GROUP).field()
     _: KW_ONLY
-    concurrency: int = Option(8, "requests at once", int, group=_FLAGS).field()
+    concurrency: int = Option(8, "requests at once", int, group=_GROUP).field()
     retries: int = 5
     timeout: float = 120.0
     api_key_env: str = Option(
-        "OPENAI_API_KEY", "the variable that holds the key", metavar="NAME", group=_FLAGS
+        "OPENAI_API_KEY", "the variable that holds the key", metavar="NAME", group=_GROUP
     ).field()
     extra_body: Mapping[str, Any] | None = Option(
         None,
         'further fields of each request, such as {"reasoning_effort": "low"}; null leaves a field out',
         dict,
         metavar="JSON",
-        group=_FLAGS,
+        group=_GROUP,
     ).field()
 
     def __post_init__(self) -> None:
@@ -95,14 +105,14 @@ class RemoteModel:
             valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
         except (ValueError, AttributeError):
             valid = False
-        if not valid:  # not quoted, since it may hold a password
+        if not valid:  # the URL is not quoted, since it may hold a password
             raise ArgumentError("api_base must be an http or https URL, such as http://localhost:8000/v1")
         self.api_base = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
         self._extra = {} if self.extra_body is None else _checked_fields(self.extra_body)
         self._length_field, self.refuses_greedy = "max_tokens", False
         self._neutral = () if self.is_openai else NEUTRAL_VALUES  # OpenAI fills in nothing, and refuses most
         self._logprob_fields = logprob_fields(self.api)
-        self._taken: set[Field] = set()  # optional fields, by what the server has made of them
+        self._accepted: set[Field] = set()  # the optional fields that the server has accepted
         self._refused: set[Field] = set()
 
     def __repr__(self) -> str:
@@ -110,7 +120,7 @@ class RemoteModel:
 
     @property
     def whole_identity(self) -> dict[str, Any]:
-        """What decides the responses. It may hold credentials, so only digests of it are stored."""
+        """Everything that decides the responses. It may hold credentials, so only digests of it are stored."""
         identity = {"backend": self.backend, "model": self.name, "api": self.api, "api_base": self.api_base}
         return identity | {"extra_body": self._extra} if self._extra else identity
 
@@ -120,7 +130,7 @@ class RemoteModel:
         return self.whole_identity | ({"extra_body": without_credentials(self._extra)} if self._extra else {})
 
     def with_server_defaults(self) -> "RemoteModel":
-        """The same model, asked as releases before 0.9 did: with no optional field."""
+        """Return the same model, asked with no optional field, as releases before 0.9 asked it."""
         other = copy.copy(self)
         other._neutral = other._logprob_fields = ()
         return other
@@ -141,7 +151,13 @@ class RemoteModel:
         top_p: float = 1.0,
         seed: int = 0,
     ) -> list[Reply]:
-        """As `Engine.generate`, but with no mask and no token ids in the result."""
+        """Return the server's reply to each prompt, in order. A reply has no token ids.
+
+        prompts: strings; or chats for the chat API, or lists of token ids for the completions API
+        max_new_tokens: the longest response
+        mask: must be None, since a mask needs the model's weights
+        temperature, top_k, top_p, seed: the sampling settings, as in `Engine.generate`
+        """
         if any(each is not None for each in (mask if isinstance(mask, list | tuple) else [mask])):
             raise MaskError(
                 f"{self.name} is a remote model, and a mask needs its weights: load it locally, "
@@ -155,7 +171,7 @@ class RemoteModel:
         return [replies[index] for index in range(len(replies))]
 
     def stream(self, prompts: Sequence[Any], decoding: "Decoding") -> Iterator[tuple[int, Reply]]:
-        """Each prompt's index and reply, as they arrive. Every prompt is checked before the first is sent.
+        """Yield each prompt's index and reply as they arrive. Every prompt is checked before the first is sent.
 
         After a failure or Ctrl-C nothing more is sent, and the replies in flight come before the exception.
         """
@@ -171,19 +187,15 @@ class RemoteModel:
             )
 
     def echoes(self, texts: Sequence[str]) -> Iterator[tuple[int, "Echo"]]:
-        """Each text's index and echo, as they arrive. The first goes alone, in case the server has none."""
+        """Yield each text's index and echo as they arrive. The first goes alone, in case the server has no echo."""
         from icl_engine.execution.remote.echoes import ECHO_FIELDS, NEEDS_AN_ECHO, read_echo
 
         def echo(index: int) -> "Echo":
-            fields = {
-                field: value for field, value in (self._extra | ECHO_FIELDS).items() if value is not None
-            }
+            fields = _without_nulls(self._extra | ECHO_FIELDS)
             try:
-                return read_echo(
-                    client.completions.create(model=self.name, prompt=texts[index], extra_body=fields),
-                    texts[index],
-                )
-            except Exception as error:  # the client's own, or a body that is not the API's
+                response = client.completions.create(model=self.name, prompt=texts[index], extra_body=fields)
+                return read_echo(response, texts[index])
+            except Exception as error:  # the client failed, or the body is not in the API's format
                 message = self._cause(error)
                 if isinstance(error, ValueError) or getattr(error, "status_code", None) in _REFUSALS:
                     message += f"; {NEEDS_AN_ECHO}"
@@ -191,10 +203,8 @@ class RemoteModel:
 
         with self._client() as client:
             yield 0, echo(0)
-            for index, found in as_they_arrive(
-                lambda index: echo(index + 1), len(texts) - 1, self.concurrency
-            ):
-                yield index + 1, found
+            rest = as_they_arrive(lambda index: echo(index + 1), len(texts) - 1, self.concurrency)
+            yield from ((index + 1, found) for index, found in rest)
 
     def _input(self, index: int, prompt: Any) -> dict[str, Any]:
         prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -242,11 +252,11 @@ class RemoteModel:
         )
 
     def _ask(self, client: Any, given: dict[str, Any], decoding: "Decoding", index: int) -> Reply:
-        """Ask again without whatever the server refuses. That is remembered only once the rest is answered."""
+        """Send a request, and again without any field that is refused. Remember refusals only once it succeeds."""
         from openai import BadRequestError
 
         create = client.chat.completions.create if self.api == "chat" else client.completions.create
-        wanted = (*(self._logprob_fields if index < WITNESSES else ()), *self._neutral)
+        offered = (*(self._logprob_fields if index < WITNESSES else ()), *self._neutral)
         refused: set[Field] = set()
         may_sample = False
         while True:
@@ -254,18 +264,18 @@ class RemoteModel:
             if (may_sample or self.refuses_greedy) and not decoding.temperature:
                 del fields["temperature"]
             fields |= self._extra
-            optional = [x for x in wanted if x.name not in fields and x not in refused | self._refused]
-            fields = {field: value for field, value in (dict(optional) | fields).items() if value is not None}
+            optional = [x for x in offered if x.name not in fields and x not in refused | self._refused]
+            fields = _without_nulls(dict(optional) | fields)
             try:
                 reply = read_reply(create(model=self.name, **given, extra_body=fields), self.api)
-            except Exception as error:  # the client's own, or a body that is not the API's
+            except Exception as error:  # the client failed, or the body is not in the API's format
                 said, cause = str(error), self._cause(error)
                 is_bad_request = isinstance(error, BadRequestError)
                 code = getattr(error, "code", None)
                 if is_bad_request and code == "content_filter":  # Azure's answer to a filtered prompt
                     return Reply(None, "content_filter", 0, 0)
                 is_greedy = fields.get("temperature") == 0 and "temperature" not in self._extra
-                names_optional = any(x.name in said and x not in self._taken for x in optional)
+                names_optional = any(x.name in said and x not in self._accepted for x in optional)
                 # Some servers ignore the newer name in silence, whereas those that want it say so.
                 wants_newer = self.api == "chat" and NEWER_LIMIT not in fields and NEWER_LIMIT in said
                 if is_bad_request and wants_newer:
@@ -273,7 +283,7 @@ class RemoteModel:
                 elif is_bad_request and is_greedy and "temperature" in said.lower() and not names_optional:
                     may_sample = True
                 elif not _TOO_LONG.search(said) and (
-                    more := refused_by(getattr(error, "status_code", None), said, optional, self._taken)
+                    more := refused_by(getattr(error, "status_code", None), said, optional, self._accepted)
                 ):
                     refused.update(more)
                 else:
@@ -282,9 +292,9 @@ class RemoteModel:
                 if may_sample:
                     self.refuses_greedy = True
                 self._refused.update(refused)
-                self._taken.update(optional)
+                self._accepted.update(optional)
                 return reply
-        # Raised out here, so that it has no link to the first error, which may quote a secret.
+        # The error is raised out here, so that it has no link to the first error, which may quote a secret.
         raise UnansweredError(f"{self.name} at {self.api_base}", index, cause)
 
     def _cause(self, error: Exception) -> str:
@@ -300,6 +310,10 @@ class RemoteModel:
         for secret in sorted(filter(None, secrets), key=len, reverse=True):
             text = text.replace(secret, "***")
         return text
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _sampling(given: dict[str, Any], decoding: "Decoding") -> dict[str, Any]:

@@ -34,11 +34,11 @@ def logprob_fields(api: str) -> tuple[Field, ...]:
 
 
 def refused_by(
-    status: int | None, message: str, sent: Sequence[Field], taken: Collection[Field]
+    status: int | None, message: str, sent: Sequence[Field], accepted: Collection[Field]
 ) -> list[Field]:
-    """The optional fields to leave out after an error. `taken` are those that the server has answered with before."""
+    """Return the optional fields to leave out after an error. The server has taken the `accepted` ones before."""
     in_effect = dict(sent)
-    doubtful = [field for field in sent if field not in taken and in_effect[field.name] == field.value]
+    doubtful = [field for field in sent if field not in accepted and in_effect[field.name] == field.value]
     if status not in (400, 403, 422, 500, 501):
         return []
     named = [field for field in doubtful if re.search(rf"\b{field.name}\b", message)]

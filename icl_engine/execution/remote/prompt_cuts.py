@@ -21,12 +21,12 @@ class PromptTooLongError(RemoteError):
         self.prompt = prompt
 
 
-class CutWatch:
+class TruncationCheck:
     """Checks a server's responses. Only a prompt longer than any so far, in bytes or in tokens, costs a request."""
 
     def __init__(self, model: RemoteModel) -> None:
         self.model = model
-        self._whole_size = self._whole_tokens = 0  # of the longest prompts that the server has read whole
+        self._whole_size = self._whole_tokens = 0  # the most that the server has read uncut
 
     def may_be_cut(self, prompt: Any) -> bool:
         return size_of(prompt) > max(self._whole_size, LEAST_CUT)
@@ -51,17 +51,17 @@ class CutWatch:
 
 
 def texts_of(prompt: Any) -> list[str]:
-    """A plain prompt's text, or the text of each turn of a chat."""
+    """Return a plain prompt's text, or the text of each turn of a chat."""
     return [prompt] if isinstance(prompt, str) else [turn["content"] for turn in prompt]
 
 
 def size_of(prompt: Any) -> int:
-    """The bytes of a prompt's text, which its tokens do not outnumber."""
+    """Count the bytes of a prompt's text, which its tokens do not outnumber."""
     return sum(len(text.encode(errors="replace")) for text in texts_of(prompt))
 
 
 def tokens_added(model: RemoteModel, prompt: Any, counted: int, decoding: Decoding) -> int | None:
-    """How far the server's count rises above `counted` once words are added. None if it refuses, or gives no count."""
+    """Return how far the server's count rises above `counted` once words are added, or None if it gives none."""
     try:
         ((_, reply),) = model.stream([_lengthened(prompt)], decoding)
     except UnansweredError as error:

@@ -12,7 +12,7 @@ _LEAST_LOGPROB = -12  # below it, a server's rounding outweighs the model
 
 @dataclass(frozen=True)
 class Reply:
-    """`text` is None where the server gave no answer, so that none is scored as a wrong one.
+    """A server's response. `text` is None if it gave no answer, so that none is scored as a wrong one.
 
     `finish_reason` is then "null_content", "refusal", "content_filter", or "length" if hidden reasoning
     took every token. The counts are 0 where the server reports none.
@@ -22,7 +22,7 @@ class Reply:
     finish_reason: str
     prompt_tokens: int
     completion_tokens: int
-    # Of the likeliest tokens at the first few places, each by the text up to and with it. Empty unless asked for.
+    # If asked for, this holds the likeliest tokens at the first few positions, each under the text that it ends.
     logprobs: Mapping[str, float] = field(default_factory=dict, compare=False, repr=False)
 
 
@@ -52,9 +52,8 @@ def read_reply(response: Any, api: str) -> Reply:
         text = None
     elif text is None or (reasoned and not text.strip()):
         text, reason = None, "length" if reason == "length" else "null_content"
-    read, written = (
-        token_count(getattr(response.usage, x, None)) for x in ("prompt_tokens", "completion_tokens")
-    )
+    read = token_count(getattr(response.usage, "prompt_tokens", None))
+    written = token_count(getattr(response.usage, "completion_tokens", None))
     return Reply(text, reason, read, written, _first_logprobs(getattr(choice, "logprobs", None)))
 
 
@@ -62,9 +61,7 @@ def _first_logprobs(given: Any) -> dict[str, float]:
     found, so_far = dict[str, float](), ""
     with suppress(AttributeError, KeyError, TypeError, ValueError):  # an odd shape must not cost the response
         fields = given.model_dump(warnings=False)
-        if content := fields.get(
-            "content"
-        ):  # the chat API's shape, which llama.cpp gives for completions too
+        if content := fields.get("content"):  # the chat API's shape, and llama.cpp's for completions
             places = [(x["token"], {y["token"]: y["logprob"] for y in x["top_logprobs"]}) for x in content]
         else:
             places = list(zip(fields["tokens"], fields["top_logprobs"], strict=False))
@@ -77,7 +74,7 @@ def _first_logprobs(given: Any) -> dict[str, float]:
 
 
 def token_count(reported: Any) -> int:
-    """Some servers send a count as a string. What is no count is 0: it must not cost the response."""
+    """Read a count, which some servers send as a string. Anything else gives 0, so that the response is kept."""
     try:
         return max(0, int(float(reported)))
     except (TypeError, ValueError, OverflowError):

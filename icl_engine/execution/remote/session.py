@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from icl_engine.errors import ArgumentError, RemoteError
-from icl_engine.execution.backlog import Backlog, Wanted
+from icl_engine.execution.backlog import Backlog, Outputs
 from icl_engine.execution.progress import Progress
 from icl_engine.execution.remote.earlier_responses import EarlierResponses, checked_key, held_reasoning_alone
 from icl_engine.execution.remote.echoes import NEEDS_AN_ECHO, Echo, label_logprobs, responses_to_echo
 from icl_engine.execution.remote.model import WITNESSES, RemoteModel, UnansweredError
-from icl_engine.execution.remote.prompt_cuts import CutWatch, PromptTooLongError, size_of, texts_of
+from icl_engine.execution.remote.prompt_cuts import PromptTooLongError, TruncationCheck, size_of, texts_of
 from icl_engine.execution.remote.replies import token_count
 from icl_engine.execution.remote.witnesses import (
-    IN_THE_REQUEST,
+    SENT_SETTINGS,
     ChangedServerError,
     check_same_server,
     witness_of_echo,
@@ -32,15 +32,15 @@ class _Request(NamedTuple):
     key: str
     name: str
     prompt: Any
-    response: str = ""  # to be echoed after the prompt
+    response: str = ""  # the text that is to be echoed after the prompt
 
 
 class _Keys(NamedTuple):
-    """Where the store has the parts of an answer."""
+    """The store's keys for the parts of one answer."""
 
     response: str | None
     labels: tuple[str, ...]
-    echoes: list[list[str]]  # for each label
+    echoes: list[list[str]]  # a list of keys for each label
 
 
 class RemoteSession:
@@ -50,11 +50,11 @@ class RemoteSession:
         self.model, self.store, self.progress = model, store, progress
         self.name, self.backend, self.identity = model.name, model.backend, model.identity
         self.folder, self.takes_chats = store.folder, model.api == "chat"
-        self._in_keys = model.whole_identity
-        self._sampled_key = key_of(self._in_keys, "refuses a temperature of 0")
-        self._witnesses_key = key_of(self._in_keys, "witnesses")
+        self._whole_identity = model.whole_identity
+        self._sampled_key = key_of(self._whole_identity, "refuses a temperature of 0")
+        self._witnesses_key = key_of(self._whole_identity, "witnesses")
         self._asked_greedily, self._notes = False, dict[str, None]()
-        self._cuts = CutWatch(model)
+        self._truncation = TruncationCheck(model)
 
     @property
     def notes(self) -> Sequence[str]:
@@ -63,7 +63,7 @@ class RemoteSession:
 
     @property
     def witnesses(self) -> list[Witness]:
-        """The first requests that the store paid for."""
+        """The first requests that were paid for in this store, which are sent again to recognise the server."""
         return list(map(Witness.model_validate, self.store.get(self._witnesses_key) or ()))
 
     def tokens_in(self, answer: str) -> int:
@@ -74,7 +74,9 @@ class RemoteSession:
 
     def _key(self, ask: Ask, decoding: Decoding) -> str:
         settings = effective(decoding)
-        return key_of(self._in_keys, ask.prompt, {name: getattr(settings, name) for name in IN_THE_REQUEST})
+        return key_of(
+            self._whole_identity, ask.prompt, {name: getattr(settings, name) for name in SENT_SETTINGS}
+        )
 
     def _stored(self, key: str) -> Answer | None:
         match self.store.get(key):
@@ -84,20 +86,19 @@ class RemoteSession:
                 return replace(stored, text=None) if is_missing else stored
         return None
 
-    def _paid_for(self, ask: Ask) -> str | None:
-        """The key of a stored response that serves. A request that gave no text is asked again."""
+    def _reusable_key(self, ask: Ask) -> str | None:
+        """Return the key of a stored response that serves the ask. A request that gave no text is sent again."""
         key = self._key(ask, ask.decoding)
         if (stored := self._stored(key)) and stored.text is not None:
             return key
         if ask.usual_limit is None:
             return None
-        # One under the task's usual limit is as good, unless it was cut before it could hold any answer.
+        # A response under the task's usual limit is as good, unless it was cut before it could hold any answer.
         key = self._key(ask, replace(ask.decoding, max_new_tokens=ask.usual_limit))
         if not (stored := self._stored(key)) or stored.text is None:
             return None
-        return (
-            key if not stored.is_cut or self.tokens_in(stored.text) >= ask.decoding.max_new_tokens else None
-        )
+        could_hold_an_answer = self.tokens_in(stored.text) >= ask.decoding.max_new_tokens
+        return key if could_hold_an_answer or not stored.is_cut else None
 
     def answer(self, asks: Iterable[Ask], stage: str) -> list[Answer]:
         waiting, earlier = list[_Keys](), EarlierResponses()
@@ -115,7 +116,7 @@ class RemoteSession:
         return [self._answer(keys) for keys in waiting]
 
     def _check_stored(self, earlier: EarlierResponses, will_ask: bool) -> None:
-        """Check that stored responses are this server's. With the server gone, they open if nothing is missing."""
+        """Check that stored responses are this server's. If it is gone, they still serve unless some are missing."""
         try:
             if self._witnesses_key not in self.store.checked:
                 check_same_server(self.model, self.witnesses)
@@ -128,18 +129,19 @@ class RemoteSession:
             cause = error.naming("a stored request") if isinstance(error, UnansweredError) else str(error)
             if will_ask:
                 raise RemoteError(cause) from None
-            self._notes[
+            note = (
                 f"The responses are stored ones, and {self.name} may have changed since: it did not answer."
-            ] = None
+            )
+            self._notes[note] = None
 
     def _response_key(self, ask: Ask, backlog: Backlog, earlier: EarlierResponses) -> str | None:
-        """What is not stored joins the backlog."""
+        """Return the key of the ask's response. A response that is not stored joins the backlog."""
         if not ask.decoding.max_new_tokens:
             return None
         self._asked_greedily |= not ask.decoding.temperature
-        if not (key := self._paid_for(ask)):
+        if not (key := self._reusable_key(ask)):
             key = self._key(ask, ask.decoding)
-            backlog.add(key, Wanted(effective(ask.decoding)), [ask.name, ask.prompt])
+            backlog.add(key, Outputs(effective(ask.decoding)), [ask.name, ask.prompt])
         elif checked_key(key) not in self.store:
             stored, decoding = cast(Answer, self._stored(key)), effective(ask.decoding)
             if key != self._key(ask, decoding):
@@ -148,13 +150,15 @@ class RemoteSession:
         return key
 
     def _echo_keys(self, ask: Ask, backlog: Backlog, earlier: EarlierResponses) -> list[list[str]]:
-        """The keys of the echoes for each label. What is not stored joins the backlog."""
+        """Return the keys of each label's echoes. An echo that is not stored joins the backlog."""
         keys: list[list[str]] = []
         for responses in self._to_echo(ask):
-            keys.append([key_of(self._in_keys, "echo", ask.prompt, response) for response in responses])
+            keys.append(
+                [key_of(self._whole_identity, "echo", ask.prompt, response) for response in responses]
+            )
             for key, response in zip(keys[-1], responses, strict=True):
                 if (stored := self.store.get(key)) is None:
-                    backlog.add(key, Wanted(Decoding(0)), [ask.name, ask.prompt, response])
+                    backlog.add(key, Outputs(Decoding(0)), [ask.name, ask.prompt, response])
                 elif checked_key(key) not in self.store:
                     earlier.add_witness(witness_of_echo(f"{ask.prompt}{response}", Echo(*stored)))
         return keys
@@ -178,9 +182,9 @@ class RemoteSession:
         return replace(answer, label_logprobs=label_logprobs(keys.labels, echoes), echoed_tokens=sent)
 
     def _longest_first(self, requests: list[_Request]) -> list[list[_Request]]:
-        """A prompt that is longer than any so far goes ahead alone, since the server may cut it."""
+        """Send a prompt that is longer than any so far ahead of the rest, since the server may cut it."""
         longest = max(requests, key=lambda request: size_of(request.prompt))
-        if not self._cuts.may_be_cut(longest.prompt):
+        if not self._truncation.may_be_cut(longest.prompt):
             return [requests]
         return [[longest], [request for request in requests if request is not longest]]
 
@@ -208,7 +212,7 @@ class RemoteSession:
     def _ask(self, requests: Sequence[_Request], decoding: Decoding) -> None:
         for index, reply in self.model.stream([request.prompt for request in requests], decoding):
             key, name, prompt, _ = requests[index]
-            self._cuts.check(name, prompt, reply.prompt_tokens, decoding)
+            self._truncation.check(name, prompt, reply.prompt_tokens, decoding)
             stored = [reply.text, reply.finish_reason, reply.prompt_tokens, reply.completion_tokens]
             sampled = {self._sampled_key: True} if self.model.refuses_greedy else {}
             self.store.update({key: stored, checked_key(key): True, **sampled}, checked=False)

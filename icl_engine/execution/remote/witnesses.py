@@ -1,4 +1,4 @@
-"""Noticing other weights behind a server's address and a model's name, by sending a few stored requests again."""
+"""Noticing when other weights stand behind a model's name, by sending a few stored requests (witnesses) again."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -13,7 +13,7 @@ from icl_engine.results.recipe import Witness
 from icl_engine.runtime.sampling import Decoding
 
 # The fields of a `Decoding` that are sent to a server.
-IN_THE_REQUEST = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
+SENT_SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "seed")
 _ECHOED_TOKENS = 8
 # New answers may differ from the stored ones by `_ROUNDING`, plus `_NOISE` times what they differ from each other.
 _ROUNDING, _NOISE = 0.25, 3
@@ -24,7 +24,7 @@ class ChangedServerError(RemoteError):
 
 
 def witness_of_reply(prompt: Any, decoding: Decoding, reply: Reply) -> Witness:
-    settings = {name: getattr(decoding, name) for name in IN_THE_REQUEST}
+    settings = {name: getattr(decoding, name) for name in SENT_SETTINGS}
     return Witness(prompt=prompt, decoding=settings, text=reply.text, logprobs=dict(reply.logprobs))
 
 
@@ -70,7 +70,7 @@ def check_same_server(model: RemoteModel, witnesses: Sequence[Witness]) -> bool:
 
 
 def _distance(model: RemoteModel, first: Sequence[Witness], second: Sequence[Witness]) -> float:
-    """The mean gap between log-probabilities. Where the server gives none, the share of texts that differ."""
+    """Return the mean gap between log-probabilities, or without those the share of texts that differ."""
     gaps = []
     for one, other in zip(first, second, strict=True):
         if one.logprobs and other.logprobs:

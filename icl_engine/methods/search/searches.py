@@ -1,4 +1,4 @@
-"""Which trials each search runs. A cell has an accuracy once it has been tried on every prompt."""
+"""The searches, which choose the trials to run. A cell has an accuracy once it has been tried on every prompt."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from icl_engine.methods.search.trials import UNTRIED, Trials
 from icl_engine.scoring.intervals import paired_interval
 
 RACE_FIRST_PROMPTS, RACE_GROWTH, RACE_FINALISTS = 8, 2, 2
-RACE_TOLERANCE = 0.02  # in accuracy: a cell that can gain no more on the leader is not worth its trials
+RACE_TOLERANCE = 0.02  # a cell that can gain no more accuracy than this on the leader is dropped
 
 
 def full(trials: Trials, columns: int) -> None:
@@ -31,30 +31,30 @@ def exact(trials: Trials, columns: int) -> None:
             return
         rate = right / (prompts - untried)
         needed = np.minimum(untried, (spare + 1) / np.maximum(1 - rate, 0.01))
-        leader = open_cells[_promise(trials, columns)[open_cells].argmax()]
+        leader = open_cells[_smoothed_accuracy(trials, columns)[open_cells].argmax()]
         if rate[leader] > rate[untried == 0].max(initial=0):
-            wanted = {leader: np.flatnonzero(trials.outcomes[leader] == UNTRIED)}
+            to_try = {leader: np.flatnonzero(trials.outcomes[leader] == UNTRIED)}
         else:
             # Short prompts that good cells miss rule a cell out at the least cost.
             weights = (rate[:, None] + 0.01) * (trials.outcomes != UNTRIED)
             misses = ((weights * (trials.outcomes == 0)).sum(0) + 0.1) / (weights.sum(0) + 0.1)
             order = np.argsort(trials.own_rows / misses, kind="stable")
             counts = np.maximum(least, np.minimum(spare + 1, prompts - untried))
-            wanted = {
+            to_try = {
                 cell: order[trials.outcomes[cell, order] == UNTRIED][: counts[cell]] for cell in open_cells
             }
-        trials.run(wanted, int(needed[open_cells].sum()))
+        trials.run(to_try, int(needed[open_cells].sum()))
 
 
 def _spare_misses(trials: Trials) -> np.ndarray:
-    """How many more prompts each cell may miss and still win. The earlier cell wins a tie."""
+    """Return how many more prompts each cell may miss and still win. The earlier cell wins a tie."""
     right, untried = trials.right, trials.untried
     best = int(right.argmax())
     return right + untried - right[best] - (np.arange(len(right)) > best)
 
 
 def race(trials: Trials, columns: int) -> None:
-    """Successive halving: each round doubles the prompts, and keeps the better half of the cells, or fewer."""
+    """Run successive halving: each round doubles the prompts, and keeps the better half of the cells, or fewer."""
     cells, prompts = trials.outcomes.shape
     rounds: list[tuple[int, int, int]] = []  # cells kept, prompts seen after it and before it
     kept, seen, before = cells, min(prompts, RACE_FIRST_PROMPTS, max(6, prompts // 8)), 0
@@ -65,8 +65,8 @@ def race(trials: Trials, columns: int) -> None:
     order, alive = _shuffled(prompts), np.arange(cells)
     for number, (kept, seen, before) in enumerate(rounds):
         if number:
-            ranked = alive[np.argsort(-_promise(trials, columns)[alive], kind="stable")[:kept]]
-            alive = np.sort(_may_matter(trials, ranked, order[:before]))
+            ranked = alive[np.argsort(-_smoothed_accuracy(trials, columns)[alive], kind="stable")[:kept]]
+            alive = np.sort(_contenders(trials, ranked, order[:before]))
         left = sum(count * (stop - start) for count, stop, start in rounds[number:])
         trials.run(dict.fromkeys(alive.tolist(), order[before:seen]), left)
     if trials.right.any() and not trials.right[alive].any():  # a dropped cell is known to beat the finalists
@@ -74,15 +74,15 @@ def race(trials: Trials, columns: int) -> None:
         trials.run({cell: np.flatnonzero(trials.outcomes[cell] == UNTRIED)}, int(trials.untried[cell]))
 
 
-def _may_matter(trials: Trials, ranked: np.ndarray, seen: np.ndarray) -> list[int]:
-    """The first cell, and those whose paired 95% interval against it reaches a gain of RACE_TOLERANCE."""
+def _contenders(trials: Trials, ranked: np.ndarray, seen: np.ndarray) -> list[int]:
+    """Return the first cell, and those whose paired 95% interval against it reaches a gain of RACE_TOLERANCE."""
     leader = trials.outcomes[ranked[0], seen]
     gains = [paired_interval(leader, trials.outcomes[cell, seen])[1] for cell in ranked[1:]]
     return [ranked[0], *ranked[1:][np.array(gains) >= RACE_TOLERANCE]]
 
 
-def _promise(trials: Trials, columns: int) -> np.ndarray:
-    """Each cell's accuracy so far, drawn a little towards its neighbours', which differ from it little."""
+def _smoothed_accuracy(trials: Trials, columns: int) -> np.ndarray:
+    """Return each cell's accuracy so far, drawn a little towards that of its neighbours, which are much like it."""
     right, tried = trials.right, trials.outcomes.shape[1] - trials.untried
     padded = np.pad((right / tried).reshape(-1, columns), 1, mode="edge")
     around = (padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]).ravel() / 4
@@ -90,7 +90,7 @@ def _promise(trials: Trials, columns: int) -> np.ndarray:
 
 
 def loss_bound(trials: Trials, winner: int) -> float:
-    """How far a dropped cell may beat the winner on these prompts: the highest of their paired 95% limits."""
+    """Bound how far a dropped cell may beat the winner on these prompts, by the highest of their paired 95% limits."""
     prompts, bounds = trials.outcomes.shape[1], [0.0]
     for outcomes in trials.outcomes[trials.untried > 0]:
         tried, winning = outcomes != UNTRIED, trials.outcomes[winner]
@@ -101,7 +101,7 @@ def loss_bound(trials: Trials, winner: int) -> float:
 
 
 def _shuffled(prompts: int) -> np.ndarray:
-    """Data is often sorted by label, so the first prompts are no fair sample."""
+    """Return a fixed random order. Data is often sorted by label, so the first prompts are no fair sample."""
     return np.random.default_rng(0).permutation(prompts)
 
 

@@ -1,6 +1,7 @@
 """Trying cells of the grid on prompts, and keeping what is known so far."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ def greedy_matches(
     decoding: Decoding,
     scored: ScoresCallback | None = None,
 ) -> list[bool]:
-    """Whether each response is an exact match. One that can no longer match stops at once."""
+    """Tell whether each greedy response is an exact match. One that can no longer match stops at once."""
     ends, stops = set(engine.end_tokens), (*decoding.stop, *engine.end_texts)
 
     def text(index: int, tokens: list[int]) -> str:
@@ -62,31 +63,30 @@ def greedy_matches(
         )
 
     with engine.computing() as decoder:
-        made = decoder.generate(prompts, gains, decoding, go_on, scored)
+        generated = decoder.generate(prompts, gains, decoding, go_on, scored)
     return [
         exact_match(without_thinking(before_stop(text(index, tokens), stops)), answers[index])
-        for index, tokens in enumerate(made)
+        for index, tokens in enumerate(generated)
     ]
 
 
+@dataclass(eq=False)
 class Trials:
-    """`outcomes` [cells, prompts] holds 1 for right, 0 for wrong, or UNTRIED."""
+    """Runs the trials of a search. `outcomes` [cells, prompts] holds 1 for right, 0 for wrong, or UNTRIED."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        prompts: Sequence[Indices],
-        answers: Sequence[tuple[str, ...]],
-        ranked: Tensor,
-        cells: Sequence[tuple[float, float]],
-        decoding: Decoding,
-    ) -> None:
-        self.runner, self.prompts, self.answers = runner, prompts, answers
-        self.ranked, self.cells, self.decoding = ranked, cells, decoding
-        self.outcomes = np.full((len(cells), len(prompts)), UNTRIED, np.int8)
-        shared = min(MaskedPrompt(0, tokens).shared(MaskedPrompt(0, prompts[0])) for tokens in prompts)
-        self.prefix_rows = shared  # computed again each time that a cell is visited
-        self.own_rows = np.array([len(tokens) - shared + 1 for tokens in prompts])
+    runner: Runner
+    prompts: Sequence[Indices]
+    answers: Sequence[tuple[str, ...]]
+    ranked: Tensor
+    cells: Sequence[tuple[float, float]]
+    decoding: Decoding
+
+    def __post_init__(self) -> None:
+        self.outcomes = np.full((len(self.cells), len(self.prompts)), UNTRIED, np.int8)
+        first = MaskedPrompt(0, self.prompts[0])
+        # The shared prefix is computed again each time that a cell is visited.
+        self.prefix_rows = min(MaskedPrompt(0, tokens).shared(first) for tokens in self.prompts)
+        self.own_rows = np.array([len(tokens) - self.prefix_rows + 1 for tokens in self.prompts])
 
     @property
     def right(self) -> np.ndarray:
@@ -96,10 +96,10 @@ class Trials:
     def untried(self) -> np.ndarray:
         return (self.outcomes == UNTRIED).sum(1)
 
-    def run(self, wanted: Mapping[int, Sequence[int] | np.ndarray], trials_left: int) -> None:
-        """Try each cell on the prompts wanted of it. `trials_left` estimates the whole search's, these included."""
+    def run(self, to_try: Mapping[int, Sequence[int] | np.ndarray], trials_left: int) -> None:
+        """Try each cell on its prompts. `trials_left` estimates what the search has left to run, these included."""
         self.runner.stage("Searching the grid", trials_left)
-        batches = self._batches([(cell, prompt) for cell, prompts in wanted.items() for prompt in prompts])
+        batches = self._batches([(cell, prompt) for cell, prompts in to_try.items() for prompt in prompts])
         jobs = []
         for batch in batches:
             trials = [
@@ -110,7 +110,7 @@ class Trials:
             self.outcomes[tuple(zip(*batch, strict=True))] = results
 
     def _batches(self, pairs: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
-        """Some seconds' work each."""
+        """Group pairs of a cell and a prompt into batches that take a few seconds each."""
         prompts = [MaskedPrompt(cell, self.prompts[prompt]) for cell, prompt in pairs]
         groups = in_groups(prompts, 131072 if self.runner.on_gpu else 8192, len(pairs))
         return [[pairs[index] for index in group] for group in groups]
