@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import sys
 
 import icl_engine
 from icl_engine.execution.ray import workers as workers_module
@@ -14,6 +15,7 @@ from icl_engine.model.transformer import Transformer
 
 def keep_local(folder):
     """Before Ray is imported. Without the first setting it finds its own address by way of 8.8.8.8."""
+    assert "ray" not in sys.modules
     os.environ.update(
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_USAGE_STATS_ENABLED="0",
@@ -74,7 +76,7 @@ def kill_workers_mid_run():
     def send_and_kill(workers, job):
         sent.append(share := send(workers, job))
         while workers.opening:
-            workers._admit(60)
+            workers._admit_started(60)
         if len(sent) == 4:
             process = ray.get(share.worker.__ray_call__.remote(lambda _: os.getpid()))
             os.kill(process, signal.SIGKILL)
@@ -112,8 +114,6 @@ def have_unlike_cpus():
 
 
 def lack_ray():
-    import sys
-
     sys.modules["ray"] = None
 
 

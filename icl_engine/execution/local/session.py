@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cache, cached_property, partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from icl_engine.execution.labels import LabelTokens
 from icl_engine.execution.local.leaders import top_two_logprobs
 from icl_engine.execution.partials import StateFiles, drop_on_worker, fold_on_worker
 from icl_engine.execution.progress import Progress
+from icl_engine.execution.ray.workers import Workers
 from icl_engine.execution.responses import response_text
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
@@ -30,9 +31,6 @@ from icl_engine.runtime.runner import Fold, Job, Runner, State
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.tokenizer.plain import gap_after
 from icl_engine.tokenizer.prompt_tokens import check_pair
-
-if TYPE_CHECKING:
-    from icl_engine.execution.ray.workers import Workers
 
 
 def complete(
@@ -71,7 +69,7 @@ class EngineSession(Runner):
     is_paid = False
 
     def __init__(
-        self, engine: Engine, store: Store, progress: Progress, workers: "Workers | None" = None
+        self, engine: Engine, store: Store, progress: Progress, workers: Workers | None = None
     ) -> None:
         super().__init__(engine)
         self.store, self.progress, self.workers, self.name = store, progress, workers, engine.name
@@ -144,7 +142,7 @@ class EngineSession(Runner):
         return [self.store.get(each) for each in keys]
 
     def _fold_on(
-        self, workers: "Workers", fold: Fold, missing: Sequence[int], key: str
+        self, workers: Workers, fold: Fold, missing: Sequence[int], key: str
     ) -> Iterator[dict[int, State]]:
         """Divide the layers among the workers. A layer always goes to the same one, which may have saved its state."""
         shares: list[list[int]] = [[] for _ in range(workers.count())]

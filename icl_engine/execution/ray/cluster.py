@@ -5,16 +5,13 @@ import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from icl_engine.arguments import check_choice
 from icl_engine.errors import ArgumentError, Error, RemoteError
+from icl_engine.execution.ray.workers import Workers
 from icl_engine.model.backends.backend import check_choices
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
-
-if TYPE_CHECKING:
-    from icl_engine.execution.ray.workers import Workers
 
 CONNECT_SECONDS = 10
 
@@ -66,9 +63,6 @@ class Cluster:
         raise ArgumentError(f"a Ray address is HOST:PORT or auto, not {self.address!r}")
 
     @contextmanager
-    def workers(self, checkpoint: Checkpoint) -> Iterator["Workers"]:
-        with self.connected():
-            from icl_engine.execution.ray.workers import Workers
-
-            with closing(Workers(checkpoint, **asdict(self))) as workers:
-                yield workers
+    def workers(self, checkpoint: Checkpoint) -> Iterator[Workers]:
+        with self.connected(), closing(Workers(checkpoint, **asdict(self))) as workers:
+            yield workers

@@ -1,4 +1,7 @@
-"""Engines as Ray actors. Ray queues each actor's jobs, restarts one that dies and runs its jobs again."""
+"""Engines as Ray actors. Ray queues each actor's jobs, restarts one that dies and runs its jobs again.
+
+Ray is imported only where it is used: it is optional, and it reads its settings from the environment on import.
+"""
 
 import warnings
 from collections import deque
@@ -9,9 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ray
 import torch
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from icl_engine.digests import code_version
 from icl_engine.errors import Error, RemoteError
@@ -90,6 +91,8 @@ class _LostError(Exception):
 
 
 def _pinned_to(node: dict[str, Any]) -> Any:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
     return NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
 
 
@@ -97,6 +100,8 @@ class Workers:
     """One actor for each GPU, or without GPUs for each node that has CPUs. The actors start with the first job."""
 
     def __init__(self, checkpoint: Checkpoint, address: str, device: str, dtype: str, backend: str) -> None:
+        import ray
+
         self.checkpoint = checkpoint
         alive = [node for node in ray.nodes() if node["Alive"]]
         gpus = [node for node in alive for _ in range(int(node["Resources"].get("GPU", 0)))]
@@ -135,6 +140,8 @@ class Workers:
         return rounding[0]
 
     def _ask_nodes(self, question: Callable[[], bool]) -> list[bool]:
+        import ray
+
         task = ray.remote(question)
         asked = [
             task.options(num_cpus=0, scheduling_strategy=_pinned_to(node)).remote() for node in self.nodes
@@ -145,6 +152,8 @@ class Workers:
             raise RemoteError(f"a Ray node did not say what CPU it has: {error}") from error
 
     def _start(self) -> None:
+        import ray
+
         checkpoint, on_gpu = self.checkpoint, self.device == "cuda"
         source = str(checkpoint.folder) if Path(checkpoint.name).expanduser().is_dir() else checkpoint.name
         setup = _Setup(source, self.device, self.dtype, self.backend, checkpoint.digest, code_version())
@@ -156,6 +165,8 @@ class Workers:
             self.hosts[worker], self.opening[worker.open.remote()] = host, worker
 
     def close(self) -> None:
+        import ray
+
         for worker in self.hosts:
             ray.kill(worker)
 
@@ -205,6 +216,8 @@ class Workers:
 
     def _admit_started(self, patience: float) -> bool:
         """Mark workers that have started as ready, and tell whether any answered. A slow one joins in later."""
+        import ray
+
         answers, _ = ray.wait(list(self.opening), timeout=patience) if self.opening else ([], [])
         for answer in answers:
             worker = self.opening.pop(answer)
@@ -224,6 +237,8 @@ class Workers:
                 sent = self._send(sent.job)
 
     def _fetch(self, answer: Any, worker: Any) -> Any:
+        import ray
+
         try:
             return ray.get(answer)
         except ray.exceptions.RayError as error:
@@ -237,6 +252,8 @@ class Workers:
 
     def _drop(self, worker: Any, error: Exception) -> None:
         """Give up a worker that Ray cannot restart, because its node is gone or it keeps dying."""
+        import ray
+
         if (host := self.hosts.pop(worker, None)) is None:
             return
         ray.kill(worker)
