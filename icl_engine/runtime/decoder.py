@@ -103,6 +103,9 @@ class Decoder:
         layerwise = self._layerwise(wave, step, Depths.unshared(len(places)), wave.variants.before[places])
         return self.model.logits(layerwise.run())
 
+    def _logits_after_prompts(self, wave: Wave, hidden: Tensor) -> Tensor:
+        return self.model.logits(hidden[self.model.ops.upload(wave.tree.last_outputs)])
+
     def _score_branches(self, wave: Wave, hidden: Tensor, on_scores: ScoresCallback) -> None:
         if not (sources := wave.tree.sources):
             return
@@ -165,9 +168,9 @@ class Decoder:
         """
         if not decoding.max_new_tokens:
             return [[] for _ in prompts]
-        model, config = self.model, self.model.config
+        config = self.model.config
         requests = [Request(index, x, decoding.noise_offset(x.tokens)) for index, x in enumerate(prompts)]
-        scheduler = Scheduler(model.ops, self, gains, decoding.max_new_tokens)
+        scheduler = Scheduler(self.model.ops, self, gains, decoding.max_new_tokens)
         scheduler.add(requests)
 
         def extend(batch: list[Request], logits: Tensor) -> None:
@@ -186,7 +189,7 @@ class Decoder:
                 wave, hidden = prefill.wave, self._prefill(prefill, will_decode=scheduler.response_slots > 0)
                 if on_scores:
                     self._score_branches(wave, hidden, on_scores)
-                extend(wave.requests, model.logits(hidden[model.ops.upload(wave.tree.last_outputs)]))
+                extend(wave.requests, self._logits_after_prompts(wave, hidden))
             elif decode := scheduler.next_step():
                 extend(scheduler.running, self._decode(decode))
         return [request.generated for request in requests]
