@@ -9,8 +9,8 @@ import numpy as np
 from outcomes import RIGHT, WRONG, RecordedRun, file_of, read_runs
 from scipy.stats import t as student
 
-from icl_engine.scoring.decomposition import factor_of
 from icl_engine.scoring.intervals import Interval, difference_interval, mean_of_tasks, widened
+from icl_engine.scoring.scorers.labels import factor_of
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 NINE_TASKS = ("sst2", "wnli", "rte", "medq", "mrpc", "tweet-hate", "hate18", "ag-news", "trec")

@@ -15,6 +15,7 @@ from intents import eight_intents
 
 import icl_engine as icl
 from icl_engine.cli.options import DEFAULT_MODEL
+from icl_engine.evaluation.evaluate import evaluate
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.opening import open_engine_session
 from icl_engine.execution.store import open_store
@@ -23,7 +24,6 @@ from icl_engine.files import write_file
 from icl_engine.methods.controls import controls
 from icl_engine.methods.finders import find
 from icl_engine.methods.options import AmplifyOptions
-from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 
 TASKS = ("sst2", "trec", "ag-news", "superni-274", "superni-403", "8-intents")
@@ -39,18 +39,13 @@ def answered(
     readings: Sequence[str],
     mask: icl.Mask | None = None,
 ) -> Iterator[tuple[str, list[float]]]:
-    """The scores in each reading, of `amplify`'s own asks. What no reading needs is left out."""
-    evaluation, count = run.evaluation, len(run.test)
-    plans = evaluation.prompted(session)[0][row]
-    asks = list(evaluation.asks(run.form(session), row, plans, run.token_limit(session), {"": mask}))
-    asks = asks if "calibrated" in readings else asks[:count]
-    answers = session.answer(
-        asks if "free" in readings else [replace(x, decoding=Decoding(0)) for x in asks], row
-    )
-    reader = replace(evaluation.readings, names=tuple(readings))
-    responses = reader.responses(row, None, run.test, answers[:count], answers[count:])
-    for reading in readings:
-        yield reading, [response.read_as(reading).score for response in responses]
+    """Yield the scores of one of `amplify`'s conditions in each of these readings, and ask for nothing else."""
+    listed = next(x for x in run.conditions.listed(session, run.token_limit(session))[0] if x.name == row)
+    condition = replace(listed, readings=tuple(readings), interventions={"": mask}, chooses_reading=False)
+    reference = run.conditions.reference if "calibrated" in readings else ()
+    (judged,) = evaluate(session, [condition], run.test, reference, row)
+    for reading, judgements in judged.judgements.items():
+        yield reading, [each.score for each in judgements]
 
 
 def scores_of(
@@ -61,8 +56,7 @@ def scores_of(
         task, AmplifyOptions(method=method, train=48, test=test, seed=seed), retriever=retriever
     )
     if row == "embeddings":
-        labels = run.evaluation.baselines.answers()[row]
-        yield row, [float(label in x.answers) for label, x in zip(labels, run.test, strict=True)]
+        yield from ((row, scores) for _, scores in answered(session, run, row, ["free"]))
     elif row in ("few-shot", "retrieval"):
         readings = ["ranked", "calibrated"] if row == "few-shot" else ["ranked"]
         yield from ((f"{row}, {name}", scores) for name, scores in answered(session, run, row, readings))

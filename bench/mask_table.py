@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from icl_engine.results.run import named
+from icl_engine.results.row import row_name
 
 KEYS = ["model", "task", "condition", "seeds"]
 MEASURES = ["accuracy", "gain", "label_space", "format", "discrimination"]
@@ -21,7 +21,7 @@ def rivalry_of(rivalry: dict[str, Any] | None) -> dict[str, Any]:
         return {}
     low, high = rivalry["gain_interval"]
     return {
-        "strongest_baseline": named(rivalry["condition"], rivalry["reading"]),
+        "strongest_baseline": row_name(rivalry["condition"], rivalry["reading"]),
         "versus_baseline": rivalry["gain"],
         "versus_baseline_low": low,
         "versus_baseline_high": high,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from icl_engine.files import write_file
 from icl_engine.records import Record
-from icl_engine.results.run import Response
+from icl_engine.results.responses import Response
 
 RESULTS = Path(__file__).with_name("results")
 RIGHT = "R"

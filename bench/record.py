@@ -14,7 +14,6 @@ from icl_engine.experiments.study.running import run_study
 from icl_engine.model.backends.backend import choose_device
 from icl_engine.report.runs import read_run
 from icl_engine.results.folder import read_results
-from icl_engine.results.run import AmplifyResults
 from icl_engine.results.study import StudyResults
 
 
@@ -27,19 +26,20 @@ def run_piece(plan: Plan, out: Path, dtype: str) -> Iterator[RecordedRun]:
         data = read_results(out / listed.folder)
         assert not isinstance(data, StudyResults)
         responses = read_run(out / listed.folder, data, listed.about).responses
-        found = data if isinstance(data, AmplifyResults) else None
+        stored = data.as_json()
+        versus = data.row("amplified").versus_baseline if data.is_amplify else None
         yield RecordedRun(
             model=listed.model,
             task=listed.task,
-            method=found.method if found else None,
+            method=data.method or None,
             seed=data.config["seed"],
             outcomes={
                 row: ["".join(map(letter, each)) for each in runs.values()] for row, runs in responses.items()
             },
             majority=data.majority,
-            p=found.p if found else None,
-            alpha=found.alpha if found else None,
-            strongest_baseline=found.versus_baseline.name if found and found.versus_baseline else None,
+            p=stored.get("p"),
+            alpha=stored.get("alpha"),
+            strongest_baseline=versus.name if versus else None,
             version=data.versions["icl-engine"],
             machine=describe(choose_device("auto")),
             dtype=dtype,

@@ -28,8 +28,8 @@ from estimates import (
 from outcomes import RESULTS, RIGHT, file_of, read_runs
 
 from icl_engine.files import write_file
-from icl_engine.scoring.decomposition import FACTORS
 from icl_engine.scoring.intervals import mean_of_tasks
+from icl_engine.scoring.scorers.labels import FACTORS
 
 PAGE = Path(__file__).parents[1] / "docs/results.md"
 NOT_RUN = "not run"

@@ -1,6 +1,7 @@
 # The public names. Type checkers read this file, and so does lazy_loader at run time.
 
 from .errors import Error as Error
+from .evaluation.decomposition import decompose as decompose
 from .execution.remote.model import RemoteModel as RemoteModel
 from .experiments.amplify.amplification import amplify as amplify
 from .experiments.compare.comparison import compare as compare
@@ -15,7 +16,6 @@ from .runtime.engine import Engine as Engine
 from .runtime.interventions.mask import Mask as Mask
 from .runtime.interventions.patches import Patch as Patch
 from .runtime.likelihood import Likelihood as Likelihood
-from .scoring.decomposition import decompose as decompose
 from .scoring.parsing.labels import Reading as Reading
 from .tasks.loading import load_task as load_task
 from .tasks.task import Example as Example

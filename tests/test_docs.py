@@ -21,7 +21,7 @@ from icl_engine.benchmark import machine, settings
 from icl_engine.cli.main import build_parser, main
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.checkpoint.folder import Folder
-from icl_engine.report.canvas import Drawing
+from icl_engine.report.charts.canvas import Drawing
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -76,7 +76,7 @@ def stand_ins(workplace, monkeypatch):
     )
     monkeypatch.setattr(machine.sustained, "__defaults__", (0,))
     monkeypatch.setattr(settings, "has_onednn", lambda _: False)
-    monkeypatch.setattr("icl_engine.report.canvas._drawn", lambda *_: Drawing(200, 100, ""))
+    monkeypatch.setattr("icl_engine.report.charts.canvas._drawn", lambda *_: Drawing(200, 100, ""))
 
 
 def run_command(line, request):

@@ -18,9 +18,8 @@ from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 from icl_engine.runtime.targets import template_targets
 from icl_engine.scoring.parsing.matching import exact_match
 from icl_engine.tasks.demonstrations.choosing import choose_demonstrations
-from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
 from icl_engine.tasks.demonstrations.retrieval import Retriever
-from icl_engine.tasks.prompts import Messages
+from icl_engine.tasks.prompts import Messages, build_prompt
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Example, Task
 
@@ -58,7 +57,10 @@ class Setup:
         return "turns" if self.engine.tokenizer.has_template else "plain"
 
     def prompts(self, queries: Sequence[Example], shots: int = 0) -> list[Messages | str]:
-        return list(DemonstrationPlan.choose(self.task, queries, shots).prompts(self.placement))
+        return self.showing(queries, choose_demonstrations(self.task, queries, "random", shots, 0))
+
+    def showing(self, queries: Sequence[Example], shown: Sequence[Sequence[Example]]) -> list[Messages | str]:
+        return [build_prompt(self.task, *each, self.placement) for each in zip(queries, shown, strict=True)]
 
 
 def disagreement(what: str) -> ModelError:
@@ -249,7 +251,7 @@ def retrieved(setup: Setup, count: int) -> Generation:
             choose_demonstrations(task, [query], "random", SHOTS, seed)[0]
             for seed, query in enumerate(queries)
         ]
-    return Generation(setup, list(DemonstrationPlan(task, queries, shown).prompts(setup.placement)))
+    return Generation(setup, setup.showing(queries, shown))
 
 
 def long_responses(setup: Setup, count: int) -> Generation:

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     task = options.task_from(args)
-    if task.kind == "labels" and len(task.labels) >= MANY_LABELS and args.reading is None:
+    if task.scorer.ranks and len(task.labels) >= MANY_LABELS and args.reading is None:
         slow = f"Ranking {len(task.labels)} labels takes most of this run's time. --reading free skips it."
         warnings.warn(slow, stacklevel=1)
 

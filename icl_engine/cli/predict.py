@@ -87,9 +87,9 @@ def _model(args: argparse.Namespace, chosen: "Chosen") -> "Model | None":
             args.model or chosen.record.model, **recorded | flags.given(args, options_of(RemoteModel))
         )
     return (
-        None
-        if chosen.uses_embeddings
-        else engine_of(chosen, args.model, args.device, args.dtype, args.backend)
+        engine_of(chosen, args.model, args.device, args.dtype, args.backend)
+        if chosen.condition.uses_model
+        else None
     )
 
 

@@ -24,22 +24,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from icl_engine.report.page import write_report
-    from icl_engine.report.runs import run_names
     from icl_engine.report.terminal import print_comparison, print_results
     from icl_engine.results.folder import read_results
-    from icl_engine.results.study import StudyResults
 
     path = _page(args.folders, args.out)
-    paired = write_report(args.folders, path, args.svg)
+    runs, paired = write_report(args.folders, path, args.svg)
     results = [read_results(folder) for folder in args.folders]
     if args.json:
-        runs, pairs = [each.as_json() for each in results], [each.as_json() for each in paired]
-        print_json({"report": str(path), "runs": runs, "paired": pairs})
+        stored, pairs = [each.as_json() for each in results], [each.as_json() for each in paired]
+        print_json({"report": str(path), "runs": stored, "paired": pairs})
     elif len(results) == 1:
         print_results(results[0])
     else:
-        runs_alone = [each for each in results if not isinstance(each, StudyResults)]
-        print_comparison(run_names(args.folders), runs_alone, paired)
+        print_comparison(runs, paired)
     print(f"Report: {path}", file=sys.stderr)
 
 

@@ -62,9 +62,7 @@ def _overview(task: "Task", seed: int) -> dict[str, Any]:
     except TaskError:  # a task too small for demonstrations still has a zero-shot prompt
         demonstrations = ()
     train, test = (
-        Counter(label for x in split for _, label in x.pairs)
-        if task.kind == "spans"
-        else Counter(x.answers[0] for x in split)
+        Counter(label for x in split for label in task.scorer.labels_of(x))
         for split in (task.train, task.test)
     )
     return {

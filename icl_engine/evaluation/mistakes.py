@@ -1,68 +1,49 @@
-"""The errors of a run's conditions, from its responses."""
+"""The errors of a condition on a task with labels: by label, and its most confident mistakes."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator
 from pathlib import PurePath
 from statistics import fmean
 
 from icl_engine.choices import ReadingName
-from icl_engine.results.run import Errors, Mistake, Named, Response
-from icl_engine.scoring.label_errors import NO_LABEL, Outcome, label_scores, macro_f1
-from icl_engine.scoring.parsing.labels import ISIF
-from icl_engine.tasks.task import Example, Task
+from icl_engine.evaluation.evaluate import Pass
+from icl_engine.evaluation.rows import Evaluated
+from icl_engine.results.run import Errors, Mistake
+from icl_engine.scoring.label_errors import NO_LABEL, Outcome, macro_f1
+from icl_engine.scoring.scorers.labels import LabelScorer
 
-MISTAKES = 10  # that are kept of a condition
+MISTAKES = 10  # how many are kept of each condition
 _EXCERPT = 300  # characters
 
 
-def errors_of(
-    task: Task, test: Sequence[Example], rows: Iterable[Named], responses: Sequence[Response]
-) -> list[Errors]:
-    """Figures are over all seeds and orders, and the mistakes are the first's."""
-    found = []
-    for row in rows if task.kind == "labels" else ():
-        seeds = defaultdict(list)
-        for response in responses:
-            if response.condition == row.condition and (read := response.read_as(row.reading)).category:
-                seeds[read.run].append(read)
-        if not seeds:
-            continue
-        outcomes = [list(map(_outcome, each)) for each in seeds.values()]
-        found.append(
-            Errors(
-                condition=row.condition,
-                reading=row.reading,
-                macro_f1=fmean(macro_f1(task.labels, each) for each in outcomes),
-                labels=label_scores(task.labels, [x for each in outcomes for x in each]),
-                mistakes=_most_confident(test, next(iter(seeds.values())), row.reading),
-            )
-        )
-    return found
+def errors_of(evaluated: Evaluated, reading: ReadingName) -> Iterator[Errors]:
+    """Yield the errors, if the task has labels and any response came. The mistakes are those of the first pass."""
+    scorer = evaluated.condition.task.scorer
+    passes = [one for one in evaluated.passes if any(one.judgements[reading])]
+    if not passes or not isinstance(scorer, LabelScorer):
+        return
+    outcomes = [
+        {i: scorer.outcome(one.examples[i], x) for i, x in enumerate(one.judgements[reading]) if x}
+        for one in passes
+    ]
+    mistakes = [_mistake(passes[0], reading, i, x) for i, x in outcomes[0].items() if x.answer != x.predicted]
+    yield Errors(
+        condition=evaluated.condition.name,
+        reading=reading,
+        macro_f1=fmean(macro_f1(scorer.label_scores(list(each.values()))) for each in outcomes),
+        labels=scorer.label_scores([x for each in outcomes for x in each.values()]),
+        mistakes=sorted(mistakes, key=lambda x: (x.predicted == NO_LABEL, -(x.probability or 0)))[:MISTAKES],
+    )
 
 
-def _outcome(response: Response) -> Outcome:
-    predicted = response.label if response.category == ISIF and response.label else NO_LABEL
-    return Outcome(predicted if predicted in response.answers else response.answers[0], predicted)
-
-
-def _most_confident(
-    test: Sequence[Example], responses: Sequence[Response], reading: ReadingName
-) -> list[Mistake]:
-    mistakes = []
-    for response in responses:
-        answer, predicted = _outcome(response)
-        if answer == predicted:
-            continue
-        ranking = response.calibrated if reading == "calibrated" else response.ranked
-        probability = ranking.probabilities.get(predicted) if ranking else None
-        mistakes.append(
-            Mistake(
-                index=response.index,
-                place=PurePath(test[response.index].place).name,  # a sheet's name cannot hold a slash
-                text=response.text[:_EXCERPT],
-                answer=answer,
-                predicted=predicted,
-                probability=probability and round(probability, 3),  # further digits vary with the batch
-            )
-        )
-    return sorted(mistakes, key=lambda x: (x.predicted == NO_LABEL, -(x.probability or 0)))[:MISTAKES]
+def _mistake(one: Pass, reading: ReadingName, index: int, outcome: Outcome) -> Mistake:
+    response = one.responses[index]
+    ranking = response.calibrated if reading == "calibrated" else response.ranked
+    probability = ranking.probabilities.get(outcome.predicted) if ranking else None
+    return Mistake(
+        index=index,
+        place=PurePath(one.examples[index].place).name,  # a sheet's name cannot hold a slash
+        text=response.text[:_EXCERPT],
+        answer=outcome.answer,
+        predicted=outcome.predicted,
+        probability=probability and round(probability, 3),  # further digits vary with the batch
+    )

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Iterable, Sequence
 
 from icl_engine.execution.session import Session
-from icl_engine.results.run import Response, Row
+from icl_engine.results.responses import Response
+from icl_engine.results.row import Row
 from icl_engine.scoring.label_errors import Conflict
 from icl_engine.scoring.parsing.labels import OOS
 from icl_engine.tasks.task import Example, Task, text_key
@@ -23,7 +24,7 @@ def warned(*notes: str | None) -> list[str]:
 
 
 def of_session(session: Session) -> list[str]:
-    """A session's own notes. An engine has warned of its fallbacks already, as it found them."""
+    """Return a session's own notes. An engine has warned of its fallbacks already, as it found them."""
     return warned(*session.notes) if session.is_paid else list(session.notes)
 
 
@@ -60,10 +61,12 @@ def conflicting_labels(conflicts: Sequence[Conflict]) -> str | None:
 def missing_labels(
     task: Task, rows: Sequence[Example], pool: Sequence[Example], test: Sequence[Example]
 ) -> str | None:
-    """`rows` are those of `pool` that are used."""
-    if task.kind != "labels":
+    """Name the labels that no row of `rows` has. `rows` are the part of the training `pool` that is used."""
+    if not task.scorer.classifies:
         return None
-    used, available, tested = ({example.answers[0] for example in each} for each in (rows, pool, test))
+    used, available, tested = (
+        {label for x in each for label in task.scorer.labels_of(x)} for each in (rows, pool, test)
+    )
     if not (missing := sorted((available | tested) - used)):
         return None
     named = ", ".join(missing[:_LABELS_NAMED]) + (", ..." if len(missing) > _LABELS_NAMED else "")
@@ -77,14 +80,14 @@ def missing_labels(
 def few_labels_given(
     task: Task, responses: Iterable[Response], conditions: Iterable[str], advice: str
 ) -> str | None:
-    """For the worst of the few-shot `conditions`, if most of its responses hold no label."""
+    """Name the worst of the few-shot `conditions`, if most of its responses hold no label."""
     categories: dict[str, list[str]] = {condition: [] for condition in conditions}
     for response in responses:
         if response.category and response.condition in categories:
             categories[response.condition].append(response.category)
     shares = {condition: found.count(OOS) / len(found) for condition, found in categories.items() if found}
     worst = max(shares, key=shares.__getitem__, default="")
-    if task.kind != "labels" or shares.get(worst, 0) <= 0.5:
+    if not task.scorer.classifies or shares.get(worst, 0) <= 0.5:
         return None
     return f"Under {worst}, {shares[worst]:.0%} of the responses hold no label. {advice}"
 

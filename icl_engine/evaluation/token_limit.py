@@ -16,12 +16,10 @@ class TokenLimit:
 
 
 def token_limit(session: Session, task: Task, examples: Sequence[Example], given: int | None) -> TokenLimit:
-    """One that the user chose stands. Otherwise the task's rises until the longest answer fits."""
+    """Return the `given` limit, or else the task's, raised until the longest answer of the examples fits."""
     limit = given or task.max_new_tokens
-    if task.kind == "generation":  # a reference text is no answer to be given whole
+    if not (longest := longest_answer(task.scorer.answers_to_fit(examples), session.tokens_in)):
         return TokenLimit(limit)
-    answers = task.labels if task.kind == "labels" else [x for example in examples for x in example.answers]
-    longest = longest_answer(answers, session.tokens_in)
     if not given and not task.limit_is_fixed:
         fitting = fitting_limit(longest, limit)
         return TokenLimit(fitting, usual=limit if fitting > limit else None)

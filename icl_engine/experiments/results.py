@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from icl_engine.errors import ArgumentError
 from icl_engine.evaluation.recipes import patches_in
 from icl_engine.files import PathLike
 from icl_engine.results.folder import (
@@ -18,7 +19,8 @@ from icl_engine.results.folder import (
     write_run,
 )
 from icl_engine.results.recipe import Recipe
-from icl_engine.results.run import Response
+from icl_engine.results.responses import Response
+from icl_engine.results.run import RunResults
 from icl_engine.results.study import StudyResults
 from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.runtime.interventions.patches import Patch
@@ -35,12 +37,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Results:
-    """`data` is what results.json holds. Its keys are attributes too, as in `results.accuracy`."""
+    """The results of a run or a study, from `amplify`, `compare` or `load_run`.
+
+    `data` is what results.json holds, and its keys are attributes too, as in `results.accuracy`. `masks` holds the
+    mask of each category ("" where there are none), or each mask that `compare` was given, by name.
+    """
 
     record: AnyResults
     response_records: Sequence[Response] = ()
-    masks: Mapping[str, Mask] = field(default_factory=dict)  # by category ("" for none), or by the name given
+    masks: Mapping[str, Mask] = field(default_factory=dict)
     recipe: Recipe | None = None
+
+    @property
+    def run(self) -> RunResults:
+        """The typed results, which must be those of one run."""
+        if isinstance(self.record, StudyResults):
+            raise ArgumentError("this is a study: name one of the run folders inside it")
+        return self.record
 
     @cached_property
     def data(self) -> dict[str, Any]:
@@ -48,20 +61,22 @@ class Results:
 
     @cached_property
     def responses(self) -> list[dict[str, Any]]:
-        """What responses.jsonl holds."""
+        """The lines of responses.jsonl."""
         return [response.as_json() for response in self.response_records]
 
     @property
     def mask(self) -> Mask | None:
+        """The mask that `amplify` found, on a task with no categories."""
         return self.masks.get("")
 
     @cached_property
     def patches(self) -> dict[str, Patch]:
-        """What `task-vector` or `function-vector` found, by category."""
+        """The patches that `task-vector` or `function-vector` found, by category."""
         return patches_in(self.recipe)
 
     @property
     def patch(self) -> Patch | None:
+        """The patch that a vector method found, on a task with no categories."""
         return self.patches.get("")
 
     def __getitem__(self, key: str) -> Any:
@@ -77,7 +92,7 @@ class Results:
 
     @cached_property
     def _predictors(self) -> "dict[tuple[str | None, Model | None], Predictor]":
-        """So that a model loads once, however often it is asked."""
+        """The predictors made so far, kept so that a model loads once, however often it is asked."""
         return {}
 
     def _predictor(self, condition: str | None, model: "Model | None") -> "Predictor":
@@ -100,9 +115,15 @@ class Results:
         model: "Model | None" = None,
         progress: bool = False,
     ) -> "list[Prediction]":
-        """What `icl-engine predict` gives each text. By default the condition is the mask, or the highest-scoring.
+        """Answer new texts, as `icl-engine predict` does.
 
-        `model` is an engine to use, or where the run's model is now. A task with groups needs each text's.
+        Args:
+            texts: The texts. An empty one gets no prediction.
+            condition: A row of the run's table; by default the mask, or the condition that scored highest.
+            min_confidence: Leave the label out where the confidence is lower than this.
+            groups: The group of each text, on a task with groups.
+            model: An engine or a `RemoteModel` to use, or the place where the run's model is now.
+            progress: Show progress bars.
         """
         from icl_engine.predict.predictor import predict_texts
 
@@ -111,12 +132,15 @@ class Results:
     def prompt(
         self, text: str, condition: str | None = None, *, group: str | None = None
     ) -> "Messages | str":
-        """Exactly what the model is given for a text: chat messages, or a string under the placement `plain`."""
+        """Return exactly what the model is given for `text`: chat messages, or a string under the placement `plain`.
+
+        `condition` and the text's `group` are as in `predict`.
+        """
         chosen = self._predictor(condition, None).chosen
-        return chosen.prompts([chosen.query(text, group)])[0]
+        return chosen.prompt(text, group)
 
     def to_pandas(self, each_run: bool = False) -> "pandas.DataFrame":
-        """One row for each condition. With `each_run`, one for each of its seeds and orders, with that run's score."""
+        """Return a table with a row for each condition, or with `each_run` for each of its seeds and orders."""
         from icl_engine.report.frames import results_frame, runs_frame
 
         return runs_frame(self.record) if each_run else results_frame(self.record)
@@ -147,11 +171,11 @@ def save_run(run: Results, folder: Path, study: "Study | None" = None) -> None:
 def chosen_of(run: Results, condition: str | None) -> "Chosen":
     from icl_engine.predict.choosing import choose
 
-    return choose(run.record, run.recipe, run.response_records, run.masks, condition)
+    return choose(run.run, run.recipe, run.response_records, run.masks, condition)
 
 
 def load_run(folder: PathLike) -> Results:
-    """What `amplify` or `compare` returned, from the folder that it wrote. A study's folder opens too."""
+    """Load the results in `folder`, which `amplify`, `compare` or a study wrote."""
     path = Path(folder).expanduser()
     record = read_results(path)
     if isinstance(record, StudyResults):

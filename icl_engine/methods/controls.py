@@ -10,14 +10,14 @@ from icl_engine.execution.session import Intervention
 from icl_engine.methods.finders import fixed_random_mask
 from icl_engine.runtime.interventions.mask import Mask, chosen_layers
 from icl_engine.runtime.interventions.patches import Patch
-from icl_engine.scoring.control import DRAWS
+from icl_engine.scoring.draws import CONTROL_DRAWS
 
 
 def controls(
     session: EngineSession, found: Intervention | None, seed: int, layers: Sequence[int] | None
 ) -> list[Intervention]:
-    """One for each draw. With nothing to imitate, they are the paper's random baseline."""
-    seeds = range(seed * DRAWS, (seed + 1) * DRAWS)
+    """Draw random masks or vectors like the one `found`. If none was, they are the paper's random baseline."""
+    seeds = range(seed * CONTROL_DRAWS, (seed + 1) * CONTROL_DRAWS)
     if isinstance(found, Patch):
         return [_turned(found, each) for each in seeds]
     return [
@@ -27,7 +27,7 @@ def controls(
 
 
 def _shuffled(mask: Mask, seed: int, layers: Sequence[int] | None) -> Mask:
-    """The same gains on neurons drawn at random from the same layers."""
+    """Put the same gains on neurons drawn at random from the same layers."""
     gains, chosen = mask.gains.clone(), chosen_layers(layers, len(mask.gains))
     order = torch.randperm(gains[chosen].numel(), generator=torch.Generator().manual_seed(seed))
     gains[chosen] = gains[chosen].flatten()[order].view(len(chosen), -1)
@@ -35,6 +35,6 @@ def _shuffled(mask: Mask, seed: int, layers: Sequence[int] | None) -> Mask:
 
 
 def _turned(patch: Patch, seed: int) -> Patch:
-    """A vector of the same norm, in a random direction."""
+    """Turn the vector in a random direction, keeping its norm."""
     direction = torch.randn(len(patch.vector), generator=torch.Generator().manual_seed(seed))
     return replace(patch, vector=direction * (patch.vector.norm() / direction.norm()))

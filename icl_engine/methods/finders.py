@@ -8,7 +8,7 @@ from icl_engine.execution.session import Intervention
 from icl_engine.methods.catalog import METHODS, Axes
 from icl_engine.methods.scores import Scoring, score
 from icl_engine.methods.search.grid import search_grid
-from icl_engine.methods.training import Training
+from icl_engine.methods.training import TrainingSet
 from icl_engine.results.run import CellRecord, GridRecord, TuningRecord, VectorRecord
 from icl_engine.runtime.interventions.mask import Mask, ranks, tie_at_cut, top_gains
 from icl_engine.runtime.targets import Texts
@@ -19,6 +19,8 @@ Groups = Sequence[Texts]  # other tasks' prompts, for a method that contrasts ta
 
 @dataclass(frozen=True)
 class Found:
+    """What a method found for one category, with the record of how it did."""
+
     intervention: Intervention | None  # None where no cell scored above 0
     grid: GridRecord | None = None
     tuning: TuningRecord | None = None
@@ -26,7 +28,7 @@ class Found:
     note: str | None = None
 
 
-def find(session: EngineSession, training: Training, others: Groups | None = None) -> Found:
+def find(session: EngineSession, training: TrainingSet, others: Groups | None = None) -> Found:
     for ask in training.few_shot_asks(session):  # so that a row too long is named before any work
         session.prompt_length(ask)
     if axes := training.options.grid:
@@ -34,10 +36,10 @@ def find(session: EngineSession, training: Training, others: Groups | None = Non
     return training.method.load()(session, training)
 
 
-def _searched(session: EngineSession, training: Training, axes: Axes, others: Groups | None) -> Found:
-    options, form = training.options, training.form(session)
-    zero_shot = form.prompts(training.zero_shot)
-    prompts = form.prompts(training.few_shot) if training.reads_few_shot else zero_shot
+def _searched(session: EngineSession, training: TrainingSet, axes: Axes, others: Groups | None) -> Found:
+    options, decoding = training.options, training.decoding(session)
+    zero_shot = training.prompts(session, training.zero_shot)
+    prompts = training.prompts(session, training.few_shot) if training.reads_few_shot else zero_shot
     scoring = Scoring(
         prompts,
         training.answers,
@@ -45,12 +47,12 @@ def _searched(session: EngineSession, training: Training, axes: Axes, others: Gr
         options.weight,
         others or [zero_shot],
         options.seed,
-        form.end_of_answer,
+        training.format(session).end_of_answer,
     )
     scores, search = score(session, training.method, scoring), options.search or "exact"
     ranked = ranks(scores, options.each_layer)
     grid = search_grid(
-        session, zero_shot, training.answers, ranked, *axes, search, training.token_limit(session), form.stops
+        session, zero_shot, training.answers, ranked, *axes, search, decoding.max_new_tokens, decoding.stop
     )
     cells = [CellRecord(p=cell.p, alpha=cell.alpha, accuracy=cell.accuracy) for cell in grid.cells]
     record = GridRecord(search=search, loss_bound=grid.loss_bound, trials=grid.trials, cells=cells)
@@ -62,7 +64,7 @@ def _searched(session: EngineSession, training: Training, axes: Axes, others: Gr
     )
 
 
-def random_fixed(session: EngineSession, training: Training) -> Found:
+def random_fixed(session: EngineSession, training: TrainingSet) -> Found:
     return Found(fixed_random_mask(session, training.options.seed))
 
 

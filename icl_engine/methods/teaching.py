@@ -7,27 +7,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from icl_engine.evaluation.recording import asked_as
 from icl_engine.execution.local.session import EngineSession
-from icl_engine.execution.session import Answer, Ask, fits
+from icl_engine.execution.session import Answer, fits
 from icl_engine.methods.finders import Found
-from icl_engine.methods.training import Form, Training
+from icl_engine.methods.training import TrainingSet
 from icl_engine.methods.tuning import Lesson, tune
 from icl_engine.results.run import TuningRecord
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
-from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.targets import answer_targets, continuation_target
 from icl_engine.scoring.classifier import classify
 from icl_engine.scoring.confidence import Lead
-from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
+from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.task import Example
 
 SUREST_SHARE = 0.5  # of the inputs that calibrated few-shot gives each label
 NEIGHBOURS, LEAST_FOR_NEIGHBOURS = 5, 40  # among fewer inputs, the nearest are not near
 
 
-def tuned(session: EngineSession, training: Training) -> Found:
+def tuned(session: EngineSession, training: TrainingSet) -> Found:
     inputs = _unlabelled(session, training, shown=())
     note = training.retriever.unavailable([row.text for row in training.rows]) if inputs else None
     taught = _taught_by_embeddings(training, inputs) if inputs and not note else []
@@ -38,13 +36,13 @@ def tuned(session: EngineSession, training: Training) -> Found:
     )
 
 
-def distilled(session: EngineSession, training: Training) -> Found:
-    """The model's own few-shot answers teach it. No answer is read but the demonstrations'."""
+def distilled(session: EngineSession, training: TrainingSet) -> Found:
+    """Train a mask on the model's own few-shot answers. No gold answer is read but the demonstrations'."""
     shown = _lessons(session, training, training.demonstrations)
     texts = {example.text for example in training.demonstrations}
     further = _unlabelled(session, training, training.demonstrations)
     inputs = [row for row in (*training.rows, *further) if row.text not in texts]
-    if training.task.kind != "labels" or not inputs:
+    if not training.task.scorer.ranks or not inputs:
         return _tuned_on(
             session, training, shown + _taught_by_writing(session, training, inputs), unlabelled=len(inputs)
         )
@@ -56,7 +54,7 @@ def distilled(session: EngineSession, training: Training) -> Found:
 
 def _tuned_on(
     session: EngineSession,
-    training: Training,
+    training: TrainingSet,
     lessons: Sequence[Lesson],
     extra: Sequence[Lesson] = (),
     *,
@@ -69,55 +67,38 @@ def _tuned_on(
     return Found(Mask(tuning.gains), tuning=record)
 
 
-def _lessons(session: EngineSession, training: Training, rows: Sequence[Example]) -> list[Lesson]:
-    """Each row's first answer, after its zero-shot prompt."""
-    task, form = training.task, training.form(session)
-    prompts = form.prompts(DemonstrationPlan.choose(task, rows))
-    targets = answer_targets(session.engine, prompts, [row.answers for row in rows], form.end_of_answer)
-    labels = [row.answers[0] if task.kind == "labels" else "" for row in rows]
-    return list(map(Lesson, targets, labels))
+def _lessons(session: EngineSession, training: TrainingSet, rows: Sequence[Example]) -> list[Lesson]:
+    """Make a lesson of each row: its zero-shot prompt, followed by its first answer."""
+    task, ending = training.task, training.format(session).end_of_answer
+    prompts = training.prompts(session, Selector(task).plan(rows))
+    targets = answer_targets(session.engine, prompts, [row.answers for row in rows], ending)
+    return list(map(Lesson, targets, [row.answers[0] if task.scorer.ranks else "" for row in rows]))
 
 
-def _unlabelled(session: EngineSession, training: Training, shown: tuple[Example, ...]) -> list[Example]:
-    """The further inputs that fit the context, after the demonstrations `shown`."""
-    rows = training.unlabelled
-    asks = _asks(session, training, rows, shown, Decoding(0))
-    return [row for row, ask in zip(rows, asks, strict=True) if fits(session, ask)]
+def _unlabelled(session: EngineSession, training: TrainingSet, shown: tuple[Example, ...]) -> list[Example]:
+    """Return the unlabelled rows that fit the context after the demonstrations `shown`."""
+    asks = training.showing(session, shown).asks(training.unlabelled, "training")
+    return [row for row, ask in zip(training.unlabelled, asks, strict=True) if fits(session, ask)]
 
 
-def _taught_by_embeddings(training: Training, inputs: Sequence[Example]) -> list[Example]:
+def _taught_by_embeddings(training: TrainingSet, inputs: Sequence[Example]) -> list[Example]:
     known, queries = (training.retriever.embed([x.text for x in rows]) for rows in (training.rows, inputs))
     labels = classify(known, [answers[0] for answers in training.answers], queries)
     return [replace(row, answers=(label,)) for row, label in zip(inputs, labels, strict=True)]
 
 
-def _asks(
-    session: EngineSession,
-    training: Training,
-    inputs: Sequence[Example],
-    shown: tuple[Example, ...],
-    decoding: Decoding,
-) -> list[Ask]:
-    task = training.task
-    prompts = training.form(session).prompts(DemonstrationPlan(task, inputs, [shown] * len(inputs)))
-    return [
-        Ask(asked_as("training", index, row), prompt, decoding, labels=task.labels)
-        for index, (row, prompt) in enumerate(zip(inputs, prompts, strict=True))
-    ]
-
-
 def _few_shot_answers(
-    session: EngineSession, training: Training, inputs: Sequence[Example], decoding: Decoding
+    session: EngineSession, training: TrainingSet, inputs: Sequence[Example]
 ) -> list[Answer]:
-    asks = _asks(session, training, inputs, training.demonstrations, decoding)
+    asks = training.showing(session, training.demonstrations).asks(inputs, "training")
     return session.answer(asks, "Predicting with demonstrations")
 
 
 def _taught_by_ranking(
-    session: EngineSession, training: Training, inputs: Sequence[Example], with_neighbours: bool
+    session: EngineSession, training: TrainingSet, inputs: Sequence[Example], with_neighbours: bool
 ) -> list[Example]:
-    """With calibrated few-shot's label, where that is surest. Similar inputs have a say, which evens out its noise."""
-    logprobs = np.array([x.label_logprobs for x in _few_shot_answers(session, training, inputs, Decoding(0))])
+    """Label the inputs of which calibrated few-shot is surest. Similar inputs have a say, which evens out its noise."""
+    logprobs = np.array([x.label_logprobs for x in _few_shot_answers(session, training, inputs)])
     scores = logprobs - logprobs.mean(axis=0)
     if with_neighbours and len(inputs) >= LEAST_FOR_NEIGHBOURS:
         vectors = training.retriever.embed([row.text for row in inputs])
@@ -130,27 +111,29 @@ def _taught_by_ranking(
     return [row for rows in by_label.values() for row in rows[: math.ceil(SUREST_SHARE * len(rows))]]
 
 
-def _taught_by_writing(session: EngineSession, training: Training, inputs: Sequence[Example]) -> list[Lesson]:
-    """With few-shot's greedy response."""
-    engine, form = session.engine, training.form(session)
-    answers = _few_shot_answers(
-        session, training, inputs, Decoding(training.token_limit(session), stop=form.stops)
-    )
+def _taught_by_writing(
+    session: EngineSession, training: TrainingSet, inputs: Sequence[Example]
+) -> list[Lesson]:
+    """Make a lesson of each input from few-shot's greedy response to it."""
+    engine, answers = session.engine, _few_shot_answers(session, training, inputs)
+    line_end = training.format(session).end_of_answer
     # The template's end of the turn, which need not be the tokenizer's EOS.
     end_of_turn = _lessons(session, training, training.demonstrations[:1])[0].target.tokens[-1:].tolist()
-    prompts, lessons = form.prompts(DemonstrationPlan.choose(training.task, inputs)), []
+    prompts, lessons = training.prompts(session, Selector(training.task).plan(inputs)), []
     for index, tokens in enumerate(engine.tokenise(prompts)):
         prompt, answer = prompts[index], answers[index]
         ending: list[int] = []
         if answer.finish_reason == "stop":
-            ending = _plain_ending(engine, prompt, answer, form) if isinstance(prompt, str) else end_of_turn
+            ending = (
+                _plain_ending(engine, prompt, answer, line_end) if isinstance(prompt, str) else end_of_turn
+            )
         lessons.append(Lesson(continuation_target(engine, tokens, [*answer.token_ids, *ending], index)))
     return lessons
 
 
-def _plain_ending(engine: Engine, prompt: str, answer: Answer, form: Form) -> list[int]:
-    """The end of the answer, after any text that shared a token with the stop."""
+def _plain_ending(engine: Engine, prompt: str, answer: Answer, line_end: str) -> list[int]:
+    """Return the tokens that end the answer, after any text that shared a token with the stop."""
     keep_space = engine.tokenizer.is_within_text(engine.tokens_of(prompt))
     said = engine.tokenizer.decode(answer.token_ids, keep_space=keep_space)
     rest = str(answer.text).removeprefix(said)
-    return engine.tokenizer.encode_after(prompt + said, rest + form.end_of_answer)
+    return engine.tokenizer.encode_after(prompt + said, rest + line_end)

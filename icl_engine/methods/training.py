@@ -1,11 +1,11 @@
 """The training rows that a mask is found on, and what a method reads of them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
-from icl_engine.evaluation.placement import placement_for
-from icl_engine.evaluation.recording import asked_as
+from icl_engine.evaluation.condition import Condition
+from icl_engine.evaluation.prompt_format import PromptFormat, placement_for
 from icl_engine.evaluation.token_limit import token_limit
 from icl_engine.execution.session import Ask, Session
 from icl_engine.methods.catalog import Labels, Prompts
@@ -14,57 +14,44 @@ from icl_engine.runtime.sampling import Decoding
 from icl_engine.scoring.confidence import LEAST_HELD_OUT, MOST_HELD_OUT
 from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
 from icl_engine.tasks.demonstrations.retrieval import Retriever
+from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.prompts import Messages
 from icl_engine.tasks.sampling import shuffled
-from icl_engine.tasks.task import Example, Task, category_of, end_of_answer, text_key
+from icl_engine.tasks.task import Example, Task, category_of, text_key
+from icl_engine.tasks.wording import Wording
 
 
-@dataclass(frozen=True)
-class Form:
-    """How one model is asked, in training and in the test alike."""
-
-    placement: str
-    end_of_answer: str  # in plain text
-
-    @classmethod
-    def of(cls, session: Session, task: Task, options: AmplifyOptions) -> "Form":
-        return cls(placement_for(session, options.placement, "turns"), end_of_answer(task))
-
-    @property
-    def stops(self) -> tuple[str, ...]:
-        return (self.end_of_answer,) if self.placement == "plain" else ()
-
-    def prompts(self, plan: DemonstrationPlan) -> list[Messages | str]:
-        return list(plan.prompts(self.placement))
+def prompt_format(session: Session, task: Task, options: AmplifyOptions) -> PromptFormat:
+    """Return the format of `amplify`'s prompts, which is the same in training and in the test."""
+    return PromptFormat(Wording(task), placement_for(session, options.placement, "turns"))
 
 
-class Training:
-    """Of one category."""
+class TrainingSet:
+    """The training rows of one category, with the demonstrations that each gets in its prompts."""
 
     def __init__(
         self, task: Task, rows: Sequence[Example], options: AmplifyOptions, retriever: Retriever | None = None
     ) -> None:
         self.retriever = retriever or Retriever(options.encoder)
         self.task, self.rows, self.options, self.method = task, rows, options, options.chosen_method
-        self.answers = [row.answers for row in rows]
-        self.zero_shot = DemonstrationPlan.choose(task, rows)
-        shared = DemonstrationPlan.choose(task, rows, options.shots, options.seed)
+        self.category, self.answers = category_of(task, rows[0]), [row.answers for row in rows]
+        self.selector = Selector(task, options.shots, options.seed)
+        self.zero_shot, shared = Selector(task).plan(rows), self.selector.plan(rows)
         self.few_shot = shared.redrawn(options.seed) if self.method.prompts is Prompts.REDRAWN else shared
-        self.demonstrated = shared.demonstrations
-        # What a query gets that is not among them itself.
-        stranger = replace(rows[0], text="\0")
-        (self.demonstrations,) = DemonstrationPlan.choose(task, [stranger], options.shots, options.seed).shown
+        self._demonstrated = shared.demonstrations
+        # These are shown to every query that is not among them itself.
+        (self.demonstrations,) = self.selector.for_new_texts(rows[:1]).plan(rows[:1]).shown
 
     @cached_property
     def unlabelled(self) -> tuple[Example, ...]:
         """Further rows of the category, without their answers. Enough are spared to calibrate confidence on."""
         task, options = self.task, self.options
-        if (count := options.unlabelled_rows(len(task.labels))) == 0:
+        if (count := options.unlabelled_rows(len(task.labels) * task.scorer.ranks)) == 0:
             return ()
-        used, category = set(map(text_key, self.rows)), category_of(task, self.rows[0])
-        others = {text_key(x): x for x in task.train if category_of(task, x) == category}
+        used = set(map(text_key, self.rows))
+        others = {text_key(x): x for x in task.train if category_of(task, x) == self.category}
         spare = [replace(example, answers=()) for key, example in others.items() if key not in used]
-        spared = min(MOST_HELD_OUT, max(LEAST_HELD_OUT, len(spare) // 2)) if task.kind == "labels" else 0
+        spared = min(MOST_HELD_OUT, max(LEAST_HELD_OUT, len(spare) // 2)) if task.scorer.ranks else 0
         return tuple(
             spare[index] for index in shuffled(len(spare), options.seed, "unlabelled")[spared:][:count]
         )
@@ -80,17 +67,28 @@ class Training:
             return frozenset()
         if self.method.labels is Labels.DEMONSTRATIONS:
             return frozenset(self.demonstrations)
-        return self.demonstrated.union(self.rows) if self.reads_few_shot else frozenset(self.rows)
+        return self._demonstrated.union(self.rows) if self.reads_few_shot else frozenset(self.rows)
 
-    def token_limit(self, session: Session) -> int:
-        """It fits the answers that the method reads, so that no test row has a say in the mask."""
-        return token_limit(session, self.task, list(self.labelled), self.options.max_new_tokens).tokens
+    def format(self, session: Session) -> PromptFormat:
+        return prompt_format(session, self.task, self.options)
 
-    def form(self, session: Session) -> Form:
-        return Form.of(session, self.task, self.options)
+    def prompts(self, session: Session, plan: DemonstrationPlan) -> list[Messages | str]:
+        return list(self.format(session).prompts(plan))
+
+    def decoding(self, session: Session) -> Decoding:
+        """Return greedy decoding with room for the answers that the method reads, so that no test row has a say."""
+        limit = token_limit(session, self.task, list(self.labelled), self.options.max_new_tokens)
+        return Decoding(limit.tokens, stop=self.format(session).stops)
+
+    def showing(self, session: Session, shown: tuple[Example, ...]) -> Condition:
+        """Return the condition that shows every query these demonstrations, and ranks the labels if it can."""
+        selector, format = Selector(self.task, fixed={self.category: shown}), self.format(session)
+        if self.task.scorer.ranks:
+            return Condition("", format, selector, readings=("ranked",))
+        return Condition("", format, selector, self.decoding(session))
 
     def few_shot_asks(self, session: Session) -> Iterator[Ask]:
-        for index, (row, prompt) in enumerate(
-            zip(self.rows, self.form(session).prompts(self.few_shot), strict=True)
-        ):
-            yield Ask(asked_as("training", index, row), prompt, Decoding())
+        """Yield each row's few-shot prompt as a request, so that its length can be checked and counted."""
+        asks = Condition("", self.format(session), self.selector).asks(self.rows, "training")
+        for ask, prompt in zip(asks, self.prompts(session, self.few_shot), strict=True):
+            yield replace(ask, prompt=prompt)

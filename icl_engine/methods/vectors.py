@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.methods.finders import Found
-from icl_engine.methods.training import Training
+from icl_engine.methods.training import TrainingSet
 from icl_engine.methods.vector_jobs import (
     Question,
     head_effects,
@@ -18,26 +18,24 @@ from icl_engine.results.run import LayerScore, VectorRecord
 from icl_engine.runtime.interventions.mask import chosen_layers
 from icl_engine.runtime.interventions.patches import Patch
 from icl_engine.runtime.runner import Job
-from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.targets import answer_targets
 from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
 from icl_engine.tasks.sampling import shuffled
-from icl_engine.tasks.task import category_of
 
 SHUFFLED_PROMPTS = 25
 
 
-def task_vector(session: EngineSession, training: Training) -> Found:
-    prompts = session.engine.tokenise(training.form(session).prompts(training.few_shot))
+def task_vector(session: EngineSession, training: TrainingSet) -> Found:
+    prompts = session.engine.tokenise(training.prompts(session, training.few_shot))
     means = mean_activations(session, prompts, "residual")
     return _at_best_layer(
         session, training, [Patch(layer, means[layer]) for layer in _layers(session, training)]
     )
 
 
-def function_vector(session: EngineSession, training: Training) -> Found:
+def function_vector(session: EngineSession, training: TrainingSet) -> Found:
     config, options, shown = session.engine.config, training.options, training.few_shot
-    means = mean_activations(session, session.engine.tokenise(training.form(session).prompts(shown)), "heads")
+    means = mean_activations(session, session.engine.tokenise(training.prompts(session, shown)), "heads")
     some = shuffled(len(shown.queries), options.seed, "heads")[:SHUFFLED_PROMPTS]
     misled = replace(shown, queries=[shown.queries[i] for i in some], shown=[shown.shown[i] for i in some])
     questions = _questions(session, training, misled.with_shuffled_answers(options.seed), ended=False)
@@ -54,17 +52,17 @@ def function_vector(session: EngineSession, training: Training) -> Found:
     )
 
 
-def _layers(session: EngineSession, training: Training) -> list[int]:
+def _layers(session: EngineSession, training: TrainingSet) -> list[int]:
     return chosen_layers(training.options.each_layer, session.engine.config.layers)
 
 
 def _questions(
-    session: EngineSession, training: Training, plan: DemonstrationPlan, ended: bool
+    session: EngineSession, training: TrainingSet, plan: DemonstrationPlan, ended: bool
 ) -> list[Question]:
-    """With `ended`, the end of the turn or of the line is part of an answer."""
-    form, accepted = training.form(session), [query.answers for query in plan.queries]
-    prompts, questions = form.prompts(plan), []
-    targets = answer_targets(session.engine, prompts, accepted, form.end_of_answer if ended else "")
+    """Tokenise each prompt and its answer. With `ended`, the end of the turn or of the line is part of an answer."""
+    format, accepted = training.format(session), [query.answers for query in plan.queries]
+    prompts, questions = training.prompts(session, plan), []
+    targets = answer_targets(session.engine, prompts, accepted, format.end_of_answer if ended else "")
     for prompt, target, answers in zip(prompts, targets, accepted, strict=True):
         answer = target.tokens[target.predicted]
         if not ended and not isinstance(prompt, str) and len(answer) > 1:
@@ -73,15 +71,15 @@ def _questions(
     return questions
 
 
-def _at_best_layer(session: EngineSession, training: Training, patches: Sequence[Patch]) -> Found:
-    """The highest exact match wins, and among equals the likeliest answers."""
-    decoding = Decoding(training.token_limit(session), stop=training.form(session).stops)
+def _at_best_layer(session: EngineSession, training: TrainingSet, patches: Sequence[Patch]) -> Found:
+    """Pick the patch with the highest exact match on the training rows, and among equals the likeliest answers."""
+    decoding = training.decoding(session)
     tried = try_patches(
         session, _questions(session, training, training.zero_shot, ended=True), patches, decoding
     )
     best = patches[tried.index(max(tried))]
     record = VectorRecord(
-        category=category_of(training.task, training.rows[0]),
+        category=training.category,
         layer=best.layer,
         mode=best.mode,
         norm=float(best.vector.norm()),

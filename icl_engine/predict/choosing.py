@@ -1,89 +1,74 @@
 """One condition of a finished run, made ready for new texts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from icl_engine.arguments import suggestion
 from icl_engine.choices import DEFAULT_ENCODER, DEMOS, READINGS
 from icl_engine.errors import ArgumentError, StorageError
-from icl_engine.evaluation.judging import MASKED
-from icl_engine.evaluation.recipes import patches_in, recovered_recipe
+from icl_engine.evaluation.condition import Condition
+from icl_engine.evaluation.recipes import load_condition, patches_in
 from icl_engine.execution.session import Intervention
-from icl_engine.results.folder import AnyResults
-from icl_engine.results.recipe import Recipe, Way
-from icl_engine.results.run import AmplifyResults, DecomposeRow, Response, Row, RunResults, named
-from icl_engine.results.study import StudyResults
+from icl_engine.results.recipe import Recipe
+from icl_engine.results.responses import Response
+from icl_engine.results.row import WITH_INTERVENTION, Row, row_name
+from icl_engine.results.run import RunResults
+from icl_engine.results.upgrade import recovered_recipe
 from icl_engine.runtime.interventions.mask import Mask
-from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.scoring.limits import USUAL_LIMIT
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.prompts import Messages
 from icl_engine.tasks.task import Example, Task, category_of
-from icl_engine.tasks.wording import Wording
 
 _RUN_AGAIN = "the run is from before release 0.5, and lacks its training rows: run its command again"
 
 
 @dataclass(frozen=True)
 class Chosen:
+    """The row of a finished run that was chosen for new texts."""
+
     record: RunResults
     recipe: Recipe
-    row: Row  # the condition, in the reading that was named
+    row: Row
     masks: Mapping[str, Mask]  # the run's, by category or by name
-    is_recovered: bool = False
+    is_recovered: bool = False  # whether the folder had no recipe
     encoder_device: str = "auto"
 
-    @property
-    def way(self) -> Way:
-        return self.recipe.ways[self.row.condition]
+    @cached_property
+    def condition(self) -> Condition:
+        """The row's condition, which writes greedily. The random control has the interventions that it imitates."""
+        record, recipe = self.record, self.recipe
+        condition = load_condition(recipe, self.row.condition, record.placement or "system", self.retriever)
+        interventions: Mapping[str, Intervention] = {}
+        if condition.mask_name:
+            interventions = dict.fromkeys(recipe.categories, self.masks[condition.mask_name])
+        elif condition.name in WITH_INTERVENTION:
+            interventions = patches_in(recipe) or self.masks
+        stops = (recipe.end_of_answer,) if record.is_amplify and condition.format.stops else ()
+        decoding = Decoding(record.max_new_tokens or USUAL_LIMIT, stop=stops)
+        return replace(condition, interventions=interventions, decoding=decoding)
 
     @property
-    def placement(self) -> str:
-        return self.way.placement or self.record.placement or "system"
-
-    @property
-    def uses_embeddings(self) -> bool:
-        """In place of a language model."""
-        return self.row.condition == "embeddings"
+    def task(self) -> Task:
+        """The task in its own label words. Its training rows are all that the recipe holds."""
+        return self.condition.format.wording.original
 
     @property
     def needs_encoder(self) -> bool:
-        return self.uses_embeddings or self.way.retrieves_by_embedding
-
-    @cached_property
-    def interventions(self) -> Mapping[str, Intervention]:
-        """By category. The random control has those that it imitates."""
-        if isinstance(self.record, AmplifyResults):
-            return (patches_in(self.recipe) or self.masks) if self.row.condition in MASKED else {}
-        return dict.fromkeys(self.recipe.categories, self.masks[self.way.mask]) if self.way.mask else {}
-
-    @cached_property
-    def task(self) -> Task:
-        """Its training rows are all that the recipe holds."""
-        stored = self.recipe.task
-        given: dict[str, Any] = {
-            x.name: getattr(stored, x.name) for x in fields(Task) if hasattr(stored, x.name)
-        }
-        given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
-        rows = tuple(Example(x.text, tuple(x.answers), x.group) for x in self.recipe.rows)
-        return Task(train=rows, test=(), **given)
-
-    @cached_property
-    def wording(self) -> Wording:
-        """Its task is what the model is asked, and has a label in the place of each of `task`'s."""
-        return Wording(self.task, self.way.template, self.way.label_words)
+        return not self.condition.uses_model or self.recipe.ways[self.row.condition].retrieves_by_embedding
 
     @cached_property
     def retriever(self) -> Retriever:
         encoder = self.record.config.get("encoder", DEFAULT_ENCODER)
         return Retriever(encoder, self.encoder_device, caches_queries=False, signature=self.recipe.encoder)
 
-    def examples(self, rows: Sequence[int]) -> tuple[Example, ...]:
-        return tuple(self.task.train[row] for row in rows)
+    def prompt(self, text: str, group: str | None) -> Messages | str:
+        return next(self.condition.prompts([self.query(text, group)]))
 
     def query(self, text: str, group: str | None, place: str = "") -> Example:
-        """White space around a text is no part of it, as in a task's tables."""
+        """Make an example of a new text. White space around the text is no part of it, as in a task's tables."""
         if not isinstance(text, str):
             raise ArgumentError(f"a text is a string, not a {type(text).__name__}")
         categories = self.recipe.categories
@@ -100,35 +85,19 @@ class Chosen:
             raise ArgumentError(f"{place + ': ' if place else ''}{fault}; {suggestion(group or '', known)}")
         return query
 
-    def prompts(self, queries: Sequence[Example]) -> list[Messages | str]:
-        task, way = self.task, self.way
-        if self.uses_embeddings:
-            raise ArgumentError("embeddings uses no language model, so it has no prompt")
-        if way.shots:
-            pool = replace(task, train=self.examples(way.pool))
-            plan = DemonstrationPlan.choose(pool, queries, way.shots, 0, way.choice, self.retriever)
-        else:
-            shown = [self.examples(way.shown.get(category_of(task, query), ())) for query in queries]
-            plan = DemonstrationPlan(task, queries, shown)
-        return list(plan.worded(self.wording).prompts(self.placement, way.lists_labels))
-
 
 def choose(
-    record: AnyResults,
+    record: RunResults,
     recipe: Recipe | None,
     responses: Sequence[Response],
     masks: Mapping[str, Mask],
     name: str | None,
 ) -> Chosen:
-    """By default the mask, or else the condition that scored highest."""
-    if isinstance(record, StudyResults):
-        raise ArgumentError("this is a study: name one of the run folders inside it")
+    """Find the row with the given name: by default the mask, or else the condition that scored highest."""
     is_recovered = recipe is None
-    if recipe is None and isinstance(record, AmplifyResults):
-        recipe = recovered_recipe(record, responses)
-    if recipe is None:
+    if (recipe := recipe or recovered_recipe(record, responses)) is None:
         raise StorageError(_RUN_AGAIN)
-    usable = {row.name: row for row in record.every_row if row.condition in recipe.ways}
+    usable = {row.name: row for row in record.rows if row.condition in recipe.ways}
     if is_recovered:
         usable = {name: row for name, row in usable.items() if row.reading != "calibrated"}
     for row in list(usable.values()):  # any condition can be ranked, and a bare name is
@@ -147,22 +116,21 @@ def _has_setting(row: Row, name: str) -> bool:
 
 
 def _default(record: RunResults, usable: Mapping[str, Row]) -> str:
-    if isinstance(record, AmplifyResults):
+    if record.is_amplify:
         return "amplified"
-    asked: list[Row] = [row for row in record.results if row.name in usable]
-    asked = asked or list(usable.values())
+    asked = [usable[name] for name in record.asked if name in usable] or list(usable.values())
     if not asked:
         raise ArgumentError("no condition of the run can answer a new text")
     return max(asked, key=lambda row: row.accuracy or 0).name
 
 
 def _refusal(record: RunResults, name: str, usable: Sequence[str], is_recovered: bool) -> str:
-    row = next((x for x in record.every_row if name in (named(x.condition, r) for r in READINGS)), None)
-    if row and (row.is_probe or row.condition == "majority"):
+    row = next((x for x in record.rows if name in (row_name(x.condition, r) for r in READINGS)), None)
+    if row and (row.uses_gold_label or row.condition == "majority"):
         return f"{row.condition} reads the test rows' gold labels, which new texts lack"
     if row and is_recovered:
         return f"for {name}, {_RUN_AGAIN}"
-    if isinstance(row, DecomposeRow) and row.demos not in (None, *DEMOS):
+    if row and row.demos not in (None, *DEMOS):
         return f"{row.condition} has its demonstrations from a function, which a run does not store"
     if row and row.condition not in usable:
         return f"{row.condition} has rewrites only of the demonstrations that its test rows retrieved"

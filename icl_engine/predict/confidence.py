@@ -9,7 +9,7 @@ from icl_engine.errors import StorageError, TaskError
 from icl_engine.evaluation import notes
 from icl_engine.files import cache_file, write_file
 from icl_engine.predict.choosing import Chosen
-from icl_engine.predict.labellers import Labeller
+from icl_engine.predict.labeller import Labeller
 from icl_engine.scoring.confidence import LEAST_HELD_OUT, Calibration, Lead
 from icl_engine.tasks.task import Example, text_key
 
@@ -20,7 +20,7 @@ Refit = Callable[[Sequence[Example]], Labeller | None]
 
 
 def calibration_of(chosen: Chosen, labeller: Labeller, refit: Refit, key: str) -> Calibration:
-    """It is cached under `key`, which covers all that decides it."""
+    """Calibrate the condition's confidence, or read that from the cache. `key` covers all that decides it."""
     path, calibration = cache_file("confidence", f"{key}.json"), None
     with suppress(OSError, ValidationError):  # absent or damaged
         calibration = Calibration.model_validate_json(path.read_bytes())
@@ -43,11 +43,10 @@ def _doubt(chosen: Chosen, calibration: Calibration) -> str | None:
 
 
 def _calibrated(chosen: Chosen, labeller: Labeller, refit: Refit) -> Calibration:
-    way, labels = chosen.way, chosen.task.labels
-    shown = {text_key(x) for rows in way.shown.values() for x in chosen.examples(rows)}
-    held_out = [x for x in chosen.examples(chosen.recipe.held_out) if text_key(x) not in shown]
-    held_out = labeller.fitting(held_out)
-    fitted = chosen.examples(way.fitted)
+    labels, fitted = chosen.task.labels, chosen.condition.fitted
+    shown = {text_key(x) for rows in (chosen.condition.selector.fixed or {}).values() for x in rows}
+    held_out = [chosen.task.train[row] for row in chosen.recipe.held_out]
+    held_out = labeller.fitting([x for x in held_out if text_key(x) not in shown])
     learned = set(map(text_key, fitted))
     seen = sorted((x for x in held_out if text_key(x) in learned), key=lambda x: x.answers)
     parts, is_honest = [(labeller, [x for x in held_out if text_key(x) not in learned])], True

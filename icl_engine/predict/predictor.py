@@ -16,19 +16,19 @@ from icl_engine.execution.opening import Model, open_session, with_weights
 from icl_engine.execution.progress import bars
 from icl_engine.execution.remote.model import RemoteModel
 from icl_engine.execution.remote.witnesses import check_same_server
-from icl_engine.execution.session import Intervention, Session
+from icl_engine.execution.session import Intervention
 from icl_engine.execution.store import Store, key_of, open_store
 from icl_engine.files import PathLike
 from icl_engine.methods.catalog import METHODS
 from icl_engine.methods.controls import controls
 from icl_engine.methods.finders import find
 from icl_engine.methods.options import AmplifyOptions
-from icl_engine.methods.training import Training
+from icl_engine.methods.training import TrainingSet
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.options import options_of
 from icl_engine.predict.choosing import Chosen
 from icl_engine.predict.confidence import calibration_of
-from icl_engine.predict.labellers import ByEmbeddings, ByModel, Labeller
+from icl_engine.predict.labeller import Labeller
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.scoring.confidence import Calibration, Lead
@@ -41,8 +41,14 @@ CHUNK = 256  # texts at a time
 
 
 class Prediction(NamedTuple):
-    label: str | None  # or an open task's written answer. None for an empty text
-    confidence: float | None  # the chance that the label is right
+    """The answer to one new text.
+
+    `label` is the likeliest label, or the written answer on a task without labels; it is None for an empty text.
+    `confidence` is the chance that the label is right, and `runner_up` is the second likeliest label.
+    """
+
+    label: str | None
+    confidence: float | None
     runner_up: str | None
 
 
@@ -50,7 +56,7 @@ NOTHING = Prediction(None, None, None)
 
 
 def checkpoint_of(chosen: Chosen, source: PathLike | None = None) -> Checkpoint:
-    """By default the run's model: where it lay, or else by the name that it was given."""
+    """Open the model at `source`, or by default the run's: where it lay, or else by the name that it was given."""
     if source is not None:
         return Checkpoint(source)
     record, folder = chosen.record, chosen.recipe.model_folder
@@ -80,7 +86,7 @@ def engine_of(
 def check_min_confidence(chosen: Chosen, least: Any) -> None:
     if isinstance(least, bool) or not isinstance(least, int | float) or not 0 <= least <= 1:
         raise ArgumentError(f"min_confidence is a number from 0 to 1, not {least!r}")
-    if least and chosen.task.kind != "labels":
+    if least and not chosen.task.scorer.ranks:
         raise ArgumentError(
             f"only labels have a confidence, and {chosen.task.name} is of kind {chosen.task.kind}"
         )
@@ -98,7 +104,7 @@ class Predictor:
     @cached_property
     def model(self) -> Engine | RemoteModel:
         given = self._given
-        if self.chosen.interventions and given is not None:
+        if self.chosen.condition.interventions and given is not None:
             with_weights(given)
         model = given if isinstance(given, Engine | RemoteModel) else engine_of(self.chosen, given)
         if isinstance(model, Engine):
@@ -110,29 +116,28 @@ class Predictor:
         return vars(self).get("model")
 
     @contextmanager
-    def _labeller(self, store: Store, progress: bool) -> Iterator[ByModel | ByEmbeddings]:
-        if self.chosen.uses_embeddings:
-            yield self._embeddings
+    def _labeller(self, store: Store, progress: bool) -> Iterator[Labeller]:
+        chosen, condition, reading = self.chosen, self.chosen.condition, self.chosen.row.reading
+        if not condition.uses_model:
+            yield Labeller(condition, None, self._leave_out)
             return
         with open_session(self.model, store, progress) as session:
-            yield ByModel(self.chosen, session, self._interventions(session), self._leave_out)
+            # A remote model may be unable to rank labels, so it does only where the run has shown that it can.
+            if chosen.task.scorer.ranks and not (session.is_paid and reading == "free"):
+                reading = "ranked" if reading == "free" else reading
+                condition = replace(condition, readings=(reading,), leaders_only=reading == "ranked")
+            if condition.name == "random" and isinstance(session, EngineSession):
+                condition = replace(condition, interventions=self._first_controls(session))
+            yield Labeller(condition, session, self._leave_out)
 
     def _leave_out(self, cause: str) -> None:
-        is_calibrating = self.chosen.task.kind == "labels" and not self.calibration  # on training rows
+        is_calibrating = self.chosen.task.scorer.ranks and not self.calibration  # on training rows
         if not is_calibrating:
             self.unreadable += 1
             warnings.warn(f"Left without a prediction: {cause}", Notice, stacklevel=1)
 
-    @cached_property
-    def _embeddings(self) -> ByEmbeddings:
-        return ByEmbeddings(self.chosen, self.chosen.examples(self.chosen.way.fitted))
-
-    def _interventions(self, session: Session) -> Mapping[str, Intervention]:
-        chosen, config, found = self.chosen, self.chosen.record.config, self.chosen.interventions
-        if not isinstance(session, EngineSession):
-            return {}
-        if chosen.row.condition != "random":
-            return found
+    def _first_controls(self, session: EngineSession) -> Mapping[str, Intervention]:
+        config, found = self.chosen.record.config, self.chosen.condition.interventions
         winners = {
             name: None if isinstance(x, Mask) and (x.gains == 1).all() else x for name, x in found.items()
         }
@@ -144,33 +149,35 @@ class Predictor:
         """Check, once, that the model and the encoder can be had, and are those that the run used."""
         if self._is_checked:
             return
-        if not self.chosen.uses_embeddings and isinstance(self.model, RemoteModel):
+        if self.chosen.condition.uses_model and isinstance(self.model, RemoteModel):
             check_same_server(self.model, self.chosen.recipe.witnesses)
         if self.chosen.needs_encoder:
             self.chosen.retriever.check_signature()
         self._is_checked = True
 
     def calibrate(self, store: Store, progress: bool) -> None:
-        if self.chosen.task.kind != "labels" or self.calibration:
+        if not self.chosen.task.scorer.ranks or self.calibration:
             return
         with self._labeller(store, progress) as labeller:
             refit = partial(self._refitted, labeller)
             self.calibration = calibration_of(self.chosen, labeller, refit, self._key(labeller))
 
-    def _key(self, labeller: ByModel | ByEmbeddings) -> str:
+    def _key(self, labeller: Labeller) -> str:
         chosen = self.chosen
-        own = [labeller.session.identity, labeller.interventions] if isinstance(labeller, ByModel) else []
+        own = [labeller.session.identity, labeller.condition.interventions] if labeller.session else []
         encoder = chosen.retriever.digest if chosen.needs_encoder else None
         return key_of(
             code_version(), chosen.recipe.as_json(), chosen.record.config, chosen.row.name, own, encoder
         )
 
-    def _refitted(self, labeller: ByModel | ByEmbeddings, rows: Sequence[Example]) -> Labeller | None:
-        if isinstance(labeller, ByEmbeddings):
-            return replace(labeller, rows=rows) if rows else None
+    def _refitted(self, labeller: Labeller, rows: Sequence[Example]) -> Labeller | None:
+        """Return the labeller as it would be had it learned from these rows alone, or None if it cannot."""
+        if not labeller.session:
+            return replace(labeller, condition=replace(labeller.condition, fitted=rows)) if rows else None
         chosen, config, session = self.chosen, self.chosen.record.config, labeller.session
         shares = {
-            name: [x for x in rows if category_of(chosen.task, x) == name] for name in chosen.interventions
+            name: [x for x in rows if category_of(chosen.task, x) == name]
+            for name in chosen.condition.interventions
         }
         method = METHODS.get(config["method"])
         if not method or min(map(len, shares.values())) <= method.least_shots:
@@ -182,15 +189,15 @@ class Predictor:
         task = replace(chosen.task, train=tuple(rows))
         options = replace(options, shots=min(options.shots, *(len(x) - 1 for x in shares.values())))
         found = {
-            name: find(session, Training(task, x, options, chosen.retriever)).intervention
+            name: find(session, TrainingSet(task, x, options, chosen.retriever)).intervention
             for name, x in shares.items()
         }
-        return replace(labeller, interventions=found)
+        return replace(labeller, condition=replace(labeller.condition, interventions=found))
 
     def predict(
         self, store: Store, queries: Sequence[Example], min_confidence: float = 0.0
     ) -> list[Prediction]:
-        """After `calibrate`. What the model computes is kept in `store`."""
+        """Answer the queries, once `calibrate` has run. What the model computes is kept in `store`."""
         filled = [query for query in queries if query.text]
         found: list[Prediction] = []
         with self._labeller(store, progress=False) as labeller:
@@ -198,7 +205,7 @@ class Predictor:
                 found = [
                     self._read(lead, self.calibration, min_confidence) for lead in labeller.leads(filled, "")
                 ]
-            elif isinstance(labeller, ByModel):
+            elif filled:
                 found = [NOTHING._replace(label=text) for text in labeller.written(filled, "")]
         remaining = iter(found)
         return [next(remaining) if query.text else NOTHING for query in queries]

@@ -15,7 +15,6 @@ from icl_engine.predict.mask_export import export
 from icl_engine.report.model_card import model_card
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
-from icl_engine.scoring.limits import USUAL_LIMIT
 from icl_engine.tasks.task import category_of
 from icl_engine.tokenizer.files import load_tokenizer
 from icl_engine.tokenizer.stops import LINE_BREAK, LINE_ENDINGS
@@ -50,34 +49,40 @@ _KEEP_AS_TEXT = """\
 
 
 def export_run(chosen: Chosen, engine: Engine, group: str | None, out: Path, format: str, dtype: str) -> Path:
-    """`engine` has the run's model, whose weights need not be loaded."""
-    row, source = chosen.row, cast(Checkpoint, engine.checkpoint)
-    if chosen.recipe.vectors and chosen.interventions:
+    """Write the chosen condition as a checkpoint or an adapter. `engine` has the run's model, loaded or not."""
+    row, condition, source = chosen.row, chosen.condition, cast(Checkpoint, engine.checkpoint)
+    wording = condition.format.wording
+    if chosen.recipe.vectors and condition.interventions:
         raise ArgumentError(
             "the run's vector is a patch at the prompt's last token, which cannot be folded into weights: "
             "use `icl-engine predict`, or export another --condition"
         )
-    if chosen.way.shots or chosen.uses_embeddings or row.condition == "random" or row.reading != "free":
+    if (
+        condition.selector.shots
+        or not condition.uses_model
+        or row.condition == "random"
+        or row.reading != "free"
+    ):
         raise ArgumentError(
             f"a checkpoint holds one prompt and one mask, and writes its answer, so it cannot do {row.name}: "
             "choose another --condition, or use `icl-engine predict`"
         )
-    if chosen.wording.is_relabelled:
+    if wording.is_relabelled:
         raise ArgumentError(
             f"under {row.name} the model writes other words than the task's labels, and a checkpoint cannot turn "
             "them back: choose another --condition, or use `icl-engine predict`"
         )
-    if chosen.wording.template and chosen.wording.template.takes_inputs_apart:
+    if wording.template and wording.template.takes_inputs_apart:
         raise ArgumentError(
             f"the template of {row.name} takes the inputs apart, and a checkpoint is given them as one message"
         )
     check_same_model(chosen.record, chosen.recipe, chosen.masks.values(), engine)
     query = chosen.query(_PROBE, group)
-    mask = chosen.interventions.get(category_of(chosen.task, query))
+    mask = condition.interventions.get(category_of(chosen.task, query))
     if not isinstance(mask, Mask):
         mask = Mask(torch.ones(engine.config.layers, engine.config.neurons))
     template = _chat_template(chosen, engine, group)
-    stop = chosen.recipe.end_of_answer if chosen.placement == "plain" else next(iter(engine.end_texts), None)
+    stop = chosen.recipe.end_of_answer if condition.format.stops else next(iter(engine.end_texts), None)
 
     def prepare(folder: Path) -> None:
         _write_template(folder, source, template)
@@ -86,7 +91,7 @@ def export_run(chosen: Chosen, engine: Engine, group: str | None, out: Path, for
         (folder / "README.md").write_text(card, "utf-8")
         chat = [{"role": "user", "content": _PROBE}]
         served = load_tokenizer(folder, engine.name).apply_chat_template(chat, return_dict=False)
-        if served != engine.tokens_of(chosen.prompts([query])[0]).tolist():
+        if served != engine.tokens_of(chosen.prompt(_PROBE, group)).tolist():
             raise PromptError(
                 "a chat template cannot give this run's prompt token for token, as when its instruction or a "
                 "demonstration holds a control token; export the mask's file instead"
@@ -96,7 +101,7 @@ def export_run(chosen: Chosen, engine: Engine, group: str | None, out: Path, for
 
 
 def _chat_template(chosen: Chosen, engine: Engine, group: str | None) -> str:
-    (prompt,), tokenizer = chosen.prompts([chosen.query(_PLACEHOLDER, group)]), engine.tokenizer
+    prompt, tokenizer = chosen.prompt(_PLACEHOLDER, group), engine.tokenizer
     text = _opening(tokenizer) + prompt if isinstance(prompt, str) else tokenizer.template.render(prompt)
     before, _, after = text.rpartition(_PLACEHOLDER)
     controls = ", ".join(f"[{_literal(x[0])}, {_literal(x[1:])}]" for x in tokenizer.controls if len(x) > 1)
@@ -112,21 +117,21 @@ def _chat_template(chosen: Chosen, engine: Engine, group: str | None) -> str:
 
 
 def _opening(tokenizer: Tokenizer) -> str:
-    """What the tokenizer puts before plain text, and leaves to a template in a chat: BOS, and perhaps a space."""
+    """Return what the tokenizer puts before plain text and leaves to a chat's template: BOS, and perhaps a space."""
     source, wanted = tokenizer.source, tokenizer.encode_text(_PROBE)
     openings = ["", source.bos_token, f"{source.bos_token} "] if source.bos_token else []
     return next((x for x in openings if source.encode(x + _PROBE, add_special_tokens=False) == wanted), "")
 
 
 def _literal(text: str) -> str:
-    """A Jinja string, in which braces are text."""
+    """Write a text as a Jinja string, in which braces stay text."""
     return (
         '"' + text.translate({ord("\\"): "\\\\", ord('"'): '\\"', ord("\n"): "\\n", ord("\r"): "\\r"}) + '"'
     )
 
 
 def _write_template(folder: Path, source: Checkpoint, template: str) -> None:
-    """In both places that programs look, beside the tokenizer, which an adapter lacks so far."""
+    """Write the template in both places where programs look for it, and copy the tokenizer's files beside it."""
     for file in source.tokenizer_files:
         shutil.copyfile(file, folder / file.name)
     (folder / "chat_template.json").unlink(missing_ok=True)
@@ -137,12 +142,12 @@ def _write_template(folder: Path, source: Checkpoint, template: str) -> None:
 
 
 def _generation_config(chosen: Chosen, engine: Engine, stop: str | None) -> dict[str, Any]:
-    """The run's decoding. Of the source's settings, which the engine did not follow, only two token ids stay."""
+    """Describe the run's decoding. Of the source's settings, which the engine ignored, only two token ids stay."""
     ends, source = list(engine.end_tokens), cast(Checkpoint, engine.checkpoint).generation_config
     own = {name: source[name] for name in ("bos_token_id", "pad_token_id") if name in source}
     if stop == LINE_BREAK:
         breaks = (engine.tokenizer.encode_after("x", ending)[0] for ending in LINE_ENDINGS)
         ends += [token for token in dict.fromkeys(breaks) if LINE_BREAK in engine.tokenizer.decode([token])]
     # Greedy, said so that llama.cpp and vLLM, which know no `do_sample`, are greedy too.
-    greedy = {"do_sample": True, "top_k": 1, "max_new_tokens": chosen.record.max_new_tokens or USUAL_LIMIT}
+    greedy = {"do_sample": True, "top_k": 1, "max_new_tokens": chosen.condition.decoding.max_new_tokens}
     return own | greedy | {"eos_token_id": ends, "_from_model_config": False}

@@ -48,7 +48,7 @@ class NewRows:
     group: str | None = None  # a column
 
     def wanted(self, chosen: Chosen) -> list[str]:
-        """The columns that are read."""
+        """Return the columns that are read."""
         inputs = [column for columns in _fields(chosen, self.columns).values() for column in columns]
         return [*inputs, self.group] if self.group else inputs
 
@@ -65,7 +65,7 @@ class NewRows:
 
 
 def _fields(chosen: Chosen, given: Sequence[str]) -> Mapping[str, Sequence[str]]:
-    """The columns of each of the task's inputs: by name if they have the task's names, or else in order."""
+    """Return the columns of each of the task's inputs: by name if they have the task's names, or else in order."""
     names, own = chosen.task.input_names, chosen.task.input_columns
     if not (columns := given or own):
         raise ArgumentError("name the column that holds the texts with --input")
@@ -145,12 +145,12 @@ def _survey(chosen: Chosen, table: NewRows, writer: TableWriter) -> None:
 
 
 def written_suffix(table: Path) -> str:
-    """The ending of a table's predictions, unless the user names another."""
+    """Return the ending of a table's predictions, unless the user names another."""
     return {".xlsm": ".xlsx", ".txt": ".tsv"}.get(table.suffix.lower(), table.suffix.lower())
 
 
 def _writer(table: NewRows, wanted: Sequence[str], out: Path) -> TableWriter:
-    """One that follows the table's own habits, where the two are of one kind."""
+    """Make the writer of the output. Where that has the table's format, it keeps its delimiter and its schema."""
     path, suffix = table.path, out.suffix.lower()
     writer = TableWriter(suffix, ADDED, "\t" if suffix == ".tsv" else ",")
     if suffix != written_suffix(path):

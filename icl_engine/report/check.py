@@ -3,7 +3,7 @@
 import textwrap
 
 from icl_engine.report.figures import ABSENT, printable
-from icl_engine.report.tables import Table
+from icl_engine.report.tables.run import Table
 from icl_engine.report.terminal import WIDTH, table_text
 from icl_engine.results.check import CheckResults, Compared, KernelRow
 

@@ -1,26 +1,29 @@
 """The responses, packed for the page's table of examples."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from icl_engine.report.figures import FACTOR_NAMES, leading_row
+from icl_engine.report.findings.differences import Pairing
 from icl_engine.report.runs import Run
-from icl_engine.scoring.decomposition import factor_of
-from icl_engine.scoring.parsing.labels import CATEGORIES
+from icl_engine.scoring.scorers.labels import LabelScorer, factor_of
 
 
-def pack_examples(runs: Sequence[Run]) -> dict[str, Any]:
-    """A column holds one condition's responses under one seed and order. Each text is stored once."""
+def pack_examples(runs: Sequence[Run], paired: Sequence[Pairing]) -> dict[str, Any]:
+    """Pack the responses in columns, each of one condition under one seed and order. Each text is stored once."""
     texts: dict[str | None, int] = {}
     sets: list[Run] = []  # the first run on each test set, whose order the others follow
-    columns = []
+    columns: list[dict[str, Any]] = []
+    starts: dict[tuple[str, str], int] = {}  # the first column of each run's row
     for run in runs:
         number = next((i for i, each in enumerate(sets) if each.test_set == run.test_set), len(sets))
         if number == len(sets):
             sets.append(run)
         order = [own for _, own in sorted(zip(sets[number].order, run.order, strict=True))]
-        for row in run.data.every_row:
+        for row in run.data.rows:
             condition, seeds = row.name, run.responses[row.name]
+            starts[run.name, condition] = len(columns)
             # An older folder does not say which responses had gone on to another example when they were cut.
             cuts = sum(each.is_cut for responses in seeds.values() for each in responses)
             marks_cuts = row.reading == "free" and row.cut in (None, cuts)
@@ -40,10 +43,17 @@ def pack_examples(runs: Sequence[Run]) -> dict[str, Any]:
                         "categories": [each.category for each in ordered],
                     }
                 )
-    factors = {f"{old} {new}": FACTOR_NAMES[factor_of(old, new)] for old in CATEGORIES for new in CATEGORIES}
+    moves = product(LabelScorer.categories, repeat=2)
+    factors = {f"{old} {new}": FACTOR_NAMES[factor_of(old, new)] for old, new in moves}
+    # The table opens on the two conditions that the page's headline is about.
+    opening = 0, starts[runs[0].name, leading_row(runs[0].data).name]
+    if pair := next((each for each in paired if each.best), None):
+        assert pair.best
+        opening = starts[pair.against, pair.best.against], starts[pair.run, pair.best.condition]
     return {
+        "opening": opening,
         "texts": list(texts),
-        "sets": [run.examples for run in sets],
+        "sets": [[(x.text, x.answers, x.group) for x in run.examples] for run in sets],
         "columns": columns,
         "factors": factors,
     }

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Sequence
 
 from icl_engine.methods.catalog import METHODS
-from icl_engine.results.run import AmplifyResults, DecomposeRow, RunResults
-from icl_engine.results.study import AmplifyTaskRow, DecomposeTaskRow, StudyResults
+from icl_engine.results.row import Row
+from icl_engine.results.run import RunResults
+from icl_engine.results.study import StudyResults
+from icl_engine.scoring.scorers import SCORERS, LabelScorer, SpanScorer
 
 Terms = Sequence[tuple[str, str]]
 
@@ -64,7 +66,7 @@ _SPREAD = [
     ("Seeds", "Other draws of whatever is random, each averaged over its orders."),
     (
         "Templates",
-        "The same condition in each wording. The intervals elsewhere leave all of this spread out.",
+        "The same condition in each wording. The intervals cover the seeds and orders, but not this.",
     ),
 ]
 _INTERVAL = (
@@ -77,8 +79,8 @@ _STRONGEST = (
     "Strongest baseline",
     "The highest score of the other conditions, each prompt in the reading that was best on training rows.",
 )
-_FACTORS = {
-    "labels": [
+_FACTORS: dict[tuple[str, ...], list[tuple[str, str]]] = {  # by a scorer's categories
+    LabelScorer.categories: [
         ("Label space", "Right answers won by giving one of the task's labels, where before there was none."),
         ("Format", "Right answers won by writing the label in the expected form."),
         (
@@ -86,15 +88,15 @@ _FACTORS = {
             "Right answers won by choosing better among the labels. The three add up to the gain.",
         ),
     ],
-    "spans": [
+    SpanScorer.categories: [
         ("Label space", "Fewer spans with a label that is not the task's."),
         ("Format", "Fewer responses that cannot be read at all."),
         ("Discrimination", "Fewer wrong spans and wrong labels. The three do not add up to the gain in F1."),
         ("Right pairs", "More right span-label pairs, which no one factor can be credited with."),
     ],
 }
-_CATEGORIES = {
-    "labels": [
+_CATEGORIES: dict[tuple[str, ...], list[tuple[str, str]]] = {
+    LabelScorer.categories: [
         (
             "ISIF",
             "In space, in format: one of the task's labels, in the expected form. Only these can be right.",
@@ -107,7 +109,7 @@ _CATEGORIES = {
         ),
         ("Both ISIF", "How many examples those are."),
     ],
-    "spans": [
+    SpanScorer.categories: [
         ("ISIF", "In space, in format: readable spans, all with labels of the task."),
         ("IFOOS", "In format, out of space: readable, but with a label that is not the task's."),
         ("OOF", "Out of format: no span can be read from the response."),
@@ -116,15 +118,15 @@ _CATEGORIES = {
 
 
 def explanations(data: RunResults) -> dict[str, Terms]:
-    """The terms of each section of this run's page."""
-    kind, baseline = data.task.kind, data.measured_from
+    """Return the terms of each section of this run's page."""
+    categories, baseline = data.task.scorer.categories, data.measured_from
     accuracy = [
         *_conditions(data),
         _METRICS[data.task.metric],
         ("Gain", f"The change from {baseline} on the same n examples, in percentage points."),
         _INTERVAL,
     ]
-    if isinstance(data, AmplifyResults):
+    if data.is_amplify:
         accuracy += [
             ("Exact match", "Here a response is right only if the whole of it is the answer."),
             ("Labels used", "How many training examples' answers the condition was given."),
@@ -133,20 +135,20 @@ def explanations(data: RunResults) -> dict[str, Terms]:
                 f"The {data.subject}'s gain as a share of few-shot's: at 100% it matches the demonstrations.",
             ),
         ]
-        accuracy += [_STRONGEST] if data.versus_baseline else []
-    elif any(row.reading != "free" for row in data.rows):
+        accuracy += [_STRONGEST] if data.row("amplified").versus_baseline else []
+    elif any(row.reading != "free" for row in data.model_rows):
         accuracy += _READINGS
     new = [("New ISIF", f"ISIF now, and not under {baseline}.")]
-    forms = _CATEGORIES[kind] + new if kind in _CATEGORIES else []
-    if kind == "open":
+    forms = _CATEGORIES[categories] + new if categories else []
+    if any(row.contains is not None for row in data.rows):
         forms = [("Contains", "The answer is somewhere in the response, as whole words.")]
     cut = []
-    if any(row.cut for row in data.rows):
+    if any(row.cut for row in data.model_rows):
         cut.append(_CUT)
     mask = []
-    if isinstance(data, AmplifyResults) and data.method in METHODS:
+    if data.method in METHODS:
         mask.append((data.method, METHODS[data.method].about))
-    if isinstance(data, AmplifyResults) and any(each.grid for each in data.masks):
+    if any(each.grid for each in data.masks):
         mask += [
             (
                 "p, alpha",
@@ -157,21 +159,21 @@ def explanations(data: RunResults) -> dict[str, Terms]:
                 "The search gave up on the cell once it could not win or, in a race, was unlikely to.",
             ),
         ]
-    if isinstance(data, AmplifyResults) and any(each.head_effects for each in data.vectors):
+    if any(each.head_effects for each in data.vectors):
         mask.append(("Effect", "It is measured on prompts whose demonstrations have their answers shuffled."))
     return {
         "accuracy": accuracy,
         "readings": _READINGS,
         "spread": _SPREAD,
-        "factors": _FACTORS.get(kind, []),
+        "factors": _FACTORS.get(categories, []),
         "flow": forms + cut,
         "mask": mask,
     }
 
 
 def study_explanations(data: StudyResults) -> Terms:
-    masks = [row for row in data.results if isinstance(row, AmplifyTaskRow)]
-    terms = list(_named_in(row for row in data.results if isinstance(row, DecomposeTaskRow)))
+    masks = [row for row in data.main_rows if row.experiment == "amplify"]
+    terms = list(_named_in(row for row in data.main_rows if row.experiment == "decompose"))
     if masks:
         terms += [
             ("zero-shot", _CONDITIONS["zero-shot"]),
@@ -187,42 +189,40 @@ def study_explanations(data: StudyResults) -> Terms:
                 "A method's gain as a share of few-shot's: at 100% it matches the demonstrations.",
             ),
         ]
-    terms += [_METRICS[row.metric] for row in data.results]
+    terms += [_METRICS[row.metric] for row in data.main_rows]
     terms += [("Mean", "Each task counts alike, however many examples it has."), _INTERVAL]
-    if any(row.reading != "free" for row in data.results) or any(row.readings for row in masks):
+    if any(row.reading != "free" for row in data.rows):
         terms += _READINGS
-    kinds = dict.fromkeys(row.kind for row in data.results if row.kind in _FACTORS)
+    kinds = {SCORERS[row.kind].categories: row.kind for row in data.rows if SCORERS[row.kind].categories}
     shows_forms = data.paper and any(x.measure not in ("accuracy", "gain") for x in data.paper.figures)
-    for kind in kinds:
-        of = f" ({kind})" if len(kinds) > 1 else ""
-        terms += [
-            (name + of, text) for name, text in _FACTORS[kind] + (_CATEGORIES[kind] if shows_forms else [])
-        ]
+    for categories, kind in kinds.items():
+        of, forms = f" ({kind})" if len(kinds) > 1 else "", _CATEGORIES[categories] if shows_forms else []
+        terms += [(name + of, text) for name, text in _FACTORS[categories] + forms]
     terms += [("New ISIF", "ISIF now, and not under the baseline.")] if shows_forms else []
-    terms += [_CUT for row in data.results if row.cut]
+    terms += [_CUT for row in data.main_rows if row.cut]
     return list(dict.fromkeys(terms))
 
 
 def _conditions(data: RunResults) -> Terms:
-    if isinstance(data, AmplifyResults):
+    if data.is_amplify:
         return [
             ("zero-shot", _CONDITIONS["zero-shot"]),
             _FEW_SHOT,
             *_INTERVENTIONS[data.subject].items(),
             *(
                 (row.condition, _BASELINES[row.condition])
-                for row in data.conditions
+                for row in data.main_rows
                 if row.condition in _BASELINES
             ),
         ]
-    return _named_in(data.rows)
+    return _named_in(data.model_rows)
 
 
-def _named_in(rows: Iterable[DecomposeRow]) -> Terms:
+def _named_in(rows: Iterable[Row]) -> Terms:
     words = set()
     for row in rows:
         words |= {
-            *row.setting.split("+"),
+            *str(row.setting).split("+"),
             *str(row.demos).split("-"),
             row.style,
             row.label_words,

@@ -3,9 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count
 from typing import TypeVar
 
-from icl_engine.results.run import AmplifyResults, Row, RunResults
+from icl_engine.results.row import Row
+from icl_engine.results.run import RunResults
+from icl_engine.scoring.summary import ROUNDING, Gain
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
@@ -14,22 +17,26 @@ TRANSITIONS = ("r2r", "w2w", "w2r", "r2w")
 ABSENT = "-"
 FACTOR_NAMES = {"label_space": "Label space", "format": "Format", "discrimination": "Discrimination"}
 METRIC_NAMES = {"accuracy": "accuracy", "f1": "F1", "rouge-l": "ROUGE-L", "bleu-2": "BLEU-2"}
+METRIC_NAMES |= {
+    f"own {key}": f"the mean of each example's own {METRIC_NAMES[key]}" for key in ("f1", "bleu-2")
+}
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def leading_row(data: RunResults) -> Row:
-    """What the run is about: the mask, or the first reading's highest gain, if possible without the gold label."""
-    if isinstance(data, AmplifyResults):
+    """Return the row that a run's finding is about: the mask, or else the highest gain in the first reading.
+
+    A condition that reads the gold label leads only if there is no other.
+    """
+    if data.is_amplify:
         return data.row("amplified")
-    measured = [
-        row for row in compared(data) if row.gain is not None and row.reading == data.baseline.reading
-    ]
-    return max(measured, key=lambda row: (not row.is_probe, row.gain), default=data.baseline)
+    measured = [row for row in compared(data) if row.gain is not None and row.reading == data.rows[0].reading]
+    return max(measured, key=lambda row: (not row.uses_gold_label, row.gain), default=data.rows[0])
 
 
 def compared(data: RunResults) -> list[Row]:
-    """The model's rows that have a gain over another."""
-    return [row for row in data.rows if not row.is_baseline]
+    """Return the model's rows that have a gain over another."""
+    return [row for row in data.model_rows if not row.is_baseline]
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -48,12 +55,12 @@ def capitalised(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def span(counts: Sequence[int]) -> str:
-    return " to ".join(f"{count:,}" for count in sorted({min(counts), max(counts)}))
+    return " to ".join(f"{each:,}" for each in sorted({min(counts), max(counts)}))
 
 
 def factor_unit(metric: str) -> str:
@@ -61,31 +68,36 @@ def factor_unit(metric: str) -> str:
 
 
 def percent(value: float | None, interval: Sequence[float] | None = None) -> str:
-    return _hundredths(value, interval, "z.1f")
+    if value is None:
+        return ABSENT
+    return f"{100 * value:z.1f}" + (f" [{percent(interval[0])}, {percent(interval[1])}]" if interval else "")
 
 
 def points(value: float | None, interval: Sequence[float] | None = None) -> str:
-    """A difference in percentage points, with its sign."""
-    return _hundredths(value, interval, "+z.1f")
+    """Write a difference in percentage points, with its sign."""
+    if value is None:
+        return ABSENT
+    return f"{100 * value:+z.1f}" + (f" [{_limit(interval[0])}, {_limit(interval[1])}]" if interval else "")
 
 
-def in_words(difference: float, interval: Sequence[float]) -> str:
-    return f"{points(difference)} points (95% interval {points(interval[0])} to {points(interval[1])})"
+def _limit(value: float) -> str:
+    """Write a limit of a difference's interval with enough digits to show on which side of 0 it lies."""
+    if abs(value) <= ROUNDING:
+        return "0.0"
+    return next(text for digits in count(1) if float(text := f"{100 * value:+.{digits}f}"))
+
+
+def in_words(change: Gain) -> str:
+    low, high = change.gain_interval
+    return f"{points(change.gain)} points (95% interval {_limit(low)} to {_limit(high)})"
 
 
 def verdict(interval: Sequence[float] | None) -> str:
-    """On a difference."""
+    """Say whether the interval of a difference lies above 0, below it, or neither."""
     low, high = interval or (0, 0)
-    return "higher" if low > 0 else "lower" if high < 0 else "not clear"
-
-
-def _hundredths(value: float | None, interval: Sequence[float] | None, spec: str) -> str:
-    if value is None:
-        return ABSENT
-    limits = f" [{100 * interval[0]:{spec}}, {100 * interval[1]:{spec}}]" if interval else ""
-    return f"{100 * value:{spec}}{limits}"
+    return "higher" if low > ROUNDING else "lower" if high < -ROUNDING else "not clear"
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a name can neither steer a terminal nor break an SVG."""
+    """Spell out control characters, so that a name can neither steer a terminal nor break an SVG."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

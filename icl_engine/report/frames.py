@@ -6,88 +6,82 @@ from typing import TYPE_CHECKING, Any
 
 from icl_engine.choices import READINGS
 from icl_engine.report.figures import FACTOR_NAMES, TRANSITIONS
-from icl_engine.report.finding import finding
-from icl_engine.report.tables import facts, notes, summary_tables
+from icl_engine.report.findings.run import finding
+from icl_engine.report.tables.run import facts, notes, summary_tables
 from icl_engine.report.templates import render
 from icl_engine.report.terminal import results_text
 from icl_engine.results.folder import AnyResults
-from icl_engine.results.run import AmplifyResults, DecomposeRow, ReadRow, Rivalry, Row, RunScore
+from icl_engine.results.row import Row, in_chosen_reading
 from icl_engine.results.study import StudyResults
 
 if TYPE_CHECKING:
     import pandas
 
-_NOT_ONE_VALUE = {
-    *("interval", "gain_interval", "factor_intervals", "transitions", "flow", "groups"),
-    *(
-        "seeds",
-        "seed_accuracies",
-        "order_accuracies",
-        "versus_random",
-        "versus_baseline",
-        "readings",
-        "training_accuracy",
-    ),
+_NOT_ONE_VALUE = {"interval", "gain_interval", "factor_intervals", "transitions", "flow", "groups", "seeds"}
+_NOT_ONE_VALUE |= {
+    "seed_accuracies",
+    "order_accuracies",
+    "versus_random",
+    "versus_baseline",
+    "training_accuracy",
 }
-_NAMING = {
-    *(
-        "model",
-        "task",
-        "experiment",
-        "condition",
-        "reading",
-        "n",
-        "method",
-        "setting",
-        "demos",
-        "shots",
-        "style",
-    ),
-    *("placement", "template", "label_words", "mask"),
-}
+_DESIGN = {"setting", "demos", "shots", "style", "placement", "template", "label_words", "mask"}
+_NAMING = {"model", "task", "experiment", "condition", "reading", "n", "method", *_DESIGN}
 
 
 def results_frame(data: AnyResults) -> "pandas.DataFrame":
-    """One row for each condition, the baseline first. Figures are fractions, and NaN where they do not apply."""
+    """Make a row for each condition, the baseline first. Figures are fractions, and NaN where they do not apply."""
     import pandas
 
-    if isinstance(data, StudyResults):
-        return pandas.DataFrame(_flat_row(row, getattr(row, "versus_baseline", None)) for row in data.results)
-    rivalries = {"amplified": data.versus_baseline} if isinstance(data, AmplifyResults) else {}
     return pandas.DataFrame(
-        {"model": data.model, "task": data.task.name} | _flat_row(row, rivalries.get(row.condition))
-        for row in data.conditions
+        _flat_row(_columns(data, row), row, data.readings_of(row)) for row in data.main_rows
     )
 
 
 def runs_frame(data: AnyResults) -> "pandas.DataFrame":
-    """One row for each condition, reading, seed and order. In `amplify`, `seed` counts the seeds or draws from 0."""
+    """Make a row for each condition, reading, seed and order."""
     import pandas
 
-    lines = []
-    where = {} if isinstance(data, StudyResults) else {"model": data.model, "task": data.task.name}
-    wholes: Sequence[Row] = data.results if isinstance(data, StudyResults) else data.conditions
-    for row in (each for x in wholes for each in (x.each_reading if isinstance(x, ReadRow) else [x])):
-        named = where | {key: value for key, value in row if key in _NAMING}
-        scores = [RunScore(number, 0, score) for number, score in enumerate(row.seed_accuracies or ())]
-        lines += [named | x._asdict() for x in (row.run_scores if isinstance(row, DecomposeRow) else scores)]
-    return pandas.DataFrame(lines)
+    return pandas.DataFrame(
+        {key: value for key, value in _columns(data, row).items() if key in _NAMING} | score._asdict()
+        for row in data.rows
+        for score in row.pass_scores
+    )
 
 
-def _flat_row(row: Row, rivalry: Rivalry | None) -> dict[str, Any]:
-    """One value in each column, and the same columns for every kind of task."""
-    flat = row.model_dump(exclude=_NOT_ONE_VALUE)
+def _columns(data: AnyResults, row: Row) -> dict[str, Any]:
+    """Return the row's single values, without those that only another experiment has."""
+    others = (
+        {"labels_used", "gap_closed", "row", "method"}
+        if row.setting
+        else {*_DESIGN, "orders", "uses_gold_label"}
+    )
+    if not isinstance(data, StudyResults):
+        own = row.model_dump(exclude=_NOT_ONE_VALUE | others | {"gap_closed"})
+        return {"model": data.model, "task": data.task.name} | own
+    others = (
+        others if row.setting else others - {"shots"} | {"labels_used", "prompt_tokens", "completion_tokens"}
+    )
+    where = row.model_dump(include={"model", "task", "experiment", "kind"})
+    return where | row.model_dump(exclude=_NOT_ONE_VALUE | others)
+
+
+def _flat_row(flat: dict[str, Any], row: Row, readings: Sequence[Row]) -> dict[str, Any]:
+    """Add the intervals and the figures that lie within others, with the same columns for every kind of task."""
     intervals = {"accuracy": row.interval, "gain": row.gain_interval}
     intervals |= {key: (row.factor_intervals or {}).get(key) for key in FACTOR_NAMES}
-    if isinstance(row, ReadRow):
+    if not row.setting:  # a row of amplify has its other readings beside it
         for reading in READINGS[1:]:
-            read = (row.readings or {}).get(reading)
+            read = next((each for each in readings if each.reading == reading), None)
             flat[reading], intervals[reading] = (read.accuracy, read.interval) if read else (None, None)
-        flat["chosen_reading"] = row.chosen_reading if row.training_accuracy else None
-        flat["strongest_baseline"], flat["versus_baseline"] = (
-            (rivalry.name, rivalry.gain) if rivalry else (None, None)
+        flat["chosen_reading"] = (
+            None if row.training_accuracy is None else in_chosen_reading(readings).reading
         )
-        intervals["versus_baseline"] = rivalry.gain_interval if rivalry else None
+        versus = row.versus_baseline
+        flat["strongest_baseline"], flat["versus_baseline"] = (
+            (versus.name, versus.gain) if versus else (None, None)
+        )
+        intervals["versus_baseline"] = versus.gain_interval if versus else None
     for key, limits in intervals.items():
         flat[f"{key}_low"], flat[f"{key}_high"] = limits or (None, None)
     flat |= {key: (row.transitions or {}).get(key) for key in TRANSITIONS}

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import yaml
 
-from icl_engine.report import errors, tables
-from icl_engine.report.finding import finding
+from icl_engine.report.findings.run import finding
+from icl_engine.report.tables import errors
+from icl_engine.report.tables import run as tables
 from icl_engine.report.terminal import table_text
-from icl_engine.results.run import AmplifyResults, Row, RunResults
+from icl_engine.results.row import Row
+from icl_engine.results.run import RunResults
 
 _USE = """\
 {imports}
@@ -37,13 +39,13 @@ _LIMITS = """\
 def model_card(
     data: RunResults, row: Row, inputs: Sequence[str], group: str, is_adapter: bool, stop: str | None
 ) -> str:
-    """Whatever a user wrote goes in a code block, where it is not read as Markdown."""
+    """Write the card in Markdown. Whatever a user wrote goes in a code block, where it is not read as Markdown."""
     is_local = Path(data.model).is_absolute() or not re.fullmatch(r"[\w-][\w.-]*/[\w.-]+", data.model)
     front = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
     head = yaml.safe_dump(front | ({} if is_local else {"base_model": data.model}) | {"tags": ["icl-engine"]})
     about = {"Task": data.task.name, "Base model": Path(data.model).name if is_local else data.model}
     about |= {"Condition": row.condition, "Group": group, "Instruction": data.task.instruction}
-    if isinstance(data, AmplifyResults) and row.condition == "amplified":
+    if row.condition == "amplified":
         about["Method"] = data.method
     scores = [*tables.accuracy_table(data), *errors.label_table(data, row.name)]
     parts = [

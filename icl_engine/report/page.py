@@ -6,35 +6,42 @@ from pathlib import Path
 from icl_engine.errors import ArgumentError
 from icl_engine.files import PathLike
 from icl_engine.outputs import write_outputs
-from icl_engine.report import charts, errors, mask_charts, saving, shot_charts, tables, vector_charts
-from icl_engine.report.canvas import Chart
-from icl_engine.report.confusion import confusion_chart
-from icl_engine.report.differences import (
+from icl_engine.report.charts import conditions as charts
+from icl_engine.report.charts import masks as mask_charts
+from icl_engine.report.charts import saving
+from icl_engine.report.charts import shots as shot_charts
+from icl_engine.report.charts import vectors as vector_charts
+from icl_engine.report.charts.canvas import Chart
+from icl_engine.report.charts.confusion import confusion_chart
+from icl_engine.report.charts.spread import spread_chart
+from icl_engine.report.examples import pack_examples
+from icl_engine.report.explanations import explanations
+from icl_engine.report.figures import metric_name
+from icl_engine.report.findings.differences import (
     Pairing,
+    comparison_notes,
     difference_tables,
     paired_differences,
     side_by_side,
     which_is_better,
 )
-from icl_engine.report.examples import pack_examples
-from icl_engine.report.explanations import explanations
-from icl_engine.report.figures import metric_name
-from icl_engine.report.finding import finding
+from icl_engine.report.findings.run import finding
+from icl_engine.report.rescoring import by_own_scores, scored_alike
 from icl_engine.report.runs import Run, read_run, run_names
 from icl_engine.report.sections import Section, filled
 from icl_engine.report.settings import run_settings
-from icl_engine.report.spread import spread_chart
 from icl_engine.report.study_page import Study, address, study_holding, study_page
+from icl_engine.report.tables import errors
+from icl_engine.report.tables import run as tables
 from icl_engine.report.templates import render
 from icl_engine.results.folder import read_results
-from icl_engine.results.run import AmplifyResults
 from icl_engine.results.study import StudyResults
 
 
 def write_report(
     folders: Sequence[PathLike], path: PathLike, svg: PathLike | None = None, study: Study | None = None
-) -> list[Pairing]:
-    """Write the page, and each chart into the folder `svg`. Returns the paired differences between the runs.
+) -> tuple[list[Run], list[Pairing]]:
+    """Write the page, and each chart into the folder `svg`. Return the runs as it scores them, and their differences.
 
     `study` is the one that holds the run, and need be given only until it has finished.
     """
@@ -49,9 +56,10 @@ def write_report(
             )
         else:
             write_outputs({Path(path): [study_page(data, Path(folder), home).encode()]})
-            return []
+            return [], []
+    runs = scored_alike(runs)
     paired, study = paired_differences(runs), study or study_holding(Path(folders[0]))
-    overview = _overview(runs, paired) if len(runs) > 1 else []
+    overview = _overview(list(map(by_own_scores, runs)), paired) if len(runs) > 1 else []
     bodies = [_sections(run, f"run{number}-" if len(runs) > 1 else "") for number, run in enumerate(runs, 1)]
     shown = [
         {
@@ -69,7 +77,7 @@ def write_report(
         overview=overview,
         compared=which_is_better(paired),
         study=study and {"name": study.name, "address": address(study.folder, home)},
-        examples=pack_examples(runs),
+        examples=pack_examples(runs, paired),
     )
     files = {Path(path): page}
     if svg:
@@ -78,7 +86,7 @@ def write_report(
         )
         files |= {Path(svg, name): text for figure in figures for name, text in figure.files().items()}
     write_outputs({target: [text.encode()] for target, text in files.items()})
-    return paired
+    return runs, paired
 
 
 def _overview(runs: Sequence[Run], paired: Sequence[Pairing]) -> list[Section]:
@@ -91,7 +99,7 @@ def _overview(runs: Sequence[Run], paired: Sequence[Pairing]) -> list[Section]:
             "Side by side",
             list(map(figure, charts.accuracy_chart(runs))),
             [side_by_side(runs)],
-            notes=tables.marks(*(run.data for run in runs)),
+            notes=comparison_notes(runs),
         ),
         Section("Paired differences", tables=difference_tables(paired), terms=[("Paired", meaning)]),
         Section("Number of demonstrations", list(map(figure, shot_charts.run_charts(runs)))),
@@ -100,9 +108,7 @@ def _overview(runs: Sequence[Run], paired: Sequence[Pairing]) -> list[Section]:
 
 def _sections(run: Run, prefix: str) -> list[Section]:
     data, terms = run.data, explanations(run.data)
-    masks, vectors = (data.masks, data.vectors) if isinstance(data, AmplifyResults) else ([], [])
-
-    source = saving.of_run(data, prefix)
+    masks, vectors, source = data.masks, data.vectors, saving.of_run(data, prefix)
 
     def named(some: Iterable[Chart]) -> list[saving.Figure]:
         return list(map(source.figure, some))

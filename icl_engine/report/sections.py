@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from icl_engine.report.charts.saving import Figure
 from icl_engine.report.explanations import Terms
-from icl_engine.report.saving import Figure
-from icl_engine.report.tables import Table
+from icl_engine.report.tables.run import Table
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from typing import Any
 from icl_engine.credentials import without_credentials
 from icl_engine.report.explanations import Terms
 from icl_engine.report.figures import span
-from icl_engine.results.run import AmplifyResults, RunResults
+from icl_engine.results.run import RunResults
 from icl_engine.results.study import StudyResults
 
 
 def run_settings(data: RunResults) -> Terms:
-    first, config = data.rows[0], dict(data.config)
+    first, config = data.model_rows[0], dict(data.config)
     config["test"] = _rows([first.n + first.missing], config.get("test"))
-    if isinstance(data, AmplifyResults):
+    if data.is_amplify:
         config["train"] = _rows([x.train_rows for x in data.masks or data.vectors], config.get("train"))
     else:
         config["train"] = _at_most(config.get("train"))
@@ -25,7 +25,7 @@ def run_settings(data: RunResults) -> Terms:
 def study_settings(data: StudyResults) -> Terms:
     config = dict(data.config)
     for experiment in ("amplify", "decompose"):
-        counts = [row.n + row.missing for row in data.results if row.experiment == experiment]
+        counts = [row.n + row.missing for row in data.main_rows if row.experiment == experiment]
         if counts and (section := config.get(experiment)):
             rows = {"test": _rows(counts, section.get("test")), "train": _at_most(section.get("train"))}
             config[experiment] = section | rows
@@ -33,7 +33,7 @@ def study_settings(data: StudyResults) -> Terms:
 
 
 def _rows(counts: list[int], asked: object) -> str:
-    """The rows that were used. The option only sets the most."""
+    """Say how many rows were used. The option only sets the most."""
     used = f"{span(counts)} {'row' if max(counts) == 1 else 'rows'}"
     return (
         f"{used} (at most {asked:,} were asked for)"

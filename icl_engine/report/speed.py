@@ -3,7 +3,7 @@
 from typing import Any
 
 from icl_engine.report.figures import ABSENT, printable
-from icl_engine.report.tables import Table
+from icl_engine.report.tables.run import Table
 from icl_engine.report.terminal import table_text
 
 _HEADINGS = (

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from icl_engine.errors import StorageError
-from icl_engine.report import study_tables as tables
+from icl_engine.report.charts.saving import of_study
+from icl_engine.report.charts.shots import study_charts
 from icl_engine.report.explanations import study_explanations
 from icl_engine.report.figures import grouped
-from icl_engine.report.saving import of_study
+from icl_engine.report.findings.study import study_finding
 from icl_engine.report.sections import Section, filled
 from icl_engine.report.settings import study_settings
-from icl_engine.report.shot_charts import study_charts
-from icl_engine.report.study_finding import study_finding
+from icl_engine.report.tables import study as tables
 from icl_engine.report.templates import render
 from icl_engine.results.folder import PAGE, read_results
 from icl_engine.results.study import StudyResults
@@ -36,12 +36,12 @@ def study_holding(run_folder: Path) -> Study | None:
 
 
 def address(folder: Path, home: Path) -> str:
-    """Of that folder's page, from a page in `home`."""
+    """Return the link to a folder's page from a page in `home`."""
     return quote(Path(os.path.relpath(folder.resolve() / PAGE, home.resolve())).as_posix())
 
 
 def study_page(data: StudyResults, folder: Path, home: Path) -> str:
-    """`folder` is the study's, and `home` is where the page will lie."""
+    """Render the page of the study in `folder`, with links that work from the folder `home`."""
     terms, (headline, findings) = study_explanations(data), study_finding(data)
     overall = [*tables.rivalry_tables(data), *tables.summary_tables(data), *tables.paper_tables(data)]
     by_task = [table for name in tables.measures(data) for table in tables.task_tables(data, name)]

@@ -11,21 +11,26 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from icl_engine.report import errors, study_tables
-from icl_engine.report.differences import Pairing, difference_tables, which_is_better
 from icl_engine.report.figures import printable
-from icl_engine.report.finding import finding
-from icl_engine.report.study_finding import study_finding
-from icl_engine.report.tables import (
+from icl_engine.report.findings.differences import (
+    Pairing,
+    comparison_notes,
+    difference_tables,
+    which_is_better,
+)
+from icl_engine.report.findings.run import finding
+from icl_engine.report.findings.study import study_finding
+from icl_engine.report.runs import Run
+from icl_engine.report.tables import errors
+from icl_engine.report.tables import study as study_tables
+from icl_engine.report.tables.run import (
     Table,
     accuracy_table,
     facts,
-    marks,
     notes,
     summary_tables,
 )
 from icl_engine.results.folder import AnyResults
-from icl_engine.results.run import RunResults
 from icl_engine.results.study import DryRun, StudyResults
 
 WIDTH, WIDEST = 80, 110
@@ -51,7 +56,7 @@ def results_text(data: AnyResults | DryRun, width: int = WIDTH) -> str:
 
 
 def _study_text(data: StudyResults | DryRun) -> str:
-    """The page has every measure by task. This has the first."""
+    """Write a study's results. Of the tables by task, the terminal gets the first measure's and the page all."""
     if isinstance(data, DryRun):
         said, shown = [], list(study_tables.count_tables(data))
     else:
@@ -73,14 +78,14 @@ def print_results(data: AnyResults | DryRun) -> None:
     print(results_text(data, _terminal_width()))
 
 
-def print_comparison(names: Sequence[str], results: Sequence[RunResults], paired: Sequence[Pairing]) -> None:
+def print_comparison(runs: Sequence[Run], paired: Sequence[Pairing]) -> None:
     width = _terminal_width()
     blocks = [_render(_literal(sentence), width) for sentence in which_is_better(paired)]
-    for name, data in zip(names, results, strict=True):
-        blocks.append(_render(_literal(f"{name}: {finding(data)[0]}"), width))
-        blocks += [table_text(table, width) for table in accuracy_table(data)]
+    for run in runs:
+        blocks.append(_render(_literal(f"{run.name}: {finding(run.data)[0]}"), width))
+        blocks += [table_text(table, width) for table in accuracy_table(run.data)]
     blocks += [table_text(table, width) for table in difference_tables(paired)]
-    blocks += [_render(_literal(note), width) for note in marks(*results)]
+    blocks += [_render(_literal(note), width) for note in comparison_notes(runs)]
     print("\n\n".join(blocks))
 
 
@@ -89,7 +94,7 @@ def _terminal_width() -> int:
 
 
 def table_text(table: Table, width: int = WIDTH) -> str:
-    """Names and headings wrap. Figures never do: the table outgrows `width` first."""
+    """Draw a table. Names and headings wrap. Figures never do: the table outgrows `width` first."""
     widths = [
         max(map(cell_len, [*_unbroken(heading), *(row[index] for row in table.rows)]))
         for index, heading in enumerate(table.headings)

@@ -4,20 +4,23 @@ import hashlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, TypeVar
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from icl_engine.errors import StorageError
 from icl_engine.files import PathLike, write_files
 from icl_engine.outputs import is_same, make_room, set_aside, write_outputs
+from icl_engine.results.layout import as_typed
 from icl_engine.results.recipe import RECIPE_VERSION, Recipe
-from icl_engine.results.run import FORMAT_VERSION, Response, RunResults, named
+from icl_engine.results.responses import Response
+from icl_engine.results.row import row_name
+from icl_engine.results.run import FORMAT_VERSION, RunResults
 from icl_engine.results.study import StudyResults
+from icl_engine.results.upgrade import upgraded_run, upgraded_study
 
 RESULTS, RESPONSES, RECIPE, PAGE = "results.json", "responses.jsonl", "recipe.json", "report.html"
 AnyResults = RunResults | StudyResults
@@ -25,7 +28,7 @@ Content = TypeVar("Content")
 
 
 def short_digest(*names: str) -> str:
-    """Keeps apart names that differ only in what a file's name cannot hold."""
+    """Return a digest that keeps names apart where they differ only in what a file's name cannot hold."""
     return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:6]
 
 
@@ -45,7 +48,7 @@ def write_run(
     masks: Mapping[str, bytes],
     recipe: Recipe | None = None,
 ) -> None:
-    """`masks` holds each category's or name's file. results.json comes after the files that it describes."""
+    """Write a run's files, with results.json last. `masks` holds the bytes of each mask, by category or name."""
     text = json.dumps(data, indent=1, allow_nan=False) + "\n"
     contents: dict[Path, Iterable[bytes]] = {folder / mask_file(name): [file] for name, file in masks.items()}
     if responses:
@@ -83,25 +86,32 @@ def _mask_names(data: Any) -> list[str]:
     return [mask["category"] for mask in data["masks"]]
 
 
-@cache
-def _results_reader() -> TypeAdapter[AnyResults]:
-    return TypeAdapter(Annotated[AnyResults, Field(discriminator="kind")])
-
-
 def read_results(folder: PathLike) -> AnyResults:
     path = Path(folder) / RESULTS
     if not path.is_file():
         raise StorageError(f"{folder} has no {RESULTS}: it is not a run folder, or its run has not finished")
-    return _read_versioned(path, FORMAT_VERSION, _results_reader())
+
+    def majority_in(run: str) -> float | None:
+        with suppress(StorageError):  # a study may have been shared without its runs
+            return getattr(read_results(Path(folder, run)), "majority", None)
+        return None
+
+    def parse(data: dict[str, Any]) -> AnyResults:
+        if data["kind"] == "study":
+            return upgraded_study(StudyResults.model_validate(as_typed(data)), majority_in)
+        if data["kind"] not in ("amplify", "decompose"):
+            raise ValueError(f"its kind is {data['kind']!r:.40}, and not that of a run or a study")
+        return upgraded_run(RunResults.model_validate(as_typed(data)))
+
+    return _read_versioned(path, FORMAT_VERSION, parse)
 
 
 def read_recipe(folder: PathLike) -> Recipe | None:
-    """None in a folder from before release 0.5."""
     path = Path(folder) / RECIPE
-    return _read_versioned(path, RECIPE_VERSION, TypeAdapter(Recipe)) if path.is_file() else None
+    return _read_versioned(path, RECIPE_VERSION, Recipe.model_validate) if path.is_file() else None
 
 
-def _read_versioned(path: Path, newest: int, reader: TypeAdapter[Content]) -> Content:
+def _read_versioned(path: Path, newest: int, parse: Callable[[dict[str, Any]], Content]) -> Content:
     try:
         data = json.loads(path.read_bytes())
         version = data.get("format_version") if isinstance(data, dict) else None
@@ -111,13 +121,13 @@ def _read_versioned(path: Path, newest: int, reader: TypeAdapter[Content]) -> Co
             raise StorageError(
                 f"{path} has format version {version}, and this icl-engine reads up to {newest}: upgrade it"
             )
-        return reader.validate_python(data)
-    except (OSError, ValueError, RecursionError) as error:
+        return parse(data)
+    except (OSError, ValueError, RecursionError, LookupError, TypeError, AttributeError) as error:
         raise StorageError(f"cannot use {path}: {_cause(error)}") from error
 
 
 def read_responses(folder: PathLike, results: RunResults) -> list[Response]:
-    """`results` are the folder's, which say what responses it must hold."""
+    """Read responses.jsonl, and check that it holds the responses that the folder's `results` describe."""
     path, reader, responses = Path(folder) / RESPONSES, TypeAdapter(Response), []
     try:
         with path.open("rb") as file:
@@ -128,12 +138,12 @@ def read_responses(folder: PathLike, results: RunResults) -> list[Response]:
     except (ValueError, RecursionError) as error:
         raise StorageError(f"cannot use {path}, line {len(responses) + 1}: {_cause(error)}") from error
     indices = defaultdict(list)
-    readings = {row.reading for row in results.every_row}
+    readings = {row.reading for row in results.rows}
     for response in responses:
         for reading in filter(response.has, readings):
-            indices[named(response.condition, reading), response.run].append(response.index)
+            indices[row_name(response.condition, reading), response.draw].append(response.index)
     first, runs = results.rows[0], Counter(name for name, _ in indices)
-    if runs != Counter({row.name: row.runs for row in results.every_row}) or any(
+    if runs != Counter({row.name: row.passes for row in results.rows}) or any(
         each != list(range(first.n + first.missing)) for each in indices.values()
     ):
         raise StorageError(f"cannot use {path}: it does not hold the responses that {RESULTS} describes")
@@ -144,4 +154,6 @@ def _cause(error: Exception) -> str:
     if isinstance(error, ValidationError):
         first = error.errors(include_input=False)[0]
         return f"it is damaged at {'.'.join(map(str, first['loc'])) or 'the top'} ({first['msg']})"
+    if isinstance(error, KeyError):
+        return f"it is damaged: it lacks {error}"
     return str(error.strerror) if isinstance(error, OSError) else f"it is damaged ({error})"

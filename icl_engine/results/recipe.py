@@ -8,12 +8,12 @@ from icl_engine.records import Record
 from icl_engine.results.run import TaskRecord
 
 RECIPE_VERSION = 1
-Rows = list[NonNegativeInt]  # places in the recipe's
+Rows = list[NonNegativeInt]  # indices into the recipe's `rows`
 Words = dict[str, list[str]]  # by label
 
 
 class WholeTask(TaskRecord):
-    """Without its examples."""
+    """All that a `Task` holds but its examples."""
 
     categories: dict[str, str] = Field(default_factory=dict)
     formats: Words = Field(default_factory=dict)
@@ -59,15 +59,15 @@ class Witness(Record):
     logprobs: dict[str, float] = Field(default_factory=dict)
 
 
-class Way(Record):
-    """How one condition makes its prompts."""
+class StoredCondition(Record):
+    """A `Condition` as the recipe holds it, with the numbers of training rows in place of the rows."""
 
     lists_labels: bool = False
     shown: dict[str, Rows] = Field(default_factory=dict)  # the demonstrations, by category
-    pool: Rows = Field(default_factory=list)  # to retrieve from
-    shots: int = 0  # that are retrieved
-    choice: str = "retrieval"  # how
-    fitted: Rows = Field(default_factory=list)  # that its mask or classifier learned from
+    pool: Rows = Field(default_factory=list)  # the rows that demonstrations are retrieved from
+    shots: int = 0  # how many are retrieved
+    choice: str = "retrieval"  # how they are retrieved
+    fitted: Rows = Field(default_factory=list)  # the rows that the mask or the classifier learned from
     placement: str | None = None  # by default the run's
     template: str | None = None
     label_words: list[str] | None = None  # one for each label
@@ -92,15 +92,14 @@ class Recipe(Record):
     model: ModelSignature | None = None  # of a local model
     witnesses: list[Witness] = Field(default_factory=list)  # of a remote one
     encoder: list[float] | None = None  # its embedding of a fixed text, if a condition uses the encoder
-    ways: dict[str, Way]  # by condition
+    ways: dict[str, StoredCondition]  # by the condition's name
     vectors: dict[str, StoredVector] = Field(default_factory=dict)  # by category
     held_out: Rows  # what confidence is calibrated on
     rows: list[StoredExample]
 
     @model_validator(mode="after")
     def _has_its_rows(self) -> Self:
-        if max([*self.held_out, *(row for way in self.ways.values() for row in way.rows)], default=-1) >= len(
-            self.rows
-        ):
+        used = [*self.held_out, *(row for condition in self.ways.values() for row in condition.rows)]
+        if max(used, default=-1) >= len(self.rows):
             raise ValueError("a row is missing")
         return self

@@ -1,54 +1,45 @@
 """The results of a study, and the counts of a dry run."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
-
-from pydantic import Field
+from operator import attrgetter
+from typing import Literal
 
 from icl_engine.choices import ReadingName
 from icl_engine.records import Record
-from icl_engine.results.run import DecomposeRow, Named, ReadRow, Rivalry, Stamped
+from icl_engine.results.row import Named, Row
+from icl_engine.results.run import Stamped, Stored
 from icl_engine.scoring.intervals import Interval
+from icl_engine.scoring.scorers import Kind
 from icl_engine.scoring.summary import Gain
 
+Experiment = Literal["amplify", "decompose"]
 Measure = Literal[
     "accuracy", "gain", "label_space", "format", "discrimination", "isif", "new_isif", "r2r", "w2w", "w2r", "r2w"
 ]  # fmt: skip
 
 
-class Where(Record):
+class TaskRow(Row):
+    """A row of one model and task, with its seeds averaged."""
+
     model: str
     task: str
-    experiment: str
-    kind: str  # of the task
+    experiment: Experiment
+    kind: Kind  # of the task
+    majority: float | None = None  # the accuracy of always giving the commonest answer
+    row: str | None = None  # what `amplify` calls the condition, such as "amplified" for "tuned k=5"
+    method: str | None = None
 
 
-class AmplifyTaskRow(ReadRow, Where):
-    """With its seeds averaged."""
-
-    experiment: Literal["amplify"]
+class Level(Record):
+    accuracy: float
     interval: Interval
-    row: str  # which of `amplify`'s
-    method: str | None
-    shots: int
-    seeds: list[int]
-    versus_random: Gain | None
-    versus_baseline: Rivalry | None = None
-    gap_closed: float | None
 
 
-class DecomposeTaskRow(DecomposeRow, Where):
-    experiment: Literal["decompose"]
-
-
-TaskRow = AmplifyTaskRow | DecomposeTaskRow
-
-
-class MeanRow(Named):
-    """Over tasks, each counting alike."""
+class MeanRow(Named, Gain):
+    """The mean of a condition's rows over tasks, each task counting alike."""
 
     model: str
-    experiment: str
+    experiment: Experiment
     metric: str
     shots: int
     tasks: list[str]
@@ -56,8 +47,6 @@ class MeanRow(Named):
     factor_tasks: list[str]
     accuracy: float
     interval: Interval
-    gain: float
-    gain_interval: Interval
     label_space: float | None
     format: float | None
     discrimination: float | None
@@ -66,29 +55,13 @@ class MeanRow(Named):
     new_isif: float | None
     transitions: dict[str, float] | None
 
-
-class Level(Record):
-    accuracy: float
-    interval: Interval
-
-
-class AmplifyMean(MeanRow):
-    experiment: Literal["amplify"]
-    row: str
-    method: str | None
-    total_diff: float
-    total_diff_interval: Interval
-    gap_closed: float | None
+    # The next fields are those of `amplify`.
+    row: str | None = None
+    method: str | None = None
+    total_diff: float | None = None
+    total_diff_interval: Interval | None = None
+    gap_closed: float | None = None
     readings: dict[ReadingName, Level] | None = None  # over the tasks with labels
-
-
-class DecomposeMean(MeanRow):
-    experiment: Literal["decompose"]
-    uses_gold_label: bool
-
-    @property
-    def is_probe(self) -> bool:
-        return self.uses_gold_label
 
 
 class ListedRun(Record):
@@ -127,11 +100,26 @@ class OfAStudy(Stamped):
     skipped: list[Skipped]
 
 
-class StudyResults(OfAStudy):
+class StudyResults(OfAStudy, Stored):
     runs: list[ListedRun]
-    results: list[Annotated[TaskRow, Field(discriminator="experiment")]]
-    summary: list[Annotated[AmplifyMean | DecomposeMean, Field(discriminator="experiment")]]
+    rows: list[TaskRow]
+    summary: list[MeanRow]
     paper: PaperRecord | None
+
+    @property
+    def main_rows(self) -> list[TaskRow]:
+        """The rows that means are taken of. Those of `amplify` are in the free reading."""
+        return [row for row in self.rows if row.reading == "free" or row.experiment == "decompose"]
+
+    def rows_of(self, mean: MeanRow) -> list[TaskRow]:
+        """Return the tasks' rows that a mean was taken of."""
+        wanted = mean.model, mean.experiment, mean.name
+        return [x for x in self.rows if (x.model, x.experiment, x.name) == wanted and x.task in mean.tasks]
+
+    def readings_of(self, row: Row) -> list[TaskRow]:
+        """Return the rows of the same model, task and condition in every reading."""
+        key = attrgetter("model", "task", "experiment", "condition")
+        return [each for each in self.rows if key(each) == key(row)]
 
 
 class Counts(Record):

@@ -1,9 +1,8 @@
 """Which labels a condition gets wrong, and what it takes them for."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from icl_engine.records import Record
 
@@ -16,38 +15,31 @@ class Outcome(NamedTuple):
 
 
 class LabelScore(Record):
-    """Counts are summed over seeds."""
+    """How often one label was the answer, and was predicted. The counts are summed over seeds."""
 
     label: str
     n: int
     predicted: int
     recall: float | None
     precision: float | None
-    taken_for: dict[str, int]  # its row of the confusion matrix, without the zeros
+    taken_for: dict[str, int]  # the label's row of the confusion matrix, without the zeros
 
-
-def label_scores(labels: Sequence[str], outcomes: Sequence[Outcome]) -> list[LabelScore]:
-    pairs, predicted = Counter(outcomes), Counter(each.predicted for each in outcomes)
-    scores = []
-    for label in labels:
-        taken_for = {x: count for x in (*labels, NO_LABEL) if (count := pairs[Outcome(label, x)])}
-        n, right = sum(taken_for.values()), taken_for.get(label, 0)
-        scores.append(
-            LabelScore(
-                label=label,
-                n=n,
-                predicted=predicted[label],
-                recall=right / n if n else None,
-                precision=right / predicted[label] if predicted[label] else None,
-                taken_for=taken_for,
-            )
+    @classmethod
+    def of(cls, label: str, predicted: int, taken_for: Mapping[str, int]) -> Self:
+        n, right = sum(taken_for.values()), taken_for[label]
+        return cls(
+            label=label,
+            n=n,
+            predicted=predicted,
+            recall=right / n if n else None,
+            precision=right / predicted if predicted else None,
+            taken_for={name: count for name, count in taken_for.items() if count},
         )
-    return scores
 
 
-def macro_f1(labels: Sequence[str], outcomes: Sequence[Outcome]) -> float:
-    """Over the labels that are an answer or a prediction."""
-    occurring = [score for score in label_scores(labels, outcomes) if score.n or score.predicted]
+def macro_f1(scores: Sequence[LabelScore]) -> float:
+    """Return the mean F1 of the labels that occur as an answer or as a prediction."""
+    occurring = [score for score in scores if score.n or score.predicted]
     return fmean([2 * x.taken_for.get(x.label, 0) / (x.n + x.predicted) for x in occurring] or [0])
 
 

@@ -33,11 +33,3 @@ def mean_logprobs(reference: ArrayLike, categories: Sequence[str]) -> dict[str, 
     """Each label's, over the `reference` inputs of each category."""
     rows, kinds = np.asarray(reference, float), np.array(categories)
     return {category: rows[kinds == category].mean(axis=0).tolist() for category in dict.fromkeys(categories)}
-
-
-def calibrated(
-    logprobs: ArrayLike, categories: Sequence[str], reference: ArrayLike, reference_categories: Sequence[str]
-) -> np.ndarray:
-    """Less each label's mean log-probability over the `reference` inputs of the example's own category."""
-    means = mean_logprobs(reference, reference_categories)
-    return np.asarray(logprobs, float) - np.array([means[category] for category in categories])

@@ -1,33 +1,31 @@
-"""Everything that is reported of a run, alone and against a baseline."""
+"""The figures of a condition, alone and against a baseline. Every interval covers the examples and the draws."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from statistics import fmean
+from typing import Any, Self
 
 import numpy as np
 from pydantic import model_validator
 
-from icl_engine.errors import ArgumentError
 from icl_engine.records import Record
-from icl_engine.scoring.decomposition import FACTORS, factor_of
+from icl_engine.scoring.draws import Draws, by_pass, difference_margin
 from icl_engine.scoring.intervals import (
     Interval,
     bootstrap_interval,
     difference_interval,
+    draw_margin,
     interval,
     mean_copies,
-    paired_interval,
+    widened,
 )
-from icl_engine.scoring.parsing.labels import CATEGORIES, ISIF, Category
-from icl_engine.scoring.parsing.mentions import contains_answer
-from icl_engine.scoring.parsing.thinking import without_thinking
+from icl_engine.scoring.parsing.labels import ISIF, Category
 from icl_engine.scoring.parsing.words import copy_key
-from icl_engine.scoring.protocols import ExampleLike, TaskLike
-from icl_engine.scoring.spans import SPAN_CATEGORIES, span_changes
-from icl_engine.scoring.verdicts import METRICS, Verdict, verdict
+from icl_engine.scoring.scorers.base import Gold, Judgements, Scorer
+from icl_engine.scoring.scorers.labels import FACTORS
 
-Runs = Sequence[Sequence[str | None]]  # [seeds][examples]; None is a response that never came
+ROUNDING = 1e-9  # a difference that is smaller is taken for 0
 _TRANSITIONS = {"r2r": (1, 1), "w2w": (0, 0), "w2r": (0, 1), "r2w": (1, 0)}
 
 
@@ -37,8 +35,8 @@ class Gain(Record):
 
     @property
     def is_clear(self) -> bool:
-        """Whether it is above 0 by more than chance."""
-        return self.gain_interval[0] > 0
+        """Whether the gain is above 0 by more than chance."""
+        return self.gain_interval[0] > ROUNDING
 
 
 class Group(Record):
@@ -48,7 +46,7 @@ class Group(Record):
 
 
 class Summary(Record):
-    """A figure is None where it does not apply. `accuracy` holds the task's metric."""
+    """The figures of docs/measures.md. `accuracy` holds the task's metric, and a figure that does not apply is None."""
 
     n: int
     missing: int
@@ -85,181 +83,142 @@ class Summary(Record):
 
     @property
     def isif_in_both(self) -> int | None:
-        """The examples that `transitions` are shares of, on average over the runs."""
+        """The number of examples that `transitions` are shares of, on average over the passes."""
         if not (self.transitions and self.flow and self.n_paired):
             return None
         return max(1, round(self.flow[ISIF][ISIF] * self.n_paired))
 
     def without_forms(self) -> Self:
-        """For answers that no model gave, whose form says nothing."""
+        """Drop the figures about the form of responses, for answers that no language model wrote."""
         forms = (*FACTORS, "factor_intervals", "isif", "new_isif", "transitions", "flow")
         return self.model_copy(update=dict.fromkeys(forms))
 
 
-class Judgement(NamedTuple):
-    score: float | None  # from 0 to 1
-    category: Category | None
-    label: str | None
+def summarise(scorer: Scorer, examples: Sequence[Gold], own: Draws, baseline: Draws | None = None) -> Summary:
+    """Compute a condition's figures. An example that lacks a response in any pass is left out."""
+    answered = own.complete
+    paired = sorted(set(answered) & set(baseline.complete)) if baseline else []
+    figures: dict[str, Any] = dict.fromkeys(Summary.model_fields)
+    figures.update(n=len(answered), missing=len(examples) - len(answered), metric=scorer.metric)
+    figures["n_paired"] = len(paired) if baseline else None
+    if answered:
+        figures |= _level(scorer, examples, own, answered)
+    if baseline and paired:
+        figures |= dict(gain_between(scorer, examples, own, baseline))
+        figures |= _changes(scorer, _copies(examples, paired), own, baseline, paired)
 
-
-@dataclass(frozen=True)
-class _Judged:
-    counts: np.ndarray  # [examples, seeds, counts]
-    categories: np.ndarray  # [examples, seeds]
-    copies: float  # how many examples share an example's text, on average; intervals count them as one
-
-    @property
-    def averaged(self) -> np.ndarray:
-        return self.counts.mean(axis=1)
-
-
-def judge(task: TaskLike, example: ExampleLike, response: str | None, strict: bool = False) -> Judgement:
-    if response is None:
-        return Judgement(None, None, None)
-    counts, category, label = verdict(task, example, response, strict)
-    return Judgement(METRICS[task.metric](np.array(counts, float)), category, label)
-
-
-def summarise(
-    task: TaskLike,
-    examples: Sequence[ExampleLike],
-    runs: Runs,
-    baseline: Runs | None = None,
-    strict: bool = False,
-) -> Summary:
-    """`runs` and `baseline` hold a list of responses for each seed. A single list serves every seed of the other.
-
-    An example that lacks a response under any seed is left out.
-    """
-    _check_shapes(len(examples), runs, baseline)
-    after = _verdicts(task, examples, runs, strict)
-    before = _verdicts(task, examples, baseline, strict) if baseline is not None else {}
-    paired = [index for index in after if index in before]
-
-    most_seeds = max(len(runs), len(baseline or ()))
-    texts = [(x.group, copy_key(x.text) or index) for index, x in enumerate(examples)]
-
-    def gather(
-        verdicts: dict[int, list[Verdict]], indices: Sequence[int], seeds: int = most_seeds
-    ) -> _Judged:
-        rows = [verdicts[index] * (seeds // len(verdicts[index])) for index in indices]
-        return _Judged(
-            np.array([[each.counts for each in row] for row in rows], float),
-            np.array([[each.category for each in row] for row in rows], object),
-            mean_copies(texts[index] for index in indices),
-        )
-
-    summary: dict[str, Any] = dict.fromkeys(Summary.model_fields)
-    summary.update(n=len(after), missing=len(examples) - len(after), metric=task.metric)
-    if baseline is not None:
-        summary["n_paired"] = len(paired)
-    if after:
-        summary.update(_level(task, gather(after, list(after), len(runs))))
-    if after and task.kind == "open":
-        found = [
-            contains_answer(without_thinking(run[i] or ""), examples[i].answers)
-            for run in runs
-            for i in after
-        ]
-        summary["contains"] = sum(found) / len(found)
-    if paired:
-        summary.update(_change(task, gather(before, paired), gather(after, paired)))
+    def value(draws: Draws, indices: Sequence[int]) -> float:
+        return scorer.value(_averaged(draws.arrays(indices)).mean(axis=0))
 
     def of_group(group: str) -> Group:
-        members = [index for index in after if examples[index].group == group]
-        both = [index for index in members if index in before]
+        members, both = ([i for i in each if examples[i].group == group] for each in (answered, paired))
         return Group(
             n=len(members),
-            accuracy=_metric(task, gather(after, members)) if members else None,
-            gain=_metric(task, gather(after, both)) - _metric(task, gather(before, both)) if both else None,
+            accuracy=value(own, members) if members else None,
+            gain=value(own, both) - value(baseline, both) if baseline and both else None,
         )
 
     groups = sorted({example.group for example in examples} - {""})
-    summary["groups"] = {group: of_group(group) for group in groups} or None
-    return Summary(**summary)
+    figures["groups"] = {group: of_group(group) for group in groups} or None
+    return Summary(**figures)
 
 
-def _check_shapes(size: int, runs: Runs, baseline: Runs | None) -> None:
-    if not runs:
-        raise ArgumentError("there is no run to summarise")
-    if baseline is not None and (not baseline or (len(runs) > 1 and len(baseline) not in (1, len(runs)))):
-        raise ArgumentError(f"the baseline needs 1 or {len(runs)} lists of responses, not {len(baseline)}")
-    if any(isinstance(run, str) or len(run) != size for run in (*runs, *(baseline or ()))):
-        raise ArgumentError(f"each run must be a list with a response for each of the {size} examples")
+def gain_between(
+    scorer: Scorer,
+    examples: Sequence[Gold],
+    own: Draws,
+    baseline: Draws,
+    comparisons: int = 1,
+    is_control: bool = False,
+) -> Gain:
+    """Compute the difference in the metric on the examples that both sides answered.
 
-
-def _verdicts(
-    task: TaskLike, examples: Sequence[ExampleLike], runs: Runs, strict: bool
-) -> dict[int, list[Verdict]]:
-    """Each seed's verdict, by the index of every example that has all its responses."""
-    verdicts = {}
-    for index, example in enumerate(examples):
-        responses = [response for run in runs if (response := run[index]) is not None]
-        if len(responses) == len(runs):
-            verdicts[index] = [verdict(task, example, response, strict) for response in responses]
-    return verdicts
-
-
-def _metric(task: TaskLike, judged: _Judged) -> float:
-    return METRICS[task.metric](judged.averaged.mean(axis=0))
-
-
-def _level(task: TaskLike, judged: _Judged) -> dict[str, Any]:
-    metric, value = METRICS[task.metric], _metric(task, judged)
-    if task.metric == "accuracy":
-        low, high = interval(judged.averaged[:, 0], judged.copies)
+    A mask that found nothing is one more random draw. So against a baseline that `is_control`, it has to stand out
+    from single draws, and not merely from their mean.
+    """
+    paired, metric = sorted(set(own.complete) & set(baseline.complete)), scorer.value
+    after, before, copies = own.arrays(paired), baseline.arrays(paired), _copies(examples, paired)
+    new, old = _averaged(after), _averaged(before)
+    gain = metric(new.mean(axis=0)) - metric(old.mean(axis=0))
+    if scorer.metric == "accuracy":
+        limits = difference_interval(new[:, 0] - old[:, 0], copies=copies, comparisons=comparisons)
     else:
-        low, high = bootstrap_interval(judged.averaged, metric, judged.copies)
-        if np.isclose(low, high):  # resampling equal examples shows no doubt, however few they are
-            low, high = interval([value] * len(judged.counts), judged.copies)
+        limits = bootstrap_interval(
+            np.stack([old, new], axis=1), lambda x: metric(x[1]) - metric(x[0]), copies
+        )
+        if np.isclose(*limits):  # resampling equal examples shows no doubt, however few they are
+            limits = difference_interval([gain] * len(paired), copies=copies)
+    ours, theirs = by_pass(after.counts, metric), by_pass(before.counts, metric)
+    margin = difference_margin(own.independent(ours), baseline.independent(theirs), len(paired), comparisons)
+    if is_control:
+        margin = max(margin, draw_margin(theirs.ravel(), len(paired), rivals=own.seeds))
+    return Gain(gain=gain, gain_interval=widened(gain, limits, margin))
+
+
+def _copies(examples: Sequence[Gold], indices: Sequence[int]) -> float:
+    return mean_copies((examples[i].group, copy_key(examples[i].text) or i) for i in indices)
+
+
+def _averaged(judgements: Judgements) -> np.ndarray:
+    """Return each example's counts, averaged over the passes."""
+    return judgements.counts.mean(axis=(1, 2))
+
+
+def _level(scorer: Scorer, examples: Sequence[Gold], draws: Draws, indices: Sequence[int]) -> dict[str, Any]:
+    judgements, copies = draws.arrays(indices), _copies(examples, indices)
+    averaged, scores = _averaged(judgements), by_pass(judgements.counts, scorer.value)
+    value = scorer.value(averaged.mean(axis=0))
+    if scorer.metric == "accuracy":
+        limits = interval(averaged[:, 0], copies)
+    else:
+        limits = bootstrap_interval(averaged, scorer.value, copies)
+        if np.isclose(*limits):
+            limits = interval([value] * len(indices), copies)
+    further = [scorer.further_figures(each) for seed in judgements.counts.mean(axis=0) for each in seed]
     return {
         "accuracy": value,
-        "interval": [low, high],
-        "seed_accuracies": [metric(counts) for counts in judged.counts.mean(axis=0)],
-        "isif": float((judged.categories == ISIF).mean()) if task.kind in ("labels", "spans") else None,
+        "interval": widened(value, limits, draw_margin(draws.independent(scores), len(indices)), least=0.0),
+        "seed_accuracies": scores.ravel().tolist(),
+        "isif": float((judgements.categories == ISIF).mean()) if scorer.categories else None,
+        **{name: fmean(each[name] for each in further) for name in further[0]},
     }
 
 
-def _change(task: TaskLike, before: _Judged, after: _Judged) -> dict[str, Any]:
-    metric, gain = METRICS[task.metric], _metric(task, after) - _metric(task, before)
-    if task.metric == "accuracy":
-        low, high = paired_interval(before.averaged[:, 0], after.averaged[:, 0], after.copies)
-    else:
-        both = np.stack([before.averaged, after.averaged], axis=1)
-        low, high = bootstrap_interval(both, lambda means: metric(means[1]) - metric(means[0]), after.copies)
-        if np.isclose(low, high):
-            low, high = difference_interval([gain] * len(both), copies=after.copies)
-    change = {"gain": gain, "gain_interval": [low, high]}
-    if task.kind == "labels":
-        change |= _factors(_label_changes(before, after), 1.0, after.copies)
-        change |= _flow(before, after, CATEGORIES)
-        change |= {"transitions": _transitions(before, after)}
-    if task.kind == "spans":
-        change |= _factors(span_changes(before.averaged, after.averaged), np.inf, after.copies)
-        change |= _flow(before, after, SPAN_CATEGORIES)
-    return change
-
-
-def _label_changes(before: _Judged, after: _Judged) -> dict[str, np.ndarray]:
-    """Each example's part in each factor."""
-    turned = (after.counts - before.counts)[..., 0]
-    credited = np.vectorize(factor_of, otypes=[object])(before.categories, after.categories)
-    return {name: (turned * (credited == name)).mean(axis=1) for name in FACTORS}
-
-
-def _factors(changes: dict[str, np.ndarray], limit: float, copies: float) -> dict[str, Any]:
-    means = {name: float(parts.mean()) + 0.0 for name, parts in changes.items()}  # + 0.0: never -0.0
-    intervals = {name: list(difference_interval(parts, limit, copies)) for name, parts in changes.items()}
-    return {**means, "factor_intervals": intervals}
-
-
-def _flow(before: _Judged, after: _Judged, categories: Sequence[str]) -> dict[str, Any]:
+def _changes(
+    scorer: Scorer, copies: float, own: Draws, baseline: Draws, paired: Sequence[int]
+) -> dict[str, Any]:
+    """Compute the factors, and the flow between categories. Each pass is set against the baseline's like pass."""
+    if not scorer.categories:
+        return {}
+    seeds, repeats = math.lcm(own.seeds, baseline.seeds), math.lcm(own.repeats, baseline.repeats)
+    before, after = (
+        Judgements(
+            *(
+                x[:, np.arange(seeds) % side.seeds][:, :, np.arange(repeats) % side.repeats]
+                for x in side.arrays(paired)
+            )
+        )
+        for side in (baseline, own)
+    )
+    limit = 1.0 if scorer.classifies else math.inf  # a sentence can have any number of spans
+    figures: dict[str, Any] = {"factor_intervals": {}}
+    for name, parts in scorer.factors(before, after).items():
+        of_examples, of_passes = parts.mean(axis=(1, 2)), parts.mean(axis=0)
+        margin = draw_margin(of_passes.mean(axis=1), len(paired))
+        if own.varies_by_repeat or baseline.varies_by_repeat:
+            margin = math.hypot(margin, draw_margin(of_passes.mean(axis=0), len(paired)))
+        figures[name] = value = float(of_examples.mean()) + 0.0  # + 0.0: never -0.0
+        limits = difference_interval(of_examples, limit, copies)
+        figures["factor_intervals"][name] = widened(value, limits, margin, -limit, limit)
     moves = Counter(zip(before.categories.flat, after.categories.flat, strict=True))
-    flow = {old: {new: moves[old, new] / moves.total() for new in categories} for old in categories}
-    return {"flow": flow, "new_isif": sum(flow[old][ISIF] for old in categories if old != ISIF)}
+    flow = {
+        old: {new: moves[old, new] / moves.total() for new in scorer.categories} for old in scorer.categories
+    }
+    figures |= {"flow": flow, "new_isif": sum(flow[old][ISIF] for old in flow if old != ISIF)}
+    return figures | {"transitions": _transitions(before, after) if scorer.classifies else None}
 
 
-def _transitions(before: _Judged, after: _Judged) -> dict[str, float] | None:
+def _transitions(before: Judgements, after: Judgements) -> dict[str, float] | None:
     kept = (before.categories == ISIF) & (after.categories == ISIF)
     moves = Counter(zip(before.counts[kept, 0], after.counts[kept, 0], strict=True))
     return {name: moves[move] / moves.total() for name, move in _TRANSITIONS.items()} if moves else None

@@ -9,7 +9,7 @@ from icl_engine.tasks.task import Example, Task, text_key
 
 def conflicts_in(task: Task) -> list[Conflict]:
     """Each text whose copies within a group, in the training and the test rows, have no label in common."""
-    if task.kind != "labels":
+    if not task.scorer.ranks:
         return []
     copies: dict[tuple[str, str], list[tuple[str, Example]]] = defaultdict(list)
     for split, examples in (("training", task.train), ("test", task.test)):

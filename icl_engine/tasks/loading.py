@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from icl_engine.arguments import check_choice, suggestion
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.files import PathLike
-from icl_engine.scoring.limits import USUAL_LIMIT
+from icl_engine.scoring.scorers import SCORERS
 from icl_engine.tasks.answers import has_closed_answers, labels_in, refuse_lists_of_labels, respellings
 from icl_engine.tasks.documents import read_document
 from icl_engine.tasks.readers.frames import Frame, frame_name, is_a, is_frame
@@ -21,9 +21,7 @@ from icl_engine.tasks.readers.tables import TABLE_SUFFIXES, InMemory, Table, is_
 from icl_engine.tasks.readers.workbooks import WORKBOOK_SUFFIXES
 from icl_engine.tasks.sampling import Split, sample_in_order, split_halves, split_stratified
 from icl_engine.tasks.task import Example, Task, text_key
-from icl_engine.tasks.task_file import METRICS, Files, TaskFile, checked_delimiter
-
-_MAX_NEW_TOKENS = {"labels": USUAL_LIMIT, "open": USUAL_LIMIT, "spans": 160, "generation": 128}
+from icl_engine.tasks.task_file import Files, TaskFile, checked_delimiter
 
 
 def builtin_names() -> list[str]:
@@ -49,10 +47,21 @@ def load_task(
     kind: str | None = None,
     delimiter: str | None = None,
 ) -> Task:
-    """A DataFrame or a Dataset is a table too. `instruction` overrides any.
+    """Load a task.
 
-    `input` and `answer` name a table's columns, and `seed` splits it unless `test_file` has the test rows.
-    `kind` says whether the answers are `labels`, `open` or `generation`, and `delimiter` what parts a file's cells.
+    Args:
+        name_or_file: A built-in task's name, a task file, a table's file, a DataFrame or a `datasets.Dataset`.
+        data_dir: A folder that holds the files of the built-in tasks, which are otherwise downloaded.
+        input: The table's column of inputs, or several.
+        answer: The table's column of answers.
+        instruction: The text that opens every prompt, in place of the task's own.
+        encoding: The encoding of a text file.
+        seed: The seed with which a table is split into training and test rows.
+        sheet: The sheet of an Excel workbook; by default the first.
+        test_file: A table of test rows. The first table then trains whole.
+        test_sheet: The sheet that holds the test rows.
+        kind: The kind of task, such as "labels" or "open"; by default it follows from how often the answers repeat.
+        delimiter: The character between the cells of a text file.
     """
     source = find_source(
         name_or_file, data_dir, input, answer, encoding, seed, sheet, test_file, test_sheet, kind, delimiter
@@ -111,7 +120,7 @@ def find_source(
 def _of_kind(spec: TaskFile, kind: str | None) -> TaskFile:
     if kind is None:
         return spec
-    check_choice("kind", kind, METRICS)
+    check_choice("kind", kind, SCORERS)
     try:
         return TaskFile.model_validate(spec.model_dump(exclude_unset=True) | {"kind": kind})
     except ValidationError as error:
@@ -174,18 +183,19 @@ def _assemble(path: Table, spec: TaskFile, parts: list[Part]) -> Task:
     as_labels = parts if spec.labels else _spelled_alike(parts)
     examples = [each for part in as_labels for each in part.examples]
     kind = spec.kind or ("labels" if spec.labels or has_closed_answers(examples) else "open")
-    parts = as_labels if kind == "labels" else parts
-    labels = tuple(spec.labels) or (labels_in(examples) if kind == "labels" else ())
-    if kind == "labels" and len(labels) < 2:
+    scorer = SCORERS[kind]
+    parts = as_labels if scorer.classifies else parts
+    labels = tuple(spec.labels) or (labels_in(examples) if scorer.classifies else ())
+    if scorer.classifies and len(labels) < 2:
         raise TaskError(f"{path}: every answer is {labels[0]!r}, and a task needs two labels at least")
-    train, test = _split(spec, parts, by_label=kind == "labels")
+    train, test = _split(spec, parts, by_label=scorer.ranks)
     if not train or not test:
         texts = len({text_key(example) for example in examples})
         count = (
             f"{len(examples)}" if texts == len(examples) else f"{len(examples)}, with {texts} different texts"
         )
         raise TaskError(f"{path}: too few examples ({count}) to have some to train and some to test")
-    instruction = parts[0].definition or _default_instruction(kind, labels, spec)
+    instruction = parts[0].definition or scorer.default_instruction(labels, next(iter(spec.answer)))
     return Task(
         name=spec.name or Path(path.name).stem,
         kind=kind,
@@ -193,8 +203,8 @@ def _assemble(path: Table, spec: TaskFile, parts: list[Part]) -> Task:
         train=train,
         test=test,
         instruction=(instruction if spec.instruction is None else spec.instruction).strip(),
-        max_new_tokens=spec.max_new_tokens or _MAX_NEW_TOKENS[kind],
-        metric=spec.metric or METRICS[kind][0],
+        max_new_tokens=spec.max_new_tokens or scorer.token_limit,
+        metric=spec.metric or scorer.metrics[0],
         categories={group: category for category, groups in spec.categories.items() for group in groups},
         formats={word: label.formats for word, label in spec.labels.items() if label.formats},
         synonyms={word: label.synonyms for word, label in spec.labels.items() if label.synonyms},
@@ -223,11 +233,3 @@ def _split(spec: TaskFile, parts: list[Part], by_label: bool) -> Split:
         return split_stratified(train, spec.test_size or len(train) // 2, spec.seed, by_label)
     train, test = (train, rest[0]) if rest else split_halves(train)
     return train, sample_in_order(test, spec.test_size, spec.seed)
-
-
-def _default_instruction(kind: str, labels: Sequence[str], spec: TaskFile) -> str:
-    if kind == "labels":
-        return f"Classify the input as one of: {', '.join(labels)}."
-    if kind == "spans":
-        return "List the spans of the input that matter, each with its label."
-    return f"Reply with the {next(iter(spec.answer)).lower()} for the input, and nothing else."

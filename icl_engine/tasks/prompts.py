@@ -73,8 +73,7 @@ def cut_continuation(task: Task, response: str, at_limit: bool = False) -> str:
 def _detailed_instruction(task: Task) -> str:
     if not task.labels:
         raise ArgumentError(f"a detailed instruction lists the labels, and the task {task.name} has none")
-    ask = "Give each one of these labels" if task.kind == "spans" else "Answer with one of these labels only"
-    return f"{task.instruction} {ask}: {', '.join(task.labels)}.".lstrip()
+    return f"{task.instruction} {task.scorer.label_request}: {', '.join(task.labels)}.".lstrip()
 
 
 def _question(task: Task, example: Example) -> list[str]:
@@ -85,8 +84,7 @@ def _question(task: Task, example: Example) -> list[str]:
 
 
 def _solved(task: Task, example: Example) -> list[str]:
-    usual_gap = "\n" if task.kind == "spans" else " "
-    gap = task.template.gap if task.template else usual_gap
+    gap = task.template.gap if task.template else task.scorer.answer_gap
     return [*_question(task, example), gap + example.answers[0] + _ending(task)]
 
 

@@ -1,13 +1,17 @@
 """A task and its examples."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from icl_engine.errors import TaskError
+from icl_engine.arguments import check_choice
+from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.scoring.limits import USUAL_LIMIT
 from icl_engine.scoring.parsing.labels import Reader, Reading
 from icl_engine.scoring.parsing.words import copy_key
+from icl_engine.scoring.scorers import SCORERS
+from icl_engine.scoring.scorers.base import Scorer
 from icl_engine.tasks.templates import BLANK_LINE, Template
 
 
@@ -17,14 +21,23 @@ class MissingDataError(TaskError):
 
 @dataclass(frozen=True)
 class Example:
+    """One input and its gold answer.
+
+    Args:
+        text: The input. Where a task has several inputs, it holds a line such as `Premise: ...` for each.
+        answers: The accepted answers, or one as a string. A demonstration shows the first.
+        group: What results are broken down by, such as an MMLU subject.
+        pairs: The gold (span, label) pairs, in a task of kind `spans`.
+        place: The file and row that the example came from, for messages.
+    """
+
     text: str
-    answers: tuple[str, ...]  # all are accepted; a demonstration shows the first
-    group: str = ""  # such as an MMLU subject
-    pairs: tuple[tuple[str, str], ...] = ()  # the gold (span, label) pairs, in a span task
-    place: str = field(default="", compare=False, repr=False)  # its file and row
+    answers: tuple[str, ...]
+    group: str = ""
+    pairs: tuple[tuple[str, str], ...] = ()
+    place: str = field(default="", compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        """One answer may be given as a string."""
         given = self.answers
         answers = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
         if not all(isinstance(text, str) for text in (self.text, *answers)):
@@ -36,67 +49,103 @@ class Example:
 
 @dataclass(frozen=True)
 class Task:
+    """What a model is asked, the examples, and how a response is judged. `load_task` makes one from a file.
+
+    Args:
+        name: What results call the task.
+        kind: "labels", "open", "spans" or "generation", which chooses the scorer.
+        labels: The label words, if the kind has any.
+        train: The examples that serve as demonstrations, and that masks are found on.
+        test: The examples that are scored.
+        instruction: The text that opens every prompt.
+        max_new_tokens: The longest response.
+        metric: "accuracy", "f1", "rouge-l" or "bleu-2".
+        categories: The category of each group. Examples of one category share their demonstrations and their mask.
+        formats: For each label, other texts that count as that label.
+        synonyms: For each label, texts that mean it in the wrong format.
+        replies: For each label, synonyms that count only at the start of a response, such as "yes".
+        input_names: What prompts call the inputs.
+        answer_name: What prompts call the answer.
+        limit_is_fixed: Keep `max_new_tokens` even where an answer needs more.
+        input_columns: The columns of the table that the inputs came from.
+        template: A wording of the examples that replaces the names of the inputs and the answer.
+    """
+
     name: str
-    kind: str  # "labels", "open", "spans" or "generation"
+    kind: str
     labels: tuple[str, ...]
     train: tuple[Example, ...] = field(repr=False)
     test: tuple[Example, ...] = field(repr=False)
     instruction: str
     max_new_tokens: int = USUAL_LIMIT
-    metric: str = "accuracy"  # or "f1", "rouge-l", "bleu-2"
-    categories: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)  # by group
-    formats: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False, hash=False)  # by label
+    metric: str = "accuracy"
+    categories: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    formats: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False, hash=False)
     synonyms: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False, hash=False)
     replies: Mapping[str, tuple[str, ...]] = field(default_factory=dict, repr=False, hash=False)
-    input_names: tuple[str, ...] = ("Text",)  # where there are several, an example's text holds them
+    input_names: tuple[str, ...] = ("Text",)
     answer_name: str = "Label"
-    limit_is_fixed: bool = False  # otherwise `max_new_tokens` rises to fit the longest answer
-    input_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)  # of its table
-    template: Template | None = field(default=None, repr=False)  # in place of its fields' names
+    limit_is_fixed: bool = False
+    input_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    template: Template | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        check_choice("kind", self.kind, SCORERS)
 
     def read(self, response: str, strict: bool = False) -> Reading:
-        """A response's category and label. With `strict`, only an exact match is ISIF."""
-        return self._reader.read(response, strict)
-
-    def label_named(self, name: str) -> str | None:
-        """The label of which `name`, as a whole, is the word, a format or a synonym."""
-        return self._reader.label_named(name)
+        """Return the category and the label of `response`. With `strict`, only an exact match is ISIF."""
+        return self.scorer.reader.read(response, strict)
 
     @cached_property
-    def _reader(self) -> Reader:
+    def scorer(self) -> Scorer:
         names = [*self.input_names, *(self.template.shown_names if self.template else ())]
-        return Reader(self.labels, self.formats, self.synonyms, self.replies, names)
+        reader = Reader(self.labels, self.formats, self.synonyms, self.replies, names)
+        return SCORERS[self.kind](reader, self.metric)
 
     @cached_property
     def _absent_break(self) -> str | None:
-        """The least break that no label or training answer holds."""
+        """A line break, or else a blank line, if no label or training answer holds one."""
         answers = {*self.labels, *(example.answers[0] for example in self.train)}
         return next(
             (text for text in ("\n", BLANK_LINE) if not any(text in answer for answer in answers)), None
         )
 
 
+def require_one_label(task: Task, purpose: str) -> None:
+    """Refuse a task whose answer is not exactly one label. `purpose` names what needs one, in the plural."""
+    if not task.scorer.ranks:
+        raise ArgumentError(f"{purpose} need a task with labels, and {task.name} is of kind {task.kind}")
+
+
 def end_of_answer(task: Task) -> str:
-    """What follows an answer to a "plain" prompt: the least that no training answer holds."""
+    """Return the text that ends an answer in a plain prompt: the shortest that no training answer holds."""
     return task._absent_break or BLANK_LINE + opening_of(task)
 
 
 def opening_of(task: Task) -> str:
-    """The first words of an example in plain text. A template may have none."""
+    """Return the first words of an example in plain text. A template may have none."""
     return task.template.opening if task.template else f"{task.input_names[0]}:"
 
 
 def category_of(task: Task, example: Example) -> str:
-    """Examples of one category share their demonstrations and their mask."""
+    """Return the example's category. Examples of one category share their demonstrations and their mask."""
     return task.categories.get(example.group, example.group)
 
 
+def by_category(task: Task, examples: Iterable[Example]) -> dict[str, list[Example]]:
+    """Group examples by their category, with the categories in sorted order."""
+    grouped = defaultdict(list)
+    for example in examples:
+        grouped[category_of(task, example)].append(example)
+    return dict(sorted(grouped.items()))
+
+
 def text_key(example: Example) -> str:
-    """Equal for copies of a text, whatever their case, spacing and Unicode form."""
+    """Return a key that copies of a text share, whatever their case, spacing and Unicode form."""
     return copy_key(example.text)
 
 
 def unseen_in_test(task: Task) -> tuple[Example, ...]:
-    """The training rows that repeat no test text."""
+    """Return the training rows that repeat no test text."""
     tested = set(map(text_key, task.test))
     return tuple(example for example in task.train if text_key(example) not in tested)

@@ -9,14 +9,9 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from icl_engine.errors import ArgumentError
 from icl_engine.scoring.parsing.matching import normalise
 from icl_engine.scoring.parsing.words import fold
+from icl_engine.scoring.scorers import SCORERS, Kind
 from icl_engine.tasks.documents import Section
 
-METRICS = {  # by kind; the first is the default
-    "labels": ("accuracy",),
-    "open": ("accuracy",),
-    "spans": ("f1",),
-    "generation": ("rouge-l", "bleu-2"),
-}
 _DELIMITER = r'^[^\r\n" ]$'
 
 
@@ -106,7 +101,7 @@ class TaskFile(Section):
     version: int = Field(default=1, ge=1, le=1)
     name: Word | None = None
     about: Text = ""
-    kind: Literal["labels", "open", "spans", "generation"] | None = None
+    kind: Kind | None = None
     instruction: Text | None = None
     format: Format = "table"
     files: Files | None = None
@@ -128,11 +123,12 @@ class TaskFile(Section):
     def _check(self) -> Self:
         if not (self.files or self.hub):
             raise ValueError("a task needs `files` or `hub`, to say where its examples are")
-        if self.kind == "spans" and not self.labels:
-            raise ValueError("a task of kind spans needs `labels`")
-        if self.kind in ("open", "generation") and self.labels:
+        scorer = SCORERS[self.kind or "labels"]
+        if scorer.has_labels and not scorer.classifies and not self.labels:  # its answers do not show them
+            raise ValueError(f"a task of kind {self.kind} needs `labels`")
+        if self.labels and not scorer.has_labels:
             raise ValueError(f"a task of kind {self.kind} has no `labels`")
-        if self.metric not in (None, *METRICS[self.kind or "labels"]):
+        if self.metric not in (None, *scorer.metrics):
             raise ValueError(f"the metric {self.metric} does not suit a task of kind {self.kind or 'labels'}")
         if self.categories and not self.group:
             raise ValueError("`categories` needs `group`, the column that holds each example's group")

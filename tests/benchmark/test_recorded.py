@@ -13,7 +13,7 @@ from speakers import make_speaker, skip_charts, write_task
 
 import icl_engine as icl
 from icl_engine.experiments.study.file import read_study
-from icl_engine.scoring.decomposition import FACTORS
+from icl_engine.scoring.scorers.labels import FACTORS
 
 
 def test_the_manuals_tables_are_those_of_the_recorded_files():

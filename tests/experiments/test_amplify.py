@@ -7,6 +7,7 @@ from unittest.mock import MagicMock
 
 import pytest
 from checkpoints import load_reference
+from judging import gain_over_control, prompts_of
 from speakers import (
     chat,
     factors,
@@ -20,9 +21,8 @@ from transformers import AutoTokenizer
 import icl_engine as icl
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.methods.options import AmplifyOptions
-from icl_engine.methods.training import Training
+from icl_engine.methods.training import TrainingSet
 from icl_engine.runtime.targets import answer_targets, gain_gradient
-from icl_engine.scoring.control import gain_over_control
 from icl_engine.tasks.demonstrations.choosing import choose_demonstrations, redrawn
 
 ROWS = ["zero-shot", "few-shot", "amplified", "random"]
@@ -90,8 +90,8 @@ def test_each_row_and_its_factors(run, task, respond):
         gain = row["label_space"] + row["format"] + row["discrimination"]
         assert gain == pytest.approx(row["gain"]) == row["accuracy"] - run.accuracy["zero-shot"]
         assert row["interval"][0] <= row["accuracy"] <= row["interval"][1] and row["n"] == 16
-    zero, few, amplified, *_ = run.accuracy.values()
-    assert run.gap_closed == (pytest.approx((amplified - zero) / (few - zero)) if few > zero else None)
+    zero, few, _, *_ = run.accuracy.values()
+    assert few > zero and run.results[1]["gain_interval"][0] < 0 and run.gap_closed is None
     assert run.majority == 11 / 16
 
 
@@ -126,7 +126,7 @@ def test_cgvst_is_no_copy_of_final_word(engine, task):
     shared = [icl.neuron_scores(engine, chats(task, rows, 2), method) for method in ("final-word", "cgvst")]
     assert shared[0].allclose(shared[1], rtol=0.01, atol=1e-3 * shared[0].mean())
     options = AmplifyOptions(method="cgvst", shots=2)
-    own = icl.neuron_scores(engine, list(Training(task, rows, options).few_shot.prompts("turns")), "cgvst")
+    own = icl.neuron_scores(engine, prompts_of(task, TrainingSet(task, rows, options).few_shot), "cgvst")
     assert not top_gains(own, 0.1, 2).equal(top_gains(shared[0], 0.1, 2))
 
 

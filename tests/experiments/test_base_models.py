@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 from checkpoints import load_reference
+from judging import prompts_of
 from speakers import make_speaker, reference_responses, write_task
 
 import icl_engine as icl
@@ -12,7 +13,7 @@ from icl_engine.cli.main import main
 from icl_engine.errors import ArgumentError
 from icl_engine.methods import finders, teaching
 from icl_engine.methods.catalog import METHODS
-from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
+from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.task import end_of_answer
 
 SAID = "has no chat template, so its prompts are plain text"
@@ -39,7 +40,7 @@ def check_responses(run, engine, task, placement):
         ("few-shot", 2, None),
         ("amplified", 0, run.mask and run.mask.gains),
     )[: 2 if run.patch else 3]:  # a vector's responses have a test of their own
-        prompts = list(DemonstrationPlan.choose(task, task.test, shots).prompts(placement))
+        prompts = prompts_of(task, Selector(task, shots).plan(task.test), placement)
         expected = reference_responses(reference, engine.tokenizer.source, prompts, gains)
         if placement == "plain":
             ended_by_a_line += sum("\n" in text for text in expected)

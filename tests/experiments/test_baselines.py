@@ -15,7 +15,7 @@ from icl_engine.cli.main import main
 from icl_engine.errors import ModelError
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.session import Answer
-from icl_engine.report.finding import finding
+from icl_engine.report.findings.run import finding
 from icl_engine.scoring.intervals import paired_interval
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 

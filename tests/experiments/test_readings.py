@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from checkpoints import load_reference, make_checkpoint, make_tokenizer
+from judging import prompts_of
 from oracle import edit_json, reference_logprobs
 from scripted import Scripted, gold, numbered_task
 from speakers import chat, chat_tokens, make_inst_tokenizer, write_task
@@ -13,7 +14,7 @@ from speakers import chat, chat_tokens, make_inst_tokenizer, write_task
 import icl_engine as icl
 from icl_engine.cli.main import main
 from icl_engine.execution.labels import LabelTokens
-from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
+from icl_engine.tasks.demonstrations.selector import Selector
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*hold no label", "ignore:.*training rows cover")
 EVERY = ["free", "ranked", "calibrated"]
@@ -55,9 +56,10 @@ def test_decompose_reads_whole_labels_in_every_spelling(tiny_engine, tiny_refere
     run, tokenizer = icl.compare(tiny_engine, TASK, reading=EVERY, **options), tiny_engine.tokenizer.source
     ends, lead = ([tokenizer.eos_token_id], "") if placement == "turns" else (tokenizer.encode("\n"), " ")
     for condition, shots, seed in [("zero-shot", 0, 0), ("icl random 2-shot", 2, 1)]:
-        plans = (DemonstrationPlan.choose(TASK, rows, shots, seed) for rows in (TASK.test, TASK.train))
+        plans = (Selector(TASK, shots, seed).plan(rows) for rows in (TASK.test, TASK.train))
         logprobs = (
-            label_logprobs(tiny_reference, tokenizer, x.prompts(placement), ends, lead=lead) for x in plans
+            label_logprobs(tiny_reference, tokenizer, prompts_of(TASK, x, placement), ends, lead=lead)
+            for x in plans
         )
         assert_read(run, condition, *logprobs, seed)
     assert [(row["reading"], row["placement"]) for row in run.results] == [

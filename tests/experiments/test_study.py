@@ -16,7 +16,7 @@ from icl_engine.cli.main import main
 from icl_engine.experiments.compare.design import Design
 from icl_engine.experiments.study.file import builtin_studies, read_study
 from icl_engine.runtime.runner import Job
-from icl_engine.scoring.control import margin
+from icl_engine.scoring.intervals import draw_margin
 from icl_engine.tasks.loading import builtin_names
 
 DATA = os.environ.get("ICL_ENGINE_DATA")
@@ -88,7 +88,7 @@ def test_a_study_pools_its_controls_draws_and_shows_placements_and_cuts(run):
     )
     assert control["seed_accuracies"] == draws and len(draws) == 10
     gain = rows["random-fixed k=2"]["versus_random"]
-    assert gain["gain"] - gain["gain_interval"][0] > margin(draws, rivals=2) > 0
+    assert gain["gain"] - gain["gain_interval"][0] > draw_margin(draws, 16, rivals=2) > 0
     assert control["cut"] == sum(each.results[3]["cut"] for each in runs[:2]) > 0
     for shown in (" ".join(repr(icl.load_run("out")).split()), Path("out/report.html").read_text()):
         assert all(

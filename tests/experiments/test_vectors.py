@@ -8,6 +8,7 @@ import pytest
 import torch
 from checkpoints import layers_of, load_reference
 from families import make_family
+from judging import prompts_of
 from oracle import distance
 from patching import patched_logprobs, patched_tokens, reference_activations
 from speakers import make_speaker, matches, write_task
@@ -35,8 +36,8 @@ def reference(engine):
     return load_reference(engine.name)
 
 
-def tokens_of(engine, plan, placement="turns"):
-    return [each.tolist() for each in engine.tokenise(list(plan.prompts(placement)))]
+def tokens_of(engine, task, plan, placement="turns"):
+    return [each.tolist() for each in engine.tokenise(prompts_of(task, plan, placement))]
 
 
 def training_of(task, **options):
@@ -57,8 +58,12 @@ def written(engine, reference, prompt, patch, stop=None):
 def test_the_task_vector_its_layer_and_its_responses(engine, reference, task, placement):
     run = icl.amplify(engine, task, method="task-vector", placement=placement, max_new_tokens=9, **SMALL)
     training, stop = training_of(task, method="task-vector"), "\n" if placement == "plain" else None
-    means = mean_of(reference, tokens_of(engine, training.few_shot, placement), "residual")
-    (record,), prompts, scores = run.vectors, tokens_of(engine, training.zero_shot, placement), []
+    means = mean_of(reference, tokens_of(engine, training.task, training.few_shot, placement), "residual")
+    (record,), prompts, scores = (
+        run.vectors,
+        tokens_of(engine, training.task, training.zero_shot, placement),
+        [],
+    )
     for layer, mean in enumerate(means):
         patch, right, logprob = icl.Patch(layer, mean), 0, 0
         for prompt, row in zip(prompts, training.rows, strict=True):
@@ -91,7 +96,7 @@ def test_the_function_vector_and_each_heads_effect(engine, reference, task, monk
         icl.amplify(engine, task, reading="free", **SMALL, **options),
         training_of(task, **options),
     )
-    shown = tokens_of(engine, training.few_shot)
+    shown = tokens_of(engine, training.task, training.few_shot)
     means, effects = mean_of(reference, shown, "heads").view(3, 6, 12), torch.zeros(3, 6)
     assert sorted(sorted(each.prompt.tolist()) for each in asked) == sorted(map(sorted, shown))
     assert any(each.prompt.tolist() not in shown for each in asked)

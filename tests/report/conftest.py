@@ -5,20 +5,24 @@ import os
 import shutil
 
 import pytest
+from judging import summarise
 from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
 
-from icl_engine.evaluation.readings import Readings
+from icl_engine.evaluation.condition import Condition
+from icl_engine.evaluation.evaluate import judge
+from icl_engine.evaluation.prompt_format import PromptFormat
 from icl_engine.execution.session import Answer
-from icl_engine.experiments.compare.design import Condition, Framing
-from icl_engine.report.canvas import is_narrow
+from icl_engine.experiments.compare.design import Framing, Treatment
+from icl_engine.report.charts.canvas import is_narrow
 from icl_engine.report.page import write_report
 from icl_engine.results.run import stamp
-from icl_engine.scoring.summary import summarise
+from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.task import Example, Task
+from icl_engine.tasks.wording import Wording
 
 FRAMING = Framing(None, "original", "original", None, "")
-ZERO_SHOT = Condition(FRAMING, "zero-shot")
+ZERO_SHOT = Treatment(FRAMING, "zero-shot")
 CUT = "Well, on the one"
 USAGE = {"prompt_tokens": 1234567, "completion_tokens": 890}
 
@@ -54,7 +58,7 @@ class Script:
         said = {row: [self.spell(task, letters)] for row, letters in said.items()}
         labels = {"few-shot": shots, "amplified": 48}
         rows = [
-            {"condition": row, "labels_used": labels.get(row, 0)}
+            {"condition": row, "labels_used": labels.get(row, 0), "draws": int(row != "zero-shot")}
             | USAGE
             | summarise(task, task.test, runs, said["zero-shot"], True).as_json()
             for row, runs in said.items()
@@ -77,7 +81,7 @@ class Script:
             "p": 0.2,
             "alpha": 1.1,
             "accuracy": {row["condition"]: row["accuracy"] for row in rows},
-            "gap_closed": rows[2]["gain"] / rows[1]["gain"] if rows[1]["gain"] > 0 else None,
+            "gap_closed": rows[2]["gain"] / rows[1]["gain"] if rows[1]["gain_interval"][0] > 0 else None,
             "versus_random": summarise(task, task.test, said["amplified"], said["random"], True)
             .as_gain()
             .as_json(),
@@ -87,17 +91,18 @@ class Script:
         }
         return self._store("amplify", name, task, said, data | changes)
 
-    def decompose(self, zero, conditions, task=None, name="decompose"):
-        """`conditions` maps the fields of a `Condition` to each seed's responses."""
+    def decompose(self, zero, conditions, task=None, name="decompose", **changes):
+        """`conditions` maps the fields of a `Treatment` to each seed's responses."""
         task = task or self.task(len(zero))
         said = {ZERO_SHOT: [zero]} | {
-            Condition(FRAMING, *fields): runs for fields, runs in conditions.items()
+            Treatment(FRAMING, *fields): runs for fields, runs in conditions.items()
         }
         said = {
             condition: [self.spell(task, letters) for letters in runs] for condition, runs in said.items()
         }
         rows = [
             {"condition": each.name, "seeds": list(range(len(runs))), "uses_gold_label": each.uses_gold_label}
+            | {"draws": len(runs) * each.is_random}
             | {key: getattr(each, key) for key in ("setting", "demos", "shots", "style")}
             | summarise(task, task.test, runs, said[ZERO_SHOT]).as_json()
             | USAGE
@@ -110,7 +115,9 @@ class Script:
             "usage": USAGE,
             "majority": None,
         }
-        return self._store("decompose", name, task, {each.name: runs for each, runs in said.items()}, data)
+        return self._store(
+            "decompose", name, task, {each.name: runs for each, runs in said.items()}, data | changes
+        )
 
     def _store(self, kind, name, task, said, data):
         about = {key: getattr(task, key) for key in ("name", "kind", "metric", "labels", "instruction")}
@@ -123,12 +130,17 @@ class Script:
             json.dumps(record.as_json()) + "\n"
             for condition, runs in said.items()
             for seed, texts in enumerate(runs)
-            for record in Readings(task, ("free",), strict=kind == "amplify").responses(
-                condition,
-                seed,
+            for record in judge(
+                Condition(
+                    condition,
+                    PromptFormat(Wording(task), "turns"),
+                    Selector(task),
+                    strict=kind == "amplify",
+                    seed=seed,
+                ),
                 task.test,
                 [Answer(text, "length" if text == CUT else "stop", 1, 1) for text in texts],
-            )
+            ).responses
         ]
         folder = self.root / name
         folder.mkdir(parents=True)

@@ -8,8 +8,11 @@ import pytest
 
 import icl_engine as icl
 from icl_engine.cli.main import main
-from icl_engine.report import charts, mask_charts, shot_charts
-from icl_engine.report.differences import paired_differences
+from icl_engine.report.charts import conditions as charts
+from icl_engine.report.charts import masks as mask_charts
+from icl_engine.report.charts import shots as shot_charts
+from icl_engine.report.findings.differences import paired_differences
+from icl_engine.report.rescoring import scored_alike
 from icl_engine.report.runs import read_run
 from icl_engine.results.folder import read_results
 from icl_engine.scoring.intervals import paired_interval
@@ -23,7 +26,7 @@ def report(*arguments):
 
 
 def runs(*folders):
-    return [read_run(folder, read_results(folder), folder.name) for folder in folders]
+    return scored_alike([read_run(folder, read_results(folder), folder.name) for folder in folders])
 
 
 def texts(svg):
@@ -77,7 +80,11 @@ def test_copies_of_the_test_rows_do_not_narrow_the_difference_between_runs(scrip
 def test_two_controls_differ_only_by_more_than_their_draws_do(script):
     first, second = runs(*(script.amplify(*[said * 25] * 4, name=said) for said in ("rwww", "rrww")))
     assert paired_differences([first, second])[0].differences[3].interval[0] > 0
-    second.data.results[3] = second.data.results[3].model_copy(update={"seed_accuracies": [0.1, 0.5, 0.9]})
+    (drawn,) = second.responses["random"].values()
+    second.responses["random"] = {
+        (draw, None): [replace(x, score=float(x.index < right)) for x in drawn]
+        for draw, right in enumerate((10, 50, 90))
+    }
     assert paired_differences([first, second])[0].differences[3].interval[0] < 0
 
 

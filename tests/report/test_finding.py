@@ -1,6 +1,6 @@
 import pytest
 
-from icl_engine.report.finding import finding
+from icl_engine.report.findings.run import finding
 from icl_engine.results.folder import read_results
 
 ICL, RETRIEVAL, HOMO = ("icl", "random", 5), ("icl", "retrieval", 5), ("icl", "homo-random", 5)
@@ -12,7 +12,10 @@ def right(count):
 
 def test_a_clear_win_has_no_doubts(clear_win):
     headline, *rest = finding(read_results(clear_win))
-    assert headline == "On reviews, the attribution mask raised accuracy from 20.0% to 80.0%."
+    assert (
+        headline
+        == "On reviews, the attribution mask raised accuracy from 20.0% to 80.0%, for this one draw of training rows."
+    )
     assert "+50.0 points, is label space" in " ".join(rest)
 
 
@@ -51,7 +54,10 @@ def test_with_missing_responses_only_the_paired_gain_is_quoted(script):
     # Zero-shot is higher over all its examples, and lower on those that both answered.
     folder = script.decompose("r" * 60 + "o" * 40, {ICL: ["-" * 60 + "rw" * 20]})
     headline, detail, *_ = finding(read_results(folder))
-    assert headline == "On reviews, icl random 5-shot raised accuracy by 50.0 points."
+    assert (
+        headline
+        == "On reviews, icl random 5-shot raised accuracy by 50.0 points, for this one draw of demonstrations."
+    )
     assert "on 40 test examples" in detail
 
 

@@ -7,14 +7,16 @@ from browsing import assert_fits
 from speakers import make_speaker, write_task
 
 from icl_engine.cli.main import main
-from icl_engine.experiments.study.averages import decompose_rows, summary_rows
-from icl_engine.report.study_finding import study_finding
+from icl_engine.experiments.study.averages import decompose_rows
+from icl_engine.report.findings.study import study_finding
 from icl_engine.results.folder import read_results
+from icl_engine.results.means import means_over_tasks
 from icl_engine.results.run import stamp
 from icl_engine.results.study import StudyResults
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ICL = ("icl", "random", 5)
+ONE_DRAW = ", for this one draw of demonstrations"
 
 
 @pytest.fixture
@@ -38,8 +40,8 @@ def study(script):
             **stamp(),
             **{"kind": "study", "name": "trial", "about": "", "config": config, "notes": [], "skipped": []},
             runs=runs,
-            results=rows,
-            summary=summary_rows(rows),
+            rows=rows,
+            summary=means_over_tasks(rows),
             paper={"title": "A paper", "note": "", "figures": figures},
         )
         (script.root / "study/results.json").write_text(json.dumps(data.as_json()))
@@ -51,7 +53,7 @@ def study(script):
 def test_it_leads_with_a_finding_and_explains_its_terms(visit, study):
     said = {ICL: ["rrrw" * 10], ("icl", "random", 1): ["rooo" * 10]}
     page = visit(study({MODEL: {f"a-long-name-of-task-{n}": ("ooor" * 10, said) for n in range(9)}}))
-    assert page.inner_text("h1") == f"On {MODEL}, icl random 5-shot raised mean accuracy."
+    assert page.inner_text("h1") == f"On {MODEL}, icl random 5-shot raised mean accuracy{ONE_DRAW}."
     finding = page.inner_text(".finding")
     assert "+50.0 points" in finding and "over 9 tasks of 40 examples" in finding
     assert "Its largest part, +75.0 points, is label space" in finding
@@ -78,9 +80,12 @@ def test_the_finding_of_several_models_claims_only_what_is_clear(study):
     said = {"wins": "rrrr", "loses": "wwww", "ties": "wwrr"}
     folder = study({name: {"t": ("rrww" * 10, {ICL: [letters * 10]})} for name, letters in said.items()})
     headline, paragraphs = study_finding(read_results(folder))
-    assert headline == "The best condition clearly beats zero-shot on 1 of the 3 models."
+    assert (
+        headline
+        == "The best condition clearly beats zero-shot on 1 of the 3 models, for this one draw of demonstrations."
+    )
     assert [sentences[0].partition("5-shot ")[2] for sentences in paragraphs] == [
-        f"{verb} mean accuracy." for verb in ("raised", "lowered", "made no clear difference to")
+        f"{verb} mean accuracy{ONE_DRAW}." for verb in ("raised", "lowered", "made no clear difference to")
     ]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from icl_engine.cli.main import main
 from icl_engine.report.frames import notebook_html, results_frame
-from icl_engine.report.tables import Table, summary_tables
+from icl_engine.report.tables.run import Table, summary_tables
 from icl_engine.report.terminal import print_results, results_text, table_text
 from icl_engine.results.folder import read_results
 
@@ -82,7 +82,7 @@ def test_the_frame_has_a_row_of_plain_numbers_for_each_condition(script):
     assert list(frame.index) == ["zero-shot", "icl random 5-shot", "di"]
     row = frame.loc["icl random 5-shot"]
     assert (row.accuracy, row.gain, row.label_space, row.shots, row.r2r) == (0.625, 0.375, 0.375, 5, 0.5)
-    assert (row.gain_low, row.gain_high) == data.results[0].gain_interval
+    assert (row.gain_low, row.gain_high) == data.rows[1].gain_interval
     assert frame.accuracy.isna().tolist() == [False, False, True] and frame.contains.dtype == float
 
 

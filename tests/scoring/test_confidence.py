@@ -3,7 +3,9 @@ import pytest
 from sklearn.metrics import confusion_matrix, f1_score, recall_score
 
 from icl_engine.scoring.confidence import Calibration, Lead, calibration_error
-from icl_engine.scoring.label_errors import NO_LABEL, Outcome, label_scores, macro_f1
+from icl_engine.scoring.label_errors import NO_LABEL, Outcome, macro_f1
+from icl_engine.scoring.parsing.labels import Reader
+from icl_engine.scoring.scorers import LabelScorer
 
 
 def test_the_lead_is_of_the_two_best():
@@ -35,10 +37,8 @@ def test_label_scores_are_scikit_learns(seed):
     generator, labels = np.random.default_rng(seed), list("abcd")
     answers, given = generator.choice(labels, 40).tolist(), generator.choice([*"abc", NO_LABEL], 40).tolist()
     outcomes = list(map(Outcome, answers, given))
-    scores = label_scores([*labels, "absent"], outcomes)
-    assert macro_f1([*labels, "absent"], outcomes) == pytest.approx(
-        f1_score(answers, given, labels=labels, average="macro")
-    )
+    scores = LabelScorer(Reader([*labels, "absent"])).label_scores(outcomes)
+    assert macro_f1(scores) == pytest.approx(f1_score(answers, given, labels=labels, average="macro"))
     assert [x.recall for x in scores] == [*recall_score(answers, given, labels=labels, average=None), None]
     matrix = confusion_matrix(answers, given, labels=[*labels, NO_LABEL])[:4].tolist()
     assert [[x.taken_for.get(name, 0) for name in [*labels, NO_LABEL]] for x in scores[:4]] == matrix

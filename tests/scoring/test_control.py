@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+from judging import gain_over_control, summarise
 from scipy.stats import t
 
 from icl_engine import Example
-from icl_engine.scoring.control import DRAWS, gain_over_control, margin, summarise_control
-from icl_engine.scoring.summary import summarise
+from icl_engine.scoring.draws import CONTROL_DRAWS as DRAWS
+from icl_engine.scoring.intervals import draw_margin
 
 EXAMPLES = [Example(f"text {index}", "good") for index in range(100)]
 
@@ -16,8 +17,8 @@ def scoring(right):
 def test_the_margin_is_students():
     figures = np.linspace(0.1, 0.5, DRAWS)
     expected = t.ppf(0.975, DRAWS - 1) * figures.std(ddof=1)
-    assert margin(list(figures)) == pytest.approx(expected / DRAWS**0.5, rel=1e-3)
-    assert margin(list(figures), rivals=1) == pytest.approx(expected * (1 + 1 / DRAWS) ** 0.5, rel=1e-3)
+    assert draw_margin(figures, 100) == pytest.approx(expected / DRAWS**0.5, rel=1e-3)
+    assert draw_margin(figures, 100, rivals=1) == pytest.approx(expected * (1 + 1 / DRAWS) ** 0.5, rel=1e-3)
 
 
 def test_a_lucky_random_mask_is_not_called_a_gain(moods):
@@ -37,7 +38,7 @@ def test_one_random_mask_seldom_stands_out_from_others(moods):
 
 def test_the_controls_row_is_the_mean_with_the_spread_in_every_interval(moods):
     alike, unlike = (
-        summarise_control(moods, EXAMPLES, list(map(scoring, draws)), [scoring(10)])
+        summarise(moods, EXAMPLES, list(map(scoring, draws)), [scoring(10)], repeats=5)
         for draws in ([30] * 5, [10, 20, 30, 40, 50])
     )
     assert alike.interval == summarise(moods, EXAMPLES, [scoring(30)]).interval

@@ -2,10 +2,10 @@ import random
 from dataclasses import astuple, replace
 
 import pytest
+from judging import summarise
 
 import icl_engine as icl
 from icl_engine.scoring.parsing.matching import exact_match
-from icl_engine.scoring.summary import summarise
 
 RESPONSES = ["good", "Bad.", "it is good", "bad, I fear", "fine", "poor", "not good", "hm", ""]
 

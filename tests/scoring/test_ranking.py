@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from icl_engine.scoring.classifier import classify
-from icl_engine.scoring.ranking import calibrated, probabilities, spellings
+from icl_engine.scoring.ranking import mean_logprobs, probabilities, spellings
 
 
 def test_spellings_belong_to_one_label():
@@ -20,8 +20,7 @@ def test_very_unlikely_labels_still_have_probabilities():
 
 
 def test_each_category_is_calibrated_by_its_own_inputs():
-    found = calibrated([[-1, -2], [-1, -2]], ["a", "b"], [[-1, -3], [-2, -2], [-1, -5]], ["a", "b", "a"])
-    assert found.tolist() == [[0, 2], [1, 0]]
+    assert mean_logprobs([[-1, -3], [-2, -2], [-1, -5]], ["a", "b", "a"]) == {"a": [-1, -4], "b": [-2, -2]}
 
 
 def test_the_classifier_learns_from_one_row_a_label_and_from_one_label():

@@ -1,8 +1,10 @@
+from unittest.mock import ANY
+
 import pytest
+from judging import judge, summarise
 
 from icl_engine import Example
 from icl_engine.scoring.parsing.spans import read_pairs
-from icl_engine.scoring.summary import judge, summarise
 
 SENTENCE = "A. Okafor met Lena in Peru on Monday for the Andes Cup , and the soup was fine ."
 BOTH = {("lena", "person"), ("peru", "location")}
@@ -40,7 +42,7 @@ BOTH = {("lena", "person"), ("peru", "location")}
     ],
 )
 def test_pairs_are_read_in_many_layouts(entities, response, pairs):
-    read = read_pairs(response, SENTENCE, entities.label_named)
+    read = read_pairs(response, SENTENCE, entities.scorer.reader.label_named)
     assert (read if read is None else set(read)) == pairs
 
 
@@ -71,6 +73,6 @@ def test_f1_is_over_all_pairs_and_the_factors_count_what_went_away(entities):
 
 def test_with_nothing_to_find_only_saying_so_is_right(entities):
     empty = Example("It rained .", ("None",))
-    assert judge(entities, empty, "None", False) == (1.0, "isif", None)
-    assert judge(entities, empty, "Wet weather!", False) == (0.0, "oof", None)
+    assert judge(entities, empty, "None", False) == (1.0, ANY, "isif", None)
+    assert judge(entities, empty, "Wet weather!", False) == (0.0, ANY, "oof", None)
     assert judge(entities, empty, "Person: It", False).score == 0

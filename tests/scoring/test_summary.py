@@ -1,12 +1,14 @@
 import json
 from dataclasses import replace
+from unittest.mock import ANY
 
 import pytest
+from judging import judge, summarise
 from sacrebleu.metrics import BLEU
 
-from icl_engine import Error, Example
+from icl_engine import Example
 from icl_engine.scoring.intervals import interval
-from icl_engine.scoring.summary import Summary, judge, summarise
+from icl_engine.scoring.summary import Summary
 
 GOOD = [Example(f"text {index}", ("good",), "odd" if index % 2 else "even") for index in range(4)]
 
@@ -49,7 +51,6 @@ def test_a_missing_response_is_left_out_and_never_wrong(moods):
     summary = summarise(moods, GOOD, [["good", None, "good", "good"]], [["bad", "good", None, "good"]])
     assert (summary.n, summary.missing, summary.accuracy) == (3, 1, 1)
     assert (summary.n_paired, summary.gain, summary.discrimination) == (2, 0.5, 0.5)
-    assert judge(moods, GOOD[0], None, False) == (None, None, None)
 
 
 def test_with_no_response_at_all_every_key_is_still_there(moods):
@@ -59,8 +60,8 @@ def test_with_no_response_at_all_every_key_is_still_there(moods):
 
 
 def test_strict_judging_is_exact_match(moods):
-    assert judge(moods, GOOD[0], "It is good", False) == (1, "isif", "good")
-    assert judge(moods, GOOD[0], "It is good", True) == (0, "isoof", "good")
+    assert judge(moods, GOOD[0], "It is good", False) == (1, ANY, "isif", "good")
+    assert judge(moods, GOOD[0], "It is good", True) == (0, ANY, "isoof", "good")
 
 
 def test_open_answers_report_containing_beside_equalling(moods):
@@ -97,15 +98,6 @@ def test_one_example_never_gives_a_certain_score(moods):
     assert summary.gain_interval[0] < 0 < summary.gain_interval[1]
 
 
-@pytest.mark.parametrize(
-    ("runs", "baseline"),
-    [([], None), ([["good"]], None), (["good"], None), ([["a"] * 4] * 3, [["a"] * 4] * 2)],
-)
-def test_runs_of_the_wrong_shape_are_refused(moods, runs, baseline):
-    with pytest.raises(Error, match=r"run|baseline"):
-        summarise(moods, GOOD, runs, baseline)
-
-
 @pytest.mark.parametrize("metric", ["rouge-l", "bleu-2"])
 @pytest.mark.parametrize(
     "text", ["Кошка спит на окне", "猫在窗台上睡觉", "แมวนอนหลับ", "बिल्ली सो रही है", "القطة نائمة", "Да"]
@@ -127,7 +119,7 @@ def test_no_kind_of_task_reads_an_answer_in_thinking(moods, entities):
     summary = summarise(replace(moods, kind="open"), examples, [[said]])
     assert (summary.accuracy, summary.contains) == (0, 0)
     assert judge(replace(moods, kind="open"), examples[0], "<think>Bo?</think>\nAda").score == 1
-    assert judge(entities, examples[0], said) == (0, "oof", None)
+    assert judge(entities, examples[0], said) == (0, ANY, "oof", None)
 
 
 def test_copies_of_the_test_rows_narrow_no_interval(moods):

@@ -1,9 +1,9 @@
 from collections import Counter
 
 import pytest
+from judging import judge
 
 from icl_engine import load_task
-from icl_engine.scoring.summary import judge
 from icl_engine.tasks.loading import builtin_names
 from icl_engine.tasks.readers.corpora import tagged_cells
 from icl_engine.tasks.task import MissingDataError

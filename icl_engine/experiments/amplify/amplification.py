@@ -1,49 +1,46 @@
 """The amplification experiment: find a mask or a vector on training rows, then test it beside its baselines."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import torch
 
-from icl_engine.choices import ReadingName
 from icl_engine.errors import TaskError
 from icl_engine.evaluation import notes
-from icl_engine.evaluation.judging import MASKED, read_runs
+from icl_engine.evaluation.evaluate import evaluate
 from icl_engine.evaluation.mistakes import errors_of
-from icl_engine.evaluation.placement import plain_note
-from icl_engine.evaluation.recipes import stored_vector, write_recipe
-from icl_engine.evaluation.recording import (
-    config_of,
-    task_record,
-)
+from icl_engine.evaluation.prompt_format import plain_note
+from icl_engine.evaluation.recipes import save_conditions, stored_vector
+from icl_engine.evaluation.rows import Evaluated, run_header
 from icl_engine.evaluation.token_limit import TokenLimit, token_limit
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.opening import Model, device_beside, open_engine_session, with_weights
 from icl_engine.execution.ray.cluster import Cluster
 from icl_engine.execution.session import Session
 from icl_engine.execution.store import open_store
-from icl_engine.experiments.amplify.evaluation import Answers, Evaluation, Interventions
+from icl_engine.experiments.amplify.conditions import AmplifyConditions
+from icl_engine.experiments.amplify.rows import amplify_rows
 from icl_engine.experiments.results import Results
 from icl_engine.files import PathLike
 from icl_engine.methods.catalog import Labels
 from icl_engine.methods.finders import Found, find
 from icl_engine.methods.options import AmplifyOptions
-from icl_engine.methods.training import Form, Training
+from icl_engine.methods.training import TrainingSet, prompt_format
 from icl_engine.options import called_with, values_of
 from icl_engine.results.folder import mask_file
 from icl_engine.results.recipe import Recipe
-from icl_engine.results.run import AmplifyResults, AmplifyRow, MaskRecord, stamp
+from icl_engine.results.run import MaskRecord, RunResults
 from icl_engine.runtime.interventions.mask import Mask, chosen_layers
 from icl_engine.runtime.interventions.patches import Patch
 from icl_engine.runtime.targets import Texts
-from icl_engine.scoring.control import gain_over_control
 from icl_engine.scoring.parsing.matching import majority_rate
 from icl_engine.tasks.conflicts import conflicts_in
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.sampling import take, take_each_label
-from icl_engine.tasks.task import Task, category_of, text_key, unseen_in_test
+from icl_engine.tasks.task import Example, Task, by_category, text_key, unseen_in_test
 
 
 @dataclass(frozen=True)
@@ -58,24 +55,35 @@ class _AmplifyCall(AmplifyOptions):
 
 @called_with(_AmplifyCall)
 def amplify(call: _AmplifyCall) -> Results:
-    """What `icl-engine amplify` does. With `out`, write that run folder, or go on with the run in it.
+    """Find a mask or a vector on training rows, and test it beside its baselines, as `icl-engine amplify` does.
+
+    Args:
+        engine: An engine, or the Hub id or folder of a model.
+        task: A task, or whatever `load_task` takes.
+        out: The run folder to write. A run that is there goes on from its stored work.
+        progress: Show progress bars.
+        ray: The address of a Ray cluster to compute on.
 
     `method` may also be your own scores [layers, neurons], or a `function(engine, chats, answers)` that gives them
-    from the zero-shot prompts of the training rows. `ray` is the address of a Ray cluster to compute on. A count of
-    rows may be None, for all.
+    from the zero-shot prompts of the training rows. A count of rows may be None, for all.
     """
     model = with_weights(call.engine)
     task = call.task if isinstance(call.task, Task) else load_task(call.task)
     experiment = Amplification(task, call, retriever=Retriever(call.encoder, device_beside(model, call.ray)))
     with open_store(call.out) as store, open_engine_session(model, store, call.progress, call.ray) as session:
-        results = experiment.run(session)
+        results = experiment.run(session).results
         if store.folder:
             results.save(store.folder)
     return results
 
 
+class Amplified(NamedTuple):
+    results: Results
+    evaluated: Mapping[str, Evaluated]  # by condition, for a study to pool over its seeds
+
+
 class Amplification:
-    """Making one checks all that can be checked with no model."""
+    """One run of `amplify`. Making it checks all that can be checked with no model."""
 
     def __init__(
         self,
@@ -85,14 +93,14 @@ class Amplification:
         retriever: Retriever | None = None,
     ) -> None:
         """`test_seed` draws the test rows, where runs with different seeds share them."""
-        if task.kind not in ("labels", "open"):
+        if task.scorer.metrics != ("accuracy",):
             raise TaskError(
                 f"amplify judges by exact match, which does not suit the {task.kind} task {task.name}"
             )
         takes_teacher = (
             "unlabelled" in options.chosen_method.options and options.chosen_method.labels is Labels.ROWS
         )
-        if takes_teacher and task.kind != "labels" and options.unlabelled_rows(0) != 0:
+        if takes_teacher and not task.scorer.classifies and options.unlabelled_rows(0) != 0:
             raise TaskError(
                 f"a classifier labels the unlabelled rows, and {task.name} is a task with no labels"
             )
@@ -114,36 +122,26 @@ class Amplification:
             notes.conflicting_labels(self.conflicts),
         )
         self.retriever = retriever or Retriever(options.encoder)
-        self.evaluation = Evaluation(self.task, self.test, options, self.retriever)
+        self.conditions = AmplifyConditions(self.task, self.test, options, self.retriever)
         self.train_rows = options.training_rows(len(task.labels))
-        categories = sorted({category_of(task, example) for example in self.test})
-        self.training = {category: self._training(category) for category in categories}
+        pools, tested = by_category(task, unseen), by_category(task, self.test)
+        self.training = {name: self._training(pools.get(name, ()), test) for name, test in tested.items()}
 
     def _ignored_search(self) -> str | None:
         if self.options.search and not self.method.grid:
             return f"{self.method.name} has no grid, so the search ({self.options.search}) is ignored."
         return None
 
-    def _training(self, category: str) -> Training:
-        task = self.task
-        pool, test = (
-            [x for x in rows if category_of(task, x) == category] for rows in (task.train, self.test)
-        )
-        if task.kind != "labels" or self.method.labels is not Labels.ROWS:  # it may not choose rows by label
-            return Training(
-                task, take(pool, self.train_rows, self.options.seed), self.options, self.retriever
-            )
-        rows = take_each_label(pool, self.train_rows, self.options.seed)
-        self.notes += notes.warned(notes.missing_labels(task, rows, pool, test))
-        return Training(task, rows, self.options, self.retriever)
-
-    def form(self, session: Session) -> Form:
-        return Form.of(session, self.task, self.options)
+    def _training(self, pool: Sequence[Example], test: Sequence[Example]) -> TrainingSet:
+        rows = take(pool, self.train_rows, self.options.seed)
+        if self.task.scorer.classifies and self.method.labels is Labels.ROWS:  # else no label may have a say
+            rows = take_each_label(pool, self.train_rows, self.options.seed)
+            self.notes += notes.warned(notes.missing_labels(self.task, rows, pool, test))
+        return TrainingSet(self.task, rows, self.options, self.retriever)
 
     def training_prompts(self, session: Session) -> Texts:
-        """The few-shot prompts, which are this task's group when a method contrasts the tasks of a study."""
-        form = self.form(session)
-        return [prompt for training in self.training.values() for prompt in form.prompts(training.few_shot)]
+        """Return the few-shot prompts, which are this task's group when a method contrasts the tasks of a study."""
+        return [prompt for each in self.training.values() for prompt in each.prompts(session, each.few_shot)]
 
     def token_limit(self, session: Session) -> TokenLimit:
         return token_limit(session, self.task, self.task.test, self.options.max_new_tokens)
@@ -153,94 +151,76 @@ class Amplification:
         chosen_layers(self.options.each_layer, config.layers)
         self.options.top_heads(config.layers * config.heads)
 
-    def check(self, session: EngineSession) -> None:
-        """What needs the model's config and tokenizer, and no weight."""
+    def run(self, session: EngineSession, others: Sequence["Amplification"] = ()) -> Amplified:
+        """Find the intervention, and test it. `others` are the runs whose tasks the method contrasts this one with."""
         self.check_options(session)
-        self.evaluation.check(session)
-
-    def run(self, session: EngineSession, others: Sequence["Amplification"] = ()) -> Results:
-        """`others` are the runs whose tasks the method contrasts this one with."""
-        self.check(session)
-        evaluation, limit = self.evaluation, self.token_limit(session)
-        prompted, left_out = evaluation.prompted(session)
+        self.conditions.check(session)
+        limit = self.token_limit(session)
+        conditions, left_out = self.conditions.listed(session, limit)
         said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note, left_out)
+
         groups = [other.training_prompts(session) for other in others] or None
         found = {category: find(session, each, groups) for category, each in self.training.items()}
         said += notes.warned(*(each.note for each in found.values()))
         said += [_no_winner(category) for category, each in found.items() if not each.intervention]
+
         applied = {category: each.intervention for category, each in found.items()}
-        answers = evaluation.answers(session, prompted, limit, applied)
-        responses = evaluation.responses(answers)
-        runs = {row: read_runs(responses, row) for row in answers}
-        mask_labels = sum(len(training.labelled) for training in self.training.values())
-        rows = {row: evaluation.row(row, answers[row], runs, mask_labels) for row in answers}
-        results = [rows[row] for row in prompted]
-        beside = [row for name, row in rows.items() if name not in prompted]
+        fitted = [row for each in self.training.values() for row in each.rows]
+        conditions = self.conditions.with_interventions(session, conditions, applied, fitted)
+        passes = evaluate(session, conditions, self.test, self.conditions.reference, "Testing")
+        by_name = {name: list(each) for name, each in groupby(passes, lambda one: one.condition.name)}
+        evaluated = {name: Evaluated(each, repeats=len(each)) for name, each in by_name.items()}
+
+        used = self.conditions.labels_used | {
+            "amplified": sum(len(x.labelled) for x in self.training.values())
+        }
+        rows = [
+            x.model_copy(update={"labels_used": used.get(x.condition, 0)}) for x in amplify_rows(evaluated)
+        ]
+        tokens = {row.name: row.prompt_tokens or 0 for row in rows}
+        responses = [response for one in passes for response in one.responses]
         said += notes.warned(
             notes.few_labels_given(self.task, responses, ["few-shot"], notes.CHECK_THE_TASK),
-            notes.unfinished_thinking(results),
+            notes.unfinished_thinking(rows),
         )
-        said += notes.of_session(session)
-        saved = {category: self._labelled_mask(session, x) for category, x in found.items() if not x.vector}
-        zero_shot, few_shot, amplified = results[:3]
-        masked = runs["amplified"]["free"]
-        rivals = [(rows[row], runs[row]) for row in rows if row not in MASKED]
-        judged = [
-            x for name, row in rows.items() if name not in ("random", "majority") for x in row.each_reading
-        ]
-        record = AmplifyResults(
-            **stamp(),
+        masks = {category: self._labelled_mask(session, x) for category, x in found.items() if not x.vector}
+        judged = (row for row in rows if row.condition not in ("random", "majority"))
+        record = RunResults(
+            **run_header(session, self.task, self._config(session, others)),
             kind="amplify",
-            model=session.name,
-            backend=session.backend,
-            task=task_record(self.task),
-            config=self._config(session, others),
             method=self.method.name,
-            p=saved[""].p if "" in saved else None,
-            alpha=saved[""].alpha if "" in saved else None,
-            accuracy={row.condition: row.accuracy for row in results},
-            ranked=self._accuracies(results, "ranked"),
-            calibrated=self._accuracies(results, "calibrated"),
-            baselines={row.condition: row.accuracy for row in beside} or None,
             majority=majority_rate([example.answers for example in self.test]),
             max_new_tokens=limit.tokens,
             repeated_rows=self.repeated_rows,
             conflicts=self.conflicts,
-            gap_closed=amplified.gain / few_shot.gain if few_shot.gain > 0 else None,
-            versus_random=gain_over_control(self.task, self.test, masked, runs["random"]["free"]),
-            versus_baseline=evaluation.judge.rivalry(masked, rivals),
-            prompt_tokens_saved=1 - zero_shot.prompt_tokens / few_shot.prompt_tokens,
-            results=results,
-            baseline_results=beside,
-            masks=[self._mask_record(category, mask, found[category]) for category, mask in saved.items()],
+            prompt_tokens_saved=1 - tokens["zero-shot"] / tokens["few-shot"],
+            rows=rows,
+            asked=[name for name, each in evaluated.items() if each.condition.uses_model],
+            masks=[self._mask_record(category, mask, found[category]) for category, mask in masks.items()],
             vectors=[each.vector for each in found.values() if each.vector],
-            errors=errors_of(self.task, self.test, judged, responses),
-            notes=list(dict.fromkeys(said)),
+            errors=[errors for row in judged for errors in errors_of(evaluated[row.condition], row.reading)],
+            notes=list(dict.fromkeys(said + notes.of_session(session))),
         )
-        return Results(record, responses, saved, self._recipe(session, answers, applied))
+        return Amplified(Results(record, responses, masks, self._recipe(session, evaluated)), evaluated)
 
-    def _recipe(self, session: EngineSession, answers: Answers, applied: Interventions) -> Recipe:
-        trainings = self.training.values()
-        conditions = self.evaluation.ingredients(answers, [row for each in trainings for row in each.rows])
-        taught = {text_key(row) for each in trainings for row in each.unlabelled}
-        untaught = tuple(row for row in self.task.train if not taught or text_key(row) not in taught)
-        recipe = write_recipe(
-            session, self.task, untaught, self.test, conditions, self.options.seed, self.retriever
+    def _recipe(self, session: EngineSession, evaluated: Mapping[str, Evaluated]) -> Recipe:
+        usable = [each.condition for name, each in evaluated.items() if name != "majority"]
+        taught = {text_key(row) for each in self.training.values() for row in each.unlabelled}
+        spare = [row for row in self.task.train if not taught or text_key(row) not in taught]
+        recipe = save_conditions(
+            session, self.task, usable, self.test, spare, self.options.seed, self.retriever
         )
-        fingerprint = session.engine.checkpoint.fingerprint
-        vectors = {name: stored_vector(x, fingerprint) for name, x in applied.items() if isinstance(x, Patch)}
+        found, fingerprint = (
+            evaluated["amplified"].condition.interventions,
+            session.engine.checkpoint.fingerprint,
+        )
+        vectors = {name: stored_vector(x, fingerprint) for name, x in found.items() if isinstance(x, Patch)}
         return recipe.model_copy(update={"vectors": vectors})
-
-    def _accuracies(self, rows: Sequence[AmplifyRow], reading: ReadingName) -> dict[str, float] | None:
-        if reading not in self.evaluation.readings.names:
-            return None
-        return {row.condition: row.read_as(reading).accuracy for row in rows}
 
     def _config(self, session: EngineSession, others: Sequence["Amplification"]) -> dict[str, Any]:
         options = values_of(self.options) | {"method": self.method.name, "train": self.train_rows}
-        options["placement"] = self.form(session).placement
-        config = config_of(session, self.task, options)
-        return config | {"others": [other.task.name for other in others]} if others else config
+        options["placement"] = prompt_format(session, self.task, self.options).placement
+        return options | {"others": [other.task.name for other in others]} if others else options
 
     def _labelled_mask(self, session: EngineSession, found: Found) -> Mask:
         engine = session.engine

@@ -1,31 +1,26 @@
 """The decomposition experiment: each condition against a baseline, on the same test rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from icl_engine.choices import ORIGINAL, ReadingName
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.evaluation import notes
+from icl_engine.evaluation.condition import Condition
+from icl_engine.evaluation.evaluate import evaluate, reference_rows, requests
 from icl_engine.evaluation.mistakes import errors_of
-from icl_engine.evaluation.placement import placement_for, plain_note
-from icl_engine.evaluation.readings import Answered, Readings, runs_of
-from icl_engine.evaluation.recipes import Ingredients, write_recipe
-from icl_engine.evaluation.recording import (
-    asked_as,
-    config_of,
-    endings_of,
-    task_record,
-    usage_of,
-)
+from icl_engine.evaluation.prompt_format import PromptFormat, placement_for, plain_note
+from icl_engine.evaluation.recipes import save_conditions
+from icl_engine.evaluation.rows import Evaluated, run_header
 from icl_engine.evaluation.token_limit import TokenLimit, token_limit
 from icl_engine.execution.opening import Model, device_beside, open_session
 from icl_engine.execution.ray.cluster import Cluster
 from icl_engine.execution.remote.model import RemoteModel
-from icl_engine.execution.session import Answer, Ask, Session
+from icl_engine.execution.session import Answer, Session
 from icl_engine.execution.store import open_store
-from icl_engine.experiments.compare.demonstrating import Demonstrating, reference_rows
-from icl_engine.experiments.compare.design import Condition, Design, Run
+from icl_engine.experiments.compare.design import Design, Treatment
 from icl_engine.experiments.compare.given_masks import check_masks, load_masks
 from icl_engine.experiments.compare.placement_trial import try_placements
 from icl_engine.experiments.compare.rewrites import Rewrites, read_rewrites, rewrite
@@ -33,19 +28,18 @@ from icl_engine.experiments.results import Results
 from icl_engine.files import PathLike
 from icl_engine.methods.options import CompareOptions
 from icl_engine.options import called_with, listed, values_of
-from icl_engine.results.run import DecomposeResults, DecomposeRow, PlacementTrial, Response, stamp
+from icl_engine.results.row import Row, row_name
+from icl_engine.results.run import PlacementTrial, RunResults, Usage
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.scoring.orders import Ordered, summarise_orders
 from icl_engine.scoring.parsing.matching import majority_rate
+from icl_engine.scoring.ranking import CALIBRATION_ROWS
 from icl_engine.tasks.conflicts import conflicts_in
+from icl_engine.tasks.demonstrations.choosing import stand_in
 from icl_engine.tasks.demonstrations.retrieval import Retriever
+from icl_engine.tasks.demonstrations.selector import Selector, Shown
 from icl_engine.tasks.loading import load_task
-from icl_engine.tasks.prompts import cut_continuation, without_ending
 from icl_engine.tasks.sampling import take
-from icl_engine.tasks.task import Example, Task, unseen_in_test
-from icl_engine.tasks.wording import Wording
-
-Answers = Mapping[Run, Answered]
+from icl_engine.tasks.task import Example, Task, by_category, require_one_label, unseen_in_test
 
 
 @dataclass(frozen=True)
@@ -61,11 +55,18 @@ class _CompareCall(CompareOptions):
 
 @called_with(_CompareCall)
 def compare(call: _CompareCall) -> Results:
-    """What `icl-engine decompose` does. With `out`, write that run folder, or go on with the run in it.
+    """Measure what demonstrations buy, and split each gain into its factors, as `icl-engine decompose` does.
+
+    Args:
+        model: An engine, a `RemoteModel`, or the Hub id or folder of a model.
+        task: A task, or whatever `load_task` takes.
+        out: The run folder to write. A run that is there goes on from its stored work.
+        progress: Show progress bars.
+        rewriter: The model that restyles the demonstrations; by default `model`.
+        ray: The address of a Ray cluster to compute on.
 
     `demos` may hold your own `function(query, pool, shots)`, which gives examples of the pool and may take a `seed`.
-    `rewriter` restyles the demonstrations; by default `model` does. `ray` is the address of a Ray cluster to
-    compute on. Where a list is taken, so is one value. A count of rows may be None, for all.
+    Where a list is taken, so is one value. A count of rows may be None, for all.
     """
     if call.ray and isinstance(call.model, RemoteModel):
         raise ArgumentError(f"Ray spreads the work of a local model, and {call.model.name} is a remote one")
@@ -84,17 +85,15 @@ def compare(call: _CompareCall) -> Results:
 
 
 class Comparison:
-    """Making one checks all that can be checked with no model and no encoder."""
+    """One run of `compare`. Making it checks all that can be checked with no model and no encoder."""
 
     def __init__(self, task: Task, options: CompareOptions, retriever: Retriever | None = None) -> None:
         if not task.test:
             raise TaskError(f"the task {task.name} is empty: it has no test examples")
-        if listed(options.styles) != (ORIGINAL,) and task.kind != "generation":
+        if listed(options.styles) != (ORIGINAL,) and not task.scorer.takes_styles:
             raise ArgumentError(f"styles apply to generation tasks, and {task.name} is of kind {task.kind}")
-        if options.each_reading != ("free",) and task.kind != "labels":
-            raise ArgumentError(
-                f"ranked and calibrated reading need a task with labels, and {task.name} is of kind {task.kind}"
-            )
+        if options.each_reading != ("free",):
+            require_one_label(task, "ranked and calibrated reading")
         self.task = replace(task, train=take(task.train, options.train, options.seed))
         self.options = options
         self.rewrites_file = Path(options.rewrites).expanduser() if options.rewrites else None
@@ -103,89 +102,113 @@ class Comparison:
         self.repeated_rows = len(self.task.train) - len(unseen_in_test(self.task))
         self.retriever = retriever or Retriever(options.encoder)
         self.design = Design(self.task, options)
-        self.masks, conditions = load_masks(self.design.masks), self.design.conditions
-        self.tested = Demonstrating(self.task, self.test, self.retriever)
-        for condition in conditions:
-            plan = self.tested.shown(self.design.runs_of(condition)[0], retrieve=False)
-            next(plan.prompts("turns", condition.lists_labels))
-        reference: Sequence[Example] = ()
-        if "calibrated" in options.each_reading:
-            reference = reference_rows(task, self.task, self.test, conditions, options.seed)
-        self.splits = {"test": self.tested, "training": Demonstrating(self.task, reference, self.retriever)}
-        self.readings = Readings(self.task, options.each_reading, strict=False, reference_rows=reference)
+        self.masks, self._chosen = load_masks(self.design.masks), dict[Hashable, Shown]()
+        for treatment in self.design.treatments:  # its first prompt shows whether it suits the task
+            selector = self._selector(treatment, options.each_seed[0], retrieve=False)
+            format = PromptFormat(treatment.framing.wording, "turns", treatment.lists_labels)
+            next(format.prompts(selector.plan(self.test)))
+        self.reference = self._reference_rows(task) if "calibrated" in options.each_reading else []
         self.conflicts = conflicts_in(task)
         self.notes = notes.warned(
             notes.repeated_test_rows(self.test),
             notes.conflicting_labels(self.conflicts),
             *_design_notes(self.design),
         )
-        if any(condition.shots for condition in conditions):
+        if any(treatment.shots for treatment in self.design.treatments):
             self.notes += notes.warned(
                 notes.repeated_rows(self.repeated_rows, "No query is shown a copy of its own text."),
                 notes.missing_labels(task, self.task.train, task.train, self.test),
             )
 
+    def _selector(self, treatment: Treatment, seed: int, retrieve: bool = True) -> Selector:
+        choice = treatment.demos or "random"
+        return Selector(
+            self.task,
+            treatment.shots,
+            seed,
+            choice if retrieve else stand_in(choice),
+            self.retriever,
+            wrong_labels=treatment.setting == "wrong-labels",
+            memo=self._chosen,  # so that treatments that differ in form alone get the same demonstrations
+        )
+
+    def _reference_rows(self, whole: Task) -> list[Example]:
+        """Draw the rows that calibrate from the `whole` task, since `--train` may leave only the demonstrations."""
+        choices = {(x.shots, stand_in(x.demos)) for x in self.design.treatments if x.demos and x.shots}
+
+        def have_demonstrations(rows: Sequence[Example]) -> bool:
+            try:
+                for shots, choice in choices:
+                    Selector(self.task, shots, 0, choice).plan(rows)
+            except TaskError:  # no row is left to take a query's own place
+                return False
+            return True
+
+        rows = reference_rows(whole, unseen_in_test(whole), self.test, CALIBRATION_ROWS, self.options.seed)
+        if not have_demonstrations(rows):
+            rows = [row for row in rows if have_demonstrations([row])]
+        if lacking := by_category(whole, self.test).keys() - by_category(whole, rows).keys():
+            where = f"{min(lacking)} in {whole.name}" if min(lacking) else whole.name
+            raise TaskError(
+                f"calibrated reading needs training inputs besides the demonstrations, and {where} has none"
+            )
+        return rows
+
     def placement(self, session: Session) -> str:
-        """Before any trial. Masks are tried under the placement that `amplify` finds them under."""
+        """Return the placement before any trial. Masks get the one that `amplify` finds them under."""
         given = [placement_for(session, each, "system") for each in self.options.each_placement]
         return given[0] if given else placement_for(session, None, "turns" if self.masks else "system")
 
-    def check(self, session: Session) -> None:
-        """That the masks are this model's."""
-        check_masks(session, self.masks)
-
     def _placement_trial(self, session: Session, limit: TokenLimit) -> PlacementTrial | None:
-        options = self.options
-        if options.placement or self.masks or session.is_paid or not session.takes_chats:
+        if self.options.placement or self.masks or session.is_paid or not session.takes_chats:
             return None
-        # So that a prompt too long stops the run before any work.
+        conditions = (x for each in self.design.treatments for x in self.conditions(each, "system", limit))
+        asks = (ask for condition in conditions for ask in requests(condition, self.test, self.reference))
         session.prompt_length(
-            max((ask for _, ask in self.asks("system", limit)), key=lambda x: len(str(x.prompt)))
-        )
-        return try_placements(
-            session,
-            self.task,
-            self.design.conditions,
-            options.seed,
-            self.retriever,
-            options.max_new_tokens,
-        )
+            max(asks, key=lambda ask: len(str(ask.prompt)))
+        )  # refuse one too long before any work
+        return try_placements(session, self.task, self.design, self.retriever)
 
     def token_limit(self, session: Session) -> TokenLimit:
-        """It fits all the task's test rows, so that a larger sample of them reuses the stored responses."""
+        """Return a limit that fits all the task's test rows, so that a larger sample reuses the stored responses."""
         tasks = [framing.wording.task for framing in self.design.framings]
         limits = [token_limit(session, task, task.test, self.options.max_new_tokens) for task in tasks]
         return max(limits, key=lambda limit: (limit.tokens, limit.note is not None))
 
-    def _readings(self, wording: Wording) -> Readings:
-        return replace(self.readings, task=wording.task)
-
-    def asks(
-        self, placement: str, limit: TokenLimit, rewrites: Rewrites | None = None, retrieve: bool = True
-    ) -> Iterator[tuple[Condition, Ask]]:
-        """Each run's test rows, then its reference rows. Without `retrieve`, random demonstrations stand in."""
-        options = self.options
-        for run in self.design.runs:
-            condition, framing = run.condition, run.condition.framing
-            mask, labels = self.masks.get(condition.mask or ""), self._readings(framing.wording).labels
-            for split, demonstrating in self.splits.items():
-                plan, decoding = demonstrating.shown(run, rewrites, retrieve), Decoding(0)
-                if split == "test" and "free" in self.readings.names:
-                    decoding = Decoding(
-                        limit.tokens, options.temperature, options.top_k, options.top_p, run.seed
-                    )
-                prompts = plan.prompts(framing.placement or placement, condition.lists_labels)
-                for index, prompt in enumerate(prompts):
-                    name = f"{asked_as(split, index, plan.queries[index])}, {condition.name}"
-                    yield condition, Ask(name, prompt, decoding, mask, limit.usual, labels)
+    def conditions(
+        self,
+        treatment: Treatment,
+        placement: str,
+        limit: TokenLimit,
+        rewrites: Rewrites | None = None,
+        retrieve: bool = True,
+    ) -> Iterator[Condition]:
+        """Yield a condition for each seed and order. Without `retrieve`, random demonstrations stand in."""
+        options, framing = self.options, treatment.framing
+        restyled = {old: new for (style, old), new in (rewrites or {}).items() if style == treatment.style}
+        masked = by_category(self.task, self.test) if treatment.mask else ()
+        for seed, order in self.design.draws_of(treatment):
+            yield Condition(
+                treatment.name,
+                PromptFormat(framing.wording, framing.placement or placement, treatment.lists_labels),
+                replace(self._selector(treatment, seed, retrieve), rewrites=restyled, order=order or 0),
+                Decoding(limit.tokens, options.temperature, options.top_k, options.top_p, seed),
+                limit.usual,
+                options.each_reading,
+                interventions=dict.fromkeys(masked, self.masks.get(treatment.mask or "")),
+                mask_name=treatment.mask,
+                seed=seed,
+                order=order,
+            )
 
     def rewrites(self, session: Session) -> Rewrites:
-        """A file that the user names serves whoever wrote it. The run folder's serves its writer alone."""
+        """Restyle the demonstrations' answers. The run folder's file serves only the model that wrote it."""
         wanted = dict.fromkeys(
-            (run.condition.style, example.answers[0])
-            for run in self.design.runs
-            if run.condition.style != ORIGINAL
-            for shown in self.tested.chosen(run).shown
+            (treatment.style, example.answers[0])
+            for treatment in self.design.treatments
+            if treatment.style != ORIGINAL
+            for seed in self.design.seeds_of(treatment)
+            for shown in self._selector(treatment, seed).plan(self.test).shown
             for example in shown
         )
         if not wanted:
@@ -195,136 +218,87 @@ class Comparison:
         path = session.folder / "rewrites.yaml" if session.folder else None
         return rewrite(session, wanted, path, self.task.max_new_tokens)
 
-    def _answers(self, session: Session, placement: str, limit: TokenLimit, rewrites: Rewrites) -> Answers:
-        given = iter(session.answer((ask for _, ask in self.asks(placement, limit, rewrites)), "Answering"))
-        answers = {}
-        for run in self.design.runs:
-            framing = run.condition.framing
-            read = (_as_read(framing.wording.task, x, framing.placement or placement) for x in given)
-            answers[run] = Answered.taken(read, self.test, self.readings)
-        return answers
-
-    def _responses(self, run: Run, answered: Answered) -> list[Response]:
-        wording = run.condition.framing.wording
-        found = self._readings(wording).responses(
-            run.condition.name, run.seed, wording.examples(self.test), *answered
-        )
-        return [replace(response, order=run.order) for response in found]
-
     def run(self, session: Session, rewrites: Rewrites | None = None) -> Results:
-        self.check(session)
-        task, design, limit, readings = self.task, self.design, self.token_limit(session), self.readings
+        check_masks(session, self.masks)
+        task, design, limit, readings = (
+            self.task,
+            self.design,
+            self.token_limit(session),
+            self.options.each_reading,
+        )
         said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note)
         trial = self._placement_trial(session, limit)
         placement = "turns" if trial and trial.turns > trial.system else self.placement(session)
         rewrites = rewrites or self.rewrites(session)
-        answers = self._answers(session, placement, limit, rewrites)
-        responses = [
-            response for run, answered in answers.items() for response in self._responses(run, answered)
+
+        conditions = [
+            x for each in design.treatments for x in self.conditions(each, placement, limit, rewrites)
         ]
-        conditions = design.conditions
-        rows = {
-            (condition, reading): self._row(condition, reading, placement, answers, responses)
-            for reading in readings.names
-            for condition in conditions
+        passes = evaluate(session, conditions, self.test, self.reference)
+        remaining = iter(passes)
+        evaluated = {
+            x: Evaluated(
+                list(islice(remaining, len(design.draws_of(x)))),
+                design.orders_of(x),
+                design.samples_orders(x),
+            )
+            for x in design.treatments
         }
-        few_shot = [condition.name for condition in conditions if condition.shots]
+
+        rows = [self._row(each, reading, evaluated) for reading in readings for each in design.by_baseline]
+        responses = [response for one in passes for response in one.responses]
+        answers = [answer for one in passes for answer in (*one.answers, *one.reference_answers)]
         advice = notes.CHECK_THE_TASK
         if session.takes_chats and len(self.options.each_placement) < 2:
             advice = f"The model may not follow demonstrations in the placement {placement}: try another --placement."
         said += notes.warned(
-            notes.few_labels_given(task, responses, few_shot, advice),
-            notes.unfinished_thinking(rows.values()),
+            notes.few_labels_given(task, responses, [x.name for x in design.treatments if x.shots], advice),
+            notes.unfinished_thinking(rows),
         )
-        said += notes.of_session(session)
-        every = [answer for answered in answers.values() for part in answered for answer in part]
-        baseline, *baseline_readings = (rows[design.baselines[0], reading] for reading in readings.names)
-        record = DecomposeResults(
-            **stamp(),
+        record = RunResults(
+            **run_header(session, task, values_of(self.options) | design.config(placement)),
             kind="decompose",
-            model=session.name,
-            backend=session.backend,
-            task=task_record(task),
-            config=config_of(session, task, values_of(self.options) | design.config(placement)),
-            baseline=baseline,
-            baseline_readings=baseline_readings,
-            other_baselines=[rows[x, reading] for reading in readings.names for x in design.baselines[1:]],
-            results=[rows[condition, reading] for reading in readings.names for condition in design.asked],
-            majority=majority_rate([x.answers for x in self.test]) if task.kind == "labels" else None,
+            majority=majority_rate([x.answers for x in self.test]) if task.scorer.classifies else None,
             max_new_tokens=limit.tokens,
             repeated_rows=self.repeated_rows,
             conflicts=self.conflicts,
             placement_trial=trial,
-            usage=usage_of(every, with_echoes=True),
-            errors=[
-                each
-                for (condition, _), row in rows.items()
-                for each in errors_of(condition.framing.wording.task, self.test, [row], responses)
-            ],
-            notes=_reading_notes(conditions, every) + said,
-        )
-        usable = {x.name: self._ingredients(x, answers, rewrites) for x in conditions if x.suits_new_texts}
-        return Results(
-            record,
-            responses,
-            self.masks,
-            write_recipe(
-                session, task, unseen_in_test(task), self.test, usable, self.options.seed, self.retriever
+            usage=Usage(
+                prompt_tokens=sum(answer.prompt_tokens + answer.echoed_tokens for answer in answers),
+                completion_tokens=sum(answer.completion_tokens for answer in answers),
             ),
+            rows=rows,
+            asked=[row_name(each.name, reading) for reading in readings for each in design.asked],
+            errors=[
+                x for reading in readings for each in evaluated.values() for x in errors_of(each, reading)
+            ],
+            notes=_reading_notes(design.treatments, answers) + said + notes.of_session(session),
         )
-
-    def _ingredients(self, condition: Condition, answers: Answers, rewrites: Rewrites) -> Ingredients:
-        """Under its first seed and order."""
-        first = self.design.runs_of(condition)[0]
-        return replace(
-            self.tested.ingredients(first, rewrites), offsets=self.readings.offsets(answers[first].reference)
+        usable = [each.condition for treatment, each in evaluated.items() if treatment.suits_new_texts]
+        recipe = save_conditions(
+            session, task, usable, self.test, unseen_in_test(task), self.options.seed, self.retriever
         )
+        return Results(record, responses, self.masks, recipe)
 
-    def _row(
-        self,
-        condition: Condition,
-        reading: ReadingName,
-        placement: str,
-        answers: Answers,
-        responses: Sequence[Response],
-    ) -> DecomposeRow:
-        design, framing = self.design, condition.framing
-        baseline, wording = design.baseline_of(condition), framing.wording
-        every = [answer for run in design.runs_of(condition) for answer in answers[run].test]
-        if reading != "free":  # nothing that the model wrote counts
-            every = [Answer("", "stop", answer.echoed_tokens or answer.prompt_tokens, 0) for answer in every]
-        own, before = (
-            Ordered(runs_of(responses, x.name, reading), design.orders_of(x)) for x in (condition, baseline)
-        )
-        summary, by_order = summarise_orders(wording.task, wording.examples(self.test), own, before)
-        return DecomposeRow(
-            condition=condition.name,
-            reading=reading,
-            measured_from=baseline.name,
-            placement=framing.placement or placement,
-            setting=condition.setting,
-            demos=str(condition.demos) if condition.demos else None,
-            shots=condition.shots,
-            style=condition.style,
-            template=framing.template,
-            label_words=framing.label_words,
-            mask=condition.mask,
-            seeds=list(design.seeds_of(condition)),
-            orders=own.orders,
-            order_accuracies=by_order,
-            uses_gold_label=condition.uses_gold_label,
-            **dict(summary),
-            **dict(usage_of(every)),
-            **endings_of(every),
-        )
-
-
-def _as_read(task: Task, answer: Answer, placement: str) -> Answer:
-    """Without what follows the answer itself: a template's ending, and in plain text any further example."""
-    if not answer.text:
-        return answer
-    text = cut_continuation(task, answer.text, answer.is_cut) if placement == "plain" else answer.text
-    return replace(answer, text=without_ending(task, text), went_on=text.rstrip() != answer.text.rstrip())
+    def _row(self, treatment: Treatment, reading: ReadingName, evaluated: dict[Treatment, Evaluated]) -> Row:
+        design, own, seeds = self.design, evaluated[treatment], self.design.seeds_of(treatment)
+        return own.row(
+            evaluated[design.baseline_of(treatment)],
+            reading,
+            placement=own.condition.format.placement,
+            setting=treatment.setting,
+            demos=str(treatment.demos) if treatment.demos else None,
+            shots=treatment.shots,
+            style=treatment.style,
+            template=treatment.framing.template,
+            label_words=treatment.framing.label_words,
+            mask=treatment.mask,
+            seeds=list(seeds),
+            draws=len(seeds) if design.is_drawn(treatment) else 0,
+            orders=own.repeats,
+            order_accuracies=None,
+            uses_gold_label=treatment.uses_gold_label,
+        ).by_order()
 
 
 def _design_notes(design: Design) -> Iterator[str]:
@@ -333,14 +307,14 @@ def _design_notes(design: Design) -> Iterator[str]:
             f"The instruction names {', '.join(stale)}, for which the prompts have other words. "
             "Give an instruction that does not."
         )
-    orders = {x.shots: design.orders_of(x) for x in design.conditions if x.shots}
+    orders = {x.shots: design.orders_of(x) for x in design.treatments if x.shots}
     for shots in (shots for shots, count in orders.items() if count < design.options.orders):
         yield f"A {shots}-shot prompt is run in all the orders that it has, which is {orders[shots]}."
 
 
-def _reading_notes(conditions: Sequence[Condition], answers: Sequence[Answer]) -> list[str]:
+def _reading_notes(treatments: Sequence[Treatment], answers: Sequence[Answer]) -> list[str]:
     found = []
-    if any(condition.uses_gold_label for condition in conditions):
+    if any(treatment.uses_gold_label for treatment in treatments):
         found.append(
             "The homo and hetero choices read each query's gold label: they are probes, not methods."
         )

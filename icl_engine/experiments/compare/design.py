@@ -1,10 +1,10 @@
-"""The conditions that the options of the decomposition experiment expand to."""
+"""Expanding the options of `compare` into treatments, and finding the baseline of each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from math import factorial
-from typing import Any, NamedTuple
+from typing import Any
 
 from icl_engine.arguments import suggestion
 from icl_engine.choices import ORIGINAL, SETTINGS
@@ -20,7 +20,7 @@ from icl_engine.tasks.wording import Wording
 
 @dataclass(frozen=True, eq=False)
 class Framing:
-    """The form of a prompt, whatever it holds."""
+    """A placement, a template and label words: the form of a prompt, whatever demonstrations it holds."""
 
     placement: str | None  # None where the run chooses it
     template: str  # by name
@@ -30,7 +30,9 @@ class Framing:
 
 
 @dataclass(frozen=True)
-class Condition:
+class Treatment:
+    """One combination of the options. It becomes a `Condition` under each of its seeds and orders."""
+
     framing: Framing
     setting: str
     demos: Choice | None = None
@@ -40,7 +42,7 @@ class Condition:
 
     @property
     def content(self) -> str:
-        """Its name, but for the framing."""
+        """The treatment's name without its framing."""
         words = [self.setting]
         if self.demos:
             words.append(f"{self.demos} {self.shots}-shot")
@@ -68,18 +70,10 @@ class Condition:
 
     @property
     def suits_new_texts(self) -> bool:
-        """Of retrieved demonstrations, only those that the test rows drew are restyled. No function is stored."""
+        """Whether a recipe can hold the treatment. It holds no function, and rewrites of fixed demonstrations only."""
         if self.uses_gold_label or isinstance(self.demos, OwnChoice):
             return False
         return not is_by_similarity(self.demos) or self.style == ORIGINAL
-
-
-class Run(NamedTuple):
-    """One pass over the test rows."""
-
-    condition: Condition
-    seed: int
-    order: int | None  # of the demonstrations, where there are several
 
 
 class Design:
@@ -91,11 +85,12 @@ class Design:
         )
         self.templates, self.words = templates_of(options.template), label_words_of(options.label_words, task)
         self.framings = self._framings(task)
-        self.asked = self._conditions(listed(options.settings))
+        self.asked = self._treatments(listed(options.settings))
         self._baseline, self._is_fixed = self._named_baseline()
         self.baselines = list(dict.fromkeys(map(self.baseline_of, self.asked)))
-        self.conditions = list(dict.fromkeys([*self.baselines, *self.asked]))
-        self.runs = [run for condition in self.conditions for run in self.runs_of(condition)]
+        self.treatments = list(dict.fromkeys([*self.baselines, *self.asked]))
+        # Tables list each baseline, asked for or not, before the treatments that are measured from it.
+        self.by_baseline = sorted(self.treatments, key=lambda x: self.baselines.index(self.baseline_of(x)))
 
     def _framings(self, task: Task) -> list[Framing]:
         placements = self.options.each_placement or (None,)
@@ -114,21 +109,21 @@ class Design:
             framings.append(Framing(placement, template, words, wordings[template, words], name))
         return framings
 
-    def _conditions(self, settings: Sequence[str]) -> list[Condition]:
-        options, conditions = self.options, []
+    def _treatments(self, settings: Sequence[str]) -> list[Treatment]:
+        options, treatments = self.options, []
         for framing, setting in product(self.framings, settings):
-            plain = [Condition(framing, setting)]
+            plain = [Treatment(framing, setting)]
             if setting not in ("zero-shot", "di"):
                 shown = product(self.choices, listed(options.shots), listed(options.styles))
-                plain = [Condition(framing, setting, *each) for each in shown]
-            conditions += [
-                replace(condition, mask=mask) for condition in plain for mask in (None, *self.masks)
+                plain = [Treatment(framing, setting, *each) for each in shown]
+            treatments += [
+                replace(treatment, mask=mask) for treatment in plain for mask in (None, *self.masks)
             ]
-        return conditions
+        return treatments
 
-    def _named_baseline(self) -> tuple[Condition, bool]:
-        """It need not be among the settings. Named with a framing, it serves the conditions of every other too."""
-        name, known = self.options.baseline, self._conditions(SETTINGS)
+    def _named_baseline(self) -> tuple[Treatment, bool]:
+        """Find the baseline, which need not be among the settings, and say whether its name fixes its framing."""
+        name, known = self.options.baseline, self._treatments(SETTINGS)
         first = [each for each in known if each.framing is self.framings[0]]
         found = [x for x in first if name == x.content or (name == x.setting and not x.mask)]
         if len(found) > 1:
@@ -142,30 +137,35 @@ class Design:
             raise ArgumentError(f"the baseline {name!r} is no condition; {advice}")
         return found[0], True
 
-    def baseline_of(self, condition: Condition) -> Condition:
-        """It always has the condition's label words, since one reader reads both."""
-        own, named = condition.framing, self._baseline.framing
+    def baseline_of(self, treatment: Treatment) -> Treatment:
+        """Return the baseline of a treatment. It has the same label words, since one reader reads both."""
+        own, named = treatment.framing, self._baseline.framing
         if not self._is_fixed:
             return replace(self._baseline, framing=own)
         wanted = named.placement, named.template, own.label_words
         framing = next(x for x in self.framings if (x.placement, x.template, x.label_words) == wanted)
         return replace(self._baseline, framing=framing)
 
-    def seeds_of(self, condition: Condition) -> tuple[int, ...]:
-        """One serves where nothing is random."""
-        seeds = self.options.each_seed
-        return seeds if condition.is_random or self.options.temperature else seeds[:1]
+    def is_drawn(self, treatment: Treatment) -> bool:
+        return treatment.is_random or bool(self.options.temperature)
 
-    def orders_of(self, condition: Condition) -> int:
-        """As many as were asked for, or all that there are."""
-        return min(self.options.orders, factorial(min(condition.shots, self.options.orders)))
+    def seeds_of(self, treatment: Treatment) -> tuple[int, ...]:
+        return self.options.each_seed[: None if self.is_drawn(treatment) else 1]
 
-    def runs_of(self, condition: Condition) -> list[Run]:
-        orders = range(count) if (count := self.orders_of(condition)) > 1 else [None]
-        return [Run(condition, seed, order) for seed in self.seeds_of(condition) for order in orders]
+    def orders_of(self, treatment: Treatment) -> int:
+        """Return the number of orders that was asked for, or of all that there are if that is less."""
+        return min(self.options.orders, factorial(min(treatment.shots, self.options.orders)))
+
+    def samples_orders(self, treatment: Treatment) -> bool:
+        return self.orders_of(treatment) < factorial(treatment.shots)
+
+    def draws_of(self, treatment: Treatment) -> list[tuple[int, int | None]]:
+        """List the seed and order of each pass over the test rows. The order is None where there is only one."""
+        orders = range(count) if (count := self.orders_of(treatment)) > 1 else [None]
+        return list(product(self.seeds_of(treatment), orders))
 
     def config(self, placement: str) -> dict[str, Any]:
-        """What results record of the options that are no plain values. `placement` is the one that the run chose."""
+        """Return the options that are no plain values as results record them. The run chose the `placement`."""
         options = self.options
         return {
             "placement": options.each_placement if len(options.each_placement) > 1 else placement,

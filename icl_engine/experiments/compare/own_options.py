@@ -12,7 +12,7 @@ from icl_engine.errors import ArgumentError
 from icl_engine.options import listed
 from icl_engine.tasks.demonstrations.choosing import Choice
 from icl_engine.tasks.demonstrations.own_choice import OwnChoice
-from icl_engine.tasks.task import Task
+from icl_engine.tasks.task import Task, require_one_label
 from icl_engine.tasks.task_file import as_typed
 
 FLIPPED = "flipped"
@@ -33,15 +33,15 @@ def _by_name(pairs: Iterable[tuple[Any, Item]], what: str) -> dict[str, Item]:
 
 
 def choices_of(demos: Any) -> list[Choice]:
-    """A function has its own name. One that another already has is numbered."""
+    """List the ways of choosing demonstrations. A function goes by its own name, numbered if that is taken."""
     choices, taken = list[Choice](), set(DEMOS)
     for each in listed(demos):
         if isinstance(each, str):
             choices.append(each)
             continue
-        name = stem = _name_of(each)
+        name = base = _name_of(each)
         for number in range(2, len(taken) + 2):
-            name = f"{stem}-{number}" if name in taken else name
+            name = f"{base}-{number}" if name in taken else name
         taken.add(name)
         choices.append(OwnChoice(name, each))
     return choices
@@ -55,7 +55,7 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 
 def templates_of(given: Any) -> dict[str, str | None]:
-    """None stands for the task's own."""
+    """Return the templates by name. None stands for the task's own."""
     if given is None:
         return {ORIGINAL: None}
     texts = list(given.values()) if isinstance(given, Mapping) else listed(given)
@@ -68,11 +68,10 @@ def templates_of(given: Any) -> dict[str, str | None]:
 
 
 def label_words_of(given: Any, task: Task) -> dict[str, tuple[str, ...]]:
-    """Each set has a word for each of the task's labels, in their order."""
+    """Return the sets of label words by name. Each has a word for each of the task's labels, in their order."""
     if given is None:
         return {ORIGINAL: task.labels}
-    if task.kind != "labels":
-        raise ArgumentError(f"label words need a task with labels, and {task.name} is of kind {task.kind}")
+    require_one_label(task, "label words")
     named = {}
     for each in _sets_of_words(given):
         if each in (ORIGINAL, FLIPPED):
@@ -84,7 +83,7 @@ def label_words_of(given: Any, task: Task) -> dict[str, tuple[str, ...]]:
 
 
 def _sets_of_words(given: Any) -> list[Any]:
-    """`["foo", "bar"]` is one set, and `["foo,bar", "flipped"]` two."""
+    """Split the option into sets of words: `["foo", "bar"]` is one set, and `["foo,bar", "flipped"]` two."""
     if isinstance(given, Mapping):
         return [given]
     items = [as_typed(item) for item in listed(given)]
@@ -103,7 +102,7 @@ def _sets_of_words(given: Any) -> list[Any]:
 
 
 def _words(given: Any, task: Task) -> tuple[str, ...]:
-    """A mapping may leave some labels as they are."""
+    """Return one set as a word for each label. A mapping may leave some labels as they are."""
     if isinstance(given, Mapping):
         by_label = {as_typed(label): word for label, word in given.items()}
         for label in by_label:
@@ -116,7 +115,7 @@ def _words(given: Any, task: Task) -> tuple[str, ...]:
 
 
 def mask_sources(given: Any) -> dict[str, Any]:
-    """Each is a mask, a run, or the path of either. In a list, a path may be written as NAME=PATH."""
+    """Return each mask, run or path by name. In a list, a path may be written as NAME=PATH."""
     if given is None:
         return {}
     if isinstance(given, Mapping):

@@ -41,7 +41,7 @@ def rewrite(
     max_new_tokens: int,
     by_any_model: bool = False,
 ) -> Rewrites:
-    """What the file holds, and from the model whatever of `wanted` it lacks."""
+    """Return the rewrites that the file holds, and ask the model for any of `wanted` that it lacks."""
     entries = read_rewrites(path)
     usable = (entry for entry in entries if by_any_model or entry.model in (None, session.name))
     known = {(entry.style, entry.original): entry.rewrite for entry in usable}

@@ -6,22 +6,23 @@ from contextlib import contextmanager
 
 from icl_engine.choices import ORIGINAL
 from icl_engine.errors import ArgumentError, Error
-from icl_engine.evaluation.judging import MASKED
+from icl_engine.evaluation.evaluate import requests
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.opening import open_session
 from icl_engine.execution.remote.model import RemoteModel
 from icl_engine.execution.session import Ask, Session, effective
 from icl_engine.execution.store import key_of, open_store
-from icl_engine.experiments.study.plan import Lineup, LocalSource, Plan, Runs
+from icl_engine.experiments.compare.given_masks import check_masks
+from icl_engine.experiments.study.plan import LocalSource, ModelRuns, Plan, Runs
+from icl_engine.results.row import WITH_INTERVENTION
 from icl_engine.results.study import Counts, DryRun, TaskCounts
-from icl_engine.scoring.control import DRAWS
 from icl_engine.tasks.demonstrations.choosing import stand_in
 
 _TRAINING = "training"
 
 
 def check_plan(plan: Plan) -> None:
-    """What a dry run leaves out too: the keys, the weight files, the masks, the encoder and retrieved prompts."""
+    """Check what a dry run does, and also the keys, the weight files, the masks, the encoder and retrieved prompts."""
     for source in plan.sources:
         if isinstance(source, RemoteModel) and source.lacks_key:
             raise ArgumentError(
@@ -31,58 +32,59 @@ def check_plan(plan: Plan) -> None:
     for source in plan.sources:
         if isinstance(source, LocalSource):
             source.checkpoint.stored  # noqa: B018 (downloads the weights, and reads their headers)
-    for lineup in plan.lineups:
-        comparisons = (runs.decompose for runs in lineup.runs.values())
+    for planned in plan.models:
+        comparisons = (runs.decompose for runs in planned.runs.values())
         if masked := next((each for each in comparisons if each and each.masks), None):
-            with _tokenising(lineup) as session:
-                masked.check(session)
+            with _tokenising(planned) as session:
+                check_masks(session, masked.masks)
 
 
 @contextmanager
-def _tokenising(lineup: Lineup) -> Iterator[Session]:
-    model = lineup.source if isinstance(lineup.source, RemoteModel) else lineup.source.tokenising_engine()
+def _tokenising(planned: ModelRuns) -> Iterator[Session]:
+    model = planned.source if isinstance(planned.source, RemoteModel) else planned.source.tokenising_engine()
     with open_store(None) as store, open_session(model, store) as session:
         yield session
 
 
 def dry_run(plan: Plan, retrieve: bool = False) -> DryRun:
-    """A prompt that several runs share counts once, and one that is too long is refused."""
+    """Count a study's prompts and tokens. A prompt that several runs share counts once, and one too long is refused."""
     counts = []
-    for lineup in plan.lineups:
-        server = lineup.source.api_base if isinstance(lineup.source, RemoteModel) else None
-        with _tokenising(lineup) as session:
-            for task, runs in lineup.runs.items():
+    for planned in plan.models:
+        server = planned.source.api_base if isinstance(planned.source, RemoteModel) else None
+        with _tokenising(planned) as session:
+            for task, runs in planned.runs.items():
                 try:
                     counted = _count(session, runs, retrieve)
                 except Error as error:
-                    raise type(error)(f"{task} on {lineup.name}: {error}") from error
-                counts.append(TaskCounts(model=lineup.name, api_base=server, task=task, **dict(counted)))
+                    raise type(error)(f"{task} on {planned.name}: {error}") from error
+                counts.append(TaskCounts(model=planned.name, api_base=server, task=task, **dict(counted)))
     return DryRun(**dict(plan.describe()), dry_run=True, counts=counts, total=Counts.sum_of(counts))
 
 
 def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashable, Ask]]:
-    """Each ask, and what besides its prompt and decoding sets it apart."""
+    """Yield each request, with what besides its prompt and decoding sets it apart."""
     for number, run in enumerate(runs.amplify):
         assert isinstance(session, EngineSession)
         run.check_options(session)
-        form, limit = run.form(session), run.token_limit(session)
-        for row, plans in run.evaluation.prompted(session, retrieve)[0].items():
-            for draw in range(DRAWS if row == "random" else 1):
-                apart: Hashable = (number, row, draw) if row in MASKED else None
-                if row == "retrieval":  # its prompts may be stand-ins
-                    apart = (row, run.options.seed)
-                yield from ((apart, ask) for ask in run.evaluation.asks(form, row, plans, limit))
+        for condition in run.conditions.listed(session, run.token_limit(session), retrieve)[0]:
+            apart: Hashable = (
+                (number, condition.name, condition.seed) if condition.name in WITH_INTERVENTION else None
+            )
+            if condition.name == "retrieval":  # its prompts may be stand-ins
+                apart = (condition.name, run.options.seed)
+            yield from ((apart, ask) for ask in requests(condition, run.test, run.conditions.reference))
         for training in run.training.values():
             yield from ((_TRAINING, ask) for ask in training.few_shot_asks(session))
     if comparison := runs.decompose:
-        asks = comparison.asks(
-            comparison.placement(session), comparison.token_limit(session), retrieve=retrieve
-        )
-        for condition, ask in asks:
-            # Their prompts are stand-ins, which may equal another condition's.
-            choice = condition.demos or "random"
-            stands_in = condition.style != ORIGINAL or choice != stand_in(choice)
-            yield condition if stands_in else ask.intervention, ask
+        placement, limit = comparison.placement(session), comparison.token_limit(session)
+        for treatment in comparison.design.treatments:
+            choice = treatment.demos or "random"
+            stands_in = treatment.style != ORIGINAL or choice != stand_in(
+                choice
+            )  # and may equal another's prompts
+            for condition in comparison.conditions(treatment, placement, limit, retrieve=retrieve):
+                asks = requests(condition, comparison.test, comparison.reference)
+                yield from ((treatment if stands_in else ask.intervention, ask) for ask in asks)
 
 
 def _count(session: Session, runs: Runs, retrieve: bool) -> Counts:

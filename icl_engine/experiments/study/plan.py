@@ -41,7 +41,7 @@ class LocalSource:
 
 @dataclass(frozen=True)
 class Runs:
-    """Of one model and task."""
+    """The runs of one model on one task."""
 
     amplify: Sequence[Amplification]
     decompose: Comparison | None
@@ -51,7 +51,7 @@ class Runs:
 
 
 @dataclass(frozen=True)
-class Lineup:
+class ModelRuns:
     """One model, and the runs that it makes of each task."""
 
     name: str
@@ -59,13 +59,13 @@ class Lineup:
     runs: dict[str, Runs]
 
     def counterparts(self, run: Amplification) -> list[Amplification]:
-        """The runs with the same options on the other tasks."""
+        """Return the runs with the same options on the other tasks."""
         every = (other for runs in self.runs.values() for other in runs.amplify)
         return [other for other in every if other.options == run.options and other is not run]
 
 
 class Plan:
-    """Making one reads the tasks and the models' configs, and checks every option against them."""
+    """A study's runs. Making a plan reads the tasks and the models' configs, and checks the options against them."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Plan:
         self.tasks = self._load_tasks(data_dir, only)
         self._retriever = cache(lambda encoder: Retriever(encoder, device))
         self.amplifications = {name: self._amplifications(task) for name, task in self.tasks.items()}
-        self.lineups = [self._lineup(entry) for entry in study.models]
+        self.models = [self._model_runs(entry) for entry in study.models]
         rewriter = study.decompose.rewriter if study.decompose else None
         self.rewriter = _source(rewriter, study.backend) if rewriter else None
 
@@ -137,7 +137,7 @@ class Plan:
             for each in section.options(self.study.seed)
         ]
 
-    def _lineup(self, entry: ModelEntry) -> Lineup:
+    def _model_runs(self, entry: ModelEntry) -> ModelRuns:
         source = _source(entry, self.study.backend)
         remote = source if isinstance(source, RemoteModel) else None
         if remote and not self.study.decompose:
@@ -151,7 +151,7 @@ class Plan:
             for name, task in self.tasks.items()
             if name not in left_out
         }
-        return Lineup(entry.label, source, runs)
+        return ModelRuns(entry.label, source, runs)
 
     def _comparison(self, task: Task, entry: ModelEntry, remote: RemoteModel | None) -> Comparison | None:
         if not self.study.decompose:
@@ -164,8 +164,8 @@ class Plan:
 
     @property
     def sources(self) -> list[LocalSource | RemoteModel]:
-        """The models', then the rewriter's."""
-        return [lineup.source for lineup in self.lineups] + ([self.rewriter] if self.rewriter else [])
+        """Where each model comes from, and last the rewriter."""
+        return [planned.source for planned in self.models] + ([self.rewriter] if self.rewriter else [])
 
     def describe(self) -> OfAStudy:
         study = self.study

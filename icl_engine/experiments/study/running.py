@@ -16,17 +16,17 @@ from icl_engine.execution.ray.cluster import Cluster
 from icl_engine.execution.remote.model import RemoteModel
 from icl_engine.execution.session import Session
 from icl_engine.execution.store import Store, hold_folder, open_store
-from icl_engine.experiments.amplify.amplification import Amplification
+from icl_engine.experiments.amplify.amplification import Amplification, Amplified
 from icl_engine.experiments.compare.rewrites import Rewrites
 from icl_engine.experiments.results import Results, save_run
-from icl_engine.experiments.study.averages import amplify_rows, decompose_rows, paper_record, summary_rows
+from icl_engine.experiments.study.averages import decompose_rows, paper_record, pooled_rows
 from icl_engine.experiments.study.counts import check_plan
-from icl_engine.experiments.study.plan import Lineup, LocalSource, Plan
+from icl_engine.experiments.study.plan import LocalSource, ModelRuns, Plan
 from icl_engine.files import PathLike
 from icl_engine.model.backends.backend import check_choices, choose_backend, choose_device
 from icl_engine.report.study_page import Study
 from icl_engine.results.folder import short_digest
-from icl_engine.results.run import DecomposeResults
+from icl_engine.results.means import means_over_tasks
 from icl_engine.results.study import ListedRun, StudyResults, TaskRow
 from icl_engine.runtime.engine import Engine
 
@@ -60,20 +60,20 @@ class _Running:
         assert store.folder
         self.plan, self.store, self.folder = plan, store, store.folder
         self.device, self.dtype, self.ray, self.progress = device, dtype, ray, progress
-        self.total = sum(len(runs) for lineup in plan.lineups for runs in lineup.runs.values())
+        self.total = sum(len(runs) for planned in plan.models for runs in planned.runs.values())
         self.listed: list[ListedRun] = []
         self.rewrites: Rewrites = {}
 
     def finish(self) -> Results:
         if self.plan.rewriter:
             self._rewrite(self.plan.rewriter)
-        rows = [row for lineup in self.plan.lineups for row in self._rows(lineup)]
+        rows = [row for planned in self.plan.models for row in self._rows(planned)]
         paper = self.plan.study.paper
         record = StudyResults(
             **dict(self.plan.describe()),
             runs=self.listed,
-            results=rows,
-            summary=summary_rows(rows),
+            rows=rows,
+            summary=means_over_tasks(rows),
             paper=paper_record(paper) if paper else None,
         )
         results = Results(record)
@@ -88,38 +88,37 @@ class _Running:
     def _rewrite(self, source: LocalSource | RemoteModel) -> None:
         rewriter = self._engine(source) if isinstance(source, LocalSource) else source
         with open_session(rewriter, self.store, self.progress, _cluster_for(source, self.ray)) as session:
-            for lineup in self.plan.lineups:
-                for runs in lineup.runs.values():
+            for planned in self.plan.models:
+                for runs in planned.runs.values():
                     if runs.decompose:
                         self.rewrites |= runs.decompose.rewrites(session)
 
-    def _rows(self, lineup: Lineup) -> Iterator[TaskRow]:
-        if isinstance(lineup.source, RemoteModel):
-            with open_session(lineup.source, self.store, self.progress) as remote:
-                for task in lineup.runs:
-                    yield from self._decompose(remote, lineup, task)
+    def _rows(self, planned: ModelRuns) -> Iterator[TaskRow]:
+        if isinstance(planned.source, RemoteModel):
+            with open_session(planned.source, self.store, self.progress) as remote:
+                for task in planned.runs:
+                    yield from self._decompose(remote, planned, task)
             return
-        engine, ray = self._engine(lineup.source), _cluster_for(lineup.source, self.ray)
+        engine, ray = self._engine(planned.source), _cluster_for(planned.source, self.ray)
         with open_engine_session(engine, self.store, self.progress, ray) as session:
-            for task, runs in lineup.runs.items():
-                finished = ((run, self._amplify(session, lineup, run)) for run in runs.amplify)
-                yield from amplify_rows(lineup.name, finished)
-                yield from self._decompose(session, lineup, task)
+            for task, runs in planned.runs.items():
+                finished = ((run, self._amplify(session, planned, run)) for run in runs.amplify)
+                yield from pooled_rows(planned.name, finished)
+                yield from self._decompose(session, planned, task)
 
-    def _amplify(self, session: EngineSession, lineup: Lineup, run: Amplification) -> Results:
+    def _amplify(self, session: EngineSession, planned: ModelRuns, run: Amplification) -> Amplified:
         about = f"{run.method.name} k={run.options.shots} seed {run.options.seed}"
-        self._announce(lineup.name, run.task.name, about)
-        results = run.run(session, lineup.counterparts(run) if run.method.contrasts_tasks else ())
-        self._keep(lineup.name, run.task.name, about, results)
-        return results
+        self._announce(planned.name, run.task.name, about)
+        amplified = run.run(session, planned.counterparts(run) if run.method.contrasts_tasks else ())
+        self._keep(planned.name, run.task.name, about, amplified.results)
+        return amplified
 
-    def _decompose(self, session: Session, lineup: Lineup, task: str) -> Iterator[TaskRow]:
-        if run := lineup.runs[task].decompose:
-            self._announce(lineup.name, task, "decompose")
+    def _decompose(self, session: Session, planned: ModelRuns, task: str) -> Iterator[TaskRow]:
+        if run := planned.runs[task].decompose:
+            self._announce(planned.name, task, "decompose")
             results = run.run(session, self.rewrites)
-            self._keep(lineup.name, task, "decompose", results)
-            assert isinstance(results.record, DecomposeResults)
-            yield from decompose_rows(lineup.name, results.record)
+            self._keep(planned.name, task, "decompose", results)
+            yield from decompose_rows(planned.name, results.run)
 
     def _announce(self, model: str, task: str, about: str) -> None:
         if self.progress:
@@ -132,8 +131,7 @@ class _Running:
         folder = f"runs/{'_'.join(words)}_{short_digest(model, task, about)}"
         with hold_folder(self.folder / folder):
             save_run(results, self.folder / folder, Study(self.plan.study.name, self.folder))
-        record = results.record
-        assert not isinstance(record, StudyResults)
+        record = results.run
         self.listed.append(
             ListedRun(
                 model=model,

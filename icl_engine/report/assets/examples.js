@@ -1,7 +1,7 @@
 // The table of examples. Only one page of rows is ever in the document, and data enters it only as text.
 const PAGE_ROWS = 25;
 const byId = (id) => document.getElementById(id);
-const { texts, sets, columns, factors } = JSON.parse(byId("responses").textContent);
+const { texts, sets, columns, factors, opening } = JSON.parse(byId("responses").textContent);
 const number = (value) => value.toLocaleString("en");
 const folded = (text) => text.normalize("NFKC").toLowerCase().replace(/\s+/g, " ");
 let kinds, haystacks, matches, page;
@@ -102,8 +102,8 @@ function remember() {
 
 function restore(state) {
   const columnOf = (name, usual) => (columns.some((x) => x.name === name) ? columns.findIndex((x) => x.name === name) : usual);
-  byId("before").value = columnOf(state.before, 0);
-  byId("after").value = columnOf(state.after, leadingColumn(0));
+  byId("before").value = columnOf(state.before, opening[0]);
+  byId("after").value = columnOf(state.after, opening[1]);
   byId("search").value = state.search ?? "";
   choosePair(state.change);
   if (state.page * PAGE_ROWS < matches.length) show(state.page);

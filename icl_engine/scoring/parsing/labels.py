@@ -15,13 +15,17 @@ Category = Literal["isif", "isoof", "oos", "ifoos", "oof"]  # the last two are o
 ISIF: Final = "isif"
 ISOOF: Final = "isoof"
 OOS: Final = "oos"
-CATEGORIES = (ISIF, ISOOF, OOS)
 
+_NO_FORMS: Mapping[str, Sequence[str]] = {}
 _JOINT = regex.compile(r"(?<=\p{L})[_ -]+(?=[\p{L}\d])|(?<=\d)[_ -]+(?=\p{L})|(?<=\p{Ll})(?=\p{Lu})")
 
 
 class Reading(NamedTuple):
-    """`category` is "isif", "isoof" or "oos"; `label` is None for the last."""
+    """What a response says.
+
+    `category` is "isif" for a label in the expected form, "isoof" for a label said another way, and "oos" for none.
+    `label` is the label that the response gives, or None.
+    """
 
     category: str
     label: str | None
@@ -36,13 +40,13 @@ class Reader:
 
     def __init__(
         self,
-        labels: Sequence[str],
-        formats: Mapping[str, Sequence[str]],
-        synonyms: Mapping[str, Sequence[str]],
-        replies: Mapping[str, Sequence[str]],
+        labels: Sequence[str] = (),
+        formats: Mapping[str, Sequence[str]] = _NO_FORMS,
+        synonyms: Mapping[str, Sequence[str]] = _NO_FORMS,
+        replies: Mapping[str, Sequence[str]] = _NO_FORMS,
         input_names: Sequence[str] = (),
     ) -> None:
-        self._labels = tuple(labels)
+        self.labels = tuple(labels)
         self._exact = {normalise(label): label for label in labels}
         self._replies = {normalise(fold(x)): label for label, listed in replies.items() for x in listed}
         by_rising_rank: list[tuple[str, Mapping[str, Sequence[str]]]] = [
@@ -61,7 +65,7 @@ class Reader:
         self._forms = Forms(self._readings)
 
     def read(self, response: str, strict: bool = False) -> Reading:
-        """With `strict`, only an exact match of a label word is ISIF."""
+        """Find the label that a response gives. With `strict`, only an exact match of a label word is ISIF."""
         response = without_thinking(response)
         if (label := self._exact.get(normalise(response))) is not None:
             return Reading(ISIF, label)
@@ -69,7 +73,7 @@ class Reader:
         return Reading(ISOOF, reading.label) if strict and reading.label is not None else reading
 
     def label_named(self, name: str) -> str | None:
-        """The label of which `name`, as a whole, is the word, a format or a synonym."""
+        """Return the label whose word, format or synonym is the whole of `name`."""
         reading = self._readings.get(fold(name))
         return reading.label if reading else None
 
@@ -78,7 +82,7 @@ class Reader:
         return fold(name) in self._input_names and self.label_named(normalise(rest)) is None
 
     def _search(self, response: str) -> Reading:
-        binary, denied = len(self._labels) == 2, set()
+        binary, denied = len(self.labels) == 2, set()
         for mention in self._forms.mentions(response):
             reading = self._readings[mention.form]
             if mention.negated:
@@ -87,13 +91,13 @@ class Reader:
             elif mention.alone or not (binary and reading.label in denied):
                 return reading
         if binary and len(denied) == 1:
-            return Reading(ISOOF, next(label for label in self._labels if label not in denied))
+            return Reading(ISOOF, next(label for label in self.labels if label not in denied))
         opening = normalise(regex.split(r"[,.!\n]", fold(response), maxsplit=1)[0])
         return Reading(ISOOF, self._replies[opening]) if opening in self._replies else Reading(OOS, None)
 
 
 def _respellings(labels: Sequence[str]) -> dict[str, list[str]]:
-    """`card_arrival` as `card arrival` and the like, and 4 as 4.0. One that two labels share names neither."""
+    """List each label's other spellings, such as `card arrival` and `4.0`, but none that two labels share."""
     found = {}
     for label in labels:
         words = fold(normalise(_JOINT.sub(" ", label))).split(" ")

@@ -13,7 +13,7 @@ from icl_engine.tasks.demonstrations.own_choice import OwnChoice
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.demonstrations.similarity import by_bm25, by_marginal_relevance
 from icl_engine.tasks.sampling import shuffled
-from icl_engine.tasks.task import Example, Task, category_of, text_key
+from icl_engine.tasks.task import Example, Task, category_of, require_one_label, text_key
 
 Choice = str | OwnChoice
 DIVERSE_CANDIDATES = 10  # for each shot: the nearest rows, among which `diverse` picks
@@ -66,7 +66,7 @@ def choose_demonstrations(
         raise ArgumentError(f"the number of shots cannot be negative: {shots}")
     classes, _, method = choice.rpartition("-") if isinstance(choice, str) else ("", "", "")
     if classes or method == "balanced":
-        _require_labels(task, f"{choice} demonstrations")
+        require_one_label(task, f"{choice} demonstrations")
     if not shots or not queries:
         return [() for _ in queries]
 
@@ -111,7 +111,7 @@ def with_wrong_labels(
     task: Task, demonstrations: Sequence[Sequence[Example]], seed: int
 ) -> list[tuple[Example, ...]]:
     """Give each demonstration another label at random: the same one wherever it appears."""
-    _require_labels(task, "wrong labels")
+    require_one_label(task, "wrong labels")
 
     def mislabel(example: Example) -> Example:
         others = [label for label in task.labels if label not in example.answers]
@@ -121,11 +121,6 @@ def with_wrong_labels(
 
     wrong = {example: mislabel(example) for example in {x for shown in demonstrations for x in shown}}
     return [tuple(wrong[example] for example in shown) for shown in demonstrations]
-
-
-def _require_labels(task: Task, purpose: str) -> None:
-    if task.kind != "labels":
-        raise ArgumentError(f"{purpose} need a task with labels, and {task.name} is of kind {task.kind}")
 
 
 def _pools(task: Task, queries: Sequence[Example], classes: str, shots: int) -> Iterator[_Pool]:

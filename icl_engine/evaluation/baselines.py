@@ -1,0 +1,62 @@
+"""The conditions that answer with no language model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from icl_engine.errors import ArgumentError
+from icl_engine.evaluation.condition import Condition
+from icl_engine.execution.session import Answer, Ask
+from icl_engine.scoring.classifier import Classifier, fit
+from icl_engine.scoring.parsing.matching import commonest_answer
+from icl_engine.tasks.prompts import Messages
+from icl_engine.tasks.task import Example, by_category, category_of
+
+
+@dataclass(frozen=True, eq=False)
+class _WithoutModel(Condition):
+    uses_model = False
+
+    def prompts(self, queries: Sequence[Example]) -> Iterator[Messages | str]:
+        raise ArgumentError(f"{self.name} uses no language model, so it has no prompt")
+
+    def asks(self, queries: Sequence[Example], split: str | None, writes: bool = True) -> Iterator[Ask]:
+        return iter(())
+
+
+class Majority(_WithoutModel):
+    """Always gives the commonest gold answer of the queries."""
+
+    def read(self, queries: Sequence[Example], given: Iterator[Answer]) -> list[Answer]:
+        return [Answer(commonest_answer([x.answers for x in queries]), "stop", 0, 0)] * len(queries)
+
+
+class Embeddings(_WithoutModel):
+    """Classifies sentence embeddings, with a logistic regression on the `fitted` rows of each category."""
+
+    @cached_property
+    def _classifiers(self) -> dict[str, Classifier]:
+        assert self.selector.retriever
+        vectors = dict(
+            zip(self.fitted, self.selector.retriever.embed([x.text for x in self.fitted]), strict=True)
+        )
+        return {
+            category: fit(np.stack([vectors[row] for row in rows]), [row.answers[0] for row in rows])
+            for category, rows in by_category(self.task, self.fitted).items()
+        }
+
+    def read(self, queries: Sequence[Example], given: Iterator[Answer]) -> list[Answer]:
+        assert self.selector.retriever
+        vectors, answers = self.selector.retriever.embed_queries([query.text for query in queries]), []
+        for query, vector in zip(queries, vectors, strict=True):
+            if not (classifier := self._classifiers.get(category_of(self.task, query))):
+                answers.append(Answer(None, "stop", 0, 0))
+                continue
+            classes = self.task.labels if self.task.scorer.ranks else classifier.classes
+            (logprobs,) = classifier.logprobs(vector[None], classes).tolist()
+            top = max(logprobs)
+            best = min(name for name, logprob in zip(classes, logprobs, strict=True) if logprob == top)
+            answers.append(Answer(best, "stop", 0, 0, label_logprobs=logprobs))
+        return answers

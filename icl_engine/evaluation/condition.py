@@ -1,0 +1,80 @@
+"""A condition: everything that decides how a model is asked about an example, and how its answer is read."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import ClassVar
+
+import numpy as np
+
+from icl_engine.choices import ReadingName
+from icl_engine.evaluation.prompt_format import PromptFormat
+from icl_engine.execution.session import Answer, Ask, Intervention
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.tasks.demonstrations.selector import Selector
+from icl_engine.tasks.prompts import Messages, labels_as_written
+from icl_engine.tasks.task import Example, Task, category_of
+
+NO_WRITING = Decoding(0)
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """One way of answering, under one seed and order. `recipes.py` saves it, and loads it for new texts."""
+
+    name: str
+    format: PromptFormat
+    selector: Selector
+    decoding: Decoding = NO_WRITING
+    usual_limit: int | None = (
+        None  # the task's token limit, where that of `decoding` is raised for long answers
+    )
+    readings: tuple[ReadingName, ...] = ("free",)
+    strict: bool = False  # whether only an exact match is right
+    interventions: Mapping[str, Intervention | None] = field(default_factory=dict)  # by category
+    mask_name: str | None = None  # of a mask that `compare` was given
+    fitted: Sequence[Example] = ()  # the rows that the mask or the classifier learned from
+    offsets: Mapping[str, list[float]] | None = (
+        None  # what calibrated reading takes off each label, by category
+    )
+    chooses_reading: bool = False  # whether every reading is scored on the training rows too
+    leaders_only: bool = False  # whether only the two likeliest labels need exact likelihoods
+    seed: int | None = None  # as responses.jsonl records it
+    order: int | None = None
+
+    uses_model: ClassVar[bool] = True
+
+    @property
+    def task(self) -> Task:
+        """The task as the model sees it, in this condition's template and label words."""
+        return self.format.wording.task
+
+    @property
+    def ranks(self) -> bool:
+        """Whether any reading needs the likelihoods of the labels."""
+        return self.readings != ("free",)
+
+    def prompts(self, queries: Sequence[Example]) -> Iterator[Messages | str]:
+        return self.format.prompts(self.selector.plan(queries))
+
+    def asks(self, queries: Sequence[Example], split: str | None, writes: bool = True) -> Iterator[Ask]:
+        """Make a request for each query. Errors name a query by its `split`, or without one by its place."""
+        decoding = self.decoding if writes and "free" in self.readings else NO_WRITING
+        labels = labels_as_written(self.task) if self.ranks else ()
+        for index, (query, prompt) in enumerate(zip(queries, self.prompts(queries), strict=True)):
+            name = query.place or repr(query.text[:40])
+            if split:
+                name = ", ".join(filter(None, [f"{split} example {index} ({query.text[:40]!r})", self.name]))
+            intervention = self.interventions.get(category_of(self.task, query))
+            yield Ask(name, prompt, decoding, intervention, self.usual_limit, labels, self.leaders_only)
+
+    def read(self, queries: Sequence[Example], given: Iterator[Answer]) -> list[Answer]:
+        """Take the answers to `asks(queries)` from `given`, each without what follows the answer itself."""
+        return [self.format.trimmed(each, bool(self.decoding.stop)) for each in islice(given, len(queries))]
+
+    def label_scores(self, query: Example, answer: Answer, reading: ReadingName) -> np.ndarray:
+        """Return each label's log-probability in a ranked or calibrated reading, but for a constant."""
+        offsets = (
+            self.offsets[category_of(self.task, query)] if reading == "calibrated" and self.offsets else 0
+        )
+        return np.subtract(answer.label_logprobs, offsets)

@@ -1,0 +1,121 @@
+"""The one way from conditions to judged responses."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from icl_engine.choices import ReadingName
+from icl_engine.evaluation.condition import Condition
+from icl_engine.execution.session import Answer, Ask, Session
+from icl_engine.results.responses import Ranking, Response
+from icl_engine.scoring.parsing.labels import ISIF
+from icl_engine.scoring.ranking import mean_logprobs, probabilities
+from icl_engine.scoring.scorers.base import Judgement
+from icl_engine.tasks.sampling import take
+from icl_engine.tasks.task import Example, Task, by_category, category_of
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One condition's judged answers to the test examples."""
+
+    condition: Condition  # with its calibration offsets
+    examples: Sequence[Example]  # in the condition's label words
+    answers: Sequence[Answer]
+    judgements: Mapping[ReadingName, Sequence[Judgement | None]]  # None where no response came
+    responses: Sequence[Response]
+    reference_answers: Sequence[Answer] = ()
+    training_accuracy: Mapping[ReadingName, float] | None = None  # on the reference rows
+
+
+def evaluate(
+    session: Session,
+    conditions: Sequence[Condition],
+    examples: Sequence[Example],
+    reference: Sequence[Example] = (),
+    stage: str = "Answering",
+    split: str = "test",
+) -> list[Pass]:
+    """Ask about every example under every condition, and judge each answer once in each reading.
+
+    All the requests go to the session together, so that they share their prefixes. `reference` holds the training
+    rows on which a condition that ranks labels is calibrated. `stage` names the progress bar.
+    """
+    asks = (ask for condition in conditions for ask in requests(condition, examples, reference, split))
+    given = iter(session.answer(asks, stage))
+    passes = []
+    for condition in conditions:
+        answers, rows = condition.read(examples, given), reference if condition.ranks else ()
+        calibrating = condition.read(rows, given) if rows else []
+        if "calibrated" in condition.readings:
+            categories = [category_of(condition.task, row) for row in rows]
+            condition = replace(
+                condition, offsets=mean_logprobs([x.label_logprobs for x in calibrating], categories)
+            )
+        accuracy = None
+        if rows and condition.chooses_reading:
+            judged = judge(condition, rows, calibrating).judgements
+            accuracy = {name: fmean(x.score if x else 0 for x in each) for name, each in judged.items()}
+        judged_pass = judge(condition, examples, answers)
+        passes.append(replace(judged_pass, reference_answers=calibrating, training_accuracy=accuracy))
+    return passes
+
+
+def requests(
+    condition: Condition, examples: Sequence[Example], reference: Sequence[Example] = (), split: str = "test"
+) -> Iterator[Ask]:
+    """Make the requests that `evaluate` sends for one condition."""
+    yield from condition.asks(examples, split)
+    if condition.ranks:
+        yield from condition.asks(reference, "training", writes=condition.chooses_reading)
+
+
+def judge(condition: Condition, examples: Sequence[Example], answers: Sequence[Answer]) -> Pass:
+    """Judge a condition's answers in each of its readings."""
+    task, examples, wrote = (
+        condition.task,
+        condition.format.wording.examples(examples),
+        "free" in condition.readings,
+    )
+    judgements: dict[ReadingName, list[Judgement | None]] = {reading: [] for reading in condition.readings}
+    responses = []
+    for index, (example, answer) in enumerate(zip(examples, answers, strict=True)):
+        text, rankings = answer.text if wrote else None, {}
+        free = None if text is None else task.scorer.judge(example, text, condition.strict)
+        for reading, judged in judgements.items():
+            if reading == "free":
+                judged.append(free)
+                continue
+            (shares,) = probabilities([condition.label_scores(example, answer, reading)])
+            label = task.labels[shares.argmax()]
+            score = float(label in example.answers)
+            judged.append(Judgement(score, (score,), ISIF, label))
+            rankings[reading] = Ranking(label, score, dict(zip(task.labels, shares.tolist(), strict=True)))
+        responses.append(
+            Response(
+                condition=condition.name,
+                seed=condition.seed,
+                index=index,
+                text=example.text,
+                answers=list(example.answers),
+                group=example.group,
+                response=text,
+                finish_reason=answer.finish_reason if wrote else "not_asked",
+                score=free.score if free else None,
+                category=free.category if free else None,
+                label=free.label if free else None,
+                ranked=rankings.get("ranked"),
+                calibrated=rankings.get("calibrated"),
+                order=condition.order,
+                went_on=True if answer.finish_reason == "length" and answer.went_on else None,
+            )
+        )
+    return Pass(condition, examples, answers, judgements, responses)
+
+
+def reference_rows(
+    task: Task, pool: Sequence[Example], test: Sequence[Example], count: int, seed: int
+) -> list[Example]:
+    """Draw up to `count` rows of `pool` for each category that is tested, without a look at their labels."""
+    pools = by_category(task, pool)
+    return [row for name in by_category(task, test) for row in take(pools.get(name, ()), count, seed)]

@@ -1,0 +1,60 @@
+"""How a condition writes its prompts, and where the answer ends in what the model writes back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from icl_engine.errors import ArgumentError
+from icl_engine.execution.session import Answer, Session
+from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
+from icl_engine.tasks.prompts import Messages, build_prompt, cut_continuation, without_ending
+from icl_engine.tasks.task import end_of_answer
+from icl_engine.tasks.wording import Wording
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    wording: Wording
+    placement: str
+    lists_labels: bool = False  # whether the instruction is the detailed one
+
+    def prompts(self, plan: DemonstrationPlan) -> Iterator[Messages | str]:
+        task = self.wording.task
+        for query, shown in zip(plan.queries, plan.shown, strict=True):
+            yield build_prompt(task, query, self.wording.examples(shown), self.placement, self.lists_labels)
+
+    @property
+    def end_of_answer(self) -> str:
+        """The text that follows an answer in a plain prompt."""
+        return end_of_answer(self.wording.task)
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        """The texts at which a response can be stopped. A chat ends its own turn."""
+        return (self.end_of_answer,) if self.placement == "plain" else ()
+
+    def trimmed(self, answer: Answer, was_stopped: bool) -> Answer:
+        """Remove what follows the answer itself: a template's ending, and in plain text any further example."""
+        if not answer.text:
+            return answer
+        task, text = self.wording.task, answer.text
+        cut = cut_continuation(task, text, answer.is_cut) if self.placement == "plain" else text
+        went_on = cut.rstrip() != text.rstrip()
+        return replace(
+            answer, text=without_ending(task, text if was_stopped and not went_on else cut), went_on=went_on
+        )
+
+
+def placement_for(session: Session, given: str | None, usual: str) -> str:
+    """Return the `given` placement or else the `usual` one, but `plain` for a model that takes no chats."""
+    if session.takes_chats:
+        return given or usual
+    if given in (None, "plain"):
+        return "plain"
+    taker = "a completions API" if session.is_paid else f"{session.name} has no chat template, so it"
+    raise ArgumentError(f"{taker} takes the placement plain, not {given}")
+
+
+def plain_note(session: Session, given: str | Sequence[str] | None) -> str | None:
+    if given or session.takes_chats or session.is_paid:
+        return None
+    return f"{session.name} has no chat template, so its prompts are plain text (the placement plain)."

@@ -1,0 +1,78 @@
+"""From a condition's judged passes to its row of results."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Any, Self
+
+from icl_engine.choices import ReadingName
+from icl_engine.evaluation.condition import Condition
+from icl_engine.evaluation.evaluate import Pass
+from icl_engine.execution.session import Session
+from icl_engine.results.row import Row
+from icl_engine.results.run import TaskRecord, stamp
+from icl_engine.scoring.draws import Draws
+from icl_engine.scoring.parsing.thinking import is_unfinished
+from icl_engine.scoring.summary import Gain, gain_between, summarise
+from icl_engine.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """All the passes of one condition. Each seed has `repeats` of them in a row, as `Draws` describes."""
+
+    passes: Sequence[Pass]
+    repeats: int = 1
+    repeats_are_sampled: bool = True
+
+    @classmethod
+    def of_seeds(cls, each: Sequence[Self]) -> Self:
+        """Join runs that differ in their seed alone."""
+        return replace(each[0], passes=[one for seed in each for one in seed.passes])
+
+    @property
+    def condition(self) -> Condition:
+        """The condition under its first seed and order."""
+        return self.passes[0].condition
+
+    def draws(self, reading: ReadingName = "free") -> Draws:
+        return Draws([one.judgements[reading] for one in self.passes], self.repeats, self.repeats_are_sampled)
+
+    def gain_over(self, other: Self, reading: ReadingName = "free", is_control: bool = False) -> Gain:
+        """Compute the gain of the free reading over another condition in the given reading."""
+        scorer, examples = self.condition.task.scorer, self.passes[0].examples
+        return gain_between(scorer, examples, self.draws(), other.draws(reading), is_control=is_control)
+
+    def row(self, baseline: Self, reading: ReadingName, **description: Any) -> Row:
+        """Measure the condition from its baseline in one reading. `description` holds further fields of the row."""
+        condition, answers = self.condition, [answer for one in self.passes for answer in one.answers]
+        summary = summarise(
+            condition.task.scorer, self.passes[0].examples, self.draws(reading), baseline.draws(reading)
+        )
+        written = answers if reading == "free" else []  # under a ranking, nothing that the model wrote counts
+        if trained := [one.training_accuracy[reading] for one in self.passes if one.training_accuracy]:
+            description["training_accuracy"] = fmean(trained)
+        return Row(
+            **dict(summary if condition.uses_model else summary.without_forms()),
+            condition=condition.name,
+            reading=reading,
+            measured_from=baseline.condition.name,
+            cut=sum(answer.is_cut for answer in written),
+            unfinished_thinking=sum(is_unfinished(answer.text or "") for answer in written),
+            prompt_tokens=sum((0 if written else x.echoed_tokens) or x.prompt_tokens for x in answers),
+            completion_tokens=sum(answer.completion_tokens for answer in written),
+            **description,
+        )
+
+
+def run_header(session: Session, task: Task, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields of `RunResults` that say what was run."""
+    config = {"model": session.name, "task": task.name, **options, "model_identity": session.identity}
+    return {
+        **stamp(),
+        "model": session.name,
+        "backend": session.backend,
+        "task": TaskRecord.model_validate({name: getattr(task, name) for name in TaskRecord.model_fields}),
+        "config": json.loads(json.dumps(config, default=str)),
+    }

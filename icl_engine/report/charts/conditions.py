@@ -1,0 +1,192 @@
+"""Charts of the conditions: accuracy, factors and flow."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from icl_engine.report.charts.canvas import (
+    BLUE,
+    FACTOR_COLOURS,
+    GREEN,
+    GREY,
+    INK,
+    ORANGE,
+    PALETTE,
+    Chart,
+    chart,
+    label,
+    legend,
+    name_rows,
+)
+from icl_engine.report.figures import (
+    FACTOR_NAMES,
+    compared,
+    leading_row,
+    metric_name,
+    percent,
+)
+from icl_engine.report.runs import Run
+from icl_engine.results.row import Row
+from icl_engine.results.run import RunResults
+
+_MOST_FLOWS = 2  # the table beneath them has every condition's
+_CATEGORY_COLOURS = {"isif": GREEN, "isoof": ORANGE, "ifoos": ORANGE, "oos": GREY, "oof": GREY}
+_WIDTH, _BAR = 5.6, 0.32  # inches
+
+
+def accuracy_chart(runs: Sequence[Run]) -> list[Chart]:
+    """Draw a bar for each condition of each run. The runs' bars stand together under each condition."""
+    bars = [(row, number) for number, run in enumerate(runs) for row in _charted(run.data)]
+    conditions = list(dict.fromkeys(row.marked_name for row, _ in bars))
+    bars.sort(key=lambda bar: conditions.index(bar[0].marked_name))
+    gap, data = 0.5 if len(runs) > 1 else 0, runs[0].data
+    places = np.array([i + gap * conditions.index(row.marked_name) for i, (row, _) in enumerate(bars)])
+    rows, metric = [row for row, _ in bars], _metric(runs)
+
+    def draw(axes: Axes) -> None:
+        colours = [PALETTE[number % len(PALETTE)] for _, number in bars]
+        if len(runs) == 1:
+            colours = [BLUE if row is leading_row(data) else "#b8c4d0" for row in rows]
+        values, errors = _levels(rows)
+        drawn = axes.barh(
+            places, values, 0.72, color=colours, xerr=errors, ecolor=INK, capsize=2.5, error_kw={"lw": 1}
+        )
+        for bar, (_, number) in zip(drawn, bars, strict=True):
+            bar.set_hatch(("", "///", "...", "xx")[number // len(PALETTE) % 4])
+        highest = max((values + errors[1]).max(), 100 * (data.majority or 0), 1)
+        limit = 100 if highest > 50 else 1.1 * highest
+        axes.grid(axis="x", color="#e4e7eb")
+        axes.set_axisbelow(True)
+        for place, row in zip(places, rows, strict=True):
+            axes.text(1.015 * limit, place, percent(row.accuracy), va="center")
+        middles = [places[[row.marked_name == name for row in rows]].mean() for name in conditions]
+        name_rows(axes, middles, conditions)
+        axes.set(xlim=(0, limit), ylim=(places[-1] + 0.6, -0.6), xlabel=f"{metric} (%)")
+        axes.tick_params(axis="y", length=0)
+        if len(runs) > 1:
+            handles = {number: bar for (_, number), bar in zip(bars, drawn, strict=True)}
+            legend(axes, {runs[number].name: handles[number] for number in sorted(handles)}, 2)
+        elif data.majority is not None:
+            line = axes.axvline(100 * data.majority, color=INK, ls=":", lw=1.2)
+            legend(axes, {"Always the commonest answer": line})
+
+    title = f"{metric} of each condition, with its 95% interval."
+    return [chart("accuracy", title, (_WIDTH, _BAR * (places[-1] + 1.2)), draw)] if bars else []
+
+
+def _charted(data: RunResults) -> list[Row]:
+    """Return the rows that get a bar. The commonest answer is a line instead."""
+    return [row for row in data.main_rows if row.interval and row.condition != "majority"]
+
+
+def reading_chart(data: RunResults) -> list[Chart]:
+    if len(data.rows) == len(data.main_rows):
+        return []
+    readings = list(zip(*(data.readings_of(row) for row in data.model_rows), strict=True))
+    places, without_model = np.arange(len(data.model_rows)), data.main_rows[len(data.model_rows) :]
+
+    def draw(axes: Axes) -> None:
+        entries: dict[str, object] = {}
+        for number, (rows, colour, marker) in enumerate(zip(readings, PALETTE, "osD", strict=False)):
+            values, errors = _levels(rows)
+            shift = 0.24 * (number - (len(readings) - 1) / 2)
+            drawn = axes.errorbar(
+                values, places + shift, xerr=errors, fmt=marker, color=colour, ms=4.5, lw=1, clip_on=False
+            )
+            entries[rows[0].reading] = drawn[0]
+        for row, style in zip(reversed(without_model), (":", "--"), strict=False):
+            entries[row.condition] = axes.axvline(100 * (row.accuracy or 0), color=INK, ls=style, lw=1)
+        axes.set_yticks(places, [row.condition for row in data.model_rows])
+        axes.set(xlim=(0, 100), ylim=(len(places) - 0.5, -0.5), xlabel="Accuracy (%)")
+        axes.tick_params(axis="y", length=0, pad=8)
+        legend(axes, entries, 5)
+
+    title = "Accuracy in each reading, with its 95% interval, beside the baselines with no language model."
+    return [chart("readings", title, (_WIDTH, 1.5 * _BAR * len(places)), draw)]
+
+
+def _metric(runs: Sequence[Run]) -> str:
+    return " or ".join(dict.fromkeys(metric_name(run.data, capital=True) for run in runs))
+
+
+def _levels(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the scores in percent, and how far each interval reaches below and above."""
+    values, (low, high) = (
+        np.array([row.accuracy for row in rows]),
+        np.array([row.interval for row in rows]).T,
+    )
+    return 100 * values, 100 * np.clip([values - low, high - values], 0, None)
+
+
+def factor_chart(data: RunResults) -> list[Chart]:
+    rows = [row for row in compared(data) if row.label_space is not None]
+    spans, places = not data.task.scorer.classifies, range(len(rows))
+
+    def draw(axes: Axes) -> None:
+        right, left = np.zeros((2, len(rows)))
+        entries: dict[str, object] = {}
+        for (key, name), colour in zip(FACTOR_NAMES.items(), FACTOR_COLOURS, strict=True):
+            values = 100 * np.array([getattr(row, key) for row in rows])
+            entries[name] = axes.barh(places, values, 0.66, np.where(values < 0, left, right), color=colour)
+            right, left = right + values.clip(min=0), left + values.clip(max=0)
+        if not spans:
+            gains = [100 * row.as_gain().gain for row in rows]
+            (entries["Net gain"],) = axes.plot(gains, places, "D", color=INK, mec="white", ms=6.5)
+        axes.axvline(0, color=INK, lw=0.8)
+        name_rows(axes, places, [row.marked_name for row in rows])
+        margin = max(1, 0.05 * (right.max() - left.min()))
+        axes.set(xlim=(left.min() - margin, right.max() + margin), ylim=(len(rows) - 0.4, -0.6))
+        axes.set_xlabel(
+            "Faults removed per 100 sentences"
+            if spans
+            else f"Change in accuracy from {data.measured_from} (points)"
+        )
+        axes.tick_params(axis="y", length=0)
+        axes.spines.left.set_visible(False)
+        legend(axes, entries)
+
+    title = "The three factors. Gains stack to the right of 0, and losses to the left."
+    return [chart("factors", title, (_WIDTH, _BAR * (len(rows) + 0.2)), draw)] if rows else []
+
+
+def flow_charts(data: RunResults) -> list[Chart]:
+    rows = [row for row in compared(data) if row.flow and row.reading == "free"]
+    rows.sort(key=lambda row: row is not leading_row(data))
+    return [_flow_chart(row) for row in rows[:_MOST_FLOWS]]
+
+
+def _flow_chart(row: Row) -> Chart:
+    assert row.flow
+    kinds, gap = list(row.flow), 0.12
+    shares = np.array([[row.flow[old][new] for new in kinds] for old in kinds])  # [before, after]
+
+    def draw(axes: Axes) -> None:
+        tops = []
+        for side, totals in enumerate((shares.sum(1), shares.sum(0))):
+            tops.append(np.cumsum(totals + gap) - totals - gap)
+            colours = [_CATEGORY_COLOURS[kind] for kind in kinds]
+            axes.bar([1.08 * side - 0.04] * len(kinds), totals, 0.08, tops[-1], color=colours)
+            for kind, top, total in zip(kinds, tops[-1], totals, strict=True):
+                text = f"{kind.upper()} {percent(total)}%"
+                axes.text(
+                    1.22 * side - 0.11, top + total / 2, text, va="center", ha="left" if side else "right"
+                )
+            axes.text(
+                1.08 * side - 0.04,
+                -0.08,
+                label(row.marked_name if side else row.measured_from, 18),
+                ha="center",
+                weight="bold",
+            )
+        x = np.linspace(0, 1, 25)
+        for old, new in np.argwhere(shares):
+            start, end = tops[0][old] + shares[old, :new].sum(), tops[1][new] + shares[:old, new].sum()
+            top = start + (end - start) * x * x * (3 - 2 * x)
+            axes.fill_between(
+                x, top, top + shares[old, new], color=_CATEGORY_COLOURS[kinds[old]], alpha=0.45, lw=0
+            )
+        axes.set(xlim=(-0.1, 1.1), ylim=(1.02 + 2 * gap, -0.04))
+        axes.set_axis_off()
+
+    return chart(f"flow-{row.condition}", f"From {row.measured_from} to {row.condition}.", (1.7, 1.9), draw)

@@ -1,0 +1,62 @@
+"""Charts of a vector: its accuracy at each layer, and the heads that it is made of."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+
+from icl_engine.report.charts.canvas import INK, PALETTE, RED, Chart, chart, legend
+from icl_engine.results.run import VectorRecord
+
+
+def layer_chart(vectors: Sequence[VectorRecord]) -> list[Chart]:
+    def draw(axes: Axes) -> None:
+        entries = {}
+        for number, vector in enumerate(vectors):
+            scores = {each.layer: 100 * each.accuracy for each in vector.layers}
+            colour = PALETTE[number % len(PALETTE)]
+            (line,) = axes.plot(list(scores), list(scores.values()), "o-", color=colour, ms=3, clip_on=False)
+            (chosen,) = axes.plot(
+                vector.layer, scores[vector.layer], "o", mec=RED, mfc="none", ms=10, clip_on=False
+            )
+            if len(vectors) > 1:
+                entries[vector.category] = line
+        axes.set(xlabel="Layer", ylabel="Training accuracy (%)", ylim=(0, max(10, axes.get_ylim()[1])))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        legend(axes, entries | {"Chosen": chosen})
+
+    title = "Accuracy on the training rows, by the layer at which the vector is patched in."
+    return [chart("vector-layers", title, (5.8, 1.9), draw, 3)] if vectors else []
+
+
+def head_charts(vectors: Sequence[VectorRecord]) -> list[Chart]:
+    return [_head_chart(vector) for vector in vectors if vector.head_effects]
+
+
+def _head_chart(vector: VectorRecord) -> Chart:
+    effects = 100 * np.array(vector.head_effects).T  # [heads, layers]
+    reach = np.abs(effects).max() or 1
+
+    def draw(axes: Axes) -> None:
+        y, x = (np.arange(size + 1) - 0.5 for size in effects.shape)
+        mesh = axes.pcolormesh(x, y, effects, cmap="RdBu", vmin=-reach, vmax=reach)
+        bar = axes.figure.colorbar(mesh, cax=axes.inset_axes((1.02, 0, 0.025, 1)), label="Effect (points)")
+        bar.solids.set_rasterized(False)  # type: ignore[union-attr]
+        frames = [
+            axes.add_patch(
+                Rectangle((layer - 0.5, head - 0.5), 1, 1, fill=False, ec=INK, lw=1, clip_on=False)
+            )
+            for layer, head in vector.heads or ()
+        ]
+        axes.set(xlabel="Layer", ylabel="Head")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True))
+        legend(axes, {"In the vector": frames[0]} if frames else {})
+
+    of = f" on {vector.category}" if vector.category else ""
+    title = f"Each head's effect{of}: the rise in the right answer's probability when its mean is patched in."
+    return chart(
+        f"heads-{vector.category}", title, (5.4, float(np.clip(0.18 * len(effects), 1.5, 4))), draw, 2.6
+    )

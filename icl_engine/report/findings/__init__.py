@@ -1,0 +1,1 @@
+"""Results in words. A sentence claims a difference only where the 95% interval excludes 0."""

@@ -1,0 +1,17 @@
+"""One scorer for each kind of task. Code elsewhere asks a task's scorer, and does not compare the kind's name."""
+
+from typing import Literal
+
+from icl_engine.scoring.scorers.base import Scorer
+from icl_engine.scoring.scorers.generation import GenerationScorer
+from icl_engine.scoring.scorers.labels import LabelScorer
+from icl_engine.scoring.scorers.open_answers import OpenScorer
+from icl_engine.scoring.scorers.spans import SpanScorer
+
+Kind = Literal["labels", "open", "spans", "generation"]
+SCORERS: dict[str, type[Scorer]] = {
+    "labels": LabelScorer,
+    "open": OpenScorer,
+    "spans": SpanScorer,
+    "generation": GenerationScorer,
+}

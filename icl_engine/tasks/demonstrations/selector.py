@@ -1,0 +1,67 @@
+"""A rule that gives any query its demonstrations."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from icl_engine.tasks.demonstrations.choosing import (
+    Choice,
+    choose_demonstrations,
+    is_by_similarity,
+    nth_order,
+    with_wrong_labels,
+)
+from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
+from icl_engine.tasks.demonstrations.retrieval import Retriever
+from icl_engine.tasks.task import Example, Task, category_of
+
+Shown = Sequence[tuple[Example, ...]]  # the demonstrations of each query
+
+
+@dataclass(frozen=True, eq=False)
+class Selector:
+    """Chooses `shots` demonstrations from the training rows of `task`, or shows the `fixed` ones of each category."""
+
+    task: Task
+    shots: int = 0
+    seed: int = 0
+    choice: Choice = "random"
+    retriever: Retriever | None = None
+    fixed: Mapping[str, tuple[Example, ...]] | None = None
+    wrong_labels: bool = False
+    rewrites: Mapping[str, str] = field(default_factory=dict)  # the new text of each answer that is restyled
+    order: int = 0  # 0 leaves the demonstrations as they were chosen
+    memo: dict[Hashable, Shown] | None = None  # lets the selectors of one task retrieve for a query only once
+
+    def plan(self, queries: Sequence[Example]) -> DemonstrationPlan:
+        if self.fixed is not None:
+            return DemonstrationPlan(
+                queries, [self.fixed.get(category_of(self.task, x), ()) for x in queries]
+            )
+        memo, key = (
+            {} if self.memo is None else self.memo,
+            (self.choice, self.shots, self.seed, tuple(queries)),
+        )
+        if key not in memo:
+            memo[key] = choose_demonstrations(
+                self.task, queries, self.choice, self.shots, self.seed, self.retriever
+            )
+        shown = with_wrong_labels(self.task, memo[key], self.seed) if self.wrong_labels else memo[key]
+        places = nth_order(self.shots, self.seed, self.order)
+        return DemonstrationPlan(queries, [tuple(self._restyled(x[at]) for at in places) for x in shown])
+
+    def _restyled(self, example: Example) -> Example:
+        new = self.rewrites.get(example.answers[0])
+        return example if new is None else replace(example, answers=(new,))
+
+    def for_new_texts(self, like: Iterable[Example]) -> Self:
+        """Return a selector that needs no seed: one with fixed demonstrations, or with a pool to retrieve from.
+
+        The fixed demonstrations are those of a text that no training row has, in each category of `like`.
+        """
+        task = self.task
+        if is_by_similarity(self.choice):
+            (pool,) = with_wrong_labels(task, [task.train], self.seed) if self.wrong_labels else [task.train]
+            return replace(self, task=replace(task, train=pool), wrong_labels=False, memo=None)
+        unseen = {category_of(task, example): replace(example, text="\0") for example in like}
+        return replace(self, fixed=dict(zip(unseen, self.plan(list(unseen.values())).shown, strict=True)))
