@@ -224,3 +224,30 @@ def test_the_strict_reading_looks_past_thinking():
         "isif",
         "positive",
     )
+
+
+TOPICS = ("World", "Sports", "Business", "Science")
+
+
+@pytest.mark.parametrize(
+    ("labels", "response", "label"),
+    [
+        (("negative", "positive"), "negative, positive", None),
+        (("negative", "positive"), "Positive or negative?", None),
+        (("negative", "positive"), "Classify the input as one of: negative, positive.", None),
+        (("negative", "positive"), "1. **Negative**\n2. **Positive**", None),
+        (("negative", "positive"), "['negative', 'positive', 'negative', 'positive']", None),
+        (("yes", "no"), "yes/no", None),
+        (("A", "B", "C", "D"), "A, B, C or D", None),
+        (("1", "2", "3", "4", "5"), "1, 2, 3, 4, 5", None),
+        (TOPICS, "World, Sports, Business, Sci", None),
+        (("negative", "positive"), "Of negative and positive, I choose positive.", "positive"),
+        (TOPICS, "Options: World, Sports, Business, Science\nAnswer: Sports", "Sports"),
+        (("negative", "positive"), "Not negative, positive.", "positive"),
+        (("negative", "positive"), "Negative, positive words aside.", "negative"),
+        (("negative", "positive"), "positive\nnegative\nnegative", "positive"),
+        (TOPICS, "Sports or Business", "Sports"),
+    ],
+)
+def test_a_list_of_the_labels_names_no_answer(labels, response, label):
+    assert Reader(labels).read(response) == ("isif" if label else "oos", label)

@@ -1,13 +1,13 @@
 """The one response reader: which label a response gives, and whether in a listed form."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Final, Literal, NamedTuple
 
 import regex
 
 from icl_engine.scoring.parsing.matching import normalise
-from icl_engine.scoring.parsing.mentions import Forms
+from icl_engine.scoring.parsing.mentions import Forms, Mention
 from icl_engine.scoring.parsing.thinking import without_thinking
 from icl_engine.scoring.parsing.words import fold
 
@@ -17,6 +17,7 @@ ISOOF: Final = "isoof"
 OOS: Final = "oos"
 
 _NO_FORMS: Mapping[str, Sequence[str]] = {}
+_LEAST_LISTED = 3
 _JOINT = regex.compile(r"(?<=\p{L})[_ -]+(?=[\p{L}\d])|(?<=\d)[_ -]+(?=\p{L})|(?<=\p{Ll})(?=\p{Lu})")
 
 
@@ -81,9 +82,26 @@ class Reader:
         name, _, rest = line.partition(":")
         return fold(name) in self._input_names and self.label_named(normalise(rest)) is None
 
+    def _outside_lists(self, response: str) -> Iterator[Mention]:
+        """Yield the mentions of labels, but for those that only repeat the list of labels, and so choose none.
+
+        Such a list names all the labels, or at least three where the token limit may have cut it, each in its turn.
+        """
+        runs: list[list[Mention]] = []
+        for mention in self._forms.mentions(response):
+            if not mention.is_next_item or mention.negated or runs[-1][-1].negated:
+                runs.append([])
+            runs[-1].append(mention)
+        for run in runs:
+            named = [self._readings[mention.form].label for mention in run]
+            count = len(set(named))
+            is_list = count >= _LEAST_LISTED or (count == len(self.labels) > 1 and run[-1].closes)
+            if not (is_list and named[count:] == named[:-count]):
+                yield from run
+
     def _search(self, response: str) -> Reading:
         binary, denied = len(self.labels) == 2, set()
-        for mention in self._forms.mentions(response):
+        for mention in self._outside_lists(response):
             reading = self._readings[mention.form]
             if mention.negated:
                 denied.add(reading.label)

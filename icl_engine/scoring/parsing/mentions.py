@@ -40,16 +40,20 @@ _EVERYDAY = regex.compile(
 )
 _OPENS = regex.compile(r"(?:^|[^\w ] ?|\b(?:is|be|as) |[是为為])\Z")
 _CLOSES = regex.compile(r"的? ?(?:$|[^\w' ])")
+_GOES_ON = regex.compile(r"[ ']?\w")
+_BETWEEN_ITEMS = regex.compile(r"[\W\d_]*(?:(?:or|and|vs|或者?)[\W\d_]*)?")
 
 
 class Mention(NamedTuple):
     form: str
     negated: bool
     alone: bool  # no other word is beside it, as in "Label: spam" or "It is spam."
+    is_next_item: bool  # only a separator, such as a comma or "or", lies between it and the mention before
+    closes: bool  # no word follows it directly
 
 
 class Forms:
-    """Folded spellings to look for. The earliest is found first, and the longest of those that start there."""
+    """Finds some folded spellings in a response. The earliest is found first, and the longest of those that start there."""
 
     def __init__(self, forms: Iterable[str]) -> None:
         longest_first = sorted(filter(None, forms), key=len, reverse=True)
@@ -60,13 +64,17 @@ class Forms:
         text = written.casefold()
         matches = list(self._pattern.finditer(text))
         wholes = [whole.span() for whole in _LARGER_WHOLES.finditer(written)] if matches else []
+        last_end = None
         for match in matches:
             start, end = match.span()
             if any(low <= start and end <= high and high - low > end - start for low, high in wholes):
                 continue
             alone = bool(_OPENS.search(text, max(0, start - 4), start) and _CLOSES.match(text, end))
+            closes = not _GOES_ON.match(text, end)
+            is_next_item = last_end is not None and bool(_BETWEEN_ITEMS.fullmatch(text, last_end, start))
             if alone or written[start:end].isupper() or not _EVERYDAY.fullmatch(match.group()):
-                yield Mention(match.group(), is_negated(text, start, end), alone)
+                yield Mention(match.group(), is_negated(text, start, end), alone, is_next_item, closes)
+                last_end = end
 
 
 def contains_answer(response: str, answers: Iterable[str]) -> bool:
