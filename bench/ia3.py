@@ -58,7 +58,7 @@ def summed_loss(model: torch.nn.Module, batch: Sequence[Target]) -> torch.Tensor
 def compare(
     engine: icl.Engine, model: torch.nn.Module, task: icl.Task, steps: int, rounds: int
 ) -> dict[str, object]:
-    rows = take_each_label(task.train, 48, 0)
+    rows = take_each_label(task, task.train, 48, 0)
     targets = answer_targets(engine, [build_prompt(task, row) for row in rows], [row.answers for row in rows])
     lessons = [tuning.Lesson(target, row.answers[0]) for target, row in zip(targets, rows, strict=True)]
     updates = tuning.updates_of(tuning.passes_over(lessons, [], 0))[:steps]

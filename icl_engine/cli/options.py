@@ -44,7 +44,7 @@ def add_task_options(parser: argparse.ArgumentParser, default: str | None) -> No
     add("--test-file", metavar="TABLE", help="the test rows (default: half of the table)")
     add("--sheet", metavar="NAME", help="of an Excel workbook (default: the first)")
     add("--test-sheet", metavar="NAME", help="the sheet that has the test rows")
-    add("--kind", help="labels, open or generation (default: by how often the answers repeat)")
+    add("--kind", help="labels, multi-label, open or generation (default: by how often the answers repeat)")
     add("--delimiter", metavar="CHAR", help=DELIMITER_HELP)
     add("--instruction", metavar="TEXT", help="in place of the task's own")
     add("--encoding", default="utf-8", help="of the task's files (default: utf-8)")

@@ -34,7 +34,7 @@ class TrainingSet:
     ) -> None:
         self.retriever = retriever or Retriever(options.encoder)
         self.task, self.rows, self.options, self.method = task, rows, options, options.chosen_method
-        self.category, self.answers = category_of(task, rows[0]), [row.answers for row in rows]
+        self.category, self.answers = category_of(task, rows[0]), list(map(task.scorer.exact_answers, rows))
         self.selector = Selector(task, options.shots, options.seed)
         self.zero_shot, shared = Selector(task).plan(rows), self.selector.plan(rows)
         self.few_shot = shared.redrawn(options.seed) if self.method.prompts is Prompts.REDRAWN else shared

@@ -60,7 +60,7 @@ def _questions(
     session: EngineSession, training: TrainingSet, plan: DemonstrationPlan, ended: bool
 ) -> list[Question]:
     """Tokenise each prompt and its answer. With `ended`, the end of the turn or of the line is part of an answer."""
-    format, accepted = training.format(session), [query.answers for query in plan.queries]
+    format, accepted = training.format(session), list(map(training.task.scorer.exact_answers, plan.queries))
     prompts, questions = training.prompts(session, plan), []
     targets = answer_targets(session.engine, prompts, accepted, format.end_of_answer if ended else "")
     for prompt, target, answers in zip(prompts, targets, accepted, strict=True):

@@ -31,7 +31,7 @@ class Labeller:
     def written(self, queries: Sequence[Example], stage: str) -> list[str | None]:
         """Return the answer that is written for each query, or None."""
         texts = (answer.text if answer else None for answer in self._answers(queries, stage))
-        return [without_thinking(text or "").strip() or None for text in texts]
+        return [self.condition.task.scorer.prediction(without_thinking(text or "")) for text in texts]
 
     def leads(self, queries: Sequence[Example], stage: str) -> list[Lead | None]:
         """Return the two best labels of each query, or None where no label was given."""

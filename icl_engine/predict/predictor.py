@@ -32,7 +32,7 @@ from icl_engine.predict.labeller import Labeller
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.scoring.confidence import Calibration, Lead
-from icl_engine.tasks.readers.examples import cell_text
+from icl_engine.tasks.readers.cells import cell_text
 from icl_engine.tasks.readers.frames import is_frame, is_missing
 from icl_engine.tasks.task import Example, category_of
 from icl_engine.tokenizer.prompt_tokens import as_list

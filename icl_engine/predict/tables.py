@@ -15,9 +15,10 @@ from icl_engine.outputs import make_room
 from icl_engine.predict.choosing import Chosen
 from icl_engine.predict.predictor import CHUNK, Predictor, check_min_confidence
 from icl_engine.records import Record
+from icl_engine.tasks.readers.cells import cell_text
 from icl_engine.tasks.readers.columns import naming_errors, select, spelling
 from icl_engine.tasks.readers.delimited import delimiter_of
-from icl_engine.tasks.readers.examples import cell_text, has_input, input_text
+from icl_engine.tasks.readers.examples import has_input, input_text
 from icl_engine.tasks.readers.tables import parquet_schema, read_lines
 from icl_engine.tasks.table_writing import Extended, TableWriter
 from icl_engine.tasks.task import Example

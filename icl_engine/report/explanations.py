@@ -73,6 +73,14 @@ _INTERVAL = (
     "95% interval",
     "The range that the true figure is likely to lie in. A gain whose interval includes 0 may be chance.",
 )
+_SETS = [
+    ("Sets", "An answer is a set of labels, and is right only if it has all the true labels and no other."),
+    (
+        "Micro-F1",
+        "Balances the share of the true labels that were given with the share of those given that are true.",
+    ),
+    ("Macro-F1", "The same for each label, averaged, so that a rare label counts as much as a common one."),
+]
 _FEW_SHOT = ("few-shot", "The prompt also holds solved examples, called demonstrations or shots.")
 _CUT = ("Cut", "The token limit ended the response. It is scored as it stands.")
 _STRONGEST = (
@@ -126,6 +134,7 @@ def explanations(data: RunResults) -> dict[str, Terms]:
         ("Gain", f"The change from {baseline} on the same n examples, in percentage points."),
         _INTERVAL,
     ]
+    accuracy += _SETS if data.task.scorer.answers_are_sets else []
     if data.is_amplify:
         accuracy += [
             ("Exact match", "Here a response is right only if the whole of it is the answer."),
@@ -190,6 +199,7 @@ def study_explanations(data: StudyResults) -> Terms:
             ),
         ]
     terms += [_METRICS[row.metric] for row in data.main_rows]
+    terms += _SETS if any(row.micro_f1 is not None for row in data.rows) else []
     terms += [("Mean", "Each task counts alike, however many examples it has."), _INTERVAL]
     if any(row.reading != "free" for row in data.rows):
         terms += _READINGS

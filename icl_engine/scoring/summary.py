@@ -56,6 +56,8 @@ class Summary(Record):
     seed_accuracies: list[float] | None
     isif: float | None
     contains: float | None
+    micro_f1: float | None = None  # where an answer is a set of labels
+    macro_f1: float | None = None
     n_paired: int | None
     gain: float | None
     gain_interval: Interval | None

@@ -35,7 +35,7 @@ def refuse_lists_of_labels(examples: Sequence[Example]) -> None:
         raise TaskError(
             f"{listing.place}: the answer is a list, which is ambiguous. If any one of its items is a right answer, "
             "give --kind labels or --kind open (`kind` in a task file). "
-            "Rows that have several labels at once are not supported"
+            "If they all apply at once, give --kind multi-label"
         )
 
 

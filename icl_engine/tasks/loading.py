@@ -53,7 +53,7 @@ def load_task(
         name_or_file: A built-in task's name, a task file, a table's file, a DataFrame or a `datasets.Dataset`.
         data_dir: A folder that holds the files of the built-in tasks, which are otherwise downloaded.
         input: The table's column of inputs, or several.
-        answer: The table's column of answers.
+        answer: The table's column of answers. For `multi-label`, it may name a 0/1 column for each label, as "a,b,c".
         instruction: The text that opens every prompt, in place of the task's own.
         encoding: The encoding of a text file.
         seed: The seed with which a table is split into training and test rows.
@@ -106,7 +106,9 @@ def find_source(
             test_sheet=test_sheet or None,
             delimiter=delimiter,
         )
-        return Source(origin, _of_kind(describe_table(origin, files, input, answer, seed), kind), tables)
+        return Source(
+            origin, _of_kind(describe_table(origin, files, input, answer, seed, kind), kind), tables
+        )
     spec = _of_kind(_described(origin, encoding), kind)
     if spec.files and delimiter:
         spec = spec.model_copy(update={"files": spec.files.model_copy(update={"delimiter": delimiter})})
@@ -187,7 +189,7 @@ def _assemble(path: Table, spec: TaskFile, parts: list[Part]) -> Task:
     parts = as_labels if scorer.classifies else parts
     labels = tuple(spec.labels) or (labels_in(examples) if scorer.classifies else ())
     if scorer.classifies and len(labels) < 2:
-        raise TaskError(f"{path}: every answer is {labels[0]!r}, and a task needs two labels at least")
+        raise TaskError(f"{path}: every answer is {''.join(labels)!r}, and a task needs two labels at least")
     train, test = _split(spec, parts, by_label=scorer.ranks)
     if not train or not test:
         texts = len({text_key(example) for example in examples})

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from icl_engine.errors import ArgumentError
-from icl_engine.tasks.task import Example, text_key
+from icl_engine.tasks.task import Example, Task, text_key
 
 Split = tuple[tuple[Example, ...], tuple[Example, ...]]  # train, test
 
@@ -26,20 +26,23 @@ def take(examples: Sequence[Example], count: int | None, seed: int) -> tuple[Exa
     return tuple(examples[index] for index in shuffled(len(examples), seed, "take")[:count])
 
 
-def take_each_label(examples: Sequence[Example], count: int | None, seed: int) -> tuple[Example, ...]:
-    """As `take`, but a label that the sample lacks replaces its last row of a label that it has twice."""
-    sample = list(take(examples, count, seed))
-    held = Counter(example.answers[0] for example in sample)
+def take_each_label(
+    task: Task, examples: Sequence[Example], count: int | None, seed: int
+) -> tuple[Example, ...]:
+    """Sample as `take` does. A row with a label that the sample lacks then replaces the last row that can be spared."""
+    sample, labels_of = list(take(examples, count, seed)), task.scorer.labels_of
+    held = Counter(label for example in sample for label in labels_of(example))
     place = len(sample) - 1
     for index in shuffled(len(examples), seed, "take"):
-        if held[label := examples[index].answers[0]]:
+        if all(held[label] for label in labels_of(examples[index])):
             continue
-        while place >= 0 and held[sample[place].answers[0]] == 1:
+        while place >= 0 and any(held[label] == 1 for label in labels_of(sample[place])):
             place -= 1
         if place < 0:
             break
-        held[sample[place].answers[0]] -= 1
-        sample[place], held[label] = examples[index], 1
+        held.subtract(labels_of(sample[place]))
+        sample[place] = examples[index]
+        held.update(labels_of(sample[place]))
     return tuple(sample)
 
 

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 
 from icl_engine.arguments import check_choice
 from icl_engine.errors import ArgumentError, TaskError
@@ -25,7 +25,8 @@ class Example:
 
     Args:
         text: The input. Where a task has several inputs, it holds a line such as `Premise: ...` for each.
-        answers: The accepted answers, or one as a string. A demonstration shows the first.
+        answers: The accepted answers, or one as a string. A demonstration shows the first. For a task of kind
+            `multi-label` they are the labels that all apply, which the task joins into one answer.
         group: What results are broken down by, such as an MMLU subject.
         pairs: The gold (span, label) pairs, in a task of kind `spans`.
         place: The file and row that the example came from, for messages.
@@ -53,7 +54,7 @@ class Task:
 
     Args:
         name: What results call the task.
-        kind: "labels", "open", "spans" or "generation", which chooses the scorer.
+        kind: "labels", "multi-label", "open", "spans" or "generation", which chooses the scorer.
         labels: The label words, if the kind has any.
         train: The examples that serve as demonstrations, and that masks are found on.
         test: The examples that are scored.
@@ -91,6 +92,14 @@ class Task:
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, SCORERS)
+        if SCORERS[self.kind].answers_are_sets:
+            gold = cache(self.scorer.gold_answers)
+            for split in ("train", "test"):
+                rows = (
+                    x if x.answers == gold(x.answers) else replace(x, answers=gold(x.answers))
+                    for x in getattr(self, split)
+                )
+                object.__setattr__(self, split, tuple(rows))
 
     def read(self, response: str, strict: bool = False) -> Reading:
         """Return the category and the label of `response`. With `strict`, only an exact match is ISIF."""
@@ -114,7 +123,9 @@ class Task:
 def require_one_label(task: Task, purpose: str) -> None:
     """Refuse a task whose answer is not exactly one label. `purpose` names what needs one, in the plural."""
     if not task.scorer.ranks:
-        raise ArgumentError(f"{purpose} need a task with labels, and {task.name} is of kind {task.kind}")
+        raise ArgumentError(
+            f"{purpose} need a task with labels, one for each example, and {task.name} is of kind {task.kind}"
+        )
 
 
 def end_of_answer(task: Task) -> str:

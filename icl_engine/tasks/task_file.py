@@ -119,6 +119,18 @@ class TaskFile(Section):
     metric: Literal["accuracy", "f1", "rouge-l", "bleu-2"] | None = None
     max_new_tokens: PositiveInt | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _flags_are_one_answer(cls, given: Any) -> Any:
+        """In a task whose answer is a set, a list of columns holds a 0 or a 1 for each label."""
+        if (
+            isinstance(given, dict)
+            and given.get("kind") == "multi-label"
+            and isinstance(given.get("answer"), list)
+        ):
+            return given | {"answer": {"Labels": given["answer"]}}
+        return given
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if not (self.files or self.hub):

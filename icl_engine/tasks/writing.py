@@ -36,7 +36,7 @@ def write_task_file(target: Path, source: Source, task: Task) -> None:
         "instruction": task.instruction,
         "files": dict(zip(("train", "test"), locations, strict=False)) | reading,
         "input": {name: x[0] if len(x) == 1 else list(x) for name, x in spec.input.items()},
-        "answer": {name: column for name, (column,) in spec.answer.items()},
+        "answer": {name: x[0] if len(x) == 1 else list(x) for name, x in spec.answer.items()},
         "seed": spec.seed,
     }
     if task.labels:

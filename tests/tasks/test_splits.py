@@ -9,7 +9,7 @@ import icl_engine as icl
 from icl_engine.cli.main import main
 from icl_engine.errors import TaskError
 from icl_engine.tasks.sampling import split_halves, split_stratified, take, take_each_label
-from icl_engine.tasks.task import text_key
+from icl_engine.tasks.task import Task, text_key
 
 QUICK = settings(derandomize=True, max_examples=100, deadline=None)
 
@@ -55,7 +55,10 @@ def test_a_users_own_split_is_kept_and_its_repeats_are_counted(write, capsys):
 @given(st.lists(st.integers(0, 9), min_size=1), st.integers(1, 12))
 def test_a_sample_has_as_many_labels_as_it_can(labels, count):
     examples = [icl.Example(f"text {index}", str(label)) for index, label in enumerate(labels)]
-    plain, sample = take(examples, count, 0), take_each_label(examples, count, 0)
+    plain, sample = (
+        take(examples, count, 0),
+        take_each_label(Task("t", "labels", (), (), (), ""), examples, count, 0),
+    )
     assert len(set(sample)) == len(plain)
     assert len({x.answers for x in sample}) == min(count, len(set(labels)))
     assert sample == plain or len({x.answers for x in plain}) < min(count, len(set(labels)))

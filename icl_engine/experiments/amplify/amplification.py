@@ -135,7 +135,7 @@ class Amplification:
     def _training(self, pool: Sequence[Example], test: Sequence[Example]) -> TrainingSet:
         rows = take(pool, self.train_rows, self.options.seed)
         if self.task.scorer.classifies and self.method.labels is Labels.ROWS:  # else no label may have a say
-            rows = take_each_label(pool, self.train_rows, self.options.seed)
+            rows = take_each_label(self.task, pool, self.train_rows, self.options.seed)
             self.notes += notes.warned(notes.missing_labels(self.task, rows, pool, test))
         return TrainingSet(self.task, rows, self.options, self.retriever)
 

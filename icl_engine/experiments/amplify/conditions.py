@@ -48,7 +48,9 @@ class AmplifyConditions:
     def _sample(self, count: int | None) -> tuple[Example, ...]:
         pools, seed = by_category(self.task, self.task.train), self.options.seed
         tested = by_category(self.task, self.test) if self.task.scorer.classifies else ()
-        return tuple(row for name in tested for row in take_each_label(pools.get(name, ()), count, seed))
+        return tuple(
+            row for name in tested for row in take_each_label(self.task, pools.get(name, ()), count, seed)
+        )
 
     @cached_property
     def _encoder_note(self) -> str | None:

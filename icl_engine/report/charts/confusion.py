@@ -12,7 +12,7 @@ _MOST_DRAWN = 20  # labels
 
 
 def confusion_chart(data: RunResults) -> list[Chart]:
-    if not (errors := leading_errors(data)):
+    if not data.task.scorer.ranks or not (errors := leading_errors(data)):
         return []
     rows = weakest_labels(errors, _MOST_DRAWN)
     columns = list(dict.fromkeys([*(x.label for x in rows), *(name for x in rows for name in x.taken_for)]))

@@ -67,9 +67,12 @@ def accuracy_table(data: RunResults) -> list[Table]:
         "Missing": lambda row: f"{row.missing:,}" if row.missing else ABSENT,
     }
     over = f"gain over {data.measured_from} (points)"
-    return by_condition(
-        f"{metric_name(data, capital=True)} (%) and {over}, with 95% intervals", rows, columns
-    )
+    f1: Columns[Row] = {
+        "Micro-F1": lambda row: percent(row.micro_f1),
+        "Macro-F1": lambda row: percent(row.macro_f1),
+    }
+    title = f"{metric_name(data, capital=True)} (%) and {over}, with 95% intervals"
+    return by_condition(title, rows, columns) + by_condition("F1 over the labels (%)", rows, f1)
 
 
 def reading_table(data: RunResults) -> list[Table]:

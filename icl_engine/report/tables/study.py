@@ -31,7 +31,8 @@ from icl_engine.results.study import (
 )
 
 _DIFFERENCES = {"gain": "Gain", **FACTOR_NAMES, "new_isif": "New ISIF"}
-_SHARES = {"accuracy": "Score", "isif": "ISIF", **{key: key.upper() for key in TRANSITIONS}}
+_F1 = {"micro_f1": "Micro-F1", "macro_f1": "Macro-F1"}
+_SHARES = {"accuracy": "Score", "isif": "ISIF", **_F1, **{key: key.upper() for key in TRANSITIONS}}
 _NAMES = _DIFFERENCES | _SHARES
 _OVER_TASKS = ("mean", "total")
 _FEW_EXAMPLES = 10
@@ -45,7 +46,9 @@ def _figures(data: StudyResults) -> list[PaperFigure]:
 
 def measures(data: StudyResults) -> list[str]:
     """List the measures that get a table by task, with those that the paper prints first."""
-    return list(dict.fromkeys([*(x.measure for x in _figures(data)), "accuracy", "gain", *FACTOR_NAMES]))
+    return list(
+        dict.fromkeys([*(x.measure for x in _figures(data)), "accuracy", *_F1, "gain", *FACTOR_NAMES])
+    )
 
 
 def _written(measure: str, value: float | None) -> str:
@@ -53,7 +56,7 @@ def _written(measure: str, value: float | None) -> str:
 
 
 def _cell(row: TaskRow | MeanRow, measure: str) -> str:
-    if measure not in ("accuracy", "isif") and row.is_baseline:
+    if measure not in ("accuracy", "isif", *_F1) and row.is_baseline:
         return ABSENT
     value = (row.transitions or {}).get(measure) if measure in TRANSITIONS else getattr(row, measure)
     return _written(measure, value)

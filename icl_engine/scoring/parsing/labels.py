@@ -68,10 +68,23 @@ class Reader:
     def read(self, response: str, strict: bool = False) -> Reading:
         """Find the label that a response gives. With `strict`, only an exact match of a label word is ISIF."""
         response = without_thinking(response)
-        if (label := self._exact.get(normalise(response))) is not None:
+        if (label := self.exact_label(response)) is not None:
             return Reading(ISIF, label)
-        reading = self._search("\n".join(line for line in response.split("\n") if not self._is_input(line)))
+        reading = self._search(self.without_inputs(response))
         return Reading(ISOOF, reading.label) if strict and reading.label is not None else reading
+
+    def exact_label(self, text: str) -> str | None:
+        return self._exact.get(normalise(text))
+
+    def without_inputs(self, response: str) -> str:
+        return "\n".join(line for line in response.split("\n") if not self._is_input(line))
+
+    def mentions_a_label(self, text: str) -> bool:
+        return any(self._forms.mentions(text))
+
+    def affirmed(self, text: str) -> Iterator[Reading]:
+        """Yield the reading of every mention of a label that is not negated."""
+        return (self._readings[each.form] for each in self._forms.mentions(text) if not each.negated)
 
     def label_named(self, name: str) -> str | None:
         """Return the label whose word, format or synonym is the whole of `name`."""

@@ -48,7 +48,7 @@ class Mention(NamedTuple):
     form: str
     negated: bool
     alone: bool  # no other word is beside it, as in "Label: spam" or "It is spam."
-    is_next_item: bool  # only a separator, such as a comma or "or", lies between it and the mention before
+    is_next_item: bool  # only a separator, such as a comma or "or", follows the mention before
     closes: bool  # no word follows it directly
 
 

@@ -54,6 +54,7 @@ class Scorer:
     has_labels: ClassVar[bool] = False
     classifies: ClassVar[bool] = False  # an answer is made of labels alone, so a classifier could give it
     ranks: ClassVar[bool] = False  # an answer is exactly one label, so likelihoods can choose it
+    answers_are_sets: ClassVar[bool] = False  # the items of a list all apply, and are not alternatives
     takes_styles: ClassVar[bool] = False  # an answer is free text, which can be rewritten in another style
     label_request: ClassVar[str] = "Answer with one of these labels only"  # in a detailed instruction
     answer_gap: ClassVar[str] = " "  # between "Label:" and a demonstration's answer
@@ -64,6 +65,18 @@ class Scorer:
     @staticmethod
     def default_instruction(labels: Sequence[str], answer_name: str) -> str:
         return f"Reply with the {answer_name.lower()} for the input, and nothing else."
+
+    def gold_answers(self, given: Sequence[str]) -> tuple[str, ...]:
+        """Return the answers that an example keeps, given those that its data lists."""
+        return tuple(given)
+
+    def exact_answers(self, example: Gold) -> tuple[str, ...]:
+        """Return the texts that a search accepts by exact match. A mask is trained on the first."""
+        return example.answers
+
+    def prediction(self, response: str) -> str | None:
+        """Return what `predict` makes of a written response."""
+        return response.strip() or None
 
     def answers_to_fit(self, examples: Iterable[Gold]) -> Iterable[str]:
         """Return the texts that a response must have room for in order to be right."""

@@ -1,27 +1,23 @@
 """From rows to examples."""
 
-import math
-import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from datetime import date, time, timedelta
-from decimal import Decimal
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from icl_engine.errors import TaskError
 from icl_engine.tasks.answers import same_number
+from icl_engine.tasks.readers.cells import cell_text
+from icl_engine.tasks.readers.label_sets import label_sets
 from icl_engine.tasks.task import Example
-from icl_engine.tasks.task_file import TaskFile, as_typed
-from icl_engine.tasks.text import MAX_ROW_CHARACTERS, ClassNumber, ErrorCell, Row
-
-_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+from icl_engine.tasks.task_file import TaskFile
+from icl_engine.tasks.text import ClassNumber, ErrorCell, Row
 
 
-def make_examples(rows: Iterable[Row], spec: TaskFile, blank_inputs: bool) -> Iterator[Example]:
+def make_examples(rows: Sequence[Row], spec: TaskFile, blank_inputs: bool) -> Iterator[Example]:
     words = {word: word for word in spec.labels}
     words |= {value: word for word, label in spec.labels.items() for value in label.values}
     groups = {group for members in spec.categories.values() for group in members}
     named = {*words, *spec.skip}
     (answer_columns,) = spec.answer.values()
+    sets = label_sets(rows, answer_columns, list(spec.labels), named) if spec.kind == "multi-label" else None
     for row in rows:
         group = _joined(row, [spec.group]) if spec.group else ""
         if groups and group not in groups:
@@ -31,13 +27,13 @@ def make_examples(rows: Iterable[Row], spec: TaskFile, blank_inputs: bool) -> It
             pairs = _pairs(row, answer_columns[0], words, spec.skip)
             answers = [_show_pairs(pairs, spec)]
         else:
-            given = _answers(row, answer_columns, named)
+            given = next(sets) if sets else _answers(row, answer_columns, named)
             answers = [
                 x
                 for x in given
                 if x not in spec.skip and (x in words or same_number(x, named) not in spec.skip)
             ]
-            if not answers:
+            if not answers and (given or not sets):
                 continue
             if not all(answers):
                 raise TaskError(f"{row.place}: the answer in {answer_columns[0]!r} is empty{_error_in(row)}")
@@ -46,21 +42,6 @@ def make_examples(rows: Iterable[Row], spec: TaskFile, blank_inputs: bool) -> It
             raise TaskError(f"{row.place}: the row has an answer, but its input is empty{_error_in(row)}")
         text = input_text(row, spec.input)
         yield Example(text, tuple(dict.fromkeys(answers)), group, pairs, row.place)
-
-
-def cell_text(place: str, column: str, value: Any) -> str:
-    if isinstance(value, ClassNumber):
-        value = value.name
-    if value is None or isinstance(value, ErrorCell) or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    text = str(value) if isinstance(value, date | time | timedelta | Decimal) else as_typed(value)
-    if not isinstance(text, str):
-        raise TaskError(f"{place}: {column!r} holds a {type(value).__name__} where text is expected")
-    if len(text) > MAX_ROW_CHARACTERS:
-        raise TaskError(f"{place}: a row may hold {MAX_ROW_CHARACTERS:,} characters at most")
-    if _HALF_CHARACTER.search(text):
-        raise TaskError(f"{place}: {column!r} holds half of a Unicode character (a lone surrogate)")
-    return text.strip()
 
 
 def _joined(row: Row, columns: Sequence[str]) -> str:

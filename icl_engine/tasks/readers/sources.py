@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from icl_engine.errors import TaskError
+from icl_engine.tasks.readers.cells import cell_text
 from icl_engine.tasks.readers.columns import select_columns
 from icl_engine.tasks.readers.corpora import READERS, require
-from icl_engine.tasks.readers.examples import cell_text, make_examples
+from icl_engine.tasks.readers.examples import make_examples
 from icl_engine.tasks.readers.hub import read_hub
 from icl_engine.tasks.readers.tables import Table, read_table
 from icl_engine.tasks.task import Example, MissingDataError
@@ -61,7 +62,7 @@ def _columns(spec: TaskFile) -> list[str]:
 
 def _part(origin: str, source: Iterable[Row], spec: TaskFile, blank_inputs: bool = True) -> Part:
     rows, wanted = list(source), _columns(spec)
-    examples = list(make_examples((select_columns(*row, wanted) for row in rows), spec, blank_inputs))
+    examples = list(make_examples([select_columns(*row, wanted) for row in rows], spec, blank_inputs))
     if not examples:
         raise TaskError(f"{origin} has no examples")
     definition = rows[0].cells.get("definition") if spec.format == "superni" else None

@@ -6,14 +6,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from icl_engine.errors import ArgumentError, TaskError
+from icl_engine.tasks.readers.cells import cell_text
 from icl_engine.tasks.readers.columns import INPUT, INSTRUCTION, OUTPUT, listing, spelling, with_chat_columns
-from icl_engine.tasks.readers.examples import cell_text
 from icl_engine.tasks.readers.tables import Table, filled_lines
 from icl_engine.tasks.task_file import Files, TaskFile
 
 
 def describe_table(
-    table: Table, files: Files, input: str | Sequence[str] | None, answer: str | None, seed: int
+    table: Table,
+    files: Files,
+    input: str | Sequence[str] | None,
+    answer: str | None,
+    seed: int,
+    kind: str | None,
 ) -> TaskFile:
     columns = [input] if isinstance(input, str | int) else list(input or ())
     if str(answer).strip().casefold() in (str(column).strip().casefold() for column in columns):
@@ -21,6 +26,8 @@ def describe_table(
     fields: dict[str, Any] = {"input": columns, "answer": answer}
     if not columns or answer in (None, ""):
         fields = _usual_fields(table, files, columns, answer)
+    elif kind == "multi-label" and "," in str(answer):  # a column of 0 and 1 for each label
+        fields["answer"] = {"Labels": [column.strip() for column in str(answer).split(",")]}
     try:
         return TaskFile.model_validate({"files": files, "seed": seed, **fields})
     except ValidationError as error:

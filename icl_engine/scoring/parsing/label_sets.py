@@ -1,0 +1,72 @@
+"""Finding a set of labels in a text: a model's response, or a table's cell."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from icl_engine.scoring.parsing.labels import ISIF, ISOOF, OOS, Category, Reader
+from icl_engine.scoring.parsing.matching import normalise
+
+_SEPARATOR = r"[,;|\n\u3001\uff0c]"
+_IN_A_CELL, _IN_A_RESPONSE = re.compile(f"({_SEPARATOR})"), re.compile(rf"({_SEPARATOR}| and | & )")
+_MARKS = re.compile(r"""^\s*(?:(?:[-*\u2022]|\d+[.)])\s)?[\s\[{*"'`]*|[\s\]}*"'`]*(?:[\]}"'`*]\.)?$""")
+_HEADING = re.compile(r"^[^:\n]{1,80}:")
+_SAYS_NONE = re.compile(r"\b(?:none|no labels?)\b", re.IGNORECASE)
+_LONGEST_ITEM, _MOST_PIECES = 3, 9  # in words, and in pieces that separators cut one label into
+
+
+class SetReading(NamedTuple):
+    category: Category
+    labels: frozenset[str]
+
+
+def split_list(text: str, is_label: Callable[[str], object], is_response: bool = False) -> list[str]:
+    """Cut a list into its items, without their bullets and quotes. A known label stays whole, whatever it holds."""
+    pieces, items, start = (_IN_A_RESPONSE if is_response else _IN_A_CELL).split(text), [], 0
+    while start < len(pieces):  # the odd pieces are the separators
+        joined = {
+            end: "".join(pieces[start:end])
+            for end in range(min(len(pieces), start + _MOST_PIECES), start, -2)
+        }
+        forms = ((end, form) for end, each in joined.items() for form in (each.strip(), _MARKS.sub("", each)))
+        end, item = next((x for x in forms if is_label(x[1])), (start + 1, _MARKS.sub("", pieces[start])))
+        items.append(item)
+        start = end + 1
+    return list(filter(None, items))
+
+
+class SetReader:
+    """Reads and writes sets of a task's labels."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader, taken = reader, set(map(normalise, reader.labels))
+        self.empty = next(word for word in ("none", "no label", "[]") if word not in taken)
+        self.separator = "; " if any("," in label for label in reader.labels) else ", "
+
+    def write(self, labels: Iterable[str]) -> str:
+        """Write a set as a demonstration shows it: in the order of the task's labels."""
+        return self.separator.join(sorted(labels, key=self.reader.labels.index)) or self.empty
+
+    def read(self, response: str, strict: bool = False) -> SetReading:
+        """Find the labels that a response gives. With `strict`, only a bare list of label words is ISIF."""
+        if normalise(response) in (self.empty, "[]"):
+            return SetReading(ISIF, frozenset())
+        items = self._items(response)
+        if items and all(words := [self.reader.exact_label(item) for item in items]):
+            return SetReading(ISIF, frozenset(filter(None, words)))
+        response = self.reader.without_inputs(response).strip()
+        readings = list(self.reader.affirmed(response))
+        labels = frozenset(reading.label for reading in readings if reading.label)
+        if self._has_unknown_item(response) or not (labels or _SAYS_NONE.search(response)):
+            return SetReading(OOS, labels)
+        is_in_format = not strict and all(reading.category == ISIF for reading in readings)
+        return SetReading(ISIF if is_in_format else ISOOF, labels)
+
+    def _items(self, text: str) -> list[str]:
+        return split_list(text, self.reader.exact_label, is_response=True)
+
+    def _has_unknown_item(self, response: str) -> bool:
+        """Whether the response is a list of labels, with an item among them that is none of the task's."""
+        items = self._items(_HEADING.sub("", response.partition("\n\n")[0]))
+        unknown = [item for item in items if not self.reader.mentions_a_label(item)]
+        return 0 < len(unknown) < len(items) and all(len(item.split()) <= _LONGEST_ITEM for item in unknown)
