@@ -53,7 +53,7 @@ class Mention(NamedTuple):
 
 
 class Forms:
-    """Finds some folded spellings in a response. The earliest is found first, and the longest of those that start there."""
+    """Finds folded spellings in a response: the earliest first, and the longest of those that start there."""
 
     def __init__(self, forms: Iterable[str]) -> None:
         longest_first = sorted(filter(None, forms), key=len, reverse=True)
