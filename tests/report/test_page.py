@@ -21,7 +21,10 @@ def column(page, number):
 
 def test_the_page_leads_with_the_finding_and_saves_its_charts(visit, clear_win):
     page = visit(clear_win)
-    assert page.inner_text("h1") == "On reviews, the attribution mask raised accuracy from 20.0% to 80.0%."
+    assert (
+        page.inner_text("h1")
+        == "On reviews, the attribution mask raised accuracy from 20.0% to 80.0%, for this one draw of training rows."
+    )
     charts = page.eval_on_selector_all("[data-save]", "buttons => buttons.map(button => button.dataset.save)")
     assert [re.sub(r"reviews-model-attribution-\w{6}-", "", name) for name in charts] == [
         f"{name}.svg" for name in ("accuracy", "factors", "flow-amplified", "flow-few-shot", "grid", "layers")

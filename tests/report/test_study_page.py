@@ -11,6 +11,7 @@ from icl_engine.experiments.study.averages import decompose_rows
 from icl_engine.report.findings.study import study_finding
 from icl_engine.results.folder import read_results
 from icl_engine.results.means import means_over_tasks
+from icl_engine.results.row import VersusBaseline
 from icl_engine.results.run import stamp
 from icl_engine.results.study import StudyResults
 
@@ -23,12 +24,14 @@ ONE_DRAW = ", for this one draw of demonstrations"
 def study(script):
     """The folder of a study, from zero-shot's letters and the conditions' for each model and task."""
 
-    def study(models, measures=()):
+    def study(models, measures=(), majority=None):
         rows, runs = [], []
         for model, tasks in models.items():
             for task, (zero, said) in tasks.items():
                 folder = f"study/runs/{len(runs)}"
-                data = read_results(script.decompose(zero, said, script.task(len(zero), task), folder))
+                data = read_results(
+                    script.decompose(zero, said, script.task(len(zero), task), folder, majority=majority)
+                )
                 rows += decompose_rows(model, data)
                 runs.append(
                     {"model": model, "task": task, "about": "decompose", "folder": folder[6:], "notes": []}
@@ -87,6 +90,52 @@ def test_the_finding_of_several_models_claims_only_what_is_clear(study):
     assert [sentences[0].partition("5-shot ")[2] for sentences in paragraphs] == [
         f"{verb} mean accuracy{ONE_DRAW}." for verb in ("raised", "lowered", "made no clear difference to")
     ]
+
+
+def right(count, size=100):
+    return "r" * count + "w" * (size - count)
+
+
+def test_conditions_are_ranked_on_the_tasks_that_they_share(study):
+    one = ("icl", "random", 1)
+    easy, hard = {ICL: [right(76)], one: [right(98)]}, {ICL: ["-" * 100], one: [right(12)]}
+    headline, (rest,) = study_finding(
+        read_results(study({"m": {"easy": (right(10), easy), "hard": (right(10), hard)}}))
+    )
+    assert headline.startswith("On m, icl random 1-shot raised") and "+88.0 points" in rest[0]
+    assert "leaves out hard" in rest[1]
+
+
+@pytest.mark.parametrize("models", [["m"], ["m", "n"]])
+def test_the_commonest_answer_earns_no_praise(study, models):
+    folder = study({name: {"t": ("o" * 100, {ICL: ["rw" * 50]})} for name in models}, majority=0.5)
+    said = (
+        "no better than always giving the commonest"
+        if len(models) == 1
+        else "commonest answer on none of the 2"
+    )
+    assert said in study_finding(read_results(folder)).headline
+
+
+@pytest.mark.parametrize("models", [["m"], ["m", "n"]])
+def test_a_task_that_fell_is_in_the_headline(study, models):
+    tasks = {
+        "small": (right(0, 30), {ICL: [right(30, 30)]}),
+        "large": (right(180, 200), {ICL: [right(126, 200)]}),
+    }
+    headline = study_finding(read_results(study(dict.fromkeys(models, tasks)))).headline
+    assert "lowered the score on large" + " by 27.0 points" * (len(models) == 1) in headline
+
+
+def test_a_mask_that_loses_to_its_strongest_baseline_is_said_to(study):
+    data = read_results(study({"m": {"t": (right(10), {ICL: [right(60)]})}}))
+    versus = VersusBaseline(
+        gain=-0.29, gain_interval=(-0.4, -0.2), condition="embeddings", reading="free", accuracy=0.89
+    )
+    rows = [data.rows[0], data.rows[1].model_copy(update={"versus_baseline": versus})]
+    headline, (rest,) = study_finding(data.model_copy(update={"rows": rows}))
+    assert "loses to the strongest baseline on average: -29.0 points" in headline and "raised" not in headline
+    assert rest[0] == "It raised mean accuracy."
 
 
 def test_a_study_and_its_runs_link_to_each_other(tab, drawn, tmp_path):

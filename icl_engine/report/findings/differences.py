@@ -204,20 +204,14 @@ def _as_text(value: Any) -> str:
 def difference_tables(paired: Sequence[Pairing]) -> list[Table]:
     def line(each: Difference) -> list[str]:
         names = " minus ".join(dict.fromkeys([each.condition, each.against]))
+        names = f"The best of each: {names}" if each.best_of else names
         scores = f"{percent(each.accuracy)} - {percent(each.against_accuracy)}"
-        difference = points(each.difference, each.interval)
-        return [
-            f"The best of each: {names}" if each.best_of else names,
-            scores,
-            difference,
-            verdict(each.interval),
-            f"{each.n:,}",
-        ]
+        return [names, points(each.difference, each.interval), verdict(each.interval), f"{each.n:,}", scores]
 
     return [
         Table(
             f"{pair.run} minus {pair.against}: {pair.measure} (points), with paired 95% intervals",
-            ["Condition", "Scores", "Difference", "Verdict", "n"],
+            ["Condition", "Difference", "Verdict", "n", "Scores"],
             [line(each) for each in pair.differences],
         )
         for pair in paired
