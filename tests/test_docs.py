@@ -136,6 +136,7 @@ class Parsed(Exception):
 )
 def test_a_scripts_command_has_its_flags(line, monkeypatch):
     script, *arguments = (PLACEHOLDERS.get(word, word) for word in shlex.split(line))
+    assert (ROOT / script).is_file()
     parse = argparse.ArgumentParser.parse_args
 
     def parse_and_stop(parser, *_):
@@ -149,7 +150,7 @@ def test_a_scripts_command_has_its_flags(line, monkeypatch):
 def test_every_flag_that_is_named_exists():
     (commands,) = build_parser()._subparsers._group_actions
     known = {flag for parser in commands.choices.values() for flag in parser._option_string_actions}
-    scripts = [*ROOT.glob("bench/*.py"), ROOT / "icl_engine/cli/eval.py"]
+    scripts = [*ROOT.glob("bench/**/*.py"), ROOT / "icl_engine/cli/eval.py"]
     known |= {flag for path in scripts for flag in re.findall(r'"(--[\w-]+)"', path.read_text())}
     known |= {
         "--num_fewshot",

@@ -1,6 +1,7 @@
 """The recorded studies, and the tables that are made of them."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,12 +9,14 @@ import record
 import tables
 from claims import AMPLIFICATION, DECOMPOSITION, Claim
 from estimates import Answers, Estimate, mean_difference
-from outcomes import RESULTS, read_runs
+from outcomes import file_of, read_runs
 from speakers import make_speaker, skip_charts, write_task
 
 import icl_engine as icl
 from icl_engine.experiments.study.file import read_study
 from icl_engine.scoring.scorers.labels import FACTORS
+
+STUDY_FILES = Path(record.__file__).with_name("files")
 
 
 def test_the_manuals_tables_are_those_of_the_recorded_files():
@@ -23,9 +26,9 @@ def test_the_manuals_tables_are_those_of_the_recorded_files():
     )
 
 
-@pytest.mark.parametrize("path", sorted(RESULTS.parent.glob("studies/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(STUDY_FILES.iterdir()), ids=lambda path: path.stem)
 def test_a_study_is_recorded_whole(path):
-    study, runs = read_study(str(path)), read_runs(RESULTS / "studies" / f"{path.stem}.jsonl")
+    study, runs = read_study(str(path)), read_runs(file_of(path.stem))
     assert {(run.model, run.task) for run in runs} == {
         (x.label, y.task) for x in study.models for y in study.tasks
     }
@@ -58,8 +61,9 @@ def test_recorded_letters_give_the_products_own_figures(tmp_path, monkeypatch):
         theirs = [row.gain, row.new_isif, *(getattr(row, x) for x in FACTORS)]
         assert [x.mean() for x in ours] == pytest.approx(theirs) and any(theirs)
     over_control = mean_difference([masks.gain("tuned", "tuned control")], from_one_draw=True)
-    assert over_control.interval == pytest.approx(amplify.versus_random.gain_interval, abs=1e-3)
-    assert masks.strongest_baseline == amplify.versus_baseline.name
+    amplified = amplify.row("amplified")
+    assert over_control.interval == pytest.approx(amplified.versus_random.gain_interval, abs=1e-3)
+    assert masks.strongest_baseline == amplified.versus_baseline.name
 
 
 def test_draws_that_differ_widen_an_interval():

@@ -31,7 +31,7 @@ from icl_engine.files import write_file
 from icl_engine.scoring.intervals import mean_of_tasks
 from icl_engine.scoring.scorers.labels import FACTORS
 
-PAGE = Path(__file__).parents[1] / "docs/results.md"
+PAGE = Path(__file__).parents[2] / "docs/results.md"
 NOT_RUN = "not run"
 Lines = Iterator[Sequence[str]]  # the headings, then the rows
 

@@ -6,7 +6,7 @@ from icl_engine.files import write_file
 from icl_engine.records import Record
 from icl_engine.results.responses import Response
 
-RESULTS = Path(__file__).with_name("results")
+RESULTS = Path(__file__).parents[1] / "results/studies"
 RIGHT = "R"
 # The letters of wrong answers, by category. An open task's have none.
 WRONG = {"isif": "w", "isoof": "f", "oos": "o", None: "w"}
@@ -35,7 +35,7 @@ def letter(response: Response) -> str:
 
 
 def file_of(study: str) -> Path:
-    return RESULTS / "studies" / f"{study}.jsonl"
+    return RESULTS / f"{study}.jsonl"
 
 
 def read_runs(path: Path) -> list[RecordedRun]:

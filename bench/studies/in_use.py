@@ -1,15 +1,16 @@
 """A tuned mask in use: whether its confidence is calibrated and tells unknown intents apart, and its cost on MMLU."""
 
 import argparse
+import json
 from pathlib import Path
 
 import numpy as np
-from common import save
 from intents import eight_intents
 from sklearn.metrics import roc_auc_score
 
 import icl_engine as icl
 from icl_engine.cli.options import DEFAULT_MODEL
+from icl_engine.files import write_file
 from icl_engine.scoring.confidence import calibration_error
 from icl_engine.scoring.intervals import paired_interval
 from icl_engine.tasks.prompts import build_prompt
@@ -81,7 +82,8 @@ def main() -> None:
         if task.name == "sst2":
             found["mmlu"] = mmlu_figures(engine, icl.load_task("mmlu", args.data_dir), args.mmlu, run.mask)
         print(found, flush=True)
-        save(args.save, found)
+        if args.save:
+            write_file(args.save, json.dumps(found, indent=1) + "\n")
 
 
 if __name__ == "__main__":
