@@ -18,7 +18,7 @@ DI, DI_ICL = "di", "di+icl random 5-shot"
 WRONG_LABELS, RETRIEVED, SAME_CLASS = (
     f"{x} 5-shot" for x in ("wrong-labels random", "icl retrieval", "icl homo-random")
 )
-Printed = Callable[[str, str], float]  # a paper's figure, by measure and condition
+PaperLookup = Callable[[str, str], float]  # gives a paper's figure for a measure and a condition
 
 
 @dataclass(frozen=True)
@@ -27,19 +27,19 @@ class Claim:
     expects: Literal["above 0", "below 0", "at most small", "small"] = "above 0"
     tasks: Sequence[str] = ()
     ours: Measure | None = None
-    papers: Callable[[Printed], float] | None = None
+    papers: Callable[[PaperLookup], float] | None = None
     against_control: bool = False
 
     @property
     def papers_figure(self) -> float | None:
-        """On the same tasks: the mean over the paper's models, each on those of them that it has."""
+        """The paper's own figure: the mean over its models, each on those of the claim's tasks that it has."""
 
         def printed(measure: str, condition: str) -> float:
             figures = [x for x in _figures() if (x.measure, x.condition) == (measure, condition)]
             # Two tables may print one figure.
             values = {(x.model, x.column): x.value for x in figures if x.column in self.tasks}
             models = {model for model, _ in values}
-            return fmean(fmean(x for (own, _), x in values.items() if own == model) for model in models)
+            return fmean(fmean(x for (name, _), x in values.items() if name == model) for model in models)
 
         return self.papers(printed) if self.papers else None
 
@@ -62,11 +62,11 @@ def _figures() -> list[PaperFigure]:
     return [figure for paper in papers if paper for figure in paper_record(paper).figures]
 
 
-def _form_over_choice(answers: Answers, row: str) -> np.ndarray:
+def _space_and_format_minus_discrimination(answers: Answers, row: str) -> np.ndarray:
     return answers.gain(row) - 2 * answers.factor("discrimination", row)
 
 
-def _of_a_factor(text: str, factor: str, expects: Literal["above 0", "at most small"] = "above 0") -> Claim:
+def _factor_claim(text: str, factor: str, expects: Literal["above 0", "at most small"] = "above 0") -> Claim:
     return Claim(text, expects, NINE_TASKS, lambda x: x.factor(factor, ICL), lambda paper: paper(factor, ICL))
 
 
@@ -85,7 +85,7 @@ def _against_random_demonstrations(
     )
 
 
-def _of_a_mask(text: str, row: str, over: str, papers_row: str, papers_over: str) -> Claim:
+def _mask_claim(text: str, row: str, over: str, papers_row: str, papers_over: str) -> Claim:
     return Claim(
         text,
         "above 0",
@@ -104,9 +104,9 @@ DECOMPOSITION = (
         lambda x: x.gain(ICL),
         lambda paper: paper("gain", ICL),
     ),
-    _of_a_factor("They buy label space", "label_space"),
-    _of_a_factor("They buy format", "format"),
-    _of_a_factor("They buy little discrimination", "discrimination", "at most small"),
+    _factor_claim("They buy label space", "label_space"),
+    _factor_claim("They buy format", "format"),
+    _factor_claim("They buy little discrimination", "discrimination", "at most small"),
     Claim(
         "The same, by the gain in ranked reading",
         "at most small",
@@ -117,7 +117,7 @@ DECOMPOSITION = (
         "Label space and format together exceed discrimination",
         "above 0",
         NINE_TASKS,
-        lambda x: _form_over_choice(x, ICL),
+        lambda x: _space_and_format_minus_discrimination(x, ICL),
         lambda paper: paper("label_space", ICL) + paper("format", ICL) - paper("discrimination", ICL),
     ),
     Claim(
@@ -154,10 +154,12 @@ DECOMPOSITION = (
 )
 _FINAL_WORD, _RANDOM = "final-word k=5", "random-fixed k=5"
 AMPLIFICATION = (
-    _of_a_mask("`final-word` beats zero-shot", "final-word", ZERO_SHOT, _FINAL_WORD, ZERO_SHOT),
-    _of_a_mask("The same, with `abs-sum` and `up`", "final-word-variant", ZERO_SHOT, _FINAL_WORD, ZERO_SHOT),
-    _of_a_mask("`final-word` beats random neurons", "final-word", "final-word control", _FINAL_WORD, _RANDOM),
-    _of_a_mask(
+    _mask_claim("`final-word` beats zero-shot", "final-word", ZERO_SHOT, _FINAL_WORD, ZERO_SHOT),
+    _mask_claim("The same, with `abs-sum` and `up`", "final-word-variant", ZERO_SHOT, _FINAL_WORD, ZERO_SHOT),
+    _mask_claim(
+        "`final-word` beats random neurons", "final-word", "final-word control", _FINAL_WORD, _RANDOM
+    ),
+    _mask_claim(
         "The same, with `abs-sum` and `up`",
         "final-word-variant",
         "final-word-variant control",
@@ -168,10 +170,10 @@ AMPLIFICATION = (
         "Its label space and format exceed its discrimination",
         "above 0",
         SUPERNI_TASKS[:2],  # the third has no labels
-        lambda x: _form_over_choice(x, "final-word"),
+        lambda x: _space_and_format_minus_discrimination(x, "final-word"),
     ),
-    _of_a_mask("It beats `cgvst`", "final-word", "cgvst", _FINAL_WORD, "cgvst k=5"),
-    _of_a_mask("`cgvst` beats zero-shot", "cgvst", ZERO_SHOT, "cgvst k=5", ZERO_SHOT),
-    _of_a_mask("`lape` beats zero-shot", "lape", ZERO_SHOT, "lape k=5", ZERO_SHOT),
+    _mask_claim("It beats `cgvst`", "final-word", "cgvst", _FINAL_WORD, "cgvst k=5"),
+    _mask_claim("`cgvst` beats zero-shot", "cgvst", ZERO_SHOT, "cgvst k=5", ZERO_SHOT),
+    _mask_claim("`lape` beats zero-shot", "lape", ZERO_SHOT, "lape k=5", ZERO_SHOT),
     Claim("More shots do not improve the mask"),
 )

@@ -23,7 +23,7 @@ _CATEGORIES = {letter: category for category, letter in WRONG.items() if categor
 
 
 class Answers:
-    """Of one model to one task, by row. Each measure is an array [seeds or draws, test rows]."""
+    """One model's answers to one task, by row of the results. Each measure is an array [draws, test rows]."""
 
     def __init__(self) -> None:
         self.letters: dict[str, np.ndarray] = {}
@@ -53,7 +53,7 @@ class Answers:
 
     @property
     def strongest_baseline(self) -> str:
-        """As the run of `tuned` chose it. An open task has only the two prompts."""
+        """The baseline that the run of `tuned` found strongest. An open task has only zero-shot and few-shot."""
         prompts = (ZERO_SHOT, "few-shot")
         return self.runs["tuned"].strongest_baseline or max(prompts, key=lambda row: self.right(row).mean())
 
@@ -72,7 +72,7 @@ def read_recorded() -> Recorded:
 
 
 def measured(recorded: Recorded, model: str, tasks: Iterable[str], measure: Measure) -> list[np.ndarray]:
-    """For each task; or for none, unless every one has the rows that it needs."""
+    """Return the measure on each task, or an empty list if any task lacks a row that the measure needs."""
     try:
         return [measure(recorded[model, task]) for task in tasks]
     except KeyError:
@@ -89,7 +89,10 @@ class Estimate(NamedTuple):
 
 
 def mean_difference(tasks: Sequence[np.ndarray], from_one_draw: bool = False) -> Estimate:
-    """With `from_one_draw`, the other side is a single mask, which has to stand out from single draws."""
+    """Average paired differences over tasks, given each task's as [draws, test rows].
+
+    With `from_one_draw`, one side is a single mask, which has to stand out from single draws of the other.
+    """
     value, limits = mean_of_tasks((x.mean(), difference_interval(x.mean(axis=0))) for x in tasks)
     draws = [x.mean(axis=1) for x in tasks if len(x) > 1]
     if not draws:

@@ -29,10 +29,10 @@ from icl_engine.tasks.demonstrations.retrieval import Retriever
 TASKS = ("sst2", "trec", "ag-news", "superni-274", "superni-403", "8-intents")
 ROWS = ("tuned", "few-shot", "retrieval", "embeddings", "distilled")
 KEYS = ["model", "task", "seed", "row"]
-Scores = tuple[str, list[float]]  # a row and its reading, and each test example's score
+Scores = tuple[str, list[float]]  # the name of a row with its reading, and each test example's score
 
 
-def answered(
+def scores_by_reading(
     session: EngineSession,
     run: Amplification,
     row: str,
@@ -56,19 +56,23 @@ def scores_of(
         task, AmplifyOptions(method=method, train=48, test=test, seed=seed), retriever=retriever
     )
     if row == "embeddings":
-        yield from ((row, scores) for _, scores in answered(session, run, row, ["free"]))
+        yield from ((row, scores) for _, scores in scores_by_reading(session, run, row, ["free"]))
     elif row in ("few-shot", "retrieval"):
         readings = ["ranked", "calibrated"] if row == "few-shot" else ["ranked"]
-        yield from ((f"{row}, {name}", scores) for name, scores in answered(session, run, row, readings))
+        yield from (
+            (f"{row}, {name}", scores) for name, scores in scores_by_reading(session, run, row, readings)
+        )
     else:
         mask = find(session, run.training[""]).intervention
         yield from (
-            (f"{row}, {name}", x) for name, x in answered(session, run, "amplified", ["free", "ranked"], mask)
+            (f"{row}, {name}", x)
+            for name, x in scores_by_reading(session, run, "amplified", ["free", "ranked"], mask)
         )
         if row == "tuned":
             control = controls(session, mask, seed, None)[0]
             yield from (
-                (f"random, {name}", x) for name, x in answered(session, run, "random", ["ranked"], control)
+                (f"random, {name}", x)
+                for name, x in scores_by_reading(session, run, "random", ["ranked"], control)
             )
 
 
@@ -91,11 +95,11 @@ def main() -> None:
         for seed, name in product(args.seeds, args.tasks):
             task = eight_intents(args.data_dir) if name == "8-intents" else icl.load_task(name, args.data_dir)
             for row in (row for row in args.rows if (args.model, name, seed, row) not in done):
-                for read, scores in scores_of(session, task, row, seed, args.test, retriever):
+                for row_name, scores in scores_of(session, task, row, seed, args.test, retriever):
                     right = "".join("R" if score else "w" for score in scores)
-                    line = dict(zip(KEYS, (args.model, name, seed, read), strict=True))
+                    line = dict(zip(KEYS, (args.model, name, seed, row_name), strict=True))
                     lines.append(line | {"accuracy": round(float(np.mean(scores)), 4), "right": right})
-                    print(name, seed, read, lines[-1]["accuracy"], flush=True)
+                    print(name, seed, row_name, lines[-1]["accuracy"], flush=True)
                 write_file(args.save, pd.DataFrame(lines).to_csv(index=False))
 
 

@@ -6,7 +6,7 @@ import icl_engine as icl
 
 
 def eight_intents(data_dir: str | None) -> icl.Task:
-    """Every tenth of the sorted intents, with the instruction that a table gets."""
+    """Return a task of every tenth intent in sorted order, with the instruction that a user's table would get."""
     task = icl.load_task("banking77", data_dir)
     labels = task.labels[::10]
     train, test = (tuple(x for x in rows if x.answers[0] in labels) for rows in (task.train, task.test))

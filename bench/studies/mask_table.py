@@ -13,22 +13,22 @@ from icl_engine.results.row import row_name
 
 KEYS = ["model", "task", "condition", "seeds"]
 MEASURES = ["accuracy", "gain", "label_space", "format", "discrimination"]
-OF_RUNS = ["majority", "prompt_tokens_saved"]
+RUN_MEASURES = ["majority", "prompt_tokens_saved"]
 
 
-def rivalry_of(rivalry: dict[str, Any] | None) -> dict[str, Any]:
-    if not rivalry:
+def baseline_columns(versus: dict[str, Any] | None) -> dict[str, Any]:
+    if not versus:
         return {}
-    low, high = rivalry["gain_interval"]
+    low, high = versus["gain_interval"]
     return {
-        "strongest_baseline": row_name(rivalry["condition"], rivalry["reading"]),
-        "versus_baseline": rivalry["gain"],
+        "strongest_baseline": row_name(versus["condition"], versus["reading"]),
+        "versus_baseline": versus["gain"],
         "versus_baseline_low": low,
         "versus_baseline_high": high,
     }
 
 
-def control_of(gain: dict[str, Any] | None) -> dict[str, Any]:
+def control_columns(gain: dict[str, Any] | None) -> dict[str, Any]:
     names = ("versus_random", "versus_random_low", "versus_random_high")
     return dict(zip(names, [gain["gain"], *gain["gain_interval"]], strict=True)) if gain else {}
 
@@ -45,10 +45,10 @@ def rows_of(folder: Path) -> Iterator[dict[str, Any]]:
             {key: row[key] for key in KEYS + MEASURES}
             | {"seeds": len(row["seeds"])}
             | dict(zip(("gain_low", "gain_high"), row["gain_interval"], strict=True))
-            | {key: fmean(run[key] for run in runs) for key in OF_RUNS}
-            | {reading: read["accuracy"] for reading, read in (row.get("readings") or {}).items()}
-            | control_of(row.get("versus_random"))
-            | rivalry_of(row.get("versus_baseline"))
+            | {key: fmean(run[key] for run in runs) for key in RUN_MEASURES}
+            | {name: reading["accuracy"] for name, reading in (row.get("readings") or {}).items()}
+            | control_columns(row.get("versus_random"))
+            | baseline_columns(row.get("versus_baseline"))
         )
 
 

@@ -8,14 +8,14 @@ from icl_engine.results.responses import Response
 
 RESULTS = Path(__file__).parents[1] / "results/studies"
 RIGHT = "R"
-# The letters of wrong answers, by category. An open task's have none.
+# The letter that stands for a wrong answer of each category. An open task's answers have the category None.
 WRONG = {"isif": "w", "isoof": "f", "oos": "o", None: "w"}
 
 
 class RecordedRun(Record):
     model: str
     task: str
-    method: str | None  # of an amplify run
+    method: str | None  # None for a decompose run
     seed: int
     outcomes: dict[str, list[str]]  # by row: a letter for each test row, under each seed or draw
     majority: float | None
@@ -25,7 +25,7 @@ class RecordedRun(Record):
     version: str
     machine: str
     dtype: str
-    seconds: int  # its share of the piece that held it
+    seconds: int  # the time for the model and task, divided among their runs
 
 
 def letter(response: Response) -> str:

@@ -1,4 +1,4 @@
-"""Runs a study, one model and task at a time, and records each piece. A recorded piece is not run again."""
+"""Runs a study in pieces, each one model on one task, and records them. A recorded piece is not run again."""
 
 import argparse
 import time

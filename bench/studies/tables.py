@@ -36,19 +36,22 @@ NOT_RUN = "not run"
 Lines = Iterator[Sequence[str]]  # the headings, then the rows
 
 
-def whole(share: float) -> str:
+def whole_percent(share: float) -> str:
     return f"{100 * share:.0f}"
 
 
-def tenths(share: float) -> str:
+def percent(share: float) -> str:
     return f"{100 * share:.1f}"
 
 
 def claim_table(recorded: Recorded) -> Lines:
     yield "Claim", "Tasks", "Paper", *MODELS
-    for paper, own in (("decomposition", claims.DECOMPOSITION), ("amplification", claims.AMPLIFICATION)):
+    for paper, its_claims in (
+        ("decomposition", claims.DECOMPOSITION),
+        ("amplification", claims.AMPLIFICATION),
+    ):
         yield f"**The {paper} paper**", "", "", *[""] * len(MODELS)
-        for claim in own:
+        for claim in its_claims:
             printed = "" if claim.papers_figure is None else f"{100 * claim.papers_figure:+z.1f}"
             cells = (_claim_cell(recorded, model, claim) for model in MODELS.values())
             yield claim.text, str(len(claim.tasks) or ""), printed, *cells
@@ -67,7 +70,7 @@ def nine_tasks(recorded: Recorded) -> Lines:
         if ICL not in answers.letters:
             return NOT_RUN, NOT_RUN
         free, ranked = (
-            " → ".join(whole(answers.right(row + reading).mean()) for row in (ZERO_SHOT, ICL))
+            " → ".join(whole_percent(answers.right(row + reading).mean()) for row in (ZERO_SHOT, ICL))
             for reading in ("", ", ranked")
         )
         factors = ", ".join(f"{100 * answers.factor(name, ICL).mean():+z.0f}" for name in FACTORS)
@@ -75,8 +78,9 @@ def nine_tasks(recorded: Recorded) -> Lines:
 
     yield "Task", "Commonest answer", *(name for size in MODELS for name in (f"{size}, free", "ranked"))
     for task in NINE_TASKS:
-        each = [recorded[model, task] for model in MODELS.values()]
-        yield f"`{task}`", whole(each[0].runs[None].majority or 0), *(x for own in each for x in cells(own))
+        by_model = [recorded[model, task] for model in MODELS.values()]
+        majority = whole_percent(by_model[0].runs[None].majority or 0)
+        yield f"`{task}`", majority, *(cell for answers in by_model for cell in cells(answers))
 
 
 def three_tasks(recorded: Recorded) -> Lines:
@@ -92,7 +96,7 @@ def three_tasks(recorded: Recorded) -> Lines:
         scores = (
             measured(recorded, x, THREE_TASKS, partial(Answers.right, row=row)) for x in MODELS.values()
         )
-        yield name, *(", ".join(whole(x.mean()) for x in tasks) or NOT_RUN for tasks in scores)
+        yield name, *(", ".join(whole_percent(x.mean()) for x in tasks) or NOT_RUN for tasks in scores)
 
 
 def masks(recorded: Recorded) -> Lines:
@@ -109,7 +113,7 @@ def masks(recorded: Recorded) -> Lines:
         for method in ("final-word", "final-word-variant", "attribution", "tuned"):
             if not all(method in each.runs for each in tasks):
                 continue
-            controls = [whole(each.right(f"{method} control").mean()) for each in tasks]
+            controls = [whole_percent(each.right(f"{method} control").mean()) for each in tasks]
             over_control = mean_difference([each.gain(method, f"{method} control") for each in tasks], True)
             yield (
                 "",
@@ -120,11 +124,14 @@ def masks(recorded: Recorded) -> Lines:
             )
 
 
-def _scores(tasks: Sequence[Answers], rows: Sequence[str], asides: Sequence[str] = ()) -> list[str]:
-    """Each task's in its row, then their mean."""
+def _scores(tasks: Sequence[Answers], rows: Sequence[str], in_brackets: Sequence[str] = ()) -> list[str]:
+    """Return a cell for each task's score in its own one of `rows`, then one for their mean."""
     scores = [answers.right(row).mean() for answers, row in zip(tasks, rows, strict=True)]
-    cells = [whole(score) + (f" ({asides[i]})" if asides else "") for i, score in enumerate(scores)]
-    return [*cells, tenths(fmean(scores))]
+    cells = [
+        whole_percent(score) + (f" ({in_brackets[i]})" if in_brackets else "")
+        for i, score in enumerate(scores)
+    ]
+    return [*cells, percent(fmean(scores))]
 
 
 def few_labels(_: Recorded) -> Lines:
@@ -146,13 +153,13 @@ def few_labels(_: Recorded) -> Lines:
             continue
         right = {row: np.array([list(pooled[row, task]) for task in tasks]) == RIGHT for row in names}
         for row, name in names.items():
-            lead = mean_difference([(right["tuned, ranked"].astype(float) - right[row]).reshape(1, -1)])
-            scores = *map(whole, right[row].mean(axis=1)), tenths(right[row].mean())
+            difference = mean_difference([(right["tuned, ranked"].astype(float) - right[row]).reshape(1, -1)])
+            scores = *map(whole_percent, right[row].mean(axis=1)), percent(right[row].mean())
             yield (
                 size if row == "embeddings" else "",
                 name,
                 *scores,
-                "" if row == "tuned, ranked" else str(lead),
+                "" if row == "tuned, ranked" else str(difference),
             )
 
 
@@ -168,32 +175,32 @@ def intents(_: Recorded) -> Lines:
     for run in read_runs(file_of("intents")):
         answers = Answers()
         answers.add(run, run.method)
-        lead = mean_difference([answers.gain("tuned", "embeddings")])
-        yield *(tenths(answers.right(row).mean()) for row in rows), str(lead)
+        difference = mean_difference([answers.gain("tuned", "embeddings")])
+        yield *(percent(answers.right(row).mean()) for row in rows), str(difference)
 
 
 def confidence(_: Recorded) -> Lines:
     figures, tasks = json.loads((RESULTS / "in-use.json").read_text()), ("8-intents", "sst2", "trec")
     yield "Accuracy; calibration error", *(f"`{task}`" for task in tasks)
     for row in figures[tasks[0]]:
-        own = (figures[task][row] for task in tasks)
-        yield f"`{row}`", *(f"{tenths(x['accuracy'])}; {x['calibration_error']:.3f}" for x in own)
+        by_task = (figures[task][row] for task in tasks)
+        yield f"`{row}`", *(f"{percent(x['accuracy'])}; {x['calibration_error']:.3f}" for x in by_task)
 
 
 def unknown_intents(_: Recorded) -> Lines:
     yield "", "AUROC", "From 0.7 on: known texts kept, their accuracy, unknown texts kept", "From 0.9 on"
-    for row, own in json.loads((RESULTS / "in-use.json").read_text())["8-intents"].items():
-        kept = (", ".join(map(whole, own[key].values())) for key in ("from_0.7", "from_0.9"))
-        yield f"`{row}`", f"{own['unknown_auroc']:.2f}", *kept
+    for row, figures in json.loads((RESULTS / "in-use.json").read_text())["8-intents"].items():
+        kept = (", ".join(map(whole_percent, figures[key].values())) for key in ("from_0.7", "from_0.9"))
+        yield f"`{row}`", f"{figures['unknown_auroc']:.2f}", *kept
 
 
 def mmlu(_: Recorded) -> Lines:
-    own = json.loads((RESULTS / "in-use.json").read_text())["mmlu"]
+    figures = json.loads((RESULTS / "in-use.json").read_text())["mmlu"]
     yield "No mask", "The SST-2 mask", "Difference"
     yield (
-        tenths(own["plain"]),
-        tenths(own["masked"]),
-        str(Estimate(own["masked"] - own["plain"], own["interval"])),
+        percent(figures["plain"]),
+        percent(figures["masked"]),
+        str(Estimate(figures["masked"] - figures["plain"], figures["interval"])),
     )
 
 
@@ -208,7 +215,12 @@ def vectors(_: Recorded) -> Lines:
     for condition, rows in table[~table.condition.str.endswith("control")].groupby("condition", sort=False):
         gain = "" if condition == ZERO_SHOT else mean(rows, "gain")
         over_control = mean(rows, "versus_random") if rows.versus_random.notna().all() else ""
-        yield f"`{str(condition).removesuffix(' k=5')}`", *map(whole, rows.accuracy), gain, over_control
+        yield (
+            f"`{str(condition).removesuffix(' k=5')}`",
+            *map(whole_percent, rows.accuracy),
+            gain,
+            over_control,
+        )
 
 
 TABLES: dict[str, Callable[[Recorded], Lines]] = {
