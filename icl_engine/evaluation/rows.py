@@ -54,7 +54,7 @@ class Evaluated:
         if trained := [one.training_accuracy[reading] for one in self.passes if one.training_accuracy]:
             description["training_accuracy"] = fmean(trained)
         return Row(
-            **dict(summary if condition.uses_model else summary.without_forms()),
+            **(summary if condition.uses_model else summary.without_forms()).model_dump(exclude_unset=True),
             condition=condition.name,
             reading=reading,
             measured_from=baseline.condition.name,

@@ -82,7 +82,7 @@ def _likely_change(fingerprints: list[str | None], engine: Engine) -> str:
 
 
 def _as_read(config: dict[str, Any]) -> object:
-    """What the engine makes of a config.json. Another release of transformers saves the same model with other keys."""
+    """Read a config.json as the engine does. Another release of transformers saves one model with other keys."""
     with TemporaryDirectory() as folder:
         write_json(Path(folder, "config.json"), config)
         return read_config(Path(folder), "the run's model")

@@ -57,6 +57,7 @@ class Results:
 
     @cached_property
     def data(self) -> dict[str, Any]:
+        """The content of results.json."""
         return self.record.as_json()
 
     @cached_property

@@ -111,7 +111,7 @@ def choose(
 
 
 def _has_setting(row: Row, name: str) -> bool:
-    """`icl` or `retrieval` will do for `icl retrieval 5-shot`, if no other condition has that word."""
+    """Whether `name` is a part of the row's name, as `retrieval` is of `icl retrieval 5-shot`."""
     return bool(name) and f" {name} " in f" {row.condition} "
 
 

@@ -73,7 +73,7 @@ def write_run(
 
 
 def _run_files(folder: Path, new: Iterable[Path]) -> list[Path]:
-    """The files of the run that is in the folder, and any others that have the name of a `new` one."""
+    """List the files of the run that is in the folder, and any others that have the name of a `new` one."""
     names = [*(path.name for path in new if path.name != RESULTS), mask_file(""), PAGE, RESPONSES, RECIPE]
     with suppress(OSError, ValueError, TypeError, KeyError):  # absent, with no masks, or not ours
         names += [mask_file(name) for name in _mask_names(json.loads((folder / RESULTS).read_bytes()))]
@@ -92,8 +92,8 @@ def read_results(folder: PathLike) -> AnyResults:
         raise StorageError(f"{folder} has no {RESULTS}: it is not a run folder, or its run has not finished")
 
     def majority_in(run: str) -> float | None:
-        with suppress(StorageError):  # a study may have been shared without its runs
-            return getattr(read_results(Path(folder, run)), "majority", None)
+        with suppress(OSError, ValueError, TypeError, KeyError):  # a study may be shared without its runs
+            return float(json.loads(Path(folder, run, RESULTS).read_bytes())["majority"])
         return None
 
     def parse(data: dict[str, Any]) -> AnyResults:

@@ -96,7 +96,9 @@ def _nested(rows: Iterable[Json]) -> list[Json]:
             nested.append(row | {"readings": None, "training_accuracy": None})
         free = nested[-1]
         if reading != "free":
-            free["readings"] = (free["readings"] or {}) | {reading: {x: row[x] for x in Summary.model_fields}}
+            free["readings"] = (free["readings"] or {}) | {
+                reading: {x: row[x] for x in Summary.model_fields if x in row}
+            }
         if trained is not None:
             free["training_accuracy"] = (free["training_accuracy"] or {}) | {reading: trained}
     return nested

@@ -125,7 +125,7 @@ class Row(Summary, Named):
     @property
     def samples_orders(self) -> bool:
         """Whether the demonstrations have more orders than were run."""
-        return self.orders < factorial(self.shots)
+        return self.orders < factorial(min(self.shots, 20))
 
 
 def in_chosen_reading(readings: Sequence[Row]) -> Row:

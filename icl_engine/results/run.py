@@ -234,5 +234,5 @@ class RunResults(Stored):
 
     @property
     def subject(self) -> str:
-        """What `amplify` found."""
+        """The word for what `amplify` found."""
         return "vector" if self.vectors else "mask"

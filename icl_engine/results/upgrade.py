@@ -11,7 +11,7 @@ import numpy as np
 from icl_engine.results.means import means_over_tasks
 from icl_engine.results.recipe import RECIPE_VERSION, Recipe, StoredCondition, StoredExample, WholeTask
 from icl_engine.results.responses import Response
-from icl_engine.results.row import Row
+from icl_engine.results.row import Row, gap_closed
 from icl_engine.results.run import RunResults
 from icl_engine.results.study import StudyResults, TaskRow
 from icl_engine.scoring.confidence import MOST_HELD_OUT
@@ -62,40 +62,36 @@ def _note(before: Sequence[Row], after: Sequence[Row]) -> list[str]:
 
 def _covering_draws(rows: Sequence[AnyRow]) -> list[AnyRow]:
     """Widen the intervals of one task's rows by the spread of their stored scores, and count their draws."""
-    by_name = {row.name: row for row in rows}
-
-    def over(row: Row, baseline: str, gain: Gain) -> dict[str, Any]:
-        margin = difference_margin(_draw_scores(row), _draw_scores(by_name[baseline]), row.n)
-        factors = {
-            x: widened(getattr(row, x), limits, margin, -np.inf, np.inf)
-            for x, limits in (row.factor_intervals or {}).items()
-        }
-        return {
-            "gain_interval": widened(gain.gain, gain.gain_interval, margin),
-            "factor_intervals": factors or None,
-        }
-
-    for name, row in by_name.items():
-        role = getattr(row, "row", None) or row.condition
+    upgraded = {row.name: row for row in rows}
+    for row in rows:
+        role, scores = getattr(row, "row", None) or row.condition, _draw_scores(row)
         is_drawn = row.demos in _SEEDED or row.setting == "wrong-labels" or len(row.seeds) > 1
-        if not row.setting:
-            is_drawn = role not in ("zero-shot", "majority")
+        is_drawn = is_drawn if row.setting else role not in ("zero-shot", "majority")
         new: dict[str, Any] = {"draws": is_drawn * (len(row.seeds) or 1)}
-        if (
-            row.interval and row.accuracy is not None and role != "random"
-        ):  # a control's always had its spread
-            new["interval"] = widened(
-                row.accuracy, row.interval, draw_margin(_draw_scores(row), row.n), least=0.0
-            )
-            new |= over(row, row.baseline_name, row.as_gain()) if row.gain is not None else {}
+        if row.interval and row.accuracy is not None and role != "random":  # a control's covered its draws
+            new["interval"] = widened(row.accuracy, row.interval, draw_margin(scores, row.n), least=0.0)
+        if row.gain is not None and role != "random":
+            margin = difference_margin(scores, _draw_scores(upgraded[row.baseline_name]), row.n)
+            limit = 1.0 if row.metric == "accuracy" else np.inf
+            new["gain_interval"] = _widened(row.as_gain(), margin).gain_interval
+            new["factor_intervals"] = row.factor_intervals and {
+                name: widened(getattr(row, name), limits, margin, -limit, limit)
+                for name, limits in row.factor_intervals.items()
+            }
+        if row.versus_random:
+            new["versus_random"] = _widened(row.versus_random, draw_margin(scores, row.n))
         if versus := row.versus_baseline:
-            limits = over(row, versus.name, versus)["gain_interval"]
-            new["versus_baseline"] = versus.model_copy(update={"gain_interval": limits})
+            margin = difference_margin(scores, _draw_scores(upgraded[versus.name]), row.n)
+            new["versus_baseline"] = _widened(versus, margin)
         if row.gap_closed is not None:
-            few_shot = by_name.get(f"few-shot k={row.shots}") or by_name["few-shot"]
-            new["gap_closed"] = row.gap_closed if few_shot.as_gain().is_clear else None
-        by_name[name] = row.model_copy(update=new)
-    return list(by_name.values())
+            few_shot = upgraded.get(f"few-shot k={row.shots}") or upgraded["few-shot"]
+            new["gap_closed"] = gap_closed(row.gain, few_shot.as_gain())
+        upgraded[row.name] = row.model_copy(update=new)
+    return list(upgraded.values())
+
+
+def _widened(gain: Gain, margin: float) -> Gain:
+    return gain.model_copy(update={"gain_interval": widened(gain.gain, gain.gain_interval, margin)})
 
 
 def _draw_scores(row: Row) -> np.ndarray:

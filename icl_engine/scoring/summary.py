@@ -56,7 +56,7 @@ class Summary(Record):
     seed_accuracies: list[float] | None
     isif: float | None
     contains: float | None
-    micro_f1: float | None = None  # where an answer is a set of labels
+    micro_f1: float | None = None  # set, as is the next, only where an answer is a set of labels
     macro_f1: float | None = None
     n_paired: int | None
     gain: float | None
@@ -100,7 +100,9 @@ def summarise(scorer: Scorer, examples: Sequence[Gold], own: Draws, baseline: Dr
     """Compute a condition's figures. An example that lacks a response in any pass is left out."""
     answered = own.complete
     paired = sorted(set(answered) & set(baseline.complete)) if baseline else []
-    figures: dict[str, Any] = dict.fromkeys(Summary.model_fields)
+    figures: dict[str, Any] = {
+        name: None for name, field in Summary.model_fields.items() if field.is_required()
+    }
     figures.update(n=len(answered), missing=len(examples) - len(answered), metric=scorer.metric)
     figures["n_paired"] = len(paired) if baseline else None
     if answered:

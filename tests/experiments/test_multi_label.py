@@ -127,6 +127,7 @@ def test_labels_that_hold_separators_stay_whole():
         ('["refund", "billing"]', "right", "right"),
         ("1. **billing**\n2. **refund**", "right", "right"),
         ("<think>delivery?</think>refund, billing, refund", "right", "right"),
+        ("**Billing**, **refund**.", "right", "right"),
         ("Labels: billing, refund", "right", "isoof"),
         ("It is about a refund and billing, not delivery.", "right", "isoof"),
         ("billing, money back", "isoof", "isoof"),
@@ -203,3 +204,9 @@ def test_a_search_accepts_any_order():
     task = load(table("t.csv", SETS))
     pair = next(x for x in task.train if x.answers == ("billing, refund",))
     assert task.scorer.exact_answers(pair) == ("billing, refund", "refund, billing")
+
+
+def test_labels_in_a_cell_stay_as_typed():
+    task = load(table("t.csv", ["A*; C#", "'90s|[urgent] mail"] * 20))
+    assert task.labels == ("'90s", "A*", "C#", "[urgent] mail")
+    assert all(task.scorer.judge(x, x.answers[0], strict=True).score for x in task.test)

@@ -18,7 +18,7 @@ from icl_engine.results.row import Row, row_name
 from icl_engine.scoring.intervals import Interval
 from icl_engine.scoring.summary import ROUNDING, Gain, gain_between
 
-_NOT_COMPARED = ("task", "model_identity")  # keys of a config
+_NOT_COMPARED = ("task", "test", "model_identity")  # paired runs have the same test examples
 _TOO_LONG = ("instruction", "label_words", "template", "rewrites")  # to quote
 
 

@@ -69,6 +69,5 @@ def mistake_table(data: RunResults, brief: bool = False) -> list[Table]:
         lines.append([f"{place} ({said}): {text}", *([percent(each.probability)] if is_ranked else [])])
     if is_ranked:
         return [Table(f"The most confident mistakes under {errors.name}", ["Example", "Probability"], lines)]
-    return [
-        Table(f"The first mistakes under {errors.name}; ranked reading would sort them", ["Example"], lines)
-    ]
+    advice = "; ranked reading would sort them" if data.task.scorer.ranks else ""
+    return [Table(f"The first mistakes under {errors.name}{advice}", ["Example"], lines)]

@@ -8,8 +8,8 @@ from icl_engine.scoring.parsing.labels import ISIF, ISOOF, OOS, Category, Reader
 from icl_engine.scoring.parsing.matching import normalise
 
 _SEPARATOR = r"[,;|\n\u3001\uff0c]"
-_IN_A_CELL, _IN_A_RESPONSE = re.compile(f"({_SEPARATOR})"), re.compile(rf"({_SEPARATOR}| and | & )")
-_MARKS = re.compile(r"""^\s*(?:(?:[-*\u2022]|\d+[.)])\s)?[\s\[{*"'`]*|[\s\]}*"'`]*(?:[\]}"'`*]\.)?$""")
+_IN_A_CELL, _IN_A_RESPONSE = re.compile(f"({_SEPARATOR})"), re.compile(f"({_SEPARATOR}| and | & )")
+_BULLET, _MARKS = re.compile(r"^(?:[-*\u2022]|\d+[.)])\s"), " []{}*\"'`"
 _HEADING = re.compile(r"^[^:\n]{1,80}:")
 _SAYS_NONE = re.compile(r"\b(?:none|no labels?)\b", re.IGNORECASE)
 _LONGEST_ITEM, _MOST_PIECES = 3, 9  # in words, and in pieces that separators cut one label into
@@ -21,16 +21,17 @@ class SetReading(NamedTuple):
 
 
 def split_list(text: str, is_label: Callable[[str], object], is_response: bool = False) -> list[str]:
-    """Cut a list into its items, without their bullets and quotes. A known label stays whole, whatever it holds."""
+    """Cut a list into its items. A known label stays whole, and the items of a response lose bullets and quotes."""
+
+    def item(written: str) -> str:
+        written = written.strip()
+        return _BULLET.sub("", written).strip(_MARKS) if is_response and not is_label(written) else written
+
     pieces, items, start = (_IN_A_RESPONSE if is_response else _IN_A_CELL).split(text), [], 0
     while start < len(pieces):  # the odd pieces are the separators
-        joined = {
-            end: "".join(pieces[start:end])
-            for end in range(min(len(pieces), start + _MOST_PIECES), start, -2)
-        }
-        forms = ((end, form) for end, each in joined.items() for form in (each.strip(), _MARKS.sub("", each)))
-        end, item = next((x for x in forms if is_label(x[1])), (start + 1, _MARKS.sub("", pieces[start])))
-        items.append(item)
+        longest_first = range(min(len(pieces), start + _MOST_PIECES), start, -2)
+        end = next((x for x in longest_first if is_label(item("".join(pieces[start:x])))), start + 1)
+        items.append(item("".join(pieces[start:end])))
         start = end + 1
     return list(filter(None, items))
 

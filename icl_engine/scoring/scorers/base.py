@@ -37,7 +37,7 @@ class Judgement(NamedTuple):
 
 
 class Judgements(NamedTuple):
-    """Many judgements as arrays."""
+    """A condition's judgements, as arrays."""
 
     counts: np.ndarray  # [examples, seeds, repeats, counts]
     categories: np.ndarray  # [examples, seeds, repeats]
