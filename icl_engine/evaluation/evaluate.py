@@ -43,22 +43,27 @@ def evaluate(
     """
     asks = (ask for condition in conditions for ask in requests(condition, examples, reference, split))
     given = iter(session.answer(asks, stage))
-    passes = []
-    for condition in conditions:
-        answers, rows = condition.read(examples, given), reference if condition.ranks else ()
-        calibrating = condition.read(rows, given) if rows else []
-        if "calibrated" in condition.readings:
-            categories = [category_of(condition.task, row) for row in rows]
-            condition = replace(
-                condition, offsets=mean_logprobs([x.label_logprobs for x in calibrating], categories)
-            )
-        accuracy = None
-        if rows and condition.chooses_reading:
-            judged = judge(condition, rows, calibrating).judgements
-            accuracy = {name: fmean(x.score if x else 0 for x in each) for name, each in judged.items()}
-        judged_pass = judge(condition, examples, answers)
-        passes.append(replace(judged_pass, reference_answers=calibrating, training_accuracy=accuracy))
-    return passes
+    return [_read(condition, examples, reference, given) for condition in conditions]
+
+
+def _read(
+    condition: Condition, examples: Sequence[Example], reference: Sequence[Example], given: Iterator[Answer]
+) -> Pass:
+    """Take the answers to one condition's `requests` from `given`, calibrate it, and judge them."""
+    answers = condition.read(examples, given)
+    if not (condition.ranks and reference):
+        return judge(condition, examples, answers)
+    calibrating, accuracy = condition.read(reference, given), None
+    if "calibrated" in condition.readings:
+        categories = [category_of(condition.task, row) for row in reference]
+        offsets = mean_logprobs([answer.label_logprobs for answer in calibrating], categories)
+        condition = replace(condition, offsets=offsets)
+    if condition.chooses_reading:
+        judged = judge(condition, reference, calibrating).judgements
+        accuracy = {name: fmean(x.score if x else 0 for x in each) for name, each in judged.items()}
+    return replace(
+        judge(condition, examples, answers), reference_answers=calibrating, training_accuracy=accuracy
+    )
 
 
 def requests(
@@ -72,11 +77,8 @@ def requests(
 
 def judge(condition: Condition, examples: Sequence[Example], answers: Sequence[Answer]) -> Pass:
     """Judge a condition's answers in each of its readings."""
-    task, examples, wrote = (
-        condition.task,
-        condition.format.wording.examples(examples),
-        "free" in condition.readings,
-    )
+    task, wrote = condition.task, "free" in condition.readings
+    examples = condition.format.wording.examples(examples)
     judgements: dict[ReadingName, list[Judgement | None]] = {reading: [] for reading in condition.readings}
     responses = []
     for index, (example, answer) in enumerate(zip(examples, answers, strict=True)):

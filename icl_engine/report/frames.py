@@ -17,16 +17,14 @@ from icl_engine.results.study import StudyResults
 if TYPE_CHECKING:
     import pandas
 
-_NOT_ONE_VALUE = {"interval", "gain_interval", "factor_intervals", "transitions", "flow", "groups", "seeds"}
-_NOT_ONE_VALUE |= {
-    "seed_accuracies",
-    "order_accuracies",
-    "versus_random",
-    "versus_baseline",
-    "training_accuracy",
-}
+_INTERVALS = {"interval", "gain_interval", "factor_intervals", "versus_random", "versus_baseline"}
+_BY_PASS = {"seeds", "seed_accuracies", "order_accuracies"}
+_NO_COLUMN = {*_INTERVALS, *_BY_PASS, "transitions", "flow", "groups", "training_accuracy"}
 _DESIGN = {"setting", "demos", "shots", "style", "placement", "template", "label_words", "mask"}
 _NAMING = {"model", "task", "experiment", "condition", "reading", "n", "method", *_DESIGN}
+_ONLY_DECOMPOSE = {*_DESIGN, "orders", "uses_gold_label"}
+_ONLY_AMPLIFY = {"labels_used", "gap_closed", "row", "method"}
+_NOT_POOLED = {"labels_used", "prompt_tokens", "completion_tokens"}  # over a study's seeds of amplify
 
 
 def results_frame(data: AnyResults) -> "pandas.DataFrame":
@@ -51,19 +49,11 @@ def runs_frame(data: AnyResults) -> "pandas.DataFrame":
 
 def _columns(data: AnyResults, row: Row) -> dict[str, Any]:
     """Return the row's single values, without those that only another experiment has."""
-    others = (
-        {"labels_used", "gap_closed", "row", "method"}
-        if row.setting
-        else {*_DESIGN, "orders", "uses_gold_label"}
-    )
+    others = _NO_COLUMN | (_ONLY_AMPLIFY if row.setting else _ONLY_DECOMPOSE)
     if not isinstance(data, StudyResults):
-        own = row.model_dump(exclude=_NOT_ONE_VALUE | others | {"gap_closed"})
-        return {"model": data.model, "task": data.task.name} | own
-    others = (
-        others if row.setting else others - {"shots"} | {"labels_used", "prompt_tokens", "completion_tokens"}
-    )
+        return {"model": data.model, "task": data.task.name} | row.model_dump(exclude=others | {"gap_closed"})
     where = row.model_dump(include={"model", "task", "experiment", "kind"})
-    return where | row.model_dump(exclude=_NOT_ONE_VALUE | others)
+    return where | row.model_dump(exclude=others if row.setting else others - {"shots"} | _NOT_POOLED)
 
 
 def _flat_row(flat: dict[str, Any], row: Row, readings: Sequence[Row]) -> dict[str, Any]:
@@ -74,13 +64,10 @@ def _flat_row(flat: dict[str, Any], row: Row, readings: Sequence[Row]) -> dict[s
         for reading in READINGS[1:]:
             read = next((each for each in readings if each.reading == reading), None)
             flat[reading], intervals[reading] = (read.accuracy, read.interval) if read else (None, None)
-        flat["chosen_reading"] = (
-            None if row.training_accuracy is None else in_chosen_reading(readings).reading
-        )
-        versus = row.versus_baseline
-        flat["strongest_baseline"], flat["versus_baseline"] = (
-            (versus.name, versus.gain) if versus else (None, None)
-        )
+        versus, is_chosen = row.versus_baseline, row.training_accuracy is not None
+        flat["chosen_reading"] = in_chosen_reading(readings).reading if is_chosen else None
+        flat["strongest_baseline"] = versus.name if versus else None
+        flat["versus_baseline"] = versus.gain if versus else None
         intervals["versus_baseline"] = versus.gain_interval if versus else None
     for key, limits in intervals.items():
         flat[f"{key}_low"], flat[f"{key}_high"] = limits or (None, None)

@@ -1,11 +1,12 @@
 """Putting runs on one scale, so that a comparison's verdict, chart, tables and examples rest on the same scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from icl_engine.report.runs import Example, Run
 from icl_engine.results.responses import Response
 from icl_engine.results.row import Row
+from icl_engine.scoring.draws import Draws
 from icl_engine.scoring.parsing.labels import ISIF, ISOOF, OOS, Reader
 from icl_engine.scoring.scorers.base import Judgement, Scorer
 from icl_engine.scoring.summary import summarise
@@ -26,10 +27,6 @@ def obstacle(first: Run, second: Run) -> str | None:
     return None
 
 
-def stored_score(response: Response) -> Judgement | None:
-    return None if response.score is None else Judgement(response.score, (response.score,))
-
-
 def scored_alike(runs: Sequence[Run]) -> list[Run]:
     """Score by exact match, as `amplify` does, each run of `decompose` that can be paired with a run of `amplify`."""
     strict = [run for run in runs if run.data.is_amplify]
@@ -44,20 +41,18 @@ def by_own_scores(run: Run) -> Run:
     task = run.data.task
     if task.metric not in ("f1", "bleu-2"):
         return run
-    rows = [_summarised(run, row, MEAN_SCORE, stored_score) for row in run.data.rows]
+    rows = [_summarised(run, row, MEAN_SCORE, run.scores) for row in run.data.rows]
     task = task.model_copy(update={"metric": f"own {task.metric}"})
     return replace(run, data=run.data.model_copy(update={"rows": rows, "task": task}))
 
 
-def _summarised(run: Run, row: Row, scorer: Scorer, judge: Callable[[Response], Judgement | None]) -> Row:
-    baseline = run.draws(run.data.row(row.baseline_name), judge)
-    return row.model_copy(
-        update=dict(summarise(scorer, run.test_set, run.draws(row, judge), baseline))
-    ).by_order()
+def _summarised(run: Run, row: Row, scorer: Scorer, draws: Mapping[str, Draws]) -> Row:
+    summary = summarise(scorer, run.test_set, draws[row.name], draws[row.baseline_name])
+    return row.model_copy(update=dict(summary)).by_order()
 
 
 def _by_exact_match(run: Run) -> Run:
-    data, rows, responses = run.data, [], dict(run.responses)
+    data, responses = run.data, dict(run.responses)
     is_one_line = not any("\n" in answer for example in run.examples for answer in example.answers)
     words = data.config.get("label_words") or {}
     scorers = {
@@ -80,12 +75,10 @@ def _by_exact_match(run: Run) -> Run:
         judged = judge(response)
         return replace(response, score=judged.score, category=judged.category) if judged else response
 
-    for row in data.rows:
-        rows.append(_summarised(run, row, scorers[row.condition], judge) if row.reading == "free" else row)
-        if row.reading == "free":
-            responses[row.name] = {
-                draw: list(map(rescored, each)) for draw, each in run.responses[row.name].items()
-            }
+    draws = {row.name: run.draws(row, judge) for row in data.rows if row.reading == "free"}
+    for name in draws:
+        responses[name] = {draw: list(map(rescored, each)) for draw, each in responses[name].items()}
+    rows = [_summarised(run, x, scorers[x.condition], draws) if x.name in draws else x for x in data.rows]
     errors = [each for each in data.errors if each.reading != "free"]
     changed = {"rows": rows, "errors": errors, "notes": [_STRICT, *data.notes]}
     return replace(run, data=data.model_copy(update=changed), responses=responses, is_rescored=True)

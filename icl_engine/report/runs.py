@@ -50,6 +50,15 @@ class Run:
             return Draws(passes, row.orders, row.samples_orders)
         return Draws(passes, len(passes))  # the draws of a control
 
+    @cached_property
+    def scores(self) -> dict[str, Draws]:
+        """The stored score of every response, by the name of its row."""
+
+        def stored(response: Response) -> Judgement | None:
+            return None if response.score is None else Judgement(response.score, (response.score,))
+
+        return {row.name: self.draws(row, stored) for row in self.data.rows}
+
 
 def read_run(folder: PathLike, data: RunResults, name: str) -> Run:
     stored = grouped(read_responses(folder, data), lambda response: response.condition)

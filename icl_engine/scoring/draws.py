@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,18 +34,28 @@ class Draws:
         """Whether the repeats are the independent draws. Where there are several seeds, those are."""
         return self.seeds == 1 and self.repeats > 1 and self.repeats_are_sampled
 
-    @property
+    @cached_property
     def complete(self) -> list[int]:
         """The indices of the examples that have a response in every pass."""
-        return [index for index, each in enumerate(zip(*self.passes, strict=True)) if None not in each]
+        return [index for index, each in enumerate(zip(*self.passes, strict=True)) if all(each)]
 
-    def arrays(self, indices: Sequence[int]) -> Judgements:
-        rows = [[judged for one in self.passes if (judged := one[index])] for index in indices]
-        shape = len(indices), self.seeds, self.repeats
+    @cached_property
+    def _of_complete(self) -> Judgements:
+        judged = [each for index in self.complete for one in self.passes if (each := one[index])]
+        shape = len(self.complete), self.seeds, self.repeats
         return Judgements(
-            np.array([[each.counts for each in row] for row in rows], float).reshape(*shape, -1),
-            np.array([[each.category for each in row] for row in rows], object).reshape(shape),
+            np.array([each.counts for each in judged], float).reshape(*shape, -1),
+            np.array([each.category for each in judged], object).reshape(shape),
         )
+
+    def arrays(self, indices: Sequence[int], seeds: int = 0, repeats: int = 0) -> Judgements:
+        """Return the judgements of some complete examples, with the passes repeated up to `seeds` and `repeats`."""
+        cycled = (
+            np.arange(seeds or self.seeds) % self.seeds,
+            np.arange(repeats or self.repeats) % self.repeats,
+        )
+        places = np.ix_(np.searchsorted(self.complete, indices), *cycled)
+        return Judgements(*(array[places] for array in self._of_complete))
 
     def independent(self, figures: np.ndarray) -> np.ndarray:
         """Return a figure for each independent draw, given one for each pass as [seeds, repeats]."""

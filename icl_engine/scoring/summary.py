@@ -195,15 +195,7 @@ def _changes(
     if not scorer.categories:
         return {}
     seeds, repeats = math.lcm(own.seeds, baseline.seeds), math.lcm(own.repeats, baseline.repeats)
-    before, after = (
-        Judgements(
-            *(
-                x[:, np.arange(seeds) % side.seeds][:, :, np.arange(repeats) % side.repeats]
-                for x in side.arrays(paired)
-            )
-        )
-        for side in (baseline, own)
-    )
+    before, after = (side.arrays(paired, seeds, repeats) for side in (baseline, own))
     limit = 1.0 if scorer.classifies else math.inf  # a sentence can have any number of spans
     figures: dict[str, Any] = {"factor_intervals": {}}
     for name, parts in scorer.factors(before, after).items():

@@ -85,7 +85,7 @@ def test_two_controls_differ_only_by_more_than_their_draws_do(script):
         (draw, None): [replace(x, score=float(x.index < right)) for x in drawn]
         for draw, right in enumerate((10, 50, 90))
     }
-    assert paired_differences([first, second])[0].differences[3].interval[0] < 0
+    assert paired_differences([first, replace(second)])[0].differences[3].interval[0] < 0
 
 
 def test_what_is_paired_and_what_is_not(script):

@@ -218,3 +218,9 @@ def test_an_interval_has_the_digits_that_its_verdict_needs(interval, shown):
     assert f"interval {shown})" in in_words(Gain(gain=0.1, gain_interval=interval))
     assert points(0.1, interval).endswith(f"[{shown.replace(' to', ',')}]")
     assert verdict([float(limit) for limit in shown.split(" to ")]) == verdict(interval)
+
+
+def test_a_runs_best_may_be_its_baseline(script, compared):
+    first = script.decompose(right(95), {ICL: [right(40)]}, name="a")
+    second = script.decompose(right(10), {ICL: [right(60)]}, name="b")
+    assert compared(first, second)[1].startswith("a (zero-shot) is better than b (icl random 5-shot)")

@@ -166,7 +166,7 @@ class Amplification:
 
         applied = {category: each.intervention for category, each in found.items()}
         fitted = [row for each in self.training.values() for row in each.rows]
-        conditions = self.conditions.with_interventions(session, conditions, applied, fitted)
+        conditions = list(self.conditions.with_interventions(session, conditions, applied, fitted))
         passes = evaluate(session, conditions, self.test, self.conditions.reference, "Testing")
         by_name = {name: list(each) for name, each in groupby(passes, lambda one: one.condition.name)}
         evaluated = {name: Evaluated(each, repeats=len(each)) for name, each in by_name.items()}
@@ -210,10 +210,8 @@ class Amplification:
         recipe = save_conditions(
             session, self.task, usable, self.test, spare, self.options.seed, self.retriever
         )
-        found, fingerprint = (
-            evaluated["amplified"].condition.interventions,
-            session.engine.checkpoint.fingerprint,
-        )
+        found = evaluated["amplified"].condition.interventions
+        fingerprint = session.engine.checkpoint.fingerprint
         vectors = {name: stored_vector(x, fingerprint) for name, x in found.items() if isinstance(x, Patch)}
         return recipe.model_copy(update={"vectors": vectors})
 

@@ -1,6 +1,6 @@
 """The conditions of `amplify`: the mask, its random control and its baselines."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -35,9 +35,8 @@ class AmplifyConditions:
         self.readings = options.each_reading if task.scorer.ranks else ("free",)
         self.reference: Sequence[Example] = ()
         if self.readings != ("free",):
-            self.reference = reference_rows(
-                task, task.train, test, min(CALIBRATION_ROWS, count or CALIBRATION_ROWS), options.seed
-            )
+            most = min(CALIBRATION_ROWS, count or CALIBRATION_ROWS)
+            self.reference = reference_rows(task, task.train, test, most, options.seed)
         self._rows, self._pool = self._sample(count), self._sample(count and max(count, options.shots + 1))
         self.labels_used = {
             "few-shot": len(self.few_shot.plan(test).demonstrations),
@@ -106,22 +105,14 @@ class AmplifyConditions:
         conditions: Sequence[Condition],
         found: Mapping[str, Intervention | None],
         fitted: Sequence[Example],
-    ) -> list[Condition]:
+    ) -> Iterator[Condition]:
         """Give the mask's condition what was `found` on the `fitted` rows, and the control random draws like it."""
-        drawn = {
-            name: controls(session, x, self.options.seed, self.options.each_layer)
-            for name, x in found.items()
-        }
-
-        def completed(condition: Condition) -> Condition:
-            if condition.name == "random":
-                return replace(
-                    condition, interventions={name: x[condition.seed or 0] for name, x in drawn.items()}
-                )
-            return (
-                replace(condition, interventions=found, fitted=fitted)
-                if condition.name == "amplified"
-                else condition
-            )
-
-        return list(map(completed, conditions))
+        seed, layers = self.options.seed, self.options.each_layer
+        drawn = {category: controls(session, each, seed, layers) for category, each in found.items()}
+        for condition in conditions:
+            if condition.name == "amplified":
+                condition = replace(condition, interventions=found, fitted=fitted)
+            elif condition.name == "random":
+                draw = {category: each[condition.seed or 0] for category, each in drawn.items()}
+                condition = replace(condition, interventions=draw)
+            yield condition

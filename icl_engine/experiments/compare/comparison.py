@@ -220,12 +220,8 @@ class Comparison:
 
     def run(self, session: Session, rewrites: Rewrites | None = None) -> Results:
         check_masks(session, self.masks)
-        task, design, limit, readings = (
-            self.task,
-            self.design,
-            self.token_limit(session),
-            self.options.each_reading,
-        )
+        task, design, readings = self.task, self.design, self.options.each_reading
+        limit = self.token_limit(session)
         said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note)
         trial = self._placement_trial(session, limit)
         placement = "turns" if trial and trial.turns > trial.system else self.placement(session)

@@ -78,11 +78,9 @@ class Treatment:
 
 class Design:
     def __init__(self, task: Task, options: CompareOptions) -> None:
-        self.options, self.choices, self.masks = (
-            options,
-            choices_of(options.demos),
-            mask_sources(options.masks),
-        )
+        self.options = options
+        self.choices = choices_of(options.demos)
+        self.masks = mask_sources(options.masks)
         self.templates, self.words = templates_of(options.template), label_words_of(options.label_words, task)
         self.framings = self._framings(task)
         self.asked = self._treatments(listed(options.settings))

@@ -47,10 +47,8 @@ def try_placements(
         kept := [row for row, own in zip(rows, asks, strict=False) if all(fits(session, ask) for ask in own)]
     ):
         return None
-    passes, count = (
-        evaluate(session, conditions, kept, stage="Choosing the placement", split="training"),
-        len(selectors),
-    )
+    passes = evaluate(session, conditions, kept, stage="Choosing the placement", split="training")
+    count = len(selectors)
     system, turns = (
         Evaluated(each, count, repeats_are_sampled=False) for each in (passes[:count], passes[count:])
     )

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import product
-from statistics import fmean
 from typing import Any
 
 from pydantic import Field
@@ -11,7 +10,7 @@ from icl_engine.choices import READINGS
 from icl_engine.records import Record
 from icl_engine.report.figures import ABSENT, in_words, metric_name, percent, points, verdict
 from icl_engine.report.findings.run import one_draw
-from icl_engine.report.rescoring import MEAN_SCORE, by_own_scores, obstacle, stored_score
+from icl_engine.report.rescoring import MEAN_SCORE, by_own_scores, obstacle
 from icl_engine.report.runs import Run
 from icl_engine.report.tables.run import Table, marks
 from icl_engine.results.row import Row, row_name
@@ -67,10 +66,8 @@ def paired_differences(runs: Sequence[Run]) -> list[Pairing]:
         if reason := obstacle(first, run):
             sentences = [f"{run.name} is not paired with {first.name}: {reason}."]
         else:
-            differences, best = (
-                [_difference(first, run, *rows) for rows in _pairs(first, run)],
-                _best(first, run),
-            )
+            differences = [_difference(first, run, *rows) for rows in _pairs(first, run)]
+            best = _best(first, run)
             differences += [best] if best and best not in differences else []
             sentences = [*_verdict(first, run, best), *_what_differs(first, run)]
         found.append(
@@ -107,17 +104,19 @@ def _pairs(first: Run, second: Run) -> list[tuple[Row, Row]]:
 
 
 def _difference(first: Run, second: Run, against: Row, row: Row, comparisons: int = 1) -> Difference:
-    before, after = first.draws(against, stored_score), second.draws(row, stored_score)
+    before, after = first.scores[against.name], second.scores[row.name]
     paired = sorted(set(before.complete) & set(after.complete))
-    figures: dict[str, Any] = dict.fromkeys(
-        ("accuracy", "against_accuracy", "difference", "interval", "best_of")
+    gain = gain_between(MEAN_SCORE, first.test_set, after, before, comparisons) if paired else None
+    return Difference(
+        condition=row.name,
+        against=against.name,
+        n=len(paired),
+        accuracy=after.arrays(paired).counts.mean() if paired else None,
+        against_accuracy=before.arrays(paired).counts.mean() if paired else None,
+        difference=gain.gain if gain else None,
+        interval=gain.gain_interval if gain else None,
+        best_of=None,
     )
-    if paired:
-        gain = gain_between(MEAN_SCORE, first.test_set, after, before, comparisons)
-        figures |= {"difference": gain.gain, "interval": gain.gain_interval}
-        for key, draws in (("accuracy", after), ("against_accuracy", before)):
-            figures[key] = fmean(draws.arrays(paired).counts.flat)
-    return Difference(condition=row.name, against=against.name, n=len(paired), **figures)
 
 
 def _candidates(run: Run, other: Run) -> list[Row]:
@@ -127,8 +126,10 @@ def _candidates(run: Run, other: Run) -> list[Row]:
     rows = [row for row in run.data.rows if row.reading == reading and row.accuracy is not None]
     if run.data.is_amplify:
         return [row for row in rows if row.condition == "amplified"]
-    measured = [row for row in rows if not row.is_baseline]
-    rows = [row for row in measured if not row.uses_gold_label] or measured or rows
+    rows = [row for row in rows if not row.uses_gold_label] or rows
+    # A baseline competes only if it beats every condition that is measured from one.
+    highest = max((row.accuracy or 0 for row in rows if not row.is_baseline), default=-1.0)
+    rows = [row for row in rows if not row.is_baseline or (row.accuracy or 0) > highest]
     return sorted(rows, key=lambda row: (-(row.accuracy or 0), row.shots, row.name))
 
 
@@ -221,14 +222,10 @@ def difference_tables(paired: Sequence[Pairing]) -> list[Table]:
 
 def which_is_better(paired: Sequence[Pairing]) -> list[str]:
     """List the sentences of every pairing, with those that have a difference first."""
-    return [
-        text
-        for pair in sorted(paired, key=lambda pair: pair.not_paired is not None)
-        for text in pair.sentences
-    ]
+    ordered = sorted(paired, key=lambda pair: pair.not_paired is not None)
+    return [text for pair in ordered for text in pair.sentences]
 
 
 def comparison_notes(runs: Sequence[Run]) -> list[str]:
-    return marks(*(run.data for run in runs)) + [
-        f"{x.name}: {x.data.notes[0]}" for x in runs if x.is_rescored
-    ]
+    rescored = [f"{run.name}: {run.data.notes[0]}" for run in runs if run.is_rescored]
+    return marks(*(run.data for run in runs)) + rescored

@@ -56,10 +56,8 @@ class MultiLabelScorer(LabelScorer):
 
     def _judge(self, example: Gold, response: str, strict: bool) -> Judgement:
         gold, (category, labels) = self._set_in(example.answers[0]), self._sets.read(response, strict)
-        predicted, score = (
-            labels if category == ISIF else frozenset(),
-            float(category == ISIF and labels == gold),
-        )
+        predicted = labels if category == ISIF else frozenset()
+        score = float(category == ISIF and labels == gold)
         by_label = (label in each for each in (predicted & gold, predicted, gold) for label in self.labels)
         return Judgement(
             score, (score, *by_label), category, None if category == OOS else self._sets.write(labels)
