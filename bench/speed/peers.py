@@ -27,7 +27,7 @@ from icl_engine.execution.progress import Progress
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.step import Indices
 from icl_engine.predict.mask_export import export
-from icl_engine.report.speed import print_speed
+from icl_engine.report.benchmarks import print_speed
 
 HARNESS = "harness"
 SWEEPS = ["patch-layers", "patch-heads", "knock-out"]

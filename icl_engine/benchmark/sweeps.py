@@ -1,9 +1,10 @@
 """The sweeps: the next token's logits after each prompt, under each of many patches or masks in turn."""
 
 import copy
+import math
 from collections.abc import Sequence
 from itertools import cycle, islice
-from typing import Any, Protocol, Self, cast
+from typing import Any, ClassVar, Protocol, Self, cast
 
 import torch
 from torch import Tensor
@@ -24,15 +25,17 @@ class PatchingPeer(Protocol):
 class Sweep(Generation):
     """A sweep over prompts that all open differently, so that only the sweep itself gives work to share."""
 
+    divisor: ClassVar[int]  # of the number of prompts asked for, since every prompt runs under many patches
+
     def __init__(self, setup: Setup, count: int) -> None:
-        """Make `count` prompts, and one more whose activations the patches hold."""
+        """Make the prompts, and one more whose activations the patches hold."""
         openings: dict[int, list[int]] = {}
         texts = [row.text for row in setup.task.test]
         for first in range(len(texts)):
             text = " ".join(islice(cycle(texts), first, first + SWEEP_TOKENS))
             tokens = setup.engine.tokenizer.encode_after("", text)[:SWEEP_TOKENS]
             openings.setdefault(tokens[0], tokens)
-            if len(openings) > count:
+            if len(openings) > math.ceil(count / self.divisor):
                 break
         *prompts, self.source_prompt = openings.values()
         super().__init__(setup, prompts or [self.source_prompt], max_new_tokens=0)
@@ -77,16 +80,14 @@ class Sweep(Generation):
 
 
 class LayerSweep(Sweep):
-    def __init__(self, setup: Setup, count: int) -> None:
-        super().__init__(setup, -(-count // 3))
+    divisor = 3
 
     def _patches(self) -> list[Patch]:
         return [Patch(*each) for each in enumerate(self.engine.activations([self.source_prompt])[0])]
 
 
 class HeadSweep(Sweep):
-    def __init__(self, setup: Setup, count: int) -> None:
-        super().__init__(setup, -(-count // 12))
+    divisor = 12
 
     def _patches(self) -> list[Patch]:
         (source,) = self.engine.activations([self.source_prompt], "heads").unflatten(
@@ -102,8 +103,10 @@ class HeadSweep(Sweep):
 class KnockOut(Sweep):
     """Switches off each layer's FFN in turn. The engine is given masks, and the peer patches that do the same."""
 
+    divisor = 6
+
     def __init__(self, setup: Setup, count: int) -> None:
-        super().__init__(setup, -(-count // 6))
+        super().__init__(setup, count)
         config = self.engine.config
         self.masks = [Mask(1 - row[:, None].expand(-1, config.neurons)) for row in torch.eye(config.layers)]
 

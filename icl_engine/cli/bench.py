@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
 
     from icl_engine.benchmark.models import open_setup
     from icl_engine.benchmark.suite import run_suite
-    from icl_engine.report.speed import print_speed
+    from icl_engine.report.benchmarks import print_speed
 
     engine_settings = args.device, args.dtype, args.backend, args.template_options
     with open_setup(task, args.model, args.shape, args.layers, *engine_settings) as setup:

@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from icl_engine.benchmark.check import run_check
     from icl_engine.model.checkpoint.checkpoint import Checkpoint
-    from icl_engine.report.check import check_text
+    from icl_engine.report.benchmarks import check_text
 
     results = run_check(Checkpoint(args.model), args.device, args.dtype, args.backend)
     if args.json:

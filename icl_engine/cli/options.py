@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from icl_engine.results.folder import AnyResults
     from icl_engine.results.study import DryRun
     from icl_engine.runtime.engine import Engine
-    from icl_engine.tasks.loading import Source
+    from icl_engine.tasks.readers.sources import Source
     from icl_engine.tasks.task import Task
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,9 +94,10 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
 
 def source_from(args: argparse.Namespace) -> "Source":
     from icl_engine.tasks.loading import find_source
+    from icl_engine.tasks.table_task import TableOptions
 
-    names = ("data_dir", "input", "answer", "encoding", "seed", "sheet", "test_sheet", "kind", "delimiter")
-    return find_source(args.task, test=args.test_file, **{name: getattr(args, name) for name in names})
+    options = TableOptions(**{name: getattr(args, name) for name in TableOptions._fields})
+    return find_source(args.task, args.data_dir, options)
 
 
 def task_from(args: argparse.Namespace) -> "Task":

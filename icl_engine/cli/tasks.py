@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from icl_engine.tasks.loading import task_of
     from icl_engine.tasks.readers.tables import TABLE_SUFFIXES
-    from icl_engine.tasks.writing import write_task_file
+    from icl_engine.tasks.table_task import write_task_file
 
     source = None if args.task is None else source_from(args)
     if args.write and not (source and source.tables):

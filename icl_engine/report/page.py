@@ -13,7 +13,6 @@ from icl_engine.report.charts import shots as shot_charts
 from icl_engine.report.charts import vectors as vector_charts
 from icl_engine.report.charts.canvas import Chart
 from icl_engine.report.charts.confusion import confusion_chart
-from icl_engine.report.charts.spread import spread_chart
 from icl_engine.report.examples import pack_examples
 from icl_engine.report.explanations import explanations
 from icl_engine.report.figures import metric_name
@@ -28,8 +27,7 @@ from icl_engine.report.findings.differences import (
 from icl_engine.report.findings.run import finding
 from icl_engine.report.rescoring import by_own_scores, scored_alike
 from icl_engine.report.runs import Run, read_run, run_names
-from icl_engine.report.sections import Section, filled
-from icl_engine.report.settings import run_settings
+from icl_engine.report.sections import Section, filled, run_settings
 from icl_engine.report.study_page import Study, address, study_holding, study_page
 from icl_engine.report.tables import errors
 from icl_engine.report.tables import run as tables
@@ -123,7 +121,7 @@ def _sections(run: Run, prefix: str) -> list[Section]:
             tables.notes(data),
         ),
         Section("Readings", named(charts.reading_chart(data)), tables.reading_table(data), terms["readings"]),
-        Section("The spread", named(spread_chart(data)), tables.spread_table(data), terms["spread"]),
+        Section("The spread", named(charts.spread_chart(data)), tables.spread_table(data), terms["spread"]),
         Section(
             "The errors",
             named(confusion_chart(data)),

@@ -1,11 +1,16 @@
-"""A part of a page."""
+"""What the pages of runs and of studies share: their sections, and the list of settings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from icl_engine.credentials import without_credentials
 from icl_engine.report.charts.saving import Figure
 from icl_engine.report.explanations import Terms
+from icl_engine.report.figures import span
 from icl_engine.report.tables.run import Table
+from icl_engine.results.run import RunResults
+from icl_engine.results.study import StudyResults
 
 
 @dataclass(frozen=True)
@@ -21,3 +26,60 @@ class Section:
 
 def filled(*sections: Section) -> list[Section]:
     return [section for section in sections if section.figures or section.tables or section.notes]
+
+
+def run_settings(data: RunResults) -> Terms:
+    first, config = data.model_rows[0], dict(data.config)
+    config["test"] = _rows([first.n + first.missing], config.get("test"))
+    if data.is_amplify:
+        config["train"] = _rows([x.train_rows for x in data.masks or data.vectors], config.get("train"))
+    else:
+        config["train"] = _at_most(config.get("train"))
+    return list(
+        _lines({"instruction": data.task.instruction, "labels": data.task.labels} | config | data.versions)
+    )
+
+
+def study_settings(data: StudyResults) -> Terms:
+    config = dict(data.config)
+    for experiment in ("amplify", "decompose"):
+        counts = [row.n + row.missing for row in data.main_rows if row.experiment == experiment]
+        if counts and (section := config.get(experiment)):
+            rows = {"test": _rows(counts, section.get("test")), "train": _at_most(section.get("train"))}
+            config[experiment] = section | rows
+    return list(_lines(config | data.versions))
+
+
+def _rows(counts: list[int], asked: object) -> str:
+    """Say how many rows were used. The option only sets the most."""
+    used = f"{span(counts)} {'row' if max(counts) == 1 else 'rows'}"
+    return (
+        f"{used} (at most {asked:,} were asked for)"
+        if isinstance(asked, int) and asked > min(counts)
+        else used
+    )
+
+
+def _at_most(asked: object) -> str:
+    return f"at most {asked:,} rows" if isinstance(asked, int) else str(asked or "all rows")
+
+
+def _lines(settings: Mapping[str, Any], within: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        name = f"{within} · {key}" if within else key
+        if key == "extra_body":  # releases before 0.9 saved it whole
+            value = without_credentials(value)
+        if isinstance(value, dict):
+            yield from _lines(value, name)
+        elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
+            yield from _lines({str(number): item for number, item in enumerate(value, 1)}, name)
+        elif isinstance(value, list) and value:
+            yield name, ", ".join(map(_text, value))
+        elif value not in (None, [], ""):
+            yield name, _text(value)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return str(value)

@@ -12,8 +12,7 @@ from icl_engine.report.charts.shots import study_charts
 from icl_engine.report.explanations import study_explanations
 from icl_engine.report.figures import grouped
 from icl_engine.report.findings.study import study_finding
-from icl_engine.report.sections import Section, filled
-from icl_engine.report.settings import study_settings
+from icl_engine.report.sections import Section, filled, study_settings
 from icl_engine.report.tables import study as tables
 from icl_engine.report.templates import render
 from icl_engine.results.folder import PAGE, read_results

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,13 +15,13 @@ from icl_engine.scoring.scorers import SCORERS
 from icl_engine.tasks.answers import has_closed_answers, labels_in, refuse_lists_of_labels, respellings
 from icl_engine.tasks.documents import read_document
 from icl_engine.tasks.readers.frames import Frame, frame_name, is_a, is_frame
-from icl_engine.tasks.readers.sources import BUILTIN_FOLDER, Part, read_parts, table_parts
-from icl_engine.tasks.readers.table_task import describe_table
+from icl_engine.tasks.readers.sources import BUILTIN_FOLDER, Part, Source, read_parts
 from icl_engine.tasks.readers.tables import TABLE_SUFFIXES, InMemory, Table, is_table, table_file
 from icl_engine.tasks.readers.workbooks import WORKBOOK_SUFFIXES
 from icl_engine.tasks.sampling import Split, sample_in_order, split_halves, split_stratified
+from icl_engine.tasks.table_task import TableOptions, describe_table
 from icl_engine.tasks.task import Example, Task, text_key
-from icl_engine.tasks.task_file import Files, TaskFile, checked_delimiter
+from icl_engine.tasks.task_file import TaskFile, checked_delimiter
 
 
 def builtin_names() -> list[str]:
@@ -63,58 +63,24 @@ def load_task(
         kind: The kind of task, such as "labels" or "open"; by default it follows from how often the answers repeat.
         delimiter: The character between the cells of a text file.
     """
-    source = find_source(
-        name_or_file, data_dir, input, answer, encoding, seed, sheet, test_file, test_sheet, kind, delimiter
-    )
-    return task_of(source, instruction)
+    options = TableOptions(input, answer, encoding, seed, sheet, test_file, test_sheet, kind, delimiter)
+    return task_of(find_source(name_or_file, data_dir, options), instruction)
 
 
-class Source(NamedTuple):
-    origin: Table  # a task file, or the table of training rows
-    spec: TaskFile
-    tables: Sequence[Table] = ()  # where no task file names them
-    data_dir: Path | None = None
-
-
-def find_source(
-    given: Any,
-    data_dir: PathLike | None,
-    input: str | Sequence[str] | None,
-    answer: str | None,
-    encoding: str,
-    seed: int,
-    sheet: str | None,
-    test: Any,
-    test_sheet: str | None,
-    kind: str | None,
-    delimiter: str | None,
-) -> Source:
-    delimiter = checked_delimiter(delimiter)
+def find_source(given: Any, data_dir: PathLike | None, options: TableOptions) -> Source:
+    options = options._replace(delimiter=checked_delimiter(options.delimiter))
     if is_a(given, "datasets", "DatasetDict"):
         raise ArgumentError(
             f"a DatasetDict has several splits ({', '.join(given)}): give one, and another as test_file"
         )
     origin = InMemory(frame_name(given), given) if is_frame(given) else _find(_name_of(given))
-    if isinstance(origin, InMemory) or is_table(origin, encoding):
-        tables = [origin] if test is None and not test_sheet else [origin, _test_table(test, origin)]
-        if (sheet or test_sheet) and not any(str(x).lower().endswith(WORKBOOK_SUFFIXES) for x in tables):
-            raise ArgumentError(f"--sheet names a sheet of an Excel workbook, and {origin} is none")
-        files = Files(
-            train=origin.name,
-            encoding=encoding,
-            sheet=sheet or None,
-            test_sheet=test_sheet or None,
-            delimiter=delimiter,
-        )
-        return Source(
-            origin, _of_kind(describe_table(origin, files, input, answer, seed, kind), kind), tables
-        )
-    spec = _of_kind(_described(origin, encoding), kind)
-    if spec.files and delimiter:
-        spec = spec.model_copy(update={"files": spec.files.model_copy(update={"delimiter": delimiter})})
-    if input or answer:
+    if isinstance(origin, InMemory) or is_table(origin, options.encoding):
+        tables = _tables(origin, options)
+        return Source(origin, _of_kind(describe_table(origin, options), options.kind), tables)
+    spec = _of_kind(_described(origin, options), options.kind)
+    if options.input or options.answer:
         raise ArgumentError(f"--input and --answer name the columns of a table, and {given} is none")
-    if sheet or test_sheet or test is not None:
+    if options.sheet or options.test_sheet or options.test_file is not None:
         raise ArgumentError(f"--sheet and --test-file go with a table, and {given} is none")
     return Source(origin, spec, data_dir=None if data_dir is None else Path(data_dir).expanduser())
 
@@ -130,15 +96,6 @@ def _of_kind(spec: TaskFile, kind: str | None) -> TaskFile:
         raise ArgumentError(f"--kind {kind} does not suit the task: {cause}") from error
 
 
-def task_of(source: Source, instruction: str | None) -> Task:
-    origin, spec, tables, data_dir = source
-    if instruction is not None:
-        spec = spec.model_copy(update={"instruction": instruction})
-    if isinstance(origin, Path) and not tables:
-        return _assemble(origin, spec, read_parts(spec, origin.parent, data_dir))
-    return _assemble(origin, spec, table_parts(spec, tables))
-
-
 def _name_of(given: Any) -> str:
     if not isinstance(given, str | os.PathLike):
         raise ArgumentError(
@@ -147,24 +104,35 @@ def _name_of(given: Any) -> str:
     return os.fspath(given)
 
 
-def _test_table(given: Any, train: Table) -> Table:
-    if given is None:  # another sheet of the same workbook
-        return train
-    if is_frame(given):
-        return InMemory(f"test {frame_name(given)}", given)
-    return table_file(_name_of(given))
+def _tables(train: Table, options: TableOptions) -> list[Table]:
+    """Return the table of training rows, and then the table of test rows if there is one."""
+    tables, test = [train], options.test_file
+    if is_frame(test):
+        tables.append(InMemory(f"test {frame_name(test)}", test))
+    elif test is not None:
+        tables.append(table_file(_name_of(test)))
+    elif options.test_sheet:  # another sheet of the same workbook
+        tables.append(train)
+    has_workbook = any(str(table).lower().endswith(WORKBOOK_SUFFIXES) for table in tables)
+    if (options.sheet or options.test_sheet) and not has_workbook:
+        raise ArgumentError(f"--sheet names a sheet of an Excel workbook, and {train} is none")
+    return tables
 
 
-def _described(path: Path, encoding: str) -> TaskFile:
+def _described(path: Path, options: TableOptions) -> TaskFile:
+    """Read a task file, or describe a Super-NaturalInstructions file as one."""
     suffix = path.suffix.lower()
+    overrides = {"delimiter": options.delimiter} if options.delimiter else {}
+    if options.encoding != "utf-8":
+        overrides["encoding"] = options.encoding
     if suffix == ".json":
-        fields = {"input": "input", "answer": "output", "files": Files(train=path.name, encoding=encoding)}
+        fields = {"input": "input", "answer": "output", "files": {"train": path.name, **overrides}}
         return TaskFile.model_validate({"format": "superni", "split": "halves", **fields})
     if suffix not in (".yaml", ".yml"):
         raise TaskError(f"{path} is no task: its name must end in .yaml, {', '.join(TABLE_SUFFIXES)}")
     spec = read_document(path, TaskFile)
-    if spec.files and encoding != "utf-8":
-        return spec.model_copy(update={"files": spec.files.model_copy(update={"encoding": encoding})})
+    if spec.files:
+        return spec.model_copy(update={"files": spec.files.model_copy(update=overrides)})
     return spec
 
 
@@ -179,7 +147,9 @@ def _find(name: str) -> Path:
     raise TaskError(f"{name!r} is neither a file nor a built-in task; {suggestion(name, builtin_names())}")
 
 
-def _assemble(path: Table, spec: TaskFile, parts: list[Part]) -> Task:
+def task_of(source: Source, instruction: str | None) -> Task:
+    """Read the examples of a source, and make its task. `instruction` replaces the task's own."""
+    path, spec, parts = source.origin, source.spec, read_parts(source)
     if spec.kind is None and spec.format == "table":
         refuse_lists_of_labels([each for part in parts for each in part.examples])
     as_labels = parts if spec.labels else _spelled_alike(parts)
@@ -197,14 +167,16 @@ def _assemble(path: Table, spec: TaskFile, parts: list[Part]) -> Task:
             f"{len(examples)}" if texts == len(examples) else f"{len(examples)}, with {texts} different texts"
         )
         raise TaskError(f"{path}: too few examples ({count}) to have some to train and some to test")
-    instruction = parts[0].definition or scorer.default_instruction(labels, next(iter(spec.answer)))
+    (answer_name,) = spec.answer
+    default = parts[0].definition or scorer.default_instruction(labels, answer_name)
+    instruction = next(text for text in (instruction, spec.instruction, default) if text is not None)
     return Task(
         name=spec.name or Path(path.name).stem,
         kind=kind,
         labels=labels,
         train=train,
         test=test,
-        instruction=(instruction if spec.instruction is None else spec.instruction).strip(),
+        instruction=instruction.strip(),
         max_new_tokens=spec.max_new_tokens or scorer.token_limit,
         metric=spec.metric or scorer.metrics[0],
         categories={group: category for category, groups in spec.categories.items() for group in groups},
@@ -212,21 +184,21 @@ def _assemble(path: Table, spec: TaskFile, parts: list[Part]) -> Task:
         synonyms={word: label.synonyms for word, label in spec.labels.items() if label.synonyms},
         replies={word: label.replies for word, label in spec.labels.items() if label.replies},
         input_names=tuple(spec.input),
-        answer_name=next(iter(spec.answer)),
+        answer_name=answer_name,
         limit_is_fixed=spec.max_new_tokens is not None,
         input_columns=tuple(column for columns in spec.input.values() for column in columns),
     )
 
 
 def _spelled_alike(parts: list[Part]) -> list[Part]:
-    """The parts with one spelling for each label that is a number."""
+    """Give each label that is a number one spelling in all the parts."""
     if not (renamed := respellings([part.examples for part in parts])):
         return parts
 
     def respelled(example: Example) -> Example:
         return replace(example, answers=tuple(dict.fromkeys(renamed.get(x, x) for x in example.answers)))
 
-    return [replace(part, examples=list(map(respelled, part.examples))) for part in parts]
+    return [part._replace(examples=list(map(respelled, part.examples))) for part in parts]
 
 
 def _split(spec: TaskFile, parts: list[Part], by_label: bool) -> Split:

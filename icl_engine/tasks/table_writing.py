@@ -21,19 +21,6 @@ _PLAIN_NUMBER = re.compile(r"\s*[+-][\d\s.,]*([eE][+-]?\d+)?%?")  # a telephone 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
-def merged_names(header: Sequence[str], names: Sequence[str]) -> list[str]:
-    """A header that also has room for a row with these names."""
-    if list(names[: len(header)]) == list(header):
-        return list(names)
-    return [*header, *(name for name in names if name not in header)]
-
-
-def aligned(line: Line, header: Sequence[str]) -> list[Any]:
-    if list(line.names) == list(header[: len(line.names)]):
-        return [*line.cells, *[None] * (len(header) - len(line.names))]
-    return list(map(dict(zip(line.names, line.cells, strict=True)).get, header))
-
-
 Extended = tuple[Line, Sequence[Any]]  # a row, and the cells that are added to it
 
 
@@ -54,7 +41,11 @@ class TableWriter:
 
     def expect(self, line: Line) -> None:
         """Each row, before any is written, so that one that cannot be is refused before the work."""
-        self.header, self.rows = merged_names(self.header, line.names), self.rows + 1
+        self.rows += 1
+        if list(line.names[: len(self.header)]) == self.header:  # by position, since a name may repeat
+            self.header = list(line.names)
+        else:
+            self.header += [name for name in line.names if name not in self.header]
         if self.suffix != ".xlsx":
             return
         if self.rows > _MOST_IN_A_SHEET or any(len(_sheet_text(x)) > _MOST_IN_A_CELL for x in line.cells):
@@ -64,7 +55,7 @@ class TableWriter:
             )
 
     def write(self, path: Path, rows: Iterable[Extended]) -> None:
-        grid = ([*aligned(line, self.header), *added] for line, added in rows)
+        grid = ([*self._aligned(line), *added] for line, added in rows)
         if self.suffix == ".xlsx":
             self._write_workbook(path, grid)
         elif self.suffix == ".parquet":
@@ -73,6 +64,11 @@ class TableWriter:
             self._write_delimited(path, grid)
         else:
             self._write_json(path, rows)
+
+    def _aligned(self, line: Line) -> list[Any]:
+        if list(line.names) == self.header[: len(line.names)]:
+            return [*line.cells, *[None] * (len(self.header) - len(line.names))]
+        return list(map(dict(zip(line.names, line.cells, strict=True)).get, self.header))
 
     def _write_delimited(self, path: Path, grid: Iterable[list[Any]]) -> None:
         with path.open("w", encoding=self.encoding, errors="backslashreplace", newline="") as file:
@@ -119,13 +115,9 @@ class TableWriter:
         import pyarrow
         from pyarrow import parquet
 
-        added = [
-            (name, pyarrow.string() if kind is str else pyarrow.float64())
-            for name, kind in self.added.items()
-        ]
-        schema = pyarrow.schema(
-            [*(self.schema or ((name, pyarrow.string()) for name in self.header)), *added]
-        )
+        types = {str: pyarrow.string(), float: pyarrow.float64()}
+        own = self.schema or [(name, types[str]) for name in self.header]
+        schema = pyarrow.schema([*own, *((name, types[kind]) for name, kind in self.added.items())])
         texts, rows = 0 if self.schema else len(self.header), iter(grid)
         with parquet.ParquetWriter(path, schema) as writer:
             while some := list(islice(rows, 8192)):
@@ -154,9 +146,8 @@ def _json(value: Any) -> str:
 
 
 def _json_object(names: Sequence[str], values: Sequence[Any]) -> str:
-    return (
-        "{" + ", ".join(f"{_json(x)}: {_json(value)}" for x, value in zip(names, values, strict=True)) + "}"
-    )
+    members = (f"{_json(name)}: {_json(value)}" for name, value in zip(names, values, strict=True))
+    return "{" + ", ".join(members) + "}"
 
 
 def _fits_a_sheet(value: Any) -> bool:

@@ -79,11 +79,6 @@ class Files(Section):
     delimiter: str | None = Field(default=None, pattern=_DELIMITER)
     quoting: bool | None = None
 
-    @property
-    def of_test(self) -> "Files":
-        """How the test file is read."""
-        return self.model_copy(update={"sheet": self.test_sheet or self.sheet})
-
 
 class Hub(Section):
     # An owner is required, because a bare name may select a loader of `datasets` that unpickles.
@@ -123,11 +118,8 @@ class TaskFile(Section):
     @classmethod
     def _flags_are_one_answer(cls, given: Any) -> Any:
         """In a task whose answer is a set, a list of columns holds a 0 or a 1 for each label."""
-        if (
-            isinstance(given, dict)
-            and given.get("kind") == "multi-label"
-            and isinstance(given.get("answer"), list)
-        ):
+        is_multi_label = isinstance(given, dict) and given.get("kind") == "multi-label"
+        if is_multi_label and isinstance(given.get("answer"), list):
             return given | {"answer": {"Labels": given["answer"]}}
         return given
 

@@ -31,25 +31,8 @@ class Template:
 
     @classmethod
     def parse(cls, text: str, input_names: Sequence[str], answer_name: str) -> Self:
-        fields = {
-            "input": _WHOLE_INPUT,
-            "text": _WHOLE_INPUT,
-            "label": _ANSWER,
-            answer_name.casefold(): _ANSWER,
-        }
-        fields |= {
-            name.casefold(): at if len(input_names) > 1 else _WHOLE_INPUT
-            for at, name in enumerate(input_names)
-        }
-        fields.setdefault("answer", _ANSWER)
         try:
-            slots, rest = _cut(text, fields)
-            if (
-                len(slots) < 2
-                or [slot.field for slot in slots].count(_ANSWER) != 1
-                or slots[-1].field != _ANSWER
-            ):
-                raise ValueError("it needs {input}, and after that {answer} once")
+            slots, rest = _cut(text, _fields(input_names, answer_name))
         except ValueError as error:
             raise ArgumentError(f"the template {text!r} cannot be used: {error}") from error
         cue = slots[-1].before.rstrip(" \t")
@@ -93,6 +76,15 @@ class Template:
         return [line.removesuffix(":") for line in lines if line.endswith(":")]
 
 
+def _fields(input_names: Sequence[str], answer_name: str) -> dict[str, int]:
+    """Map each name that a template may use to its field. A task's own names outweigh the general ones."""
+    fields = {"input": _WHOLE_INPUT, "text": _WHOLE_INPUT, "label": _ANSWER, answer_name.casefold(): _ANSWER}
+    for index, name in enumerate(input_names):
+        fields[name.casefold()] = index if len(input_names) > 1 else _WHOLE_INPUT
+    fields.setdefault("answer", _ANSWER)
+    return fields
+
+
 def _cut(text: str, fields: dict[str, int]) -> tuple[list[_Slot], str]:
     """The slots, and the text after the last."""
     slots, before = [], ""
@@ -110,4 +102,6 @@ def _cut(text: str, fields: dict[str, int]) -> tuple[list[_Slot], str]:
             raise ValueError(f"there is no field {{{name}}}; {suggestion(name, fields)}")
         slots.append(_Slot(before, fields[name.strip().casefold()]))
         before = ""
+    if len(slots) < 2 or [slot.field for slot in slots].count(_ANSWER) != 1 or slots[-1].field != _ANSWER:
+        raise ValueError("it needs {input}, and after that {answer} once")
     return slots, before

@@ -33,15 +33,10 @@ class Wording:
             )
         self._word_of = dict(zip(task.labels, self.words, strict=True))
 
-    def example(self, example: Example) -> Example:
-        if not self.is_relabelled:
-            return example
-        return replace(
-            example, answers=tuple(self._word_of.get(answer, answer) for answer in example.answers)
-        )
-
     def examples(self, examples: Sequence[Example]) -> tuple[Example, ...]:
-        return tuple(map(self.example, examples))
+        if not self.is_relabelled:
+            return tuple(examples)
+        return tuple(replace(x, answers=tuple(self._word_of.get(y, y) for y in x.answers)) for x in examples)
 
     @cached_property
     def task(self) -> Task:

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from icl_engine.report.figures import printable
 
@@ -94,6 +96,19 @@ def name_rows(axes: Axes, places: Iterable[float], names: Sequence[str], width: 
     figure, tallest = axes.get_figure(root=True), max(name.count("\n") + 1 for name in lines)
     assert figure
     figure.set_figheight(max(figure.get_figheight(), (_LINE * tallest + 0.05) * len(lines)))
+
+
+def heat_map(axes: Axes, values: np.ndarray, colours: str, low: float, high: float, scale: str = "") -> None:
+    """Draw values [rows, columns] as cells centred on their indices. `scale` is the label of a colour bar, if any."""
+    y, x = (np.arange(size + 1) - 0.5 for size in values.shape)
+    mesh = axes.pcolormesh(x, y, values, cmap=colours, vmin=low, vmax=high)
+    if scale:
+        bar = axes.figure.colorbar(mesh, cax=axes.inset_axes((1.02, 0, 0.025, 1)), label=scale)
+        bar.solids.set_rasterized(False)  # type: ignore[union-attr]
+
+
+def frame_cell(axes: Axes, column: int, row: int, **style: Any) -> Any:
+    return axes.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, fill=False, clip_on=False, **style))
 
 
 def legend(axes: Axes, entries: Mapping[str, Any], columns: int = 4) -> None:

@@ -1,4 +1,4 @@
-"""Charts of the conditions: accuracy, factors and flow."""
+"""Charts of the conditions: their accuracy, readings, factors, flow and spread."""
 
 from collections.abc import Sequence
 
@@ -19,18 +19,13 @@ from icl_engine.report.charts.canvas import (
     legend,
     name_rows,
 )
-from icl_engine.report.figures import (
-    FACTOR_NAMES,
-    compared,
-    leading_row,
-    metric_name,
-    percent,
-)
+from icl_engine.report.figures import FACTOR_NAMES, compared, leading_row, metric_name, percent
 from icl_engine.report.runs import Run
 from icl_engine.results.row import Row
 from icl_engine.results.run import RunResults
 
-_MOST_FLOWS = 2  # the table beneath them has every condition's
+_MOST_FLOWS = 2  # charts; the table beneath them has the flow of every condition
+_MOST_NAMED = len(PALETTE)  # seeds
 _CATEGORY_COLOURS = {"isif": GREEN, "isoof": ORANGE, "ifoos": ORANGE, "oos": GREY, "oof": GREY}
 _WIDTH, _BAR = 5.6, 0.32  # inches
 
@@ -42,7 +37,8 @@ def accuracy_chart(runs: Sequence[Run]) -> list[Chart]:
     bars.sort(key=lambda bar: conditions.index(bar[0].marked_name))
     gap, data = 0.5 if len(runs) > 1 else 0, runs[0].data
     places = np.array([i + gap * conditions.index(row.marked_name) for i, (row, _) in enumerate(bars)])
-    rows, metric = [row for row, _ in bars], _metric(runs)
+    rows = [row for row, _ in bars]
+    metric = " or ".join(dict.fromkeys(metric_name(run.data, capital=True) for run in runs))
 
     def draw(axes: Axes) -> None:
         colours = [PALETTE[number % len(PALETTE)] for _, number in bars]
@@ -106,16 +102,10 @@ def reading_chart(data: RunResults) -> list[Chart]:
     return [chart("readings", title, (_WIDTH, 1.5 * _BAR * len(places)), draw)]
 
 
-def _metric(runs: Sequence[Run]) -> str:
-    return " or ".join(dict.fromkeys(metric_name(run.data, capital=True) for run in runs))
-
-
 def _levels(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
     """Return the scores in percent, and how far each interval reaches below and above."""
-    values, (low, high) = (
-        np.array([row.accuracy for row in rows]),
-        np.array([row.interval for row in rows]).T,
-    )
+    values = np.array([row.accuracy for row in rows])
+    low, high = np.array([row.interval for row in rows]).T
     return 100 * values, 100 * np.clip([values - low, high - values], 0, None)
 
 
@@ -158,17 +148,17 @@ def flow_charts(data: RunResults) -> list[Chart]:
 
 def _flow_chart(row: Row) -> Chart:
     assert row.flow
-    kinds, gap = list(row.flow), 0.12
-    shares = np.array([[row.flow[old][new] for new in kinds] for old in kinds])  # [before, after]
+    categories, gap = list(row.flow), 0.12
+    shares = np.array([[row.flow[old][new] for new in categories] for old in categories])  # [before, after]
 
     def draw(axes: Axes) -> None:
         tops = []
         for side, totals in enumerate((shares.sum(1), shares.sum(0))):
             tops.append(np.cumsum(totals + gap) - totals - gap)
-            colours = [_CATEGORY_COLOURS[kind] for kind in kinds]
-            axes.bar([1.08 * side - 0.04] * len(kinds), totals, 0.08, tops[-1], color=colours)
-            for kind, top, total in zip(kinds, tops[-1], totals, strict=True):
-                text = f"{kind.upper()} {percent(total)}%"
+            colours = [_CATEGORY_COLOURS[category] for category in categories]
+            axes.bar([1.08 * side - 0.04] * len(categories), totals, 0.08, tops[-1], color=colours)
+            for category, top, total in zip(categories, tops[-1], totals, strict=True):
+                text = f"{category.upper()} {percent(total)}%"
                 axes.text(
                     1.22 * side - 0.11, top + total / 2, text, va="center", ha="left" if side else "right"
                 )
@@ -184,9 +174,40 @@ def _flow_chart(row: Row) -> Chart:
             start, end = tops[0][old] + shares[old, :new].sum(), tops[1][new] + shares[:old, new].sum()
             top = start + (end - start) * x * x * (3 - 2 * x)
             axes.fill_between(
-                x, top, top + shares[old, new], color=_CATEGORY_COLOURS[kinds[old]], alpha=0.45, lw=0
+                x, top, top + shares[old, new], color=_CATEGORY_COLOURS[categories[old]], alpha=0.45, lw=0
             )
         axes.set(xlim=(-0.1, 1.1), ylim=(1.02 + 2 * gap, -0.04))
         axes.set_axis_off()
 
     return chart(f"flow-{row.condition}", f"From {row.measured_from} to {row.condition}.", (1.7, 1.9), draw)
+
+
+def spread_chart(data: RunResults) -> list[Chart]:
+    """Draw how far each condition's score moves with the seed and with the order of its demonstrations."""
+    if data.is_amplify or all(row.passes == 1 for row in data.model_rows):
+        return []
+    rows = [row for row in data.model_rows if row.pass_scores]
+    seeds = list(dict.fromkeys(seed for row in rows for seed in row.seeds))
+
+    def draw(axes: Axes) -> None:
+        entries: dict[str, object] = {}
+        shifts = np.linspace(-0.3, 0.3, len(seeds) + 2)[1:-1]
+        for number, (seed, shift) in enumerate(zip(seeds, shifts, strict=True)):
+            dots = [
+                (100 * x.accuracy, at + shift)
+                for at, row in enumerate(rows)
+                for x in row.pass_scores
+                if x.seed == seed
+            ]
+            colour = PALETTE[number] if len(seeds) <= _MOST_NAMED else PALETTE[0]
+            name = f"Seed {seed}" if 1 < len(seeds) <= _MOST_NAMED else "One run"
+            (entries[name],) = axes.plot(*np.reshape(dots, (-1, 2)).T, "o", color=colour, ms=4.5, alpha=0.7)
+        means = [100 * (row.accuracy or 0) for row in rows]
+        (entries["Mean"],) = axes.plot(means, range(len(rows)), "|", color=INK, ms=16, mew=1.5)
+        name_rows(axes, range(len(rows)), [row.marked_name for row in rows])
+        axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"{metric_name(data, capital=True)} (%)")
+        axes.tick_params(axis="y", length=0)
+        legend(axes, entries, 7)
+
+    title = "The score of each single run: one seed, and one order of its demonstrations."
+    return [chart("spread", title, (_WIDTH, 0.42 * len(rows)), draw)] if rows else []

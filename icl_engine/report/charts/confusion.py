@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.axes import Axes
 
-from icl_engine.report.charts.canvas import Chart, chart, label, name_rows
+from icl_engine.report.charts.canvas import Chart, chart, heat_map, label, name_rows
 from icl_engine.report.tables.errors import NO_LABEL_NAME, leading_errors, weakest_labels
 from icl_engine.results.run import RunResults
 from icl_engine.scoring.label_errors import NO_LABEL
@@ -23,8 +23,7 @@ def confusion_chart(data: RunResults) -> list[Chart]:
     shares = counts / counts.sum(1, keepdims=True).clip(1)
 
     def draw(axes: Axes) -> None:
-        x, y = np.arange(len(columns) + 1) - 0.5, np.arange(len(rows) + 1) - 0.5
-        axes.pcolormesh(x, y, shares, cmap="Blues", vmin=0, vmax=1)
+        heat_map(axes, shares, "Blues", 0, 1)
         for row, column in np.argwhere(counts):
             colour = "white" if shares[row, column] > 0.55 else "black"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", size=8, color=colour)

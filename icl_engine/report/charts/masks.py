@@ -5,10 +5,18 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from icl_engine.report.charts.canvas import PALETTE, RED, Chart, chart, is_narrow, legend
+from icl_engine.report.charts.canvas import (
+    PALETTE,
+    RED,
+    Chart,
+    chart,
+    frame_cell,
+    heat_map,
+    is_narrow,
+    legend,
+)
 from icl_engine.results.run import CellRecord, MaskRecord
 
 _DROPPED = "#e4e7eb"
@@ -28,31 +36,16 @@ def _grid_chart(mask: MaskRecord, cells: Sequence[CellRecord]) -> Chart:
     dropped, top = np.isnan(values), max(1, np.nan_to_num(values).max())
 
     def draw(axes: Axes) -> None:
-        x, y = np.arange(len(alphas) + 1) - 0.5, np.arange(len(ps) + 1) - 0.5
-        mesh = axes.pcolormesh(x, y, values, cmap="viridis", vmin=0, vmax=top)
-        bar = axes.figure.colorbar(
-            mesh, cax=axes.inset_axes((1.02, 0, 0.025, 1)), label="Training accuracy (%)"
-        )
-        bar.solids.set_rasterized(False)  # type: ignore[union-attr]
+        heat_map(axes, values, "viridis", 0, top, "Training accuracy (%)")
         if max(values.shape) <= _MOST_NUMBERED:
             for row, column in np.argwhere(~dropped):
                 value, colour = values[row, column], "black" if values[row, column] > 0.55 * top else "white"
-                axes.text(
-                    column,
-                    row,
-                    f"{value:.0f}",
-                    ha="center",
-                    va="center",
-                    size=8,
-                    color=colour,
-                    in_layout=False,
-                )
+                text = axes.text(column, row, f"{value:.0f}", ha="center", va="center", size=8, color=colour)
+                text.set_in_layout(False)
         entries: dict[str, Any] = {}
         if mask.p is not None and mask.alpha is not None:
-            corner = alphas.index(mask.alpha) - 0.5, ps.index(mask.p) - 0.5
-            entries["Winner"] = axes.add_patch(
-                Rectangle(corner, 1, 1, fill=False, ec=RED, lw=2, clip_on=False, zorder=3)
-            )
+            winner = alphas.index(mask.alpha), ps.index(mask.p)
+            entries["Winner"] = frame_cell(axes, *winner, ec=RED, lw=2, zorder=3)
         if dropped.any():
             axes.set_facecolor(_DROPPED)
             rows, columns = np.nonzero(dropped)

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
 
-from icl_engine.report.charts.canvas import INK, PALETTE, RED, Chart, chart, legend
+from icl_engine.report.charts.canvas import INK, PALETTE, RED, Chart, chart, frame_cell, heat_map, legend
 from icl_engine.results.run import VectorRecord
 
 
@@ -40,16 +39,8 @@ def _head_chart(vector: VectorRecord) -> Chart:
     reach = np.abs(effects).max() or 1
 
     def draw(axes: Axes) -> None:
-        y, x = (np.arange(size + 1) - 0.5 for size in effects.shape)
-        mesh = axes.pcolormesh(x, y, effects, cmap="RdBu", vmin=-reach, vmax=reach)
-        bar = axes.figure.colorbar(mesh, cax=axes.inset_axes((1.02, 0, 0.025, 1)), label="Effect (points)")
-        bar.solids.set_rasterized(False)  # type: ignore[union-attr]
-        frames = [
-            axes.add_patch(
-                Rectangle((layer - 0.5, head - 0.5), 1, 1, fill=False, ec=INK, lw=1, clip_on=False)
-            )
-            for layer, head in vector.heads or ()
-        ]
+        heat_map(axes, effects, "RdBu", -reach, reach, "Effect (points)")
+        frames = [frame_cell(axes, layer, head, ec=INK, lw=1) for layer, head in vector.heads or ()]
         axes.set(xlabel="Layer", ylabel="Head")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))
@@ -57,6 +48,5 @@ def _head_chart(vector: VectorRecord) -> Chart:
 
     of = f" on {vector.category}" if vector.category else ""
     title = f"Each head's effect{of}: the rise in the right answer's probability when its mean is patched in."
-    return chart(
-        f"heads-{vector.category}", title, (5.4, float(np.clip(0.18 * len(effects), 1.5, 4))), draw, 2.6
-    )
+    height = float(np.clip(0.18 * len(effects), 1.5, 4))
+    return chart(f"heads-{vector.category}", title, (5.4, height), draw, 2.6)

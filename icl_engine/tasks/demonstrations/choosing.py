@@ -2,10 +2,13 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice, zip_longest
 from math import factorial
+
+import numpy as np
 
 from icl_engine.choices import DEMOS, GOLD_LABEL_DEMOS
 from icl_engine.errors import ArgumentError, TaskError
@@ -17,7 +20,7 @@ from icl_engine.tasks.task import Example, Task, category_of, require_one_label,
 
 Choice = str | OwnChoice
 DIVERSE_CANDIDATES = 10  # for each shot: the nearest rows, among which `diverse` picks
-_Chosen = Iterator[tuple[int, tuple[Example, ...]]]  # by the query's index
+_Chosen = Iterator[tuple[int, tuple[Example, ...]]]  # each query's index, with its demonstrations
 
 
 def is_seeded(choice: Choice | None) -> bool:
@@ -43,12 +46,21 @@ def stand_in(choice: Choice) -> str:
 
 @dataclass(frozen=True)
 class _Pool:
-    """The training rows that some of the queries draw on."""
+    """The training examples that some of the queries take their demonstrations from."""
 
     name: str
-    rows: list[int]
-    queries: list[int]
-    depth: int  # the shots, and enough spares for any query's duplicates
+    rows: list[int]  # the examples' indices among all the training examples
+    examples: list[Example]
+    queries: dict[int, Example]  # by their indices among all the queries
+    shots: int
+    spares: int  # the most copies of any one query among the examples
+
+    def without_copies(self, positions: Iterable[int], query: Example) -> list[int]:
+        key = text_key(query)
+        return [position for position in positions if text_key(self.examples[position]) != key]
+
+    def best_last(self, positions: Sequence[int]) -> tuple[Example, ...]:
+        return tuple(self.examples[position] for position in reversed(positions))
 
 
 def choose_demonstrations(
@@ -72,15 +84,19 @@ def choose_demonstrations(
 
     pools = list(_pools(task, queries, classes, shots))  # all are checked before an encoder is loaded
     if isinstance(choice, OwnChoice):
-        chosen = dict(_by_function(task, queries, pools, shots, seed, choice))
-    elif method == "random":
-        chosen = dict(_drawn(task, queries, pools, shots, seed))
-    elif method == "balanced":
-        chosen = dict(_balanced(task, queries, pools, shots, seed))
+        choose: Callable[[_Pool], _Chosen] = partial(_by_function, seed=seed, choice=choice)
+    elif method in ("random", "balanced"):
+        choose = partial(_drawn if method == "random" else _balanced, seed=seed)
     elif method == "bm25":
-        chosen = dict(_by_words(task, queries, pools, shots))
+        choose = _by_words
     else:
-        chosen = dict(_retrieved(task, queries, pools, shots, retriever or Retriever(), method == "diverse"))
+        retriever = retriever or Retriever()
+        vectors = (
+            retriever.embed([x.text for x in task.train]),
+            retriever.embed_queries([x.text for x in queries]),
+        )
+        choose = partial(_retrieved, retriever=retriever, vectors=vectors, diverse=method == "diverse")
+    chosen = dict(pair for pool in pools for pair in choose(pool))
     return [chosen[index] for index in range(len(queries))]
 
 
@@ -124,9 +140,9 @@ def with_wrong_labels(
 
 
 def _pools(task: Task, queries: Sequence[Example], classes: str, shots: int) -> Iterator[_Pool]:
-    sharing = defaultdict(list)
+    sharing: dict[tuple[str, tuple[str, ...]], dict[int, Example]] = defaultdict(dict)
     for index, query in enumerate(queries):
-        sharing[category_of(task, query), query.answers if classes else ()].append(index)
+        sharing[category_of(task, query), query.answers if classes else ()][index] = query
     for (category, answers), members in sharing.items():
         rows = [
             row
@@ -137,97 +153,71 @@ def _pools(task: Task, queries: Sequence[Example], classes: str, shots: int) -> 
         name = f" {'of' if classes == 'homo' else 'outside'} the class {answers[0]!r}" if classes else ""
         name += f" in {category}" if category else ""
         copies = Counter(text_key(task.train[row]) for row in rows)
-        spares = max(copies[text_key(queries[index])] for index in members)
+        spares = max(copies[text_key(query)] for query in members.values())
         if len(rows) - spares < shots:
             raise TaskError(
                 f"{shots} shots need {shots} training examples{name} besides the query, "
                 f"and the task {task.name} has {len(rows) - spares}"
             )
-        yield _Pool(name, rows, members, shots + spares)
+        yield _Pool(name, rows, [task.train[row] for row in rows], members, shots, spares)
 
 
-def _drawn(task: Task, queries: Sequence[Example], pools: list[_Pool], shots: int, seed: int) -> _Chosen:
-    for pool in pools:
-        order = shuffled(len(pool.rows), seed, f"demonstrations{pool.name}")[: pool.depth]
-        drawn = [task.train[pool.rows[position]] for position in order]
-        for index in pool.queries:
-            # A spare takes the very place of the query, so the prefix before it stays shared.
-            key = text_key(queries[index])
-            spares = (example for example in drawn[shots:] if text_key(example) != key)
-            yield index, tuple(x if text_key(x) != key else next(spares) for x in drawn[:shots])
+def _drawn(pool: _Pool, seed: int) -> _Chosen:
+    order = shuffled(len(pool.rows), seed, f"demonstrations{pool.name}")[: pool.shots + pool.spares]
+    drawn = [pool.examples[position] for position in order]
+    for index, query in pool.queries.items():
+        # If the query is one of the demonstrations, another takes its very place, so the prefix before it is shared.
+        key = text_key(query)
+        spares = (example for example in drawn[pool.shots :] if text_key(example) != key)
+        yield index, tuple(x if text_key(x) != key else next(spares) for x in drawn[: pool.shots])
 
 
-def _balanced(task: Task, queries: Sequence[Example], pools: list[_Pool], shots: int, seed: int) -> _Chosen:
-    """The labels take turns, in a drawn order, and the set is then shuffled."""
-    places = shuffled(shots, seed, "balanced places")
-    for pool in pools:
-        by_label = defaultdict(list)
-        for position in shuffled(len(pool.rows), seed, f"balanced{pool.name}"):
-            example = task.train[pool.rows[position]]
-            by_label[example.answers[0]].append(example)
-        labels = sorted(by_label)
-        turns = [by_label[labels[at]][: pool.depth] for at in shuffled(len(labels), seed, "balanced labels")]
-        for index in pool.queries:
-            key = text_key(queries[index])
-            others = ([x for x in own if text_key(x) != key] for own in turns)
-            drawn = list(islice(filter(None, chain(*zip_longest(*others))), shots))
-            yield index, tuple(drawn[place] for place in places)
+def _balanced(pool: _Pool, seed: int) -> _Chosen:
+    """Take an example of each label in turn, with the labels in a random order, and then shuffle the set."""
+    places, by_label = shuffled(pool.shots, seed, "balanced places"), defaultdict(list)
+    for position in shuffled(len(pool.rows), seed, f"balanced{pool.name}"):
+        by_label[pool.examples[position].answers[0]].append(pool.examples[position])
+    labels, depth = sorted(by_label), pool.shots + pool.spares
+    turns = [by_label[labels[at]][:depth] for at in shuffled(len(labels), seed, "balanced labels")]
+    for index, query in pool.queries.items():
+        key = text_key(query)
+        others = ([x for x in of_label if text_key(x) != key] for of_label in turns)
+        drawn = list(islice(filter(None, chain(*zip_longest(*others))), pool.shots))
+        yield index, tuple(drawn[place] for place in places)
 
 
-def _others(task: Task, pool: _Pool, positions: Iterable[int], query: Example) -> list[int]:
-    """The training rows at those positions of the pool, but for copies of the query."""
-    key, rows = text_key(query), (pool.rows[position] for position in positions)
-    return [row for row in rows if text_key(task.train[row]) != key]
+def _retrieved(pool: _Pool, retriever: Retriever, vectors: Sequence[np.ndarray], diverse: bool) -> _Chosen:
+    """Choose by embeddings. `vectors` are those of all the training examples, and those of all the queries."""
+    candidates, query_vectors = vectors[0][pool.rows], vectors[1]
+    wanted = DIVERSE_CANDIDATES * pool.shots if diverse else pool.shots
+    count = min(len(pool.rows), pool.spares + wanted)
+    nearest = retriever.nearest(candidates, query_vectors[list(pool.queries)], count)
+    for (index, query), positions in zip(pool.queries.items(), nearest, strict=True):
+        best = pool.without_copies(positions, query)[:wanted]
+        if diverse:
+            best = [
+                best[at] for at in by_marginal_relevance(candidates[best], query_vectors[index], pool.shots)
+            ]
+        yield index, pool.best_last(best)
 
 
-def _best_last(task: Task, rows: Sequence[int]) -> tuple[Example, ...]:
-    return tuple(task.train[row] for row in reversed(rows))
+def _by_words(pool: _Pool) -> _Chosen:
+    texts, query_texts = [x.text for x in pool.examples], [x.text for x in pool.queries.values()]
+    ranked = by_bm25(texts, query_texts, pool.shots + pool.spares)
+    for (index, query), positions in zip(pool.queries.items(), ranked, strict=True):
+        yield index, pool.best_last(pool.without_copies(positions, query)[: pool.shots])
 
 
-def _retrieved(
-    task: Task,
-    queries: Sequence[Example],
-    pools: list[_Pool],
-    shots: int,
-    retriever: Retriever,
-    diverse: bool,
-) -> _Chosen:
-    train_vectors = retriever.embed([example.text for example in task.train])
-    query_vectors = retriever.embed_queries([query.text for query in queries])
-    wanted = DIVERSE_CANDIDATES * shots if diverse else shots
-    for pool in pools:
-        count = min(len(pool.rows), pool.depth - shots + wanted)
-        nearest = retriever.nearest(train_vectors[pool.rows], query_vectors[pool.queries], count)
-        for index, positions in zip(pool.queries, nearest, strict=True):
-            rows = _others(task, pool, positions, queries[index])[:wanted]
-            if diverse:
-                rows = [
-                    rows[at] for at in by_marginal_relevance(train_vectors[rows], query_vectors[index], shots)
-                ]
-            yield index, _best_last(task, rows)
-
-
-def _by_words(task: Task, queries: Sequence[Example], pools: list[_Pool], shots: int) -> _Chosen:
-    for pool in pools:
-        texts, asked = [task.train[row].text for row in pool.rows], [queries[i].text for i in pool.queries]
-        for index, positions in zip(pool.queries, by_bm25(texts, asked, pool.depth), strict=True):
-            yield index, _best_last(task, _others(task, pool, positions, queries[index])[:shots])
-
-
-def _by_function(
-    task: Task, queries: Sequence[Example], pools: list[_Pool], shots: int, seed: int, choice: OwnChoice
-) -> _Chosen:
-    for pool in pools:
-        rows = tuple(task.train[row] for row in pool.rows)
-        keys = {example: text_key(example) for example in rows}
-        texts = set(keys.values())
-        for index in pool.queries:
-            key = text_key(queries[index])
-            others = tuple(x for x in rows if keys[x] != key) if key in texts else rows
-            chosen = choice.choose(queries[index], others, shots, seed)
-            for each in chosen:
-                if not isinstance(each, Example) or keys.get(each, key) == key:
-                    raise ArgumentError(
-                        f"the function {choice} gave {each!r:.80}, which is not in the pool that it was given"
-                    )
-            yield index, chosen
+def _by_function(pool: _Pool, seed: int, choice: OwnChoice) -> _Chosen:
+    examples, keys = tuple(pool.examples), {example: text_key(example) for example in pool.examples}
+    texts = set(keys.values())
+    for index, query in pool.queries.items():
+        key = text_key(query)
+        others = tuple(x for x in examples if keys[x] != key) if key in texts else examples
+        chosen = choice.choose(query, others, pool.shots, seed)
+        for each in chosen:
+            if not isinstance(each, Example) or keys.get(each, key) == key:
+                raise ArgumentError(
+                    f"the function {choice} gave {each!r:.80}, which is not in the pool that it was given"
+                )
+        yield index, chosen

@@ -68,8 +68,7 @@ def _folder_of(encoder: str) -> Path | None:
 
     if Path(encoder).is_dir():
         return Path(encoder)
+    repository = encoder if "/" in encoder else f"sentence-transformers/{encoder}"
     with suppress(Exception):  # loading the encoder names the cause
-        return Path(
-            hf_hub_download(encoder if "/" in encoder else f"sentence-transformers/{encoder}", "config.json")
-        ).parent
+        return Path(hf_hub_download(repository, "config.json")).parent
     return None

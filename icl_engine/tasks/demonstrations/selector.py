@@ -38,10 +38,8 @@ class Selector:
             return DemonstrationPlan(
                 queries, [self.fixed.get(category_of(self.task, x), ()) for x in queries]
             )
-        memo, key = (
-            {} if self.memo is None else self.memo,
-            (self.choice, self.shots, self.seed, tuple(queries)),
-        )
+        memo = {} if self.memo is None else self.memo
+        key = self.choice, self.shots, self.seed, tuple(queries)
         if key not in memo:
             memo[key] = choose_demonstrations(
                 self.task, queries, self.choice, self.shots, self.seed, self.retriever

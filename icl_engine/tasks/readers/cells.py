@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -26,3 +27,9 @@ def cell_text(place: str, column: str, value: Any) -> str:
     if _HALF_CHARACTER.search(text):
         raise TaskError(f"{place}: {column!r} holds half of a Unicode character (a lone surrogate)")
     return text.strip()
+
+
+def as_named(value: Any, named: Collection[str]) -> Any:
+    """Return a class as its number if the task file names it by that alone. Any other value is left as it is."""
+    is_by_number = isinstance(value, ClassNumber) and value.name not in named and str(value) in named
+    return str(value) if is_by_number else value

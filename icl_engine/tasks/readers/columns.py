@@ -86,23 +86,18 @@ def _text_of(content: Any) -> Any:
 
 def naming_errors(lines: Iterable[Line], wanted: Sequence[str]) -> Iterator[Line]:
     """The same lines. After the last, a warning gives the places of the spreadsheet errors in the `wanted` columns."""
-    names, count, places = set(map(spelling, wanted)), 0, []
+    names, count, places = set(map(spelling, wanted)), 0, list[str]()
     for line in lines:
         for name, cell in zip(line.names, line.cells, strict=True):
-            if (
-                isinstance(cell, ErrorCell)
-                and spelling(name) in names
-                and (count := count + 1) <= _ERRORS_NAMED
-            ):
-                places.append(f"{cell} in {name.strip()!r} ({line.place})")
+            if isinstance(cell, ErrorCell) and spelling(name) in names:
+                count += 1
+                if count <= _ERRORS_NAMED:
+                    places.append(f"{cell} in {name.strip()!r} ({line.place})")
         yield line
     if count:
         more = f"; and {count - len(places):,} more" if count > len(places) else ""
-        warnings.warn(
-            f"A spreadsheet's errors are read as empty cells: {'; '.join(places)}{more}.",
-            Notice,
-            stacklevel=1,
-        )
+        message = f"A spreadsheet's errors are read as empty cells: {'; '.join(places)}{more}."
+        warnings.warn(message, Notice, stacklevel=1)
 
 
 def under_header(rows: Iterator[GridRow], wanted: Sequence[str]) -> tuple[list[str], Iterator[GridRow]]:

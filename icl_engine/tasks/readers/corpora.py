@@ -100,9 +100,8 @@ def _mmlu(folder: Path, files: Files) -> Iterator[Row]:
     table = files.model_copy(update={"columns": _MMLU_COLUMNS, "delimiter": ","})
     for path in sorted(folder.glob("*.csv")):
         for place, cells in read_table(path, table, _MMLU_COLUMNS):
-            typed = {
-                name: str(cell) for name, cell in cells.items()
-            }  # some of the published choices are #NAME?
+            # Some of the published choices are #NAME?, which is text here and no spreadsheet error.
+            typed = {name: str(cell) for name, cell in cells.items()}
             yield Row(place, {**typed, "subject": path.stem.rpartition("_")[0]})
 
 

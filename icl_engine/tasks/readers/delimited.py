@@ -23,17 +23,7 @@ from icl_engine.tasks.text import MAX_ROW_CHARACTERS, ErrorCell, Line, text_line
 _TABBED_SUFFIXES = (".tsv", ".txt")  # Excel's "Unicode text" is the second
 DELIMITED_SUFFIXES = (".csv", *_TABBED_SUFFIXES)
 _SAMPLE_CHARACTERS = 50_000
-_SPREADSHEET_ERRORS = {
-    "#N/A",
-    "#NAME?",
-    "#VALUE!",
-    "#REF!",
-    "#DIV/0!",
-    "#NUM!",
-    "#NULL!",
-    "#SPILL!",
-    "#CALC!",
-}
+_EXCEL_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"}
 
 
 def delimited_lines(path: Path, files: Files, wanted: Sequence[str]) -> Iterator[Line]:
@@ -56,7 +46,7 @@ def delimited_lines(path: Path, files: Files, wanted: Sequence[str]) -> Iterator
                 f"{place}: the row has {len(cells)} cells and the header {width}; "
                 "fill in what is missing, or put quotes around text that holds the separator"
             )
-        cells = [ErrorCell(cell) if cell in _SPREADSHEET_ERRORS else cell for cell in cells]
+        cells = [ErrorCell(cell) if cell in _EXCEL_ERRORS else cell for cell in cells]
         yield Line(place, header, [*cells, *[""] * len(header)][: len(header)])
 
 

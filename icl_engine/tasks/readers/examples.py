@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from icl_engine.errors import TaskError
 from icl_engine.tasks.answers import same_number
-from icl_engine.tasks.readers.cells import cell_text
+from icl_engine.tasks.readers.cells import as_named, cell_text
 from icl_engine.tasks.readers.label_sets import label_sets
 from icl_engine.tasks.task import Example
 from icl_engine.tasks.task_file import TaskFile
-from icl_engine.tasks.text import ClassNumber, ErrorCell, Row
+from icl_engine.tasks.text import ErrorCell, Row
 
 
 def make_examples(rows: Sequence[Row], spec: TaskFile, blank_inputs: bool) -> Iterator[Example]:
@@ -66,14 +66,14 @@ def _error_in(row: Row) -> str:
 
 def _answers(row: Row, columns: Sequence[str], named: Collection[str]) -> list[str]:
     """A cell that holds a list gives several accepted answers. `named` are the values that the task file names."""
-    cell = row.cells[columns[0]]
-    if len(columns) == 1 and isinstance(cell, ErrorCell) and cell in named:
-        return [str(cell)]
-    if len(columns) == 1 and isinstance(cell, ClassNumber) and cell.name not in named and str(cell) in named:
-        return [str(cell)]
-    if len(columns) == 1 and isinstance(cell, list):
+    if len(columns) > 1:
+        return [_joined(row, columns)]
+    cell = as_named(row.cells[columns[0]], named)
+    if isinstance(cell, list):
         return list(filter(None, (cell_text(row.place, columns[0], each) for each in cell))) or [""]
-    return [_joined(row, columns)]
+    if isinstance(cell, ErrorCell) and cell in named:
+        return [str(cell)]
+    return [cell_text(row.place, columns[0], cell)]
 
 
 def _label(row: Row, value: str, words: Mapping[str, str]) -> str:

@@ -8,19 +8,11 @@ from typing import Any
 
 from icl_engine.errors import TaskError
 from icl_engine.scoring.parsing.label_sets import split_list
-from icl_engine.tasks.readers.cells import cell_text
-from icl_engine.tasks.text import ClassNumber, ErrorCell, Row
+from icl_engine.tasks.readers.cells import as_named, cell_text
+from icl_engine.tasks.text import ErrorCell, Row
 
-_FLAGS = {
-    "0": False,
-    "0.0": False,
-    "0.": False,
-    "false": False,
-    "1": True,
-    "1.0": True,
-    "1.": True,
-    "true": True,
-}
+_SET, _UNSET = {"1", "1.0", "1.", "true"}, {"0", "0.0", "0.", "false"}
+_FLAGS = _SET | _UNSET
 _QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'" r'|"(?:[^"\\]|\\.)*"')
 _NUMBERS = re.compile(r"[\d.\s]+")
 
@@ -36,9 +28,8 @@ def label_sets(
         yield from (_flagged(row, columns, [row.cells[column] for column in columns]) for row in rows)
         return
     (column,), cells = columns, [row.cells[columns[0]] for row in rows]
-    is_typed = any(
-        isinstance(cell, list | dict) for cell in cells
-    )  # so that an empty set has a form of its own
+    # Where cells hold lists, an empty set is an empty list, so an empty cell is a missing answer.
+    is_typed = any(isinstance(cell, list | dict) for cell in cells)
     lists = [_items(row, column, named, is_typed) for row in rows]
     flags = [each for each in lists if each and all(item.lower() in _FLAGS for item in each)]
     # A list of the classes 0 and 1 repeats no item, and the rows' lists differ in length.
@@ -64,7 +55,7 @@ def _flagged(row: Row, names: Sequence[str], cells: Sequence[Any]) -> list[str]:
     for name, text in zip(names, texts, strict=True):
         if text not in _FLAGS:
             raise TaskError(f"{row.place}: {name!r} is {text!r}, where 0 or 1 is expected")
-    return [name for name, text in zip(names, texts, strict=True) if _FLAGS[text]]
+    return [name for name, text in zip(names, texts, strict=True) if text in _SET]
 
 
 def _items(row: Row, column: str, named: Collection[str], is_typed: bool) -> list[str]:
@@ -72,11 +63,7 @@ def _items(row: Row, column: str, named: Collection[str], is_typed: bool) -> lis
     if isinstance(cell, dict):
         return _flagged(row, list(cell), list(cell.values()))
     if isinstance(cell, list | tuple):
-        by_number = [
-            str(x) if isinstance(x, ClassNumber) and x.name not in named and str(x) in named else x
-            for x in cell
-        ]
-        return [cell_text(row.place, column, item) for item in by_number]
+        return [cell_text(row.place, column, as_named(item, named)) for item in cell]
     if isinstance(cell, ErrorCell) or (cell is None and is_typed):
         return [""]
     text = cell_text(row.place, column, cell)

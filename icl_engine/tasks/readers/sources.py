@@ -1,8 +1,8 @@
 """Where a task file's rows come from: files beside it, the data folder, or the Hub."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from icl_engine.errors import TaskError
 from icl_engine.tasks.readers.cells import cell_text
@@ -18,17 +18,28 @@ from icl_engine.tasks.text import Row
 BUILTIN_FOLDER = Path(__file__).parents[1] / "builtin"
 
 
-@dataclass(frozen=True)
-class Part:
+class Source(NamedTuple):
+    """A task whose description has been found, and whose examples have not been read yet."""
+
+    origin: Table  # a task file, or the table of training rows
+    spec: TaskFile
+    tables: Sequence[Table] = ()  # the training and test tables, where no task file names them
+    data_dir: Path | None = None
+
+
+class Part(NamedTuple):
     """The examples of one file or Hub split."""
 
     examples: list[Example]
     definition: str  # the instruction that Super-NaturalInstructions data brings along
 
 
-def read_parts(spec: TaskFile, folder: Path, data_dir: Path | None) -> list[Part]:
-    """The training part, then the test part if the data has one."""
-    files, hub = spec.files, spec.hub
+def read_parts(source: Source) -> list[Part]:
+    """Read the training part, and then the test part if the data has one."""
+    origin, spec, tables, data_dir = source
+    if tables or not isinstance(origin, Path):
+        return _table_parts(spec, tables)
+    files, hub, folder = spec.files, spec.hub, origin.parent
     beside = files is not None and (folder / files.train).exists()
     if hub and not (files and (beside or data_dir)):
         spec = spec.model_copy(update={"input": hub.input or spec.input, "answer": hub.answer or spec.answer})
@@ -42,16 +53,17 @@ def read_parts(spec: TaskFile, folder: Path, data_dir: Path | None) -> list[Part
     root = folder if beside or data_dir is None else data_dir
     paths = [require(root / name) for name in filter(None, [files.train, files.test])]
     if spec.format == "table":
-        return table_parts(spec, paths)
+        return _table_parts(spec, paths)
     return [_part(str(path), READERS[spec.format](path, files), spec) for path in paths]
 
 
-def table_parts(spec: TaskFile, tables: Sequence[Table]) -> list[Part]:
+def _table_parts(spec: TaskFile, tables: Sequence[Table]) -> list[Part]:
     assert spec.files is not None
+    test_files = spec.files.model_copy(update={"sheet": spec.files.test_sheet or spec.files.sheet})
     # A publisher's blank text is part of the benchmark; in a user's table it is a slip.
     return [
         _part(str(table), read_table(table, files, _columns(spec)), spec, blank_inputs=False)
-        for table, files in zip(tables, (spec.files, spec.files.of_test), strict=False)
+        for table, files in zip(tables, (spec.files, test_files), strict=False)
     ]
 
 
@@ -60,8 +72,8 @@ def _columns(spec: TaskFile) -> list[str]:
     return list(dict.fromkeys(column for columns in fields for column in columns))
 
 
-def _part(origin: str, source: Iterable[Row], spec: TaskFile, blank_inputs: bool = True) -> Part:
-    rows, wanted = list(source), _columns(spec)
+def _part(origin: str, read_rows: Iterable[Row], spec: TaskFile, blank_inputs: bool = True) -> Part:
+    rows, wanted = list(read_rows), _columns(spec)
     examples = list(make_examples([select_columns(*row, wanted) for row in rows], spec, blank_inputs))
     if not examples:
         raise TaskError(f"{origin} has no examples")

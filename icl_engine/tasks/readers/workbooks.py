@@ -51,9 +51,8 @@ def _chosen(path: Path, book: Any, name: str | None) -> Any:
             message = f"Of {path}, the sheet {shown[0].title!r} is read. For {others}, give --sheet."
             warnings.warn(message, stacklevel=1)
         return shown[0]
-    found = [x for x in sheets if x.title == name] or [
-        x for x in sheets if spelling(x.title) == spelling(name)
-    ]
+    found = [x for x in sheets if x.title == name]
+    found = found or [x for x in sheets if spelling(x.title) == spelling(name)]
     if not found:
         raise TaskError(
             f"{path} has no sheet {name!r}; its sheets are {', '.join(repr(x.title) for x in sheets)}"
