@@ -17,7 +17,7 @@ from icl_engine.runtime.interventions.patches import Patch
 from icl_engine.runtime.targets import Target
 
 BATCH = 32
-CPU_SWEEP_BATCH = 10  # of 100 tokens each: more leave the cache, and are slower
+CPU_SWEEP_BATCH = 10  # prompts of 100 tokens; a larger batch outgrows the CPU's cache, and is slower
 
 
 class Transformers:

@@ -51,7 +51,7 @@ def study_settings(data: StudyResults) -> Terms:
 
 
 def _rows(counts: list[int], asked: object) -> str:
-    """Say how many rows were used. The option only sets the most."""
+    """Say how many rows were used. The option `asked` is only an upper limit."""
     used = f"{span(counts)} {'row' if max(counts) == 1 else 'rows'}"
     return (
         f"{used} (at most {asked:,} were asked for)"

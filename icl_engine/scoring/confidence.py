@@ -1,4 +1,4 @@
-"""From labels' scores to the chance that the best one is right."""
+"""Turning the labels' scores into the probability that the best label is right."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,11 +13,11 @@ _BINS = 10
 
 
 class Lead(NamedTuple):
-    """The two best labels, by their places."""
+    """The indices of the two best labels, and the best one's lead over the second."""
 
     best: int
     second: int | None  # None where a label was written, not ranked
-    margin: float  # between their log-probabilities
+    margin: float  # the difference between their log-probabilities
 
     @classmethod
     def of(cls, logprobs: ArrayLike) -> "Lead":
@@ -27,17 +27,17 @@ class Lead(NamedTuple):
 
 
 class Calibration(Record):
-    """Platt's scaling of the margin."""
+    """A logistic curve from the margin between the two best labels to a probability (Platt scaling)."""
 
     slope: float
     intercept: float
-    rows: int  # that it was fitted to
-    accuracy: float  # on them
-    held_out: bool = True  # whether they were new to the condition
+    rows: int  # how many rows the curve was fitted to
+    accuracy: float  # on those rows
+    held_out: bool = True  # whether those rows were new to the condition
 
     @classmethod
     def fit(cls, margins: Sequence[float], right: Sequence[bool], held_out: bool = True) -> "Calibration":
-        """Two made-up rows keep it finite where all are right: at a tie the best label is right half the time."""
+        """Fit the curve. Two added rows, one right and one wrong at a margin of 0, keep it finite if all are right."""
         from sklearn.linear_model import LogisticRegression
 
         scale = float(np.mean(margins)) or 1.0
@@ -46,20 +46,15 @@ class Calibration(Record):
         slope, intercept = float(model.coef_[0, 0]) / scale, float(model.intercept_[0])
         if slope <= 0 or np.ptp(margins) == 0:  # the margin says nothing
             slope, intercept = 0.0, float(np.log((sum(right) + 1) / (len(right) - sum(right) + 1)))
-        return cls(
-            slope=slope,
-            intercept=intercept,
-            rows=len(right),
-            accuracy=float(np.mean(right)),
-            held_out=held_out,
-        )
+        accuracy = float(np.mean(right))
+        return cls(slope=slope, intercept=intercept, rows=len(right), accuracy=accuracy, held_out=held_out)
 
     def confidence(self, margin: float) -> float:
         return float(1 / (1 + np.exp(-self.slope * margin - self.intercept)))
 
 
 def calibration_error(confidences: ArrayLike, right: ArrayLike) -> float:
-    """The expected calibration error, in ten bins of equal width."""
+    """Return the expected calibration error, over ten bins of equal width."""
     confidences = np.asarray(confidences, float)
     bins = np.minimum((confidences * _BINS).astype(int), _BINS - 1)
     return float(np.abs(np.bincount(bins, confidences - np.asarray(right, float))).sum() / len(confidences))

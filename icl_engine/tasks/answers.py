@@ -1,4 +1,4 @@
-"""What a table's answers show of its task: whether they are labels, and which."""
+"""Inferring from a table's answers whether they are labels, and which labels there are."""
 
 import re
 import unicodedata
@@ -17,7 +17,7 @@ _ZERO_FRACTION = re.compile(r"\.0+$")
 
 
 def has_closed_answers(examples: Sequence[Example]) -> bool:
-    """Whether the answers repeat as labels do. The more different ones there are, the more they have to repeat."""
+    """Return whether the answers repeat as labels do. The more distinct ones there are, the more each must repeat."""
     rows = Counter(normalise(answer) for example in examples for answer in example.answers)
     if len(rows) <= _FEW_LABELS:
         return len(rows) < len(examples)
@@ -27,7 +27,7 @@ def has_closed_answers(examples: Sequence[Example]) -> bool:
 
 
 def refuse_lists_of_labels(examples: Sequence[Example]) -> None:
-    """A list of answers that repeat may be labels that all apply, of which one alone would be scored as right."""
+    """Refuse lists of label-like answers. They may all apply at once, and any one alone would be scored as right."""
     if not (listing := next((example for example in examples if len(example.answers) > 1), None)):
         return
     answers = [normalise(answer) for example in examples for answer in example.answers]
@@ -44,26 +44,26 @@ def number_in(text: str) -> Decimal | None:
 
 
 def same_number(text: str, spellings: Iterable[str]) -> str | None:
-    """The spelling of the number that `text` is, if there is exactly one."""
+    """Return the one of `spellings` that is the same number as `text`, or None unless there is exactly one."""
     number = number_in(text)
     found = [spelling for spelling in spellings if number is not None and number_in(spelling) == number]
     return found[0] if len(found) == 1 else None
 
 
 def respellings(files: Sequence[Sequence[Example]]) -> dict[str, str]:
-    """One spelling for each number that programs have saved in several ways, by the other spellings.
+    """Map the spellings of a number that programs have saved in several ways to one of them.
 
     1.0 is always 1 where both occur. Other spellings, such as 1.10 and 1.1, are two labels if one file holds both.
     """
     answers = [dict.fromkeys(answer for example in each for answer in example.answers) for each in files]
     spellings: dict[Decimal, dict[str, None]] = defaultdict(dict)
-    for answer in (answer for own in answers for answer in own):
+    for answer in (answer for in_file in answers for answer in in_file):
         if (number := number_in(answer)) is not None:
             spellings[number][answer] = None
     renamed: dict[str, str] = {}
     for found in (each for each in spellings.values() if len(each) > 1):
         shortened = {x: short if (short := _ZERO_FRACTION.sub("", x)) in found else x for x in found}
-        is_one_label = all(len({shortened[x] for x in found if x in own}) <= 1 for own in answers)
+        is_one_label = all(len({shortened[x] for x in found if x in in_file}) <= 1 for in_file in answers)
         renamed |= dict.fromkeys(found, next(iter(shortened.values()))) if is_one_label else shortened
     return renamed
 
@@ -72,8 +72,8 @@ def labels_in(examples: Sequence[Example]) -> tuple[str, ...]:
     first: dict[str, tuple[str, str]] = {}
     for example in examples:
         for answer in example.answers:
-            look = fold(normalise(unicodedata.normalize("NFKC", answer)))
-            other_place, other = first.setdefault(look, (example.place, answer))
+            folded = fold(normalise(unicodedata.normalize("NFKC", answer)))
+            other_place, other = first.setdefault(folded, (example.place, answer))
             if other != answer:
                 raise TaskError(
                     f"{example.place}: the label {answer!r} differs from {other!r} ({other_place}) only in case, "

@@ -8,7 +8,7 @@ from icl_engine.tasks.task import Example, Task, text_key
 
 
 def conflicts_in(task: Task) -> list[Conflict]:
-    """Each text whose copies within a group, in the training and the test rows, have no label in common."""
+    """Find the texts whose copies within a group, in the training and test rows, have no label in common."""
     if not task.scorer.ranks:
         return []
     copies: dict[tuple[str, str], list[tuple[str, Example]]] = defaultdict(list)

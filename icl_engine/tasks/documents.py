@@ -15,7 +15,7 @@ from icl_engine.tasks.text import read_text
 
 MAX_BYTES = 4 * 2**20
 MAX_DEPTH = 20
-MAX_VALUES = 100_000  # with every alias written out
+MAX_VALUES = 100_000  # in a document, with every alias written out
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -27,7 +27,7 @@ class Section(BaseModel):
 
 
 class _Loader(yaml.CSafeLoader):
-    """Leaves `no`, `007` and `1.10` as typed: they may be labels, and the schema knows where they are not."""
+    """This loader leaves `no`, `007` and `1.10` as typed, since they may be labels. The schema converts the rest."""
 
     yaml_implicit_resolvers: ClassVar[dict] = {}  # type: ignore[misc]
 
@@ -53,7 +53,7 @@ for _tag, _pattern in {
 
 
 def read_document(path: PathLike, schema: type[Schema]) -> Schema:
-    """If the schema has a `version`, its default is the newest that is accepted."""
+    """Read a YAML file into `schema`. If that has a field `version`, its default is the newest version accepted."""
     text = read_text(Path(path), limit=MAX_BYTES, remedy="save the file as UTF-8")
     try:
         _check_limits(text)
@@ -113,7 +113,7 @@ def _check_version(path: PathLike, content: Any, schema: type[BaseModel]) -> Non
 
 
 def _locate(node: Any, location: Sequence[int | str]) -> tuple[int, list[str]]:
-    """The line of a schema error, and the parts of its location that the file has."""
+    """Return the line of a schema error, and the keys of its location that are in the file."""
     line, keys = node.start_mark.line, []
     for part in map(str, location):
         children = {}

@@ -20,7 +20,7 @@ def build_prompt(
     placement: str = "turns",
     detailed: bool = False,
 ) -> Messages | str:
-    """Chat messages, or a string for "plain". With `detailed`, the instruction lists the labels."""
+    """Return chat messages, or a string if `placement` is "plain". With `detailed`, the instruction lists labels."""
     if placement not in PLACEMENTS:
         raise ArgumentError(f"there is no placement {placement!r}; choose from: {', '.join(PLACEMENTS)}")
     instruction = _detailed_instruction(task) if detailed else task.instruction
@@ -50,7 +50,7 @@ def _ending(task: Task) -> str:
 
 
 def labels_as_written(task: Task) -> tuple[str, ...]:
-    """With whatever a template puts after an answer."""
+    """Return each label with whatever the task's template puts after an answer."""
     return tuple(label + _ending(task) for label in task.labels)
 
 
@@ -59,7 +59,7 @@ def without_ending(task: Task, response: str) -> str:
 
 
 def cut_continuation(task: Task, response: str, at_limit: bool = False) -> str:
-    """A response to a "plain" prompt, without the further examples that the model goes on to invent."""
+    """Cut a response to a "plain" prompt before the further examples that the model goes on to invent."""
     if not (opening := opening_of(task)):
         start = len(response) - len(response.lstrip())
         return (response[:start] + response[start:].partition(end_of_answer(task))[0]).rstrip()
@@ -93,7 +93,7 @@ def _in_a_row(task: Task, examples: Sequence[list[str]]) -> list[str]:
 
 
 def _paragraphs(*paragraphs: list[str], separator: str = BLANK_LINE) -> list[str]:
-    """Their pieces, with the separator between."""
+    """Chain the pieces of the paragraphs that are not empty, with the separator between paragraphs."""
     return [piece for each in paragraphs if any(each) for piece in (Cue(separator), *each)][1:]
 
 

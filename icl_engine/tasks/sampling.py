@@ -7,18 +7,18 @@ from collections.abc import Hashable, Sequence
 from icl_engine.errors import ArgumentError
 from icl_engine.tasks.task import Example, Task, text_key
 
-Split = tuple[tuple[Example, ...], tuple[Example, ...]]  # train, test
+Split = tuple[tuple[Example, ...], tuple[Example, ...]]  # the training examples, and the test examples
 
 
 def shuffled(size: int, seed: int, purpose: str) -> list[int]:
-    """A permutation. The purpose keeps one seed's several draws independent of each other."""
+    """Return a random permutation. `purpose` keeps one seed's several draws independent of each other."""
     order = list(range(size))
     random.Random(f"{purpose} {seed}").shuffle(order)
     return order
 
 
 def take(examples: Sequence[Example], count: int | None, seed: int) -> tuple[Example, ...]:
-    """All the examples, or a sample of `count` that every larger sample includes."""
+    """Return all the examples, or a sample of `count` that every larger sample with the same seed includes."""
     if count is not None and count < 1:
         raise ArgumentError(f"the number of examples must be at least 1, not {count}")
     if count is None or count >= len(examples):
@@ -31,18 +31,18 @@ def take_each_label(
 ) -> tuple[Example, ...]:
     """Sample as `take` does. A row with a label that the sample lacks then replaces the last row that can be spared."""
     sample, labels_of = list(take(examples, count, seed)), task.scorer.labels_of
-    held = Counter(label for example in sample for label in labels_of(example))
+    counts = Counter(label for example in sample for label in labels_of(example))
     place = len(sample) - 1
     for index in shuffled(len(examples), seed, "take"):
-        if all(held[label] for label in labels_of(examples[index])):
+        if all(counts[label] for label in labels_of(examples[index])):
             continue
-        while place >= 0 and any(held[label] == 1 for label in labels_of(sample[place])):
+        while place >= 0 and any(counts[label] == 1 for label in labels_of(sample[place])):
             place -= 1
         if place < 0:
             break
-        held.subtract(labels_of(sample[place]))
+        counts.subtract(labels_of(sample[place]))
         sample[place] = examples[index]
-        held.update(labels_of(sample[place]))
+        counts.update(labels_of(sample[place]))
     return tuple(sample)
 
 
@@ -51,14 +51,14 @@ def sample_in_order(examples: Sequence[Example], count: int | None, seed: int) -
 
 
 def split_halves(examples: Sequence[Example]) -> Split:
-    """The first half of each group trains, and the rest tests."""
+    """Split into training and test examples. The first half of each group is for training."""
     groups = [example.group for example in examples]
     quotas: Counter[Hashable] = Counter({group: size - size // 2 for group, size in Counter(groups).items()})
     return _split(examples, range(len(examples) - 1, -1, -1), groups, quotas)
 
 
 def split_stratified(examples: Sequence[Example], test_size: int, seed: int, by_label: bool) -> Split:
-    """Each label of each group gives its share of the test examples. A label seen once trains."""
+    """Split so that each label of each group has its share of the test examples. A label seen once is not tested."""
     strata = [(example.group, example.answers[0] if by_label else "") for example in examples]
     sizes = Counter(strata)
     seen: Counter[tuple[str, str]] = Counter()
@@ -73,7 +73,7 @@ def split_stratified(examples: Sequence[Example], test_size: int, seed: int, by_
 def _split(
     examples: Sequence[Example], order: Sequence[int], strata: Sequence[Hashable], quotas: Counter[Hashable]
 ) -> Split:
-    """Texts are tested in `order` until the strata have their quotas. All copies of a text go to one side."""
+    """Move texts to the test side in `order` until the strata have their quotas. A text's copies stay together."""
     copies = defaultdict(list)
     for index in order:
         copies[text_key(examples[index])].append(index)
@@ -87,7 +87,7 @@ def _split(
             training.subtract(needs)
         else:
             passed_over.append((rows, needs))
-    # Where copies leave the test side short, a stratum may go past its quota, but its last text trains.
+    # Where copies leave the test side short, a stratum may go past its quota, but keeps a text for training.
     size = quotas.total()
     for rows, needs in passed_over:
         fits = not tested or len(tested) + len(rows) <= size

@@ -17,7 +17,7 @@ from icl_engine.tasks.text import Line, Number
 WRITTEN_SUFFIXES = (".csv", ".tsv", ".xlsx", ".json", *JSON_LINES_SUFFIXES, ".parquet")
 _MOST_IN_A_SHEET, _MOST_IN_A_CELL, _MOST_DIGITS = 1_048_575, 32_767, 15
 _OPENS_A_FORMULA = re.compile(r"\s*[=+\-@]")
-_PLAIN_NUMBER = re.compile(r"\s*[+-][\d\s.,]*([eE][+-]?\d+)?%?")  # a telephone number too, or a dash alone
+_PLAIN_NUMBER = re.compile(r"\s*[+-][\d\s.,]*([eE][+-]?\d+)?%?")  # or a telephone number, or a dash
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
@@ -30,17 +30,17 @@ class TableWriter:
     added: dict[str, type]  # the columns that follow the table's own: str or float
     delimiter: str = ","
     encoding: str = "utf-8"
-    schema: Any = None  # Arrow's, of the table's own columns
+    schema: Any = None  # the Arrow schema of the table's own columns
     header: list[str] = field(default_factory=list)
     rows: int = 0
-    defused: int = 0  # cells that were given an apostrophe
+    defused: int = 0  # how many cells were given an apostrophe, so that they are no formulas
 
     def __post_init__(self) -> None:
         if self.suffix not in WRITTEN_SUFFIXES:
             raise ArgumentError(f"the name of a table to write must end in {', '.join(WRITTEN_SUFFIXES)}")
 
     def expect(self, line: Line) -> None:
-        """Each row, before any is written, so that one that cannot be is refused before the work."""
+        """Take note of a row. Every row comes here before any is written, so that a bad one is refused early."""
         self.rows += 1
         if list(line.names[: len(self.header)]) == self.header:  # by position, since a name may repeat
             self.header = list(line.names)
@@ -103,7 +103,7 @@ class TableWriter:
             if value in (None, "") or _fits_a_sheet(value):
                 return None if value == "" else value
             cell = WriteOnlyCell(sheet, _sheet_text(value))
-            cell.data_type = "s"  # whatever it opens with
+            cell.data_type = "s"  # so that it stays text even if it opens with =
             return cell
 
         sheet.append(list(map(cell_of, [*self.header, *self.added])))
@@ -120,8 +120,8 @@ class TableWriter:
         schema = pyarrow.schema([*own, *((name, types[kind]) for name, kind in self.added.items())])
         texts, rows = 0 if self.schema else len(self.header), iter(grid)
         with parquet.ParquetWriter(path, schema) as writer:
-            while some := list(islice(rows, 8192)):
-                columns = [list(column) for column in zip(*some, strict=True)]
+            while batch := list(islice(rows, 8192)):
+                columns = [list(column) for column in zip(*batch, strict=True)]
                 columns[:texts] = [
                     [None if x is None else _text(x) for x in each] for each in columns[:texts]
                 ]
@@ -135,7 +135,7 @@ def _text(cell: Any) -> str:
 
 
 def _json(value: Any) -> str:
-    """With numbers as they were typed."""
+    """Write a value as JSON, with its numbers as they were typed."""
     if isinstance(value, Number):
         return str(value)
     if isinstance(value, dict):
@@ -151,7 +151,7 @@ def _json_object(names: Sequence[str], values: Sequence[Any]) -> str:
 
 
 def _fits_a_sheet(value: Any) -> bool:
-    """As a number, a truth value or a time."""
+    """Return whether a sheet can hold the value as a number, a truth value or a time."""
     if isinstance(value, datetime | time):
         return value.tzinfo is None
     if isinstance(value, int):

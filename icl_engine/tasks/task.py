@@ -113,7 +113,7 @@ class Task:
 
     @cached_property
     def _absent_break(self) -> str | None:
-        """A line break, or else a blank line, if no label or training answer holds one."""
+        """The first of a line break and a blank line that no label or training answer holds, or None."""
         answers = {*self.labels, *(example.answers[0] for example in self.train)}
         return next(
             (text for text in ("\n", BLANK_LINE) if not any(text in answer for answer in answers)), None

@@ -1,4 +1,4 @@
-"""The task file format. Every task is loaded from one of these, written down or not."""
+"""The task file format. Every task is loaded from a `TaskFile`, which for a table is derived and not read."""
 
 import re
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def checked_delimiter(given: str | None) -> str | None:
 
 
 def as_typed(value: Any) -> Any:
-    """A number or truth value as the text that a file has for it."""
+    """Return a number or truth value as the text that a file has for it. Any other value is left as it is."""
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float) else value
@@ -63,7 +63,7 @@ Format = Literal[
 
 
 class Label(Section):
-    values: Words = ()  # what the data has for it, besides the label word
+    values: Words = ()  # what stands for the label in the data, besides the label word
     formats: Words = ()
     synonyms: Words = ()
     replies: Words = ()
@@ -73,9 +73,9 @@ class Files(Section):
     train: Word
     test: Word | None = None
     encoding: str = "utf-8"
-    sheet: Word | None = None  # of a workbook
+    sheet: Word | None = None  # in an Excel workbook
     test_sheet: Word | None = None
-    columns: Words = ()  # for a table with no header
+    columns: Words = ()  # the names of the columns, for a table with no header
     delimiter: str | None = Field(default=None, pattern=_DELIMITER)
     quoting: bool | None = None
 
@@ -136,13 +136,13 @@ class TaskFile(Section):
             raise ValueError(f"the metric {self.metric} does not suit a task of kind {self.kind or 'labels'}")
         if self.categories and not self.group:
             raise ValueError("`categories` needs `group`, the column that holds each example's group")
-        labels = self.labels.items()
+        in_responses, in_data = [], []
+        for word, label in self.labels.items():
+            in_responses += [(fold(x), word) for x in (word, *label.formats, *label.synonyms, *label.replies)]
+            in_data += [(x, word) for x in label.values or [word]]
         _check_apart("to exact match", [(normalise(word), word) for word in self.labels])
-        _check_apart(
-            "in a response",
-            [(fold(x), word) for word, of in labels for x in (word, *of.formats, *of.synonyms, *of.replies)],
-        )
-        _check_apart("in the data", [(x, word) for word, of in labels for x in of.values or [word]])
+        _check_apart("in a response", in_responses)
+        _check_apart("in the data", in_data)
         return self
 
 

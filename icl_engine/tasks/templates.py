@@ -16,7 +16,7 @@ _WHOLE_INPUT, _ANSWER = -1, -2
 
 class _Slot(NamedTuple):
     before: str
-    field: int  # one of the task's inputs, or _WHOLE_INPUT
+    field: int  # the index of one of the task's inputs, or _WHOLE_INPUT or _ANSWER
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Template:
     input_names: tuple[str, ...]
     slots: tuple[_Slot, ...]
     cue: str  # what a query ends with
-    gap: str  # the spaces between that and an answer
+    gap: str  # the spaces between the cue and an answer
     ending: str  # what follows an answer on its line
-    separator: str  # between examples
+    separator: str  # what stands between examples
 
     @classmethod
     def parse(cls, text: str, input_names: Sequence[str], answer_name: str) -> Self:
@@ -44,7 +44,7 @@ class Template:
         return cls(text, tuple(input_names), tuple(slots[:-1]), cue, gap, ending.rstrip(), separator)
 
     def question(self, text: str) -> list[str]:
-        """The pieces of an example, up to its answer."""
+        """Return the pieces of an example's text, up to where its answer begins."""
         parts = self._inputs(text) if self.takes_inputs_apart else []
         filled = ((Cue(x.before), text if x.field == _WHOLE_INPUT else parts[x.field]) for x in self.slots)
         return [*(piece for pair in filled for piece in pair), Cue(self.cue)]
@@ -54,7 +54,7 @@ class Template:
         return any(slot.field != _WHOLE_INPUT for slot in self.slots)
 
     def _inputs(self, text: str) -> list[str]:
-        """An example holds several inputs as lines such as `Premise: ...`."""
+        """Split an example's text into its inputs, which it holds as lines such as `Premise: ...`."""
         openings = [f"\n{name}:" for name in self.input_names]
         pieces = re.split("(" + "|".join(map(re.escape, openings)) + ")", "\n" + text)
         if pieces[0] or pieces[1::2] != openings:
@@ -66,12 +66,12 @@ class Template:
 
     @property
     def opening(self) -> str:
-        """The first words of a further example, if it has any."""
+        """The words that open a further example. They are empty if it opens with its input."""
         return (self.separator + self.slots[0].before).strip().partition("\n")[0]
 
     @property
     def shown_names(self) -> list[str]:
-        """What it calls the inputs, as in `Review:`."""
+        """The names that the template gives the inputs, such as `Review` in `Review: {input}`."""
         lines = (slot.before.rstrip().rpartition("\n")[2] for slot in self.slots)
         return [line.removesuffix(":") for line in lines if line.endswith(":")]
 
@@ -86,7 +86,7 @@ def _fields(input_names: Sequence[str], answer_name: str) -> dict[str, int]:
 
 
 def _cut(text: str, fields: dict[str, int]) -> tuple[list[_Slot], str]:
-    """The slots, and the text after the last."""
+    """Cut a template into its slots, and the text after the last one."""
     slots, before = [], ""
     try:
         parts = list(Formatter().parse(text))

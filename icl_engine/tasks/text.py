@@ -47,7 +47,7 @@ class ClassNumber(int):
 
 
 def encoding_of(path: Path, given: str) -> str:
-    """The encoding that the file's first bytes declare, as a byte-order mark does, or else the `given` one."""
+    """Return the encoding that the file's first bytes declare, as a byte-order mark does, or else the `given` one."""
     with reading(path), path.open("rb") as file:
         declared = json.detect_encoding(file.read(4))
     return given if declared == "utf-8" else declared
@@ -80,7 +80,7 @@ def read_text(
     limit: int = MAX_FILE_BYTES,
     remedy: str = _NAME_THE_ENCODING,
 ) -> str:
-    """The text with no byte-order mark, and with every line end as a line feed."""
+    """Read a file's text, with no byte-order mark and with every line end as a line feed."""
     content, encoding = read_bytes(path, limit), encoding_of(path, encoding)
     try:
         text = content.decode(encoding)
@@ -96,7 +96,7 @@ def read_text(
 
 
 def text_lines(path: Path, encoding: str) -> Iterator[str]:
-    """The lines of `read_text`, one at a time, each with its line feed."""
+    """Yield the lines of `read_text` one at a time, each with its line feed."""
     try:
         with reading(path), path.open(encoding=encoding_of(path, encoding)) as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
@@ -107,7 +107,7 @@ def text_lines(path: Path, encoding: str) -> Iterator[str]:
                     raise TaskError(f"{place}: a zero byte; if this is UTF-16, say so with --encoding")
                 yield line
     except (LookupError, UnicodeError) as error:
-        read_text(path, encoding)  # raises, with the line
+        read_text(path, encoding)  # raises an error that names the line
         raise TaskError(f"{path} is not {encoding.upper()} ({error}); {_NAME_THE_ENCODING}") from error
 
 

@@ -12,7 +12,7 @@ from icl_engine.tasks.templates import Template
 
 
 class Wording:
-    """`words` has one for each of the task's labels, in their order."""
+    """A task with a template and label words. `words` has a word for each of the task's labels, in their order."""
 
     def __init__(self, task: Task, template: str | None = None, words: Sequence[str] | None = None) -> None:
         self.original, self.words = task, tuple(words or task.labels)
@@ -67,6 +67,6 @@ class Wording:
 
     @property
     def stale_labels(self) -> list[str]:
-        """Those that have another word now, and that the instruction still names."""
+        """The labels that have been given another word, and that the instruction still names."""
         replaced = (label for label in self.original.labels if label not in self.words)
         return [label for label in replaced if contains_answer(self.task.instruction, [label])]

@@ -16,7 +16,7 @@ from matplotlib.patches import Rectangle
 
 from icl_engine.report.figures import printable
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
+# These are Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, PINK, SKY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9"
 PALETTE = (BLUE, ORANGE, GREEN, PINK, RED, SKY)
 FACTOR_COLOURS = (BLUE, ORANGE, PINK)
@@ -32,8 +32,8 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
 }
-_NARROW = 2.2  # inches of axes, which with their labels fit a phone
-_LINE = 0.15  # inches
+_NARROW = 2.2  # the width in inches of axes that fit a phone, with their labels
+_LINE = 0.15  # the height in inches of a line of text
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Drawing:
 
 @dataclass(frozen=True)
 class Chart:
-    name: str  # of its file, without the suffix
+    name: str  # the name of its file, without the suffix
     title: str
     wide: Drawing
     narrow: Drawing | None  # for a phone, where the wide one does not fit
@@ -54,7 +54,7 @@ class Chart:
 def chart(
     name: str, title: str, size: tuple[float, float], draw: Callable[[Axes], None], narrow: float = _NARROW
 ) -> Chart:
-    """`size` is that of the axes in inches, and `narrow` their width on a phone. Labels and legends add to it."""
+    """Draw a chart. `size` is the size of its axes in inches, and `narrow` is their width on a phone."""
     name = slug(name)[:100]
     on_a_phone = _drawn(f"{name} narrow", (narrow, size[1]), draw, True) if narrow < size[0] else None
     return Chart(name, title, _drawn(name, size, draw, False), on_a_phone)
@@ -90,7 +90,7 @@ def label(text: str, width: int = 40) -> str:
 
 
 def name_rows(axes: Axes, places: Iterable[float], names: Sequence[str], width: int = 40) -> None:
-    """The figure grows where the names' lines need more room."""
+    """Put names on the y axis. The figure grows where their lines need more room."""
     lines = [label(name, 15 if is_narrow(axes) else width) for name in names]
     axes.set_yticks(list(places), lines)
     figure, tallest = axes.get_figure(root=True), max(name.count("\n") + 1 for name in lines)
@@ -112,7 +112,7 @@ def frame_cell(axes: Axes, column: int, row: int, **style: Any) -> Any:
 
 
 def legend(axes: Axes, entries: Mapping[str, Any], columns: int = 4) -> None:
-    """Above the axes, from their left edge."""
+    """Put a legend above the axes, starting at their left edge."""
     if is_narrow(axes):
         columns = min(columns, 2 if max(map(len, entries), default=0) <= 14 else 1)
     names = [label(name, 28 if is_narrow(axes) else 40) for name in entries]

@@ -25,7 +25,7 @@ from icl_engine.results.row import Row
 from icl_engine.results.run import RunResults
 
 _MOST_FLOWS = 2  # charts; the table beneath them has the flow of every condition
-_MOST_NAMED = len(PALETTE)  # seeds
+_MOST_SEEDS = len(PALETTE)  # with more seeds than colours, the legend names none
 _CATEGORY_COLOURS = {"isif": GREEN, "isoof": ORANGE, "ifoos": ORANGE, "oos": GREY, "oof": GREY}
 _WIDTH, _BAR = 5.6, 0.32  # inches
 
@@ -199,8 +199,8 @@ def spread_chart(data: RunResults) -> list[Chart]:
                 for x in row.pass_scores
                 if x.seed == seed
             ]
-            colour = PALETTE[number] if len(seeds) <= _MOST_NAMED else PALETTE[0]
-            name = f"Seed {seed}" if 1 < len(seeds) <= _MOST_NAMED else "One run"
+            colour = PALETTE[number] if len(seeds) <= _MOST_SEEDS else PALETTE[0]
+            name = f"Seed {seed}" if 1 < len(seeds) <= _MOST_SEEDS else "One run"
             (entries[name],) = axes.plot(*np.reshape(dots, (-1, 2)).T, "o", color=colour, ms=4.5, alpha=0.7)
         means = [100 * (row.accuracy or 0) for row in rows]
         (entries["Mean"],) = axes.plot(means, range(len(rows)), "|", color=INK, ms=16, mew=1.5)

@@ -8,13 +8,13 @@ from icl_engine.report.tables.errors import NO_LABEL_NAME, leading_errors, weake
 from icl_engine.results.run import RunResults
 from icl_engine.scoring.label_errors import NO_LABEL
 
-_MOST_DRAWN = 20  # labels
+_MOST_LABELS = 20
 
 
 def confusion_chart(data: RunResults) -> list[Chart]:
     if not data.task.scorer.ranks or not (errors := leading_errors(data)):
         return []
-    rows = weakest_labels(errors, _MOST_DRAWN)
+    rows = weakest_labels(errors, _MOST_LABELS)
     columns = list(dict.fromkeys([*(x.label for x in rows), *(name for x in rows for name in x.taken_for)]))
     if len(rows) < len(errors.labels):
         columns = [name for name in columns if any(name in row.taken_for for row in rows)]

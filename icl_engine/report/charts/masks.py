@@ -20,7 +20,7 @@ from icl_engine.report.charts.canvas import (
 from icl_engine.results.run import CellRecord, MaskRecord
 
 _DROPPED = "#e4e7eb"
-_MOST_NUMBERED = 20  # cells along a side of a grid whose cells still have room for their figures
+_MOST_NUMBERED = 20  # a grid with more cells along a side has no room for their figures
 
 
 def grid_charts(masks: Sequence[MaskRecord]) -> list[Chart]:

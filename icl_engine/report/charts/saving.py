@@ -13,14 +13,14 @@ from icl_engine.results.folder import short_digest
 from icl_engine.results.run import RunResults
 from icl_engine.results.study import StudyResults
 
-_LETTER = 5.2  # points: a caption's average, with room to spare
+_LETTER = 5.2  # the average width in points of a caption's letters, with room to spare
 
 
 @dataclass(frozen=True)
 class Figure:
     chart: Chart
     file: str
-    caption: list[str]  # by line
+    caption: list[str]  # its lines
 
     def files(self) -> dict[str, str]:
         """Return the chart's SVG by file name: its own, and the short one that a script can know beforehand."""
@@ -33,7 +33,7 @@ class Source:
 
     file_prefix: str
     about: str
-    prefix: str = ""  # of the short names
+    prefix: str = ""  # opens the charts' short names
     _names: Counter[str] = field(default_factory=Counter)
 
     def figure(self, chart: Chart) -> Figure:

@@ -35,7 +35,7 @@ def exact_match(response: str, answers: Iterable[str]) -> bool:
 
 
 def can_still_match(beginning: str, answers: Iterable[str]) -> bool:
-    """False only if no continuation of `beginning` is an exact match, once its thinking is left out."""
+    """Return False only if no continuation of `beginning` is an exact match, once its thinking is left out."""
     if is_unfinished(beginning) or may_open_thinking(beginning):
         return True
     text = _plain(without_thinking(beginning).rstrip("\ufffd"))  # a character may be split over tokens
@@ -43,12 +43,12 @@ def can_still_match(beginning: str, answers: Iterable[str]) -> bool:
 
 
 def commonest_answer(answers: Sequence[Sequence[str]]) -> str:
-    """Each example has a list of accepted ones."""
+    """Return the answer that most examples list first, given each example's accepted answers."""
     ((commonest, _),) = Counter(accepted[0] for accepted in answers).most_common(1)
     return commonest
 
 
 def majority_rate(answers: Sequence[Sequence[str]]) -> float:
-    """The accuracy of always giving the commonest answer."""
+    """Return the accuracy of always giving the commonest answer."""
     commonest = commonest_answer(answers)
     return sum(exact_match(commonest, accepted) for accepted in answers) / len(answers)

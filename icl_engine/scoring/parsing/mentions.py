@@ -33,7 +33,7 @@ _LARGER_WHOLES = regex.compile(
     """,
     regex.VERBOSE | regex.IGNORECASE | regex.MULTILINE,
 )
-# These are in most sentences. They name a label, such as IT or US, only in capitals or standing alone.
+# These words are in most sentences. They name a label, such as IT or US, only in capitals or standing alone.
 _EVERYDAY = regex.compile(
     "all|am|an|and|are|as|at|be|but|by|can|do|for|go|he|her|his|if|in|is|it|its|may|me|my|of|on|or|per|she|so"
     f"|that|the|they|this|to|us|was|we|who|you|{UNSPACED}"
@@ -78,5 +78,5 @@ class Forms:
 
 
 def contains_answer(response: str, answers: Iterable[str]) -> bool:
-    """Whether an answer occurs in the response as whole words."""
+    """Return whether any of the answers occurs in the response as whole words."""
     return any(Forms(fold(normalise(answer)) for answer in answers).mentions(response))

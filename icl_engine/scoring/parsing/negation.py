@@ -32,5 +32,5 @@ _REACH = 160  # characters
 
 
 def is_negated(text: str, start: int, end: int) -> bool:
-    """Of `text[start:end]`, where `text` is folded."""
+    """Return whether `text[start:end]` is negated. `text` must be folded."""
     return bool(_BEFORE.search(text, max(0, start - _REACH), start) or _AFTER.match(text, end))

@@ -28,13 +28,13 @@ _LONGEST_LABEL = 3  # words
 
 
 def span_key(span: str) -> str:
-    """Spans are compared whatever their case, and the quotes or full stop around them."""
+    """Return the form in which spans are compared: without case, or the quotes and full stop around them."""
     text = fold(span)
     return text.strip(" .,;*\"'`\u2018\u201c\u201d") or text
 
 
 def read_pairs(response: str, sentence: str, label_of: LabelOf) -> list[Pair] | None:
-    """The distinct pairs of a response: empty if it says there are none, None if it is out of format."""
+    """Return a response's distinct pairs: an empty list if it says there are none, and None if it is out of format."""
     text, sentence = fold(response.replace("**", "")), fold(sentence)
     named = [pair for match in _KEYED.finditer(text) for pair in _keyed_pairs(match, sentence)]
     heading = None  # a label on a line of its own, with its spans listed below it
@@ -52,7 +52,7 @@ def read_pairs(response: str, sentence: str, label_of: LabelOf) -> list[Pair] | 
 
 
 def _keyed_pairs(match: re.Match[str], sentence: str) -> list[tuple[str, str]]:
-    """`Aspect Term: menu, Sentiment: positive`, or a list of spans and then a list of labels."""
+    """Read pairs in the layout `Aspect Term: menu, Sentiment: positive`, where both sides may be lists."""
     spans = [match["spans"]] if span_key(match["spans"]) in sentence else _listed(match["spans"])
     names = [_label_name(name) for name in _listed(re.split(r"[.(]", match["labels"])[0])]
     if not names:
@@ -61,7 +61,7 @@ def _keyed_pairs(match: re.Match[str], sentence: str) -> list[tuple[str, str]]:
 
 
 def _items(text: str) -> Iterator[str]:
-    """The lines of a response, and the entries of a numbered list within one line."""
+    """Yield the lines of a response, and the entries of a numbered list within one line."""
     for line in text.split("\n"):
         line = _HEADING.sub("", line.strip())
         for item in re.split(r" (?=\d+[.)] )", line) if re.match(r"1[.)] ", line) else [line]:
@@ -113,5 +113,5 @@ def _listed(text: str) -> list[str]:
 
 
 def _label_name(text: str) -> str:
-    """A label without the remark that follows it."""
+    """Return a label without the remark that follows it."""
     return span_key(re.split(r"[.,;()]| [-\u2013\u2014] ", text)[0])

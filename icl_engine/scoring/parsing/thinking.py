@@ -5,7 +5,7 @@ import re
 _NAMES = ("think", "thinking", "thought", "reasoning", "seed:think")
 _OPENINGS = (*(f"<{name}>" for name in _NAMES), "[think]", "\u25c1think\u25b7")
 _CLOSINGS = (*(f"</{name}>" for name in _NAMES), "[/think]", "\u25c1/think\u25b7")
-# Gemma's and gpt-oss's channels. A server that drops special tokens leaves "assistantfinal" of the last.
+# Gemma and gpt-oss think in channels. A server that drops special tokens leaves only "assistantfinal" of the tags.
 _OPENINGS += ("<|channel>thought", "<|channel|>analysis", "<|channel|>commentary")
 _CLOSINGS += ("<channel|>", "<|channel|>final", "assistantfinal")
 _MESSAGE_MARKS = ("<|message|>", "<|return|>", "<|end|>")  # around the text of gpt-oss's final channel
@@ -29,11 +29,11 @@ def is_unfinished(response: str) -> bool:
 
 
 def may_open_thinking(beginning: str) -> bool:
-    """Whether a response in progress has written nothing but its thinking and the start of a tag."""
+    """Return whether a response in progress has written nothing but its thinking and the start of a tag."""
     rest = without_thinking(beginning).strip().casefold()
     return any(tag.startswith(rest) for tag in (*_OPENINGS, *_MESSAGE_MARKS, "<|channel|>final"))
 
 
 def opened_by(prompt_end: str) -> str:
-    """The tag with which a chat template starts the model thinking, or nothing."""
+    """Return the tag with which a chat template starts the model thinking, or an empty string."""
     return next((tag for tag in _OPENINGS if prompt_end.rstrip().casefold().endswith(tag)), "")

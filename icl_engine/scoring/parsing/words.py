@@ -5,7 +5,7 @@ import unicodedata
 
 import regex
 
-# Scripts with no spaces between words. Korean has them, but joins endings to its words.
+# These scripts have no spaces between words. Korean has spaces, but joins endings to its words.
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\u30fc]"
 _SPACED = rf"(?!{UNSPACED})\w"
 _UNSPACED_CHARACTER = regex.compile(rf"(?={UNSPACED})\X")
@@ -13,7 +13,7 @@ LOOKALIKES = str.maketrans({"\u2019": "'", "\u2011": "-", "\u2212": "-"})
 
 
 def tidy(text: str) -> str:
-    """`fold`, but with capitals kept. The two have the same length."""
+    """Normalise a text as `fold` does, but keep its capitals. The two results have the same length."""
     text = unicodedata.normalize("NFC", text).translate(LOOKALIKES)
     if not text.isascii():
         text = "".join(each if len(each.casefold()) == 1 else each.casefold() for each in text)
@@ -21,21 +21,21 @@ def tidy(text: str) -> str:
 
 
 def fold(text: str) -> str:
-    """The spelling in which forms and responses are compared."""
+    """Return the spelling in which labels' forms and responses are compared."""
     return tidy(text).casefold()
 
 
 def whole_words(pattern: str) -> regex.Pattern[str]:
-    """Matches neither start nor end within a word. In an unspaced script a word may start and end anywhere."""
+    """Compile a pattern to match only whole words. In an unspaced script a word may start and end anywhere."""
     start, end = rf"(?<!{_SPACED}'?)|(?={UNSPACED})", rf"(?!{_SPACED})|(?<={UNSPACED})"
     return regex.compile(rf"(?:{start})(?:{pattern})(?:{end})")
 
 
 def spaced(text: str) -> str:
-    """With each character of an unspaced script as a word."""
+    """Put spaces around each character of an unspaced script, so that it counts as a word."""
     return _UNSPACED_CHARACTER.sub(r" \g<0> ", unicodedata.normalize("NFC", text))
 
 
 def copy_key(text: str) -> str:
-    """Equal for copies of a text, whatever their case, spacing and Unicode form."""
+    """Return a key that copies of a text share, whatever their case, spacing and Unicode form."""
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())

@@ -19,7 +19,7 @@ from icl_engine.tasks.sampling import shuffled
 from icl_engine.tasks.task import Example, Task, category_of, require_one_label, text_key
 
 Choice = str | OwnChoice
-DIVERSE_CANDIDATES = 10  # for each shot: the nearest rows, among which `diverse` picks
+DIVERSE_CANDIDATES = 10  # `diverse` picks among this many of the nearest rows for each shot
 _Chosen = Iterator[tuple[int, tuple[Example, ...]]]  # each query's index, with its demonstrations
 
 
@@ -38,7 +38,7 @@ def reads_gold_label(choice: Choice | None) -> bool:
 
 
 def stand_in(choice: Choice) -> str:
-    """One that draws on the same rows with no encoder, index or function, for checks and counts."""
+    """Return a choice from the same rows that needs no encoder, index or function, for checks and counts."""
     if isinstance(choice, OwnChoice) or choice in ("bm25", "diverse"):
         return "random"
     return choice.replace("retrieval", "random")
@@ -71,7 +71,7 @@ def choose_demonstrations(
     seed: int,
     retriever: Retriever | None = None,
 ) -> list[tuple[Example, ...]]:
-    """Exactly `shots` for each query, and never the query or a duplicate of it."""
+    """Choose exactly `shots` demonstrations for each query. None is the query or a copy of it."""
     if isinstance(choice, str) and choice not in DEMOS:
         raise ArgumentError(f"demonstrations cannot be chosen by {choice!r}; choose from: {', '.join(DEMOS)}")
     if shots < 0:
@@ -103,7 +103,7 @@ def choose_demonstrations(
 def redrawn(
     queries: Sequence[Example], demonstrations: Sequence[Sequence[Example]], seed: int
 ) -> list[tuple[Example, ...]]:
-    """As many for each query, drawn for it alone from all these queries and demonstrations."""
+    """Give each query as many demonstrations as it has, drawn for it alone from all these examples."""
     pool = list(dict.fromkeys(chain(queries, *demonstrations)))
     generator, chosen = random.Random(f"redrawn {seed}"), []
     for query, shown in zip(queries, demonstrations, strict=True):
@@ -114,7 +114,7 @@ def redrawn(
 
 
 def nth_order(shots: int, seed: int, number: int) -> tuple[int, ...]:
-    """Order 0 leaves the demonstrations as they were chosen. The others are drawn, and all differ."""
+    """Return an order of the demonstrations. Order 0 leaves them as chosen; the others are random, and all differ."""
     if number >= factorial(shots):
         raise ArgumentError(f"{shots} demonstrations have no {number + 1} different orders")
     generator, orders = random.Random(f"orders {seed}"), {tuple(range(shots)): None}

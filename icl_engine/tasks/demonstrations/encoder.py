@@ -15,16 +15,16 @@ _WEIGHTS = (".safetensors", ".bin")
 
 
 def encode_whole(model: Any, texts: Sequence[str], progress: bool) -> np.ndarray:
-    """Unit vectors, float32 [texts, width]. The model would cut a long text, which gets its pieces' mean instead."""
+    """Embed texts as float32 unit vectors [texts, width]. A text too long for the model gets its pieces' mean."""
     pieces = [list(_pieces(model, text)) for text in texts]
-    distinct = list(dict.fromkeys(piece for own in pieces for piece in own))
+    distinct = list(dict.fromkeys(piece for parts in pieces for piece in parts))
     encoded = model.encode(distinct, normalize_embeddings=True, show_progress_bar=progress)
     vectors = dict(zip(distinct, np.asarray(encoded, dtype=np.float32), strict=True))
 
-    def of_pieces(own: list[str]) -> np.ndarray:
-        if len(own) == 1:
-            return vectors[own[0]]
-        total = np.sum([len(piece) * vectors[piece] for piece in own], axis=0)
+    def of_pieces(parts: list[str]) -> np.ndarray:
+        if len(parts) == 1:
+            return vectors[parts[0]]
+        total = np.sum([len(piece) * vectors[piece] for piece in parts], axis=0)
         return total / np.linalg.norm(total)
 
     return np.array(list(map(of_pieces, pieces)), dtype=np.float32)
@@ -51,7 +51,7 @@ def _fits(model: Any, text: str) -> bool:
 
 
 def files_digest(encoder: str) -> str | None:
-    """A digest of the encoder's files as they are now. None if its weights are not on this machine."""
+    """Return a digest of the encoder's files as they are now, or None if its weights are not on this machine."""
     folder = _folder_of(encoder)
     files = sorted(path for path in folder.rglob("*") if path.is_file()) if folder else []
     if not folder or not (Path(encoder).is_dir() or any(path.suffix in _WEIGHTS for path in files)):
@@ -63,7 +63,7 @@ def files_digest(encoder: str) -> str | None:
 
 
 def _folder_of(encoder: str) -> Path | None:
-    """The encoder's own folder, or the Hub cache's folder for its newest commit."""
+    """Return the encoder's own folder, or the Hub cache's folder for its newest commit."""
     from huggingface_hub import hf_hub_download
 
     if Path(encoder).is_dir():

@@ -37,18 +37,18 @@ class OwnChoice:
         return {"seed": seed} if self.is_seeded else {}
 
     def choose(self, query: Example, pool: Sequence[Example], shots: int, seed: int) -> tuple[Any, ...]:
-        """The function is not told the query's answer."""
+        """Call the function, without telling it the query's answer, and return the examples that it chose."""
         given = self.function(replace(query, answers=(), pairs=()), pool, shots, **self._keywords(seed))
         items = given.tolist() if hasattr(given, "tolist") else given
         if not isinstance(items, Iterable):
             raise ArgumentError(
                 f"the function {self} gave {items!r:.60}, where a list of examples is expected"
             )
-        chosen = tuple(pool[int(x)] if _is_place(x, len(pool)) else x for x in items)
+        chosen = tuple(pool[int(x)] if _is_index(x, len(pool)) else x for x in items)
         if len(chosen) != shots:
             raise ArgumentError(f"the function {self} gave {len(chosen)} demonstrations for {shots} shots")
         return chosen
 
 
-def _is_place(item: Any, size: int) -> bool:
+def _is_index(item: Any, size: int) -> bool:
     return isinstance(item, Integral) and not isinstance(item, bool) and 0 <= int(item) < size

@@ -12,7 +12,7 @@ from icl_engine.tasks.task import Example
 @dataclass(frozen=True)
 class DemonstrationPlan:
     queries: Sequence[Example]
-    shown: Sequence[tuple[Example, ...]]  # for each query
+    shown: Sequence[tuple[Example, ...]]  # the demonstrations of each query
 
     @property
     def demonstrations(self) -> frozenset[Example]:
@@ -24,9 +24,7 @@ class DemonstrationPlan:
     def with_shuffled_answers(self, seed: int) -> Self:
         """Shuffle the answers among the demonstrations of each prompt."""
         generator, shown = random.Random(f"answers {seed}"), []
-        for own in self.shown:
-            lenders = generator.sample(own, len(own))
-            shown.append(
-                tuple(replace(x, answers=lender.answers) for x, lender in zip(own, lenders, strict=True))
-            )
+        for examples in self.shown:
+            answers = generator.sample([example.answers for example in examples], len(examples))
+            shown.append(tuple(replace(x, answers=new) for x, new in zip(examples, answers, strict=True)))
         return replace(self, shown=shown)

@@ -43,7 +43,7 @@ class Retriever:
         self._has_embedded = False
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
-        """Unit vectors, float32 [texts, width]."""
+        """Embed the texts as float32 unit vectors [texts, width], from the cache if it has them."""
         self.check_signature()
         self._has_embedded = True
         if self.digest is None:
@@ -58,17 +58,17 @@ class Retriever:
         return vectors
 
     def signature(self) -> list[float] | None:
-        """The embedding of a fixed text, or None if the encoder has not been used.
+        """Return the embedding of a fixed text, or None if the encoder has not been used.
 
         It changes with the encoder's weights, and not with how they are saved.
         """
         return [round(x, 5) for x in self.embed([_SIGNED_TEXT])[0].tolist()] if self._has_embedded else None
 
     def check_signature(self) -> None:
-        if (then := self._unchecked_signature) is None:
+        if (recorded := self._unchecked_signature) is None:
             return
-        (now,) = self._encode([_SIGNED_TEXT])
-        if len(now) != len(then) or now @ np.array(then) < _LEAST_COSINE:
+        (current,) = self._encode([_SIGNED_TEXT])
+        if len(current) != len(recorded) or current @ np.array(recorded) < _LEAST_COSINE:
             raise ModelError(
                 f"the encoder {self.encoder} has changed since the run, and gives other embeddings: "
                 "put the earlier one back, or run its command again"
@@ -84,7 +84,7 @@ class Retriever:
         return files_digest(self.encoder)
 
     def unavailable(self, texts: Sequence[str]) -> str | None:
-        """Why the default encoder cannot embed the texts, if so. One that the user chose raises instead."""
+        """Return why the default encoder cannot embed the texts, or None if it can. Any other encoder raises."""
         import torch
 
         try:
@@ -116,7 +116,7 @@ class Retriever:
         return vectors
 
     def nearest(self, candidates: np.ndarray, queries: np.ndarray, count: int) -> np.ndarray:
-        """Row numbers of `candidates`, [queries, count], the most similar first."""
+        """Return the row numbers of each query's nearest `candidates` as [queries, count], the nearest first."""
         import faiss
 
         if count > len(candidates):  # FAISS would pad with -1, which reads as the last row
@@ -129,7 +129,7 @@ class Retriever:
 
     @cached_property
     def _gpu(self) -> int | None:
-        """Its number. Left to themselves, FAISS and sentence-transformers take the first."""
+        """The index of the GPU to use, if any. Left to themselves, FAISS and sentence-transformers take the first."""
         from icl_engine.model.backends.backend import choose_device
 
         return choose_device(self.device).index

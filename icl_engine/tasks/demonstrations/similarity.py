@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-RELEVANCE = 0.5  # its weight, against that of a candidate's likeness to those already chosen
+RELEVANCE = 0.5  # the weight of a candidate's relevance; the rest is that of its similarity to those chosen
 
 
 def by_bm25(texts: Sequence[str], queries: Sequence[str], count: int) -> Iterator[np.ndarray]:
-    """For each query, the places of `count` texts, the best match first. A tie goes to the earlier."""
+    """Yield for each query the indices of `count` texts, the best match first. A tie goes to the earlier text."""
     import bm25s
 
-    def words(some: Sequence[str]) -> list[list[str]]:
+    def words(sentences: Sequence[str]) -> list[list[str]]:
         return bm25s.tokenize(
-            list(some), token_pattern=r"\w+", stopwords=None, return_ids=False, show_progress=False
+            list(sentences), token_pattern=r"\w+", stopwords=None, return_ids=False, show_progress=False
         )
 
     index, corpus = bm25s.BM25(), words(texts)
@@ -25,11 +25,11 @@ def by_bm25(texts: Sequence[str], queries: Sequence[str], count: int) -> Iterato
 
 
 def by_marginal_relevance(candidates: np.ndarray, query: np.ndarray, count: int) -> list[int]:
-    """The places of `count` unit vectors, in the order in which they are picked. The nearest comes first."""
-    relevance, likeness = candidates @ query, candidates @ candidates.T
+    """Pick `count` of the unit vectors, the nearest first, and return their indices in the order of picking."""
+    relevance, similarity = candidates @ query, candidates @ candidates.T
     picked = [int(relevance.argmax())]
     while len(picked) < count:
-        margins = RELEVANCE * relevance - (1 - RELEVANCE) * likeness[:, picked].max(axis=1)
+        margins = RELEVANCE * relevance - (1 - RELEVANCE) * similarity[:, picked].max(axis=1)
         margins[picked] = -np.inf
         picked.append(int(margins.argmax()))
     return picked

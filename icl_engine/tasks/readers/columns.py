@@ -11,11 +11,11 @@ from icl_engine.tasks.text import ErrorCell, Line, Row
 
 MAX_TITLE_ROWS = 50
 _ERRORS_NAMED = 10
-# Alpaca's columns, which a chat is read as.
+# These are the columns of Alpaca's form. A chat is read as the same three.
 INSTRUCTION, INPUT, OUTPUT = "instruction", "input", "output"
 _COLUMN_OF_ROLE = {"system": INSTRUCTION, "developer": INSTRUCTION, "user": INPUT, "assistant": OUTPUT}
 
-GridRow = tuple[str, Sequence[Any]]  # its place and its cells
+GridRow = tuple[str, Sequence[Any]]  # a row's place in its file, and its cells
 
 
 def spelling(name: str) -> str:
@@ -27,7 +27,7 @@ def is_blank(cell: Any) -> bool:
 
 
 def find_columns(place: str, present: Sequence[str], wanted: Sequence[str]) -> dict[str, int]:
-    """Where each wanted column is, whatever the case and spacing of its name."""
+    """Return the index of each wanted column, whatever the case and spacing of its name."""
     positions = {}
     for column in wanted:
         found = [i for i, name in enumerate(present) if name.strip() == column]
@@ -51,29 +51,29 @@ def select_columns(place: str, record: Mapping[str, Any], wanted: Sequence[str])
 
 def select(line: Line, wanted: Sequence[str]) -> Row:
     place, names, cells = line if set(wanted) <= set(line.names) else with_chat_columns(line)
-    if INPUT in wanted and INSTRUCTION in names and INPUT not in map(spelling, names):  # Alpaca's is optional
-        names, cells = [*names, INPUT], [*cells, None]
+    if INPUT in wanted and INSTRUCTION in names and INPUT not in map(spelling, names):
+        names, cells = [*names, INPUT], [*cells, None]  # in Alpaca's form, the input is optional
     return Row(place, {column: cells[index] for column, index in find_columns(place, names, wanted).items()})
 
 
 def with_chat_columns(line: Line) -> Line:
-    """A list of `messages` also gives the columns instruction, input and output."""
+    """If the row has a list of `messages`, add the columns instruction, input and output from them."""
     messages = line.cells[line.names.index("messages")] if "messages" in line.names else None
     if not isinstance(messages, list):
         return line
-    said: dict[str, Any] = {}
+    contents: dict[str, Any] = {}
     for message in messages:
         if not isinstance(message, dict) or not (column := _COLUMN_OF_ROLE.get(str(message.get("role")))):
             raise TaskError(
                 f"{line.place}: a message needs `content`, and the `role` system, user or assistant"
             )
-        if column in said:
+        if column in contents:
             raise TaskError(
                 f"{line.place}: the chat has several {message['role']} messages, and an example is one exchange"
             )
-        said[column] = _text_of(message.get("content"))
+        contents[column] = _text_of(message.get("content"))
     added = [column for column in (INSTRUCTION, INPUT, OUTPUT) if column not in line.names]
-    return Line(line.place, [*line.names, *added], [*line.cells, *map(said.get, added)])
+    return Line(line.place, [*line.names, *added], [*line.cells, *map(contents.get, added)])
 
 
 def _text_of(content: Any) -> Any:
@@ -85,7 +85,7 @@ def _text_of(content: Any) -> Any:
 
 
 def naming_errors(lines: Iterable[Line], wanted: Sequence[str]) -> Iterator[Line]:
-    """The same lines. After the last, a warning gives the places of the spreadsheet errors in the `wanted` columns."""
+    """Yield the lines unchanged, and then warn of the spreadsheet errors that were in the `wanted` columns."""
     names, count, places = set(map(spelling, wanted)), 0, list[str]()
     for line in lines:
         for name, cell in zip(line.names, line.cells, strict=True):
@@ -101,7 +101,7 @@ def naming_errors(lines: Iterable[Line], wanted: Sequence[str]) -> Iterator[Line
 
 
 def under_header(rows: Iterator[GridRow], wanted: Sequence[str]) -> tuple[list[str], Iterator[GridRow]]:
-    """The header of a grid, which title rows may precede, and the rows below it. An empty grid has neither."""
+    """Return the header of a grid, which title rows may precede, and the rows below it. Both may be empty."""
     top: list[GridRow] = []
     filled = 0
     for row in rows:
@@ -119,7 +119,7 @@ def under_header(rows: Iterator[GridRow], wanted: Sequence[str]) -> tuple[list[s
 
 
 def _header_index(top: list[list[str]], wanted: Sequence[str]) -> int:
-    """The first row that names the most wanted columns; with none named, the first full one."""
+    """Find the first row that names the most wanted columns. If no row names any, find the first fullest one."""
     names = set(map(spelling, wanted))
     named = [len(names.intersection(map(spelling, cells))) for cells in top]
     ranks = named if any(named) else [sum(not is_blank(cell) for cell in cells) for cells in top]

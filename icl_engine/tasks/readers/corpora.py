@@ -22,7 +22,7 @@ def require(path: Path) -> Path:
 
 
 def tagged_cells(tokens: Sequence[str], tags: Sequence[str]) -> dict[str, Any]:
-    """A sentence and its entities, from IOB1 or IOB2 tags."""
+    """Return the cells of a sentence and its entities, given IOB1 or IOB2 tags."""
     entities: list[tuple[list[str], str]] = []
     previous = ""
     for token, tag in zip(tokens, tags, strict=True):
@@ -37,7 +37,7 @@ def tagged_cells(tokens: Sequence[str], tags: Sequence[str]) -> dict[str, Any]:
 
 
 def opinion_cells(text: str, opinions: Iterable[Mapping[str, str]]) -> dict[str, Any]:
-    """A sentence and its aspect terms. An implicit target has no span, and is left out."""
+    """Return the cells of a sentence and its aspect terms. An implicit target has no span, and is left out."""
     pairs = [(each.get("term") or each.get("target"), each.get("polarity")) for each in opinions]
     return {"text": text, "pairs": [pair for pair in pairs if pair[0] not in (None, "", "NULL")]}
 

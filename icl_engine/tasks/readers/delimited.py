@@ -20,7 +20,7 @@ from icl_engine.tasks.readers.columns import (
 from icl_engine.tasks.task_file import Files
 from icl_engine.tasks.text import MAX_ROW_CHARACTERS, ErrorCell, Line, text_lines
 
-_TABBED_SUFFIXES = (".tsv", ".txt")  # Excel's "Unicode text" is the second
+_TABBED_SUFFIXES = (".tsv", ".txt")  # Excel saves "Unicode text" as .txt
 DELIMITED_SUFFIXES = (".csv", *_TABBED_SUFFIXES)
 _SAMPLE_CHARACTERS = 50_000
 _EXCEL_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!", "#SPILL!", "#CALC!"}
@@ -36,7 +36,7 @@ def delimited_lines(path: Path, files: Files, wanted: Sequence[str]) -> Iterator
         if not cells:
             gap.append(place)
             continue
-        if len(header) == 1:  # there, and only there, an empty line between others is an empty cell
+        if len(header) == 1:  # only in a table of one column is an empty line between others an empty cell
             yield from (Line(each, header, [""]) for each in gap)
             if not files.delimiter:  # a file of one column has no delimiter, so nothing needed quotes
                 cells = [delimiter.join(cells)]
@@ -51,7 +51,7 @@ def delimited_lines(path: Path, files: Files, wanted: Sequence[str]) -> Iterator
 
 
 def delimiter_of(path: Path, files: Files, wanted: Sequence[str]) -> str:
-    """The delimiter that gives the header its `wanted` columns. What the other rows' cells hold does not count."""
+    """Find the delimiter that gives the header its `wanted` columns. What other rows hold does not count."""
     characters = chain.from_iterable(dropwhile(is_blank, text_lines(path, files.encoding)))
     if not (sample := "".join(islice(characters, _SAMPLE_CHARACTERS))):
         raise TaskError(f"{path} is empty")
@@ -97,7 +97,7 @@ def _reader(lines: Iterable[str], delimiter: str, quoting: bool, skip_spaces: bo
 
 
 def _with_spaces(cells: list[str], lines: list[str], delimiter: str, quoting: bool) -> list[str]:
-    """The cells with the spaces before them, which were skipped in case a quote follows."""
+    """Give the cells back their leading spaces, which the reader skipped in case a quote followed."""
     typed = next(_reader(lines, delimiter, quoting, skip_spaces=False))
     return typed if [x.lstrip(" ") for x in typed] == [x.lstrip(" ") for x in cells] else cells
 

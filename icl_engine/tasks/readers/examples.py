@@ -1,4 +1,4 @@
-"""From rows to examples."""
+"""Turning the rows of a task's data into its examples."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -97,7 +97,7 @@ def _pairs(
 
 
 def _show_pairs(pairs: Sequence[tuple[str, str]], spec: TaskFile) -> str:
-    """The gold pairs as a demonstration shows them."""
+    """Write the gold pairs as a demonstration shows them."""
     if spec.layout == "by-span":
         return "\n".join(f"Aspect Term: {span}, Sentiment: {label}" for span, label in pairs) or "None"
     spans = {word: ", ".join(span for span, label in pairs if label == word) for word in spec.labels}

@@ -14,7 +14,7 @@ Frame: TypeAlias = "pandas.DataFrame | datasets.Dataset"
 
 
 def is_a(value: Any, package: str, name: str) -> bool:
-    """Without importing the package: whoever made the value has."""
+    """Check a value's class without importing its package. If the value is of that class, the package is loaded."""
     return package in sys.modules and isinstance(value, getattr(sys.modules[package], name))
 
 
@@ -40,7 +40,7 @@ def frame_lines(frame: Any, name: str) -> Iterator[Line]:
 
 
 def dataset_records(data: Any) -> list[dict[str, Any]]:
-    """Classes go by name, because data sets number them in different orders."""
+    """Return a data set's rows with each class as its name, because data sets number classes in different orders."""
     classes = class_names(data.features)
     return [
         cells | {column: class_name(cells[column], names) for column, names in classes.items()}
@@ -49,7 +49,7 @@ def dataset_records(data: Any) -> list[dict[str, Any]]:
 
 
 def class_names(features: Any) -> dict[str, list[str]]:
-    """The names in each column of a data set that is a `ClassLabel`, or a list of them."""
+    """Return the class names of each column that is a `ClassLabel`, or a list of them."""
     return {
         column: names
         for column, feature in features.items()

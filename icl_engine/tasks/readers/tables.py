@@ -59,7 +59,10 @@ def is_table(path: Path, encoding: str) -> bool:
 
 
 def read_lines(table: Table, files: Files, wanted: Sequence[str], whole: bool = True) -> Iterator[Line]:
-    """Every row below the header, which the `wanted` columns help to find. Unless `whole`, others may be left out."""
+    """Yield every row below the header, which the `wanted` columns help to find.
+
+    Unless `whole` is true, the rows may lack the other columns.
+    """
     if isinstance(table, InMemory):
         return frame_lines(table.frame, table.name)
     suffix = table.suffix.lower()
@@ -75,7 +78,7 @@ def read_lines(table: Table, files: Files, wanted: Sequence[str], whole: bool = 
 
 
 def filled_lines(table: Table, files: Files, wanted: Sequence[str]) -> Iterator[Line]:
-    """Without empty rows, or the header where files that were joined repeat it."""
+    """Yield the rows that are not empty, and not a header that came along when files were joined."""
     is_grid = not str(table).lower().endswith((".json", *JSON_LINES_SUFFIXES, ".parquet"))
     for line in naming_errors(read_lines(table, files, wanted, whole=not wanted), wanted):
         cells = [
@@ -88,7 +91,7 @@ def filled_lines(table: Table, files: Files, wanted: Sequence[str]) -> Iterator[
 
 
 def read_table(table: Table, files: Files, wanted: Sequence[str]) -> Iterator[Row]:
-    """The `wanted` columns of every row that is not empty."""
+    """Yield the `wanted` columns of every row that is not empty."""
     return (select(line, wanted) for line in filled_lines(table, files, wanted))
 
 

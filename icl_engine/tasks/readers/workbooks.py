@@ -37,12 +37,12 @@ def _opened(path: Path) -> Any:
 
     with ZipFile(path) as archive:
         check_size(path, sum(member.file_size for member in archive.infolist()))
-    with warnings.catch_warnings(action="ignore"):  # about styles and drawings, which are not read
+    with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles, which are not read
         return load_workbook(path, read_only=True, data_only=True)
 
 
 def _chosen(path: Path, book: Any, name: str | None) -> Any:
-    """By default the first that is visible."""
+    """Return the sheet of that name, or by default the first visible one."""
     sheets = book.worksheets
     if name is None:
         shown = [sheet for sheet in sheets if sheet.sheet_state == "visible"] or sheets
@@ -61,7 +61,7 @@ def _chosen(path: Path, book: Any, name: str | None) -> Any:
 
 
 def _rows(path: Path, sheet: Any) -> Iterator[GridRow]:
-    """To the last that holds anything."""
+    """Yield the sheet's rows, up to the last that holds anything."""
     sheet.reset_dimensions()  # some programs write them wrong
     place, last = f"{path}, sheet {sheet.title}, row", 0
     for number, row in enumerate(sheet.iter_rows(), 1):
@@ -75,7 +75,7 @@ def _rows(path: Path, sheet: Any) -> Iterator[GridRow]:
 
 
 def _merged_down(sheet: Any) -> dict[int, dict[int, int]]:
-    """The last row of each cell that is merged over several rows, by its first row and its column's index.
+    """Return the last row of each cell that is merged over several rows, by its first row and its column's index.
 
     openpyxl gives these only for a sheet that it holds whole in memory, so they are read from the sheet's XML.
     """
