@@ -104,6 +104,12 @@ def test_a_sampled_test_set_is_the_same_under_any_seed(publishers_files):
     )
 
 
+@pytest.mark.filterwarnings("error::icl_engine.errors.Notice")
+def test_a_choice_of_mmlu_that_looks_like_a_spreadsheet_error_is_text_and_draws_no_warning(publishers_files):
+    task = load_task("mmlu", publishers_files)
+    assert any(x.text.endswith("D: #NAME?") for x in task.train + task.test)
+
+
 def test_mmlu_halves_each_subject_as_the_paper_does(publishers_files):
     task = load_task("mmlu", publishers_files)
     assert Counter(task.categories.values()) == {

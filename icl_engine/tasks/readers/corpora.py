@@ -7,7 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from icl_engine.errors import TaskError
-from icl_engine.tasks.readers.tables import read_table
+from icl_engine.tasks.readers.tables import filled_lines, read_table
 from icl_engine.tasks.task import MissingDataError
 from icl_engine.tasks.task_file import Files
 from icl_engine.tasks.text import Row, parse_json, read_bytes, read_text
@@ -99,9 +99,9 @@ def _semeval(path: Path, files: Files) -> Iterator[Row]:
 def _mmlu(folder: Path, files: Files) -> Iterator[Row]:
     table = files.model_copy(update={"columns": _MMLU_COLUMNS, "delimiter": ","})
     for path in sorted(folder.glob("*.csv")):
-        for place, cells in read_table(path, table, _MMLU_COLUMNS):
+        for place, names, cells in filled_lines(path, table, ()):
             # Some of the published choices are #NAME?, which is text here and no spreadsheet error.
-            typed = {name: str(cell) for name, cell in cells.items()}
+            typed = dict(zip(names, map(str, cells), strict=True))
             yield Row(place, {**typed, "subject": path.stem.rpartition("_")[0]})
 
 
