@@ -38,27 +38,32 @@ class TableOptions(NamedTuple):
 
 
 def describe_table(table: Table, options: TableOptions) -> TaskFile:
-    input, answer = options.input, options.answer
-    files = Files(
-        train=table.name,
-        encoding=options.encoding,
-        sheet=options.sheet or None,
-        test_sheet=options.test_sheet or None,
-        delimiter=options.delimiter,
-    )
-    columns = [input] if isinstance(input, str | int) else list(input or ())
-    if str(answer).strip().casefold() in (str(column).strip().casefold() for column in columns):
-        raise ArgumentError(f"the column {answer!r} cannot be both an input and the answer")
-    fields: dict[str, Any] = {"input": columns, "answer": answer}
-    if not columns or answer in (None, ""):
-        fields = _usual_fields(table, files, columns, answer)
-    elif options.kind == "multi-label" and "," in str(answer):  # a column of 0 and 1 for each label
-        fields["answer"] = {"Labels": [column.strip() for column in str(answer).split(",")]}
     try:
-        return TaskFile.model_validate({"files": files, "seed": options.seed, **fields})
+        files = Files(
+            train=table.name,
+            encoding=options.encoding,
+            sheet=options.sheet or None,
+            test_sheet=options.test_sheet or None,
+            delimiter=options.delimiter,
+        )
+        return TaskFile.model_validate(
+            {"files": files, "seed": options.seed} | _fields(table, files, options)
+        )
     except ValidationError as error:
         fault = error.errors()[0]
         raise ArgumentError(f"{fault['loc'][0]} cannot be {fault['input']!r}") from error
+
+
+def _fields(table: Table, files: Files, options: TableOptions) -> dict[str, Any]:
+    input, answer = options.input, options.answer
+    columns = [input] if isinstance(input, str | int) else list(input or ())
+    if str(answer).strip().casefold() in (str(column).strip().casefold() for column in columns):
+        raise ArgumentError(f"the column {answer!r} cannot be both an input and the answer")
+    if not columns or answer in (None, ""):
+        return _usual_fields(table, files, columns, answer)
+    if options.kind == "multi-label" and "," in str(answer):  # a column of 0 and 1 for each label
+        return {"input": columns, "answer": {"Labels": [column.strip() for column in str(answer).split(",")]}}
+    return {"input": columns, "answer": answer}
 
 
 def _usual_fields(table: Table, files: Files, columns: Sequence[str], answer: str | None) -> dict[str, Any]:

@@ -201,3 +201,10 @@ def test_every_row_of_a_merged_cell_has_its_value(workbook):
     assert sorted((x.text, *x.answers) for x in task.train + task.test) == [
         (f"Topic: {topic}\nText: {text}", label) for topic, text, label in rows[2:]
     ]
+
+
+@pytest.mark.parametrize("option", ["sheet", "test_sheet"])
+def test_a_blank_name_of_a_sheet_is_refused(tmp_path, option):
+    (tmp_path / "book.xlsx").touch()
+    with pytest.raises(Error, match=f"{option} cannot be ' '"):
+        load_task(tmp_path / "book.xlsx", input="text", answer="label", **{option: " "})
