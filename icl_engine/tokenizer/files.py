@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from packaging.version import Version
 
 from icl_engine.errors import ModelError
 from icl_engine.model.checkpoint.folder import read_json
@@ -64,7 +65,16 @@ def _converted_from_tekken(folder: Path) -> bool:
     return tekken.is_tekken(_read_optional(folder, TOKENIZER_JSON).get("model", {}).get("vocab"))
 
 
+def _check_transformers(least: str, file: str) -> None:
+    """Refuse a converter that is older than any known to give the right ids. A GPU image may bring its own."""
+    from transformers import __version__
+
+    if Version(__version__).release < Version(least).release:
+        raise ModelError(f"{file} needs transformers {least} or newer, and {__version__} is installed")
+
+
 def _from_tekken(folder: Path) -> Any:
+    _check_transformers("5.17", TEKKEN)
     stored, converted = read_json(folder / TEKKEN), _read_optional(folder, TOKENIZER_JSON)
     added = _added_tokens(folder, converted)
     try:
@@ -86,6 +96,7 @@ def _from_tekken(folder: Path) -> Any:
 
 
 def _from_sentencepiece(path: Path) -> Any:
+    _check_transformers("5.24", f"{path.name} with no {TOKENIZER_JSON} beside it")
     proto, added = sentencepiece_model.read(path), _added_tokens(path.parent, {})
     legacy = _read_optional(path.parent, "tokenizer_config.json").get("legacy") is not False
     backend = sentencepiece_model.convert(proto, added, legacy)

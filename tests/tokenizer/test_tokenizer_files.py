@@ -331,6 +331,16 @@ def test_refusals(tmp_path, name, content, named):
         load(tmp_path, {name: content()})
 
 
+def test_an_old_transformers_is_named_only_where_its_converters_are_needed(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.0.0")
+    for name, content in {"tokenizer.model": V1.read_bytes(), "tekken.json": tekken()}.items():
+        with pytest.raises(ModelError, match=rf"{name} .*needs transformers 5.* and 5\.0\.0 is installed"):
+            load(tmp_path / name, {name: content})
+    folder = shutil.copytree(tiny, tmp_path / "both")
+    shutil.copy(V1, folder / "tokenizer.model")
+    assert Tokenizer(folder, "model", {}).encode_text("a") == Tokenizer(tiny, "model", {}).encode_text("a")
+
+
 def test_an_engine_finds_tekken_and_counts_it_among_its_files(tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*", "chat*"))
     before = Checkpoint(folder).digest
