@@ -60,8 +60,10 @@ def compare(
 ) -> dict[str, object]:
     rows = take_each_label(task, task.train, 48, 0)
     targets = answer_targets(engine, [build_prompt(task, row) for row in rows], [row.answers for row in rows])
-    lessons = [tuning.Lesson(target, row.answers[0]) for target, row in zip(targets, rows, strict=True)]
-    updates = tuning.updates_of(tuning.passes_over(lessons, [], 0))[:steps]
+    examples = [
+        tuning.TrainingExample(target, row.answers[0]) for target, row in zip(targets, rows, strict=True)
+    ]
+    updates = tuning.updates_of(tuning.passes_over(examples, [], 0))[:steps]
     seconds: dict[str, list[float]] = {"engine": [], "peft": []}
     gains = {}
     for _ in range(rounds):

@@ -35,7 +35,7 @@ class Labels(Enum):
 class Method:
     """A way to find a mask or a vector. A built-in `function` is named "module:name", so this table imports no torch.
 
-    With a grid, `function(runner, scoring)` gives scores. With none, `function(session, training)` finds the result.
+    With a grid, `function(runner, inputs)` gives scores. With none, `function(session, training)` finds the result.
     """
 
     name: str

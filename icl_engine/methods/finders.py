@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.session import Intervention
 from icl_engine.methods.catalog import METHODS, Axes
-from icl_engine.methods.scores import Scoring, score
+from icl_engine.methods.scores import ScoringInputs, score
 from icl_engine.methods.search.grid import search_grid
 from icl_engine.methods.training import TrainingSet
 from icl_engine.results.run import CellRecord, GridRecord, TuningRecord, VectorRecord
@@ -40,7 +40,7 @@ def _searched(session: EngineSession, training: TrainingSet, axes: Axes, others:
     options, decoding = training.options, training.decoding(session)
     zero_shot = training.prompts(session, training.zero_shot)
     prompts = training.prompts(session, training.few_shot) if training.reads_few_shot else zero_shot
-    scoring = Scoring(
+    inputs = ScoringInputs(
         prompts,
         training.answers,
         options.statistic,
@@ -49,7 +49,7 @@ def _searched(session: EngineSession, training: TrainingSet, axes: Axes, others:
         options.seed,
         training.format(session).end_of_answer,
     )
-    scores, search = score(session, training.method, scoring), options.search or "exact"
+    scores, search = score(session, training.method, inputs), options.search or "exact"
     ranked = ranks(scores, options.each_layer)
     grid = search_grid(
         session, zero_shot, training.answers, ranked, *axes, search, decoding.max_new_tokens, decoding.stop
@@ -69,4 +69,6 @@ def random_fixed(session: EngineSession, training: TrainingSet) -> Found:
 
 
 def fixed_random_mask(session: EngineSession, seed: int, layers: Sequence[int] | None = None) -> Mask:
-    return Mask.top(score(session, METHODS["random"], Scoring([], seed=seed)), *FIXED_CELL, layers=layers)
+    return Mask.top(
+        score(session, METHODS["random"], ScoringInputs([], seed=seed)), *FIXED_CELL, layers=layers
+    )

@@ -39,7 +39,7 @@ STAGE = "Scoring neurons"
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoringInputs:
     """The inputs of a scoring method: see `neuron_scores`. `stop` ends an answer in plain text."""
 
     chats: Texts
@@ -77,13 +77,14 @@ def neuron_scores(
     check_choice("statistic", statistic, STATISTICS)
     check_choice("weight", weight, WEIGHTS)
     for name, value in (("statistic", statistic), ("weight", weight)):
-        if value != getattr(Scoring, name):
+        if value != getattr(ScoringInputs, name):
             METHODS[method].check_takes(name)
-    return score(Runner(engine), METHODS[method], Scoring(chats, answers, statistic, weight, others, seed))
+    inputs = ScoringInputs(chats, answers, statistic, weight, others, seed)
+    return score(Runner(engine), METHODS[method], inputs)
 
 
-def score(runner: Runner, method: Method, scoring: Scoring) -> Tensor:
-    chats = scoring.chats
+def score(runner: Runner, method: Method, inputs: ScoringInputs) -> Tensor:
+    chats = inputs.chats
     is_list = isinstance(chats, Sequence) and not isinstance(chats, str) and len(chats) > 0
     if method.prompts is not Prompts.NONE and not (
         is_list and all(isinstance(x, str) or is_chat(x) for x in chats)
@@ -92,7 +93,7 @@ def score(runner: Runner, method: Method, scoring: Scoring) -> Tensor:
             f"{method.name} scores need a list of one or more strings or chats. "
             "A chat is a list of messages with a role and content"
         )
-    scores = method.load()(runner, scoring)
+    scores = method.load()(runner, inputs)
     if not scores.isfinite().all():
         raise not_finite()
     return scores
@@ -115,29 +116,29 @@ def summed(
     return sum((result["sum"] for result in runner.map(jobs)), torch.zeros(()))
 
 
-def _template_gradients(runner: Runner, scoring: Scoring, final_only: bool) -> Tensor:
-    shards = _shards(template_targets(runner.engine, scoring.chats, final_only))
-    if scoring.statistic == "abs-sum":
-        return summed(runner, STAGE, abs_sum_shard, shards, scoring.weight)
-    if len(scoring.chats) < 2:
+def _template_gradients(runner: Runner, inputs: ScoringInputs, final_only: bool) -> Tensor:
+    shards = _shards(template_targets(runner.engine, inputs.chats, final_only))
+    if inputs.statistic == "abs-sum":
+        return summed(runner, STAGE, abs_sum_shard, shards, inputs.weight)
+    if len(inputs.chats) < 2:
         raise ArgumentError("a variance over prompts needs at least 2 of them")
-    return variance_scores(runner, shards, scoring.weight, STAGE)
+    return variance_scores(runner, shards, inputs.weight, STAGE)
 
 
-def final_word(runner: Runner, scoring: Scoring) -> Tensor:
-    return _template_gradients(runner, scoring, final_only=True)
+def final_word(runner: Runner, inputs: ScoringInputs) -> Tensor:
+    return _template_gradients(runner, inputs, final_only=True)
 
 
-def cgvst(runner: Runner, scoring: Scoring) -> Tensor:
-    return _template_gradients(runner, scoring, final_only=False)
+def cgvst(runner: Runner, inputs: ScoringInputs) -> Tensor:
+    return _template_gradients(runner, inputs, final_only=False)
 
 
 def attribution_shard(engine: Engine, targets: Sequence[Target]) -> State:
     return {"sum": -gain_gradient(engine, targets)[1]}
 
 
-def attribution(runner: Runner, scoring: Scoring) -> Tensor:
-    shards = _shards(answer_targets(runner.engine, scoring.chats, scoring.answers, scoring.stop))
+def attribution(runner: Runner, inputs: ScoringInputs) -> Tensor:
+    shards = _shards(answer_targets(runner.engine, inputs.chats, inputs.answers, inputs.stop))
     return summed(runner, STAGE, attribution_shard, shards)
 
 
@@ -167,9 +168,9 @@ def _without_demonstrations(prompts: Texts) -> Texts:
     return bare
 
 
-def lape(runner: Runner, scoring: Scoring) -> Tensor:
+def lape(runner: Runner, inputs: ScoringInputs) -> Tensor:
     shares = []
-    for group in (scoring.chats, *(scoring.others or [_without_demonstrations(scoring.chats)])):
+    for group in (inputs.chats, *(inputs.others or [_without_demonstrations(inputs.chats)])):
         if not (prompts := runner.engine.tokenise(group)):
             raise ArgumentError("each group of prompts in `others` needs at least one")
         counts = summed(runner, STAGE, activity_shard, in_shards(prompts, SHARD_PROMPTS))
@@ -181,11 +182,11 @@ def lape(runner: Runner, scoring: Scoring) -> Tensor:
     return torch.where(active[0] > active[1:].amax(0), selectivity, -selectivity).float()
 
 
-def random(runner: Runner, scoring: Scoring) -> Tensor:
-    check_count("seed", scoring.seed, 0)
+def random(runner: Runner, inputs: ScoringInputs) -> Tensor:
+    check_count("seed", inputs.seed, 0)
     config = runner.engine.config
     return torch.from_numpy(
-        np.random.default_rng(scoring.seed).random((config.layers, config.neurons), np.float32)
+        np.random.default_rng(inputs.seed).random((config.layers, config.neurons), np.float32)
     )
 
 
@@ -196,9 +197,7 @@ def own_method(given: Any) -> Method:
         return Method(
             f"custom:{name}" if name.isidentifier() else "custom",
             "Amplifies the neurons that the caller's own function scores highest.",
-            lambda runner, scoring: per_neuron(
-                given(runner.engine, scoring.chats, scoring.answers), "scores"
-            ),
+            lambda runner, inputs: per_neuron(given(runner.engine, inputs.chats, inputs.answers), "scores"),
             PAPER_GRID,
         )
     scores = per_neuron(given, "the scores given as the method")

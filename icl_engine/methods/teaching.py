@@ -11,7 +11,7 @@ from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.session import Answer, fits
 from icl_engine.methods.finders import Found
 from icl_engine.methods.training import TrainingSet
-from icl_engine.methods.tuning import Lesson, tune
+from icl_engine.methods.tuning import TrainingExample, tune
 from icl_engine.results.run import TuningRecord
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
@@ -21,7 +21,7 @@ from icl_engine.scoring.confidence import Lead
 from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.task import Example
 
-SUREST_SHARE = 0.5  # of the inputs that calibrated few-shot gives each label
+SUREST_SHARE = 0.5  # this share is kept of the inputs to which calibrated few-shot gives each label
 NEIGHBOURS, LEAST_FOR_NEIGHBOURS = 5, 40  # among fewer inputs, the nearest are not near
 
 
@@ -29,8 +29,8 @@ def tuned(session: EngineSession, training: TrainingSet) -> Found:
     inputs = _unlabelled(session, training, shown=())
     note = training.retriever.unavailable([row.text for row in training.rows]) if inputs else None
     taught = _taught_by_embeddings(training, inputs) if inputs and not note else []
-    lessons, extra = (_lessons(session, training, rows) for rows in (training.rows, taught))
-    found = _tuned_on(session, training, lessons, extra, unlabelled=len(extra))
+    examples, extra = (_examples(session, training, rows) for rows in (training.rows, taught))
+    found = _tuned_on(session, training, examples, extra, unlabelled=len(extra))
     return replace(
         found, note=note and f"The mask learns from no unlabelled input, which costs accuracy: {note}"
     )
@@ -38,7 +38,7 @@ def tuned(session: EngineSession, training: TrainingSet) -> Found:
 
 def distilled(session: EngineSession, training: TrainingSet) -> Found:
     """Train a mask on the model's own few-shot answers. No gold answer is read but the demonstrations'."""
-    shown = _lessons(session, training, training.demonstrations)
+    shown = _examples(session, training, training.demonstrations)
     texts = {example.text for example in training.demonstrations}
     further = _unlabelled(session, training, training.demonstrations)
     inputs = [row for row in (*training.rows, *further) if row.text not in texts]
@@ -48,31 +48,33 @@ def distilled(session: EngineSession, training: TrainingSet) -> Found:
         )
     note = training.retriever.unavailable([row.text for row in inputs])
     taught = _taught_by_ranking(session, training, inputs, with_neighbours=not note)
-    found = _tuned_on(session, training, shown + _lessons(session, training, taught), unlabelled=len(inputs))
+    found = _tuned_on(session, training, shown + _examples(session, training, taught), unlabelled=len(inputs))
     return replace(found, note=note and f"Few-shot's labels are not averaged over similar inputs: {note}")
 
 
 def _tuned_on(
     session: EngineSession,
     training: TrainingSet,
-    lessons: Sequence[Lesson],
-    extra: Sequence[Lesson] = (),
+    examples: Sequence[TrainingExample],
+    extra: Sequence[TrainingExample] = (),
     *,
     unlabelled: int,
 ) -> Found:
-    tuning = tune(session, lessons, training.options.seed, extra)
+    tuning = tune(session, examples, training.options.seed, extra)
     record = TuningRecord(
         steps=tuning.steps, held_out_losses=tuning.held_out_losses, unlabelled_rows=unlabelled
     )
     return Found(Mask(tuning.gains), tuning=record)
 
 
-def _lessons(session: EngineSession, training: TrainingSet, rows: Sequence[Example]) -> list[Lesson]:
-    """Make a lesson of each row: its zero-shot prompt, followed by its first answer."""
+def _examples(
+    session: EngineSession, training: TrainingSet, rows: Sequence[Example]
+) -> list[TrainingExample]:
+    """Make a training example of each row: its zero-shot prompt, followed by its first answer."""
     task, ending = training.task, training.format(session).end_of_answer
     prompts = training.prompts(session, Selector(task).plan(rows))
     targets = answer_targets(session.engine, prompts, [row.answers for row in rows], ending)
-    return list(map(Lesson, targets, [row.answers[0] if task.scorer.ranks else "" for row in rows]))
+    return list(map(TrainingExample, targets, [row.answers[0] if task.scorer.ranks else "" for row in rows]))
 
 
 def _unlabelled(session: EngineSession, training: TrainingSet, shown: tuple[Example, ...]) -> list[Example]:
@@ -113,13 +115,13 @@ def _taught_by_ranking(
 
 def _taught_by_writing(
     session: EngineSession, training: TrainingSet, inputs: Sequence[Example]
-) -> list[Lesson]:
-    """Make a lesson of each input from few-shot's greedy response to it."""
+) -> list[TrainingExample]:
+    """Make a training example of each input from few-shot's greedy response to it."""
     engine, answers = session.engine, _few_shot_answers(session, training, inputs)
     line_end = training.format(session).end_of_answer
     # The template's end of the turn, which need not be the tokenizer's EOS.
-    end_of_turn = _lessons(session, training, training.demonstrations[:1])[0].target.tokens[-1:].tolist()
-    prompts, lessons = training.prompts(session, Selector(training.task).plan(inputs)), []
+    end_of_turn = _examples(session, training, training.demonstrations[:1])[0].target.tokens[-1:].tolist()
+    prompts, examples = training.prompts(session, Selector(training.task).plan(inputs)), []
     for index, tokens in enumerate(engine.tokenise(prompts)):
         prompt, answer = prompts[index], answers[index]
         ending: list[int] = []
@@ -127,8 +129,9 @@ def _taught_by_writing(
             ending = (
                 _plain_ending(engine, prompt, answer, line_end) if isinstance(prompt, str) else end_of_turn
             )
-        lessons.append(Lesson(continuation_target(engine, tokens, [*answer.token_ids, *ending], index)))
-    return lessons
+        target = continuation_target(engine, tokens, [*answer.token_ids, *ending], index)
+        examples.append(TrainingExample(target))
+    return examples
 
 
 def _plain_ending(engine: Engine, prompt: str, answer: Answer, line_end: str) -> list[int]:

@@ -23,9 +23,9 @@ MANY_DRAWS = 2000
 LEAST_STEPS_A_JOB, MOST_JOBS = 4, 16  # each job stores the gains and both of Adam's moments
 
 
-class Lesson(NamedTuple):
+class TrainingExample(NamedTuple):
     target: Target
-    label: str = ""  # batches are balanced by this
+    label: str = ""  # each batch gets an even share of every label
 
 
 class Update(NamedTuple):
@@ -68,11 +68,11 @@ def tune_steps(engine: Engine, state: State, updates: Sequence[Update], betas: t
         return {"gains": gains.cpu(), "first": first.cpu(), "second": second.cpu(), "losses": losses}
 
 
-def _balanced(lessons: Sequence[Lesson], generator: np.random.Generator) -> list[Target]:
+def _balanced(examples: Sequence[TrainingExample], generator: np.random.Generator) -> list[Target]:
     """Shuffle the targets with each label spread evenly, so that no batch pulls the model towards one."""
     by_label = defaultdict(list)
-    for index in generator.permutation(len(lessons)):
-        by_label[lessons[index].label].append(lessons[index].target)
+    for index in generator.permutation(len(examples)):
+        by_label[examples[index].label].append(examples[index].target)
     placed = []
     for targets in by_label.values():
         shift = generator.random()
@@ -80,14 +80,16 @@ def _balanced(lessons: Sequence[Lesson], generator: np.random.Generator) -> list
     return [target for _, target in sorted(placed, key=lambda pair: pair[0])]
 
 
-def passes_over(lessons: Sequence[Lesson], extra: Sequence[Lesson], seed: int) -> list[list[list[Target]]]:
-    """Return the batches of each pass. A pass has all the `lessons`, and its own share of the `extra` ones."""
+def passes_over(
+    examples: Sequence[TrainingExample], extra: Sequence[TrainingExample], seed: int
+) -> list[list[list[Target]]]:
+    """Return the batches of each pass. A pass has all the `examples`, and its own share of the `extra` ones."""
     generator = np.random.default_rng(seed)
-    count = max(1, min(PASSES_WITH_EXTRA if extra else PASSES, MANY_DRAWS // len(lessons)))
-    size = BATCH if count * len(lessons) + len(extra) < MANY_DRAWS // 2 else 2 * BATCH
+    count = max(1, min(PASSES_WITH_EXTRA if extra else PASSES, MANY_DRAWS // len(examples)))
+    size = BATCH if count * len(examples) + len(extra) < MANY_DRAWS // 2 else 2 * BATCH
     passes: list[list[list[Target]]] = []
     while len(passes) < count or sum(map(len, passes)) < LEAST_STEPS:
-        targets = _balanced([*lessons, *extra[len(passes) % count :: count]], generator)
+        targets = _balanced([*examples, *extra[len(passes) % count :: count]], generator)
         parts = np.array_split(np.arange(len(targets)), -(-len(targets) // size))
         passes.append([[targets[index] for index in part] for part in parts])
     return passes
@@ -99,11 +101,13 @@ def updates_of(passes: Sequence[Sequence[list[Target]]]) -> list[Update]:
     return [Update(batch, RATE * (1 - step / len(batches))) for step, batch in enumerate(batches)]
 
 
-def tune(runner: Runner, lessons: Sequence[Lesson], seed: int, extra: Sequence[Lesson] = ()) -> Tuning:
-    """Raise the targets' log-likelihood. The `extra` lessons, which a teacher labelled, are not repeated."""
-    if len(lessons) + len(extra) < 2:
+def tune(
+    runner: Runner, examples: Sequence[TrainingExample], seed: int, extra: Sequence[TrainingExample] = ()
+) -> Tuning:
+    """Raise the targets' log-likelihood. The `extra` examples, which a teacher labelled, are not repeated."""
+    if len(examples) + len(extra) < 2:
         raise ArgumentError("tuning needs at least 2 training rows")
-    passes = passes_over(lessons, extra, seed)
+    passes = passes_over(examples, extra, seed)
     updates, state = updates_of(passes), initial_state(runner.engine.config)
     runner.stage("Tuning gains", len(updates))
     size = max(LEAST_STEPS_A_JOB, -(-len(updates) // MOST_JOBS))

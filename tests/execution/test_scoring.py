@@ -81,7 +81,7 @@ def run(tiny_engine, machine, expected, tmp_path):
         stopping = nullcontext() if stop_after is None else pytest.raises(KeyboardInterrupt)
         with stopping, open_store(tmp_path / "run") as store:
             session = EngineSession(tiny_engine, store, Progress(False), workers)
-            found = scores.score(session, METHODS["final-word"], scores.Scoring(CHATS))
+            found = scores.score(session, METHODS["final-word"], scores.ScoringInputs(CHATS))
             torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
             assert not list(tmp_path.rglob("*partial-*"))
         return machine.passes

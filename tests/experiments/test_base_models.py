@@ -72,7 +72,7 @@ def test_distilled_learns_each_response_and_then_what_ends_it(base, engine, task
     monkeypatch.setattr(
         teaching,
         "_tuned_on",
-        lambda _, __, lessons, unlabelled: taught.extend(x.target for x in lessons) or finders.Found(None),
+        lambda _, __, rows, unlabelled: taught.extend(x.target for x in rows) or finders.Found(None),
     )
     # As in Gemma and Phi, whose templates end a turn with another token than EOS.
     monkeypatch.setattr(engine, "end_tokens", [0, *engine.end_tokens])

@@ -9,7 +9,7 @@ from speakers import chat, sentences
 
 from icl_engine.errors import ArgumentError
 from icl_engine.methods import tuning
-from icl_engine.methods.tuning import Lesson
+from icl_engine.methods.tuning import TrainingExample
 from icl_engine.runtime.runner import Runner
 from icl_engine.runtime.targets import answer_targets
 
@@ -29,13 +29,13 @@ def mean_loss(model, targets):
     return torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum") / len(targets)
 
 
-def lessons_of(engine, count):
-    return [Lesson(target, str(i % 2)) for i, target in enumerate(targets_of(engine, count))]
+def examples_of(engine, count):
+    return [TrainingExample(target, str(i % 2)) for i, target in enumerate(targets_of(engine, count))]
 
 
 def test_it_is_adam_on_gradients_of_length_one(tiny_engine, tiny_reference):
-    lessons = lessons_of(tiny_engine, 14)
-    found, passes = tuning.tune(Runner(tiny_engine), lessons, seed=0), tuning.passes_over(lessons, [], 0)
+    examples = examples_of(tiny_engine, 14)
+    found, passes = tuning.tune(Runner(tiny_engine), examples, seed=0), tuning.passes_over(examples, [], 0)
     batches, gains, losses = [x for each in passes for x in each], torch.ones(3, 106, requires_grad=True), []
     adam = torch.optim.Adam([gains], tuning.RATE, tuning.BETAS)
     decay = torch.optim.lr_scheduler.LinearLR(adam, 1, 0, len(batches))
@@ -54,8 +54,8 @@ def test_it_is_adam_on_gradients_of_length_one(tiny_engine, tiny_reference):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_each_pass_has_every_row_and_each_batch_every_label(seed):
-    lessons = [Lesson(number, "aabc"[number % 4]) for number in range(48)]
-    passes = tuning.passes_over(lessons, [], seed)
+    examples = [TrainingExample(number, "aabc"[number % 4]) for number in range(48)]
+    passes = tuning.passes_over(examples, [], seed)
     assert len(passes) == 5 and passes[0] != passes[1]
     for batches in passes:
         assert sorted(number for batch in batches for number in batch) == list(range(48))
@@ -64,18 +64,18 @@ def test_each_pass_has_every_row_and_each_batch_every_label(seed):
 
 @pytest.mark.parametrize(("rows", "extra", "times"), [(231, 1540, 3), (900, 0, 2), (5000, 10, 1), (2, 0, 30)])
 def test_how_often_a_row_is_learned_from(rows, extra, times):
-    lessons = [Lesson(number) for number in range(rows + extra)]
-    passes = tuning.passes_over(lessons[:rows], lessons[rows:], 0)
+    examples = [TrainingExample(number) for number in range(rows + extra)]
+    passes = tuning.passes_over(examples[:rows], examples[rows:], 0)
     seen = Counter(number for batches in passes for batch in batches for number in batch)
     assert [seen[number] for number in range(rows + extra)] == [times] * rows + [1] * extra
 
 
 def test_the_seed_decides_the_gains(tiny_engine):
-    lessons = lessons_of(tiny_engine, 10)
-    first, again, other = (tuning.tune(Runner(tiny_engine), lessons, seed).gains for seed in (0, 0, 1))
+    examples = examples_of(tiny_engine, 10)
+    first, again, other = (tuning.tune(Runner(tiny_engine), examples, seed).gains for seed in (0, 0, 1))
     assert first.equal(again) and not first.allclose(other)
 
 
 def test_one_row_is_too_few(tiny_engine):
     with pytest.raises(ArgumentError, match="at least 2"):
-        tuning.tune(Runner(tiny_engine), lessons_of(tiny_engine, 1), seed=0)
+        tuning.tune(Runner(tiny_engine), examples_of(tiny_engine, 1), seed=0)

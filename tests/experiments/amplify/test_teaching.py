@@ -29,7 +29,7 @@ def number(text):
 
 @pytest.fixture
 def taught(tiny_engine, monkeypatch):
-    """A run, and its lessons and extra lessons as (row number, label). Few-shot leans far towards the first label."""
+    """A run, and its examples and extra examples as (row number, label). Few-shot leans far towards the first label."""
 
     def answer(ask):
         sure = number(ask.prompt) / 1000 * MISLED.get(number(ask.prompt), 1)
@@ -37,8 +37,8 @@ def taught(tiny_engine, monkeypatch):
         return Answer("yes", "stop", 1, 1, label_logprobs=logprobs)
 
     def run(task, **options):
-        def tune(session, lessons, seed, extra):
-            for some in (lessons, extra):
+        def tune(session, examples, seed, extra):
+            for some in (examples, extra):
                 seen.append(
                     [(number(tiny_engine.tokenizer.decode(x.target.tokens.tolist())), x.label) for x in some]
                 )
@@ -56,15 +56,15 @@ def taught(tiny_engine, monkeypatch):
 
 
 def test_embeddings_label_further_inputs_where_labels_are_many(taught):
-    run, lessons, extra = taught(MANY)
-    assert (len(lessons), len(extra)) == (48, 340) and not {*lessons} & {*extra}
+    run, examples, extra = taught(MANY)
+    assert (len(examples), len(extra)) == (48, 340) and not {*examples} & {*extra}
     assert all(label == MANY.labels[row % 17] for row, label in extra)
     assert run.data["masks"][0]["tuning"]["unlabelled_rows"] == 340 and run.results[2]["labels_used"] == 48
     assert "with 340 unlabelled inputs" in " ".join(repr(run).split())
     held_out = {number(run.recipe.rows[row].text) for row in run.recipe.held_out}
-    assert len(held_out) == 200 and not held_out & {row for row, _ in lessons + extra}
+    assert len(held_out) == 200 and not held_out & {row for row, _ in examples + extra}
 
-    read = {row for row, _ in lessons}
+    read = {row for row, _ in examples}
     spoiled = [x if number(x.text) in read else replace(x, answers=("a",)) for x in MANY.train]
     assert taught(replace(MANY, train=spoiled))[2] == extra
     assert taught(MANY, unlabelled=0)[2] == taught(TWO)[2] == [] and len(taught(TWO, unlabelled=7)[2]) == 7
@@ -75,8 +75,8 @@ def test_without_the_encoder_the_mask_learns_from_its_rows_and_says_so(taught, m
         raise ModelError("no network")
 
     monkeypatch.setattr(Retriever, "embed", embed)
-    run, lessons, extra = taught(MANY)
-    assert (len(lessons), extra) == (48, []) and any("no unlabelled input" in note for note in run.notes)
+    run, examples, extra = taught(MANY)
+    assert (len(examples), extra) == (48, []) and any("no unlabelled input" in note for note in run.notes)
 
 
 def test_distilled_learns_the_surer_half_of_calibrated_few_shot(taught, monkeypatch):
@@ -85,15 +85,15 @@ def test_distilled_learns_the_surer_half_of_calibrated_few_shot(taught, monkeypa
         return np.stack([np.cos(angles), np.sin(angles)], 1)
 
     monkeypatch.setattr(Retriever, "embed", embed)
-    run, lessons, _ = taught(TWO, method="distilled")
-    assert 72 <= len(lessons) <= 75 and all(label == TWO.labels[row % 2] for row, label in lessons)
-    assert min(row for row, _ in lessons[2:]) > 100 and run.results[2]["labels_used"] == 2
-    shown = {row for row, _ in lessons[:2]}
+    run, examples, _ = taught(TWO, method="distilled")
+    assert 72 <= len(examples) <= 75 and all(label == TWO.labels[row % 2] for row, label in examples)
+    assert min(row for row, _ in examples[2:]) > 100 and run.results[2]["labels_used"] == 2
+    shown = {row for row, _ in examples[:2]}
     spoiled = [x if number(x.text) in shown else replace(x, answers=("no",)) for x in TWO.train]
-    assert taught(replace(TWO, train=spoiled), method="distilled")[1] == lessons
+    assert taught(replace(TWO, train=spoiled), method="distilled")[1] == examples
 
     # Where few-shot is wrong about a lone input, its neighbours put it right.
-    lone, label = lessons[2]
+    lone, label = examples[2]
     monkeypatch.setitem(MISLED, lone, -0.5)
     monkeypatch.setattr(teaching, "SUREST_SHARE", 1)
     assert dict(taught(TWO, method="distilled")[1])[lone] == label
@@ -115,8 +115,8 @@ def test_a_row_that_is_not_needed_may_be_too_long(taught, own_calibrations, tiny
     needed = {number(row.text) for row in taught(TWO, method=method)[0].recipe.rows[:60]}
     too_long = [i for i in range(300) if i not in needed][::8]
     rows = [replace(x, text="a " * 2100 + x.text) if i in too_long else x for i, x in enumerate(TWO.train)]
-    run, lessons, extra = taught(replace(TWO, train=rows), method=method, unlabelled=None)
+    run, examples, extra = taught(replace(TWO, train=rows), method=method, unlabelled=None)
     assert run.data["masks"][0]["tuning"]["unlabelled_rows"] > 90 and not set(too_long) & set(
-        dict(lessons + extra)
+        dict(examples + extra)
     )
     assert run.predict(["row 1."], model=tiny_engine)[0].label in TWO.labels
