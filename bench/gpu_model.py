@@ -33,7 +33,8 @@ def random_engine(machine: Machine, shape: str) -> Iterator[icl.Engine]:
     template = "{% for m in messages %}w1 {{ m.content }} w2 w3 {% endfor %}"
     with TemporaryDirectory() as folder:
         PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(folder)
-        checkpoint.folder, checkpoint.end_tokens = Path(folder), list(range(0, checkpoint.config.vocab, 4))
+        checkpoint.tokenizer_folder = Path(folder)
+        checkpoint.end_tokens = list(range(0, checkpoint.config.vocab, 4))
         engine = machine.target.engine(checkpoint)
         with engine.computing():
             pass  # loads the weights

@@ -16,4 +16,4 @@ DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 ReadingName = Literal["free", "ranked", "calibrated"]
 READINGS: tuple[ReadingName, ...] = get_args(ReadingName)
-MANY_LABELS = 17  # from which a task is treated as having many
+MANY_LABELS = 17  # a task with at least this many labels is treated as having many

@@ -21,7 +21,7 @@ from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.step import Indices, indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
-from icl_engine.runtime.likelihood import Likelihood, LikelihoodBatch, LikelihoodRequest
+from icl_engine.runtime.likelihood import Likelihood, LikelihoodBatch
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.tokenizer.joining import Joiner
@@ -53,7 +53,7 @@ _SWITCHES = (
 )
 _NEUTRAL: dict[str, Any] = dict.fromkeys(_FACTORS, 1) | dict.fromkeys(_SWITCHES)
 _NEUTRAL_IN_SAMPLING = {"typical_p": 1} | dict.fromkeys(("min_p", "top_h", "epsilon_cutoff", "eta_cutoff"))
-_USUAL_TOP_K = 50  # transformers', where neither the task nor the model has one
+_USUAL_TOP_K = 50  # transformers takes this where neither the task nor the model has one
 _PROMPTS_A_CALL = 1024  # so many are generated between updates of the progress bar and of the harness's cache
 _CACHE_OWNER = "icl-engine: whose results these are"
 Tokens = Sequence[int] | Indices
@@ -225,10 +225,7 @@ class EngineLM(TemplateLM):
             with naming_prompt(index):
                 check_pair(1, len(continuation), self.max_length)
         prompts = self._fitted([(given, self.max_length + 1 - len(scored)) for given, scored in pairs])
-        requests = [
-            LikelihoodRequest(prompt, indices(scored))
-            for prompt, (_, scored) in zip(prompts, pairs, strict=True)
-        ]
+        continuations = [indices(scored) for _, scored in pairs]
         with (
             self.engine.computing() as decoder,
             tqdm(total=len(pairs), disable=disable_tqdm, desc="Likelihoods") as bar,
@@ -238,7 +235,7 @@ class EngineLM(TemplateLM):
                 keep(index, likelihood)
                 bar.update()
 
-            return LikelihoodBatch(decoder, requests, found).finish(self._gains)
+            return LikelihoodBatch(decoder, prompts, continuations, found).finish(self._gains)
 
     def _fitted(self, contexts: Sequence[tuple[Tokens, int]]) -> list[MaskedPrompt]:
         """Cut the beginning off each context that is longer than the room that comes with it."""

@@ -15,7 +15,7 @@ from icl_engine.model.layers.norm import RMSNorm
 from icl_engine.model.step import Indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.patches import Patch, edit_of
-from icl_engine.runtime.likelihood import LikelihoodBatch, LikelihoodRequest
+from icl_engine.runtime.likelihood import LikelihoodBatch
 from icl_engine.runtime.runner import Job, Runner, State
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.scheduler import MOST_SEQUENCES
@@ -55,9 +55,8 @@ def effect_shard(engine: Engine, questions: Sequence[Question], means: Tensor) -
         [each.answer for each in questions for _ in patches],
         patch=patches * len(questions),
     )
-    probabilities = (
-        torch.tensor([each.logprob for each in found], dtype=torch.float64).exp().view(len(questions), -1)
-    )
+    logprobs = torch.tensor([each.logprob for each in found], dtype=torch.float64)
+    probabilities = logprobs.exp().view(len(questions), -1)
     return {"sum": (probabilities[:, 1:] - probabilities[:, :1]).sum(0).view(config.layers, config.heads)}
 
 
@@ -96,9 +95,7 @@ def patch_shard(
     ]
     asked = [each for each in questions for _ in patches]
     with engine.computing() as decoder:
-        batch = LikelihoodBatch(
-            decoder, [LikelihoodRequest(x, each.answer) for x, each in zip(prompts, asked, strict=True)]
-        )
+        batch = LikelihoodBatch(decoder, prompts, [each.answer for each in asked])
         accepted = [each.accepted for each in asked]
         right = greedy_matches(engine, batch.attach_to(prompts), [None], accepted, decoding, batch.record)
         return list(zip(right, (each.logprob for each in batch.finish([None])), strict=True))

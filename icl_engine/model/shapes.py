@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from icl_engine.errors import ArgumentError
+from icl_engine.arguments import check_choice
 from icl_engine.model.config import Config
 
 _SEVEN_B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "vocab_size": 32000}
@@ -32,8 +32,7 @@ def shape_config(shape: str, layers: int | None = None) -> Any:
     """Return the transformers config of a named shape, optionally with fewer layers."""
     from transformers import AutoConfig
 
-    if shape not in SHAPES:
-        raise ArgumentError(f"shape must be one of {', '.join(SHAPES)}, not {shape!r}")
+    check_choice("shape", shape, SHAPES)
     changed: dict[str, Any] = {"num_hidden_layers": layers} if layers else {}
     return AutoConfig.for_model(**SHAPES[shape] | changed)
 
@@ -43,14 +42,10 @@ class RandomCheckpoint:
 
     def __init__(self, name: str, config: Config, device: torch.device, folder: Path | None = None) -> None:
         """`folder` holds the files of a tokenizer, if the model is to have one."""
-        self.name, self.config, self.device, self.folder = name, config, device, folder
+        self.name, self.config, self.device, self.tokenizer_folder = name, config, device, folder
         self.fingerprint = self.digest = f"random {name} of {config.layers} layers on {device.type}"
         self.end_tokens: list[int] = []
         self.tied = config.tied
-
-    @property
-    def tokenizer_folder(self) -> Path | None:
-        return self.folder
 
     def has_fingerprint(self, fingerprint: str) -> bool:
         return fingerprint == self.fingerprint

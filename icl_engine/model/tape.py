@@ -76,11 +76,8 @@ class Tape:
         model.norm.add_backward(grad_hidden, _first_rows(self.saved_by_norm, count), grad)
 
         for index in reversed(range(len(model.layers))):
-            block, saved, cache = (
-                model.layers[index],
-                _first_rows(self.saved[index], count),
-                self.cache[index],
-            )
+            block, cache = model.layers[index], self.cache[index]
+            saved = _first_rows(self.saved[index], count)
             gains = None if self.gains is None else Gains(self.gains[index, None], self.gain_rows[:count])
             grad_gate_up, grad_gains = block.backward_to_gates(grad, saved, gains)
             yield FfnGradient(index, grad_gate_up, grad_gains, saved["middle"])

@@ -126,10 +126,8 @@ class Decoder:
         model, ops = self.model, self.model.ops
         hidden = torch.empty(len(prompts), model.config.hidden, dtype=ops.dtype, device=ops.device)
         for prefill in self._prefills(prompts, gains):
-            places, outputs = (
-                indices([x.index for x in prefill.wave.requests]),
-                prefill.wave.tree.last_outputs,
-            )
+            wave = prefill.wave
+            places, outputs = indices([request.index for request in wave.requests]), wave.tree.last_outputs
             hidden[ops.upload(places)] = self._prefill(prefill)[ops.upload(outputs)]
         if ops.device.type == "cpu" and len(prompts):  # spares a copy of the logits
             logits = model.logits(hidden)

@@ -23,9 +23,9 @@ from icl_engine.runtime.checks.self_check import check_kernels
 from icl_engine.runtime.decoder import Decoder, ScoresCallback
 from icl_engine.runtime.decoders import decoder_for
 from icl_engine.runtime.forks import DeviceLock
-from icl_engine.runtime.interventions.gains import HasGains
+from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.runtime.interventions.patches import Patches, edit_of, patches_by_prompt
-from icl_engine.runtime.likelihood import Likelihood, LikelihoodBatch, LikelihoodRequest
+from icl_engine.runtime.likelihood import Likelihood, LikelihoodBatch
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.tokenizer.files import has_tokenizer
@@ -35,7 +35,7 @@ from icl_engine.tokenizer.template_options import TemplateOptions, checked_optio
 from icl_engine.tokenizer.tokenizer import Tokenizer
 from icl_engine.torch_modes import own_modes
 
-Masks = HasGains | Sequence[HasGains | None] | None
+Masks = Mask | Sequence[Mask | None] | None
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Engine:
     def settle(self, checks: Iterable[KernelCheck]) -> Backend:
         """Let plain PyTorch take the place of each kernel that did not pass, and say so."""
         fallbacks = {check.kernel: check.cause for check in checks if check.cause}
-        torch.cuda.empty_cache()  # of what the checks used
+        torch.cuda.empty_cache()  # this frees the memory that the checks used
         for kernel in fallbacks:
             self.ops.replace(kernel)
         self._checked = replace(self.chosen_backend, fallbacks=fallbacks)
@@ -192,7 +192,7 @@ class Engine:
     def tokens_of(self, prompt: Any) -> Indices:
         return self._prompt_tokens().prompt(prompt)
 
-    def gains_of(self, mask: HasGains | None) -> Tensor | None:
+    def gains_of(self, mask: Mask | None) -> Tensor | None:
         if mask is None:
             return None
         if not hasattr(mask, "gains"):
@@ -258,11 +258,8 @@ class Engine:
             with naming_prompt(index):
                 tokenised.append(tokens.pair(prompt, continuation))
         masked, gains = self._masked_prompts([given for given, _ in tokenised], mask, patch)
-        pairs = [
-            LikelihoodRequest(prompt, scored) for prompt, (_, scored) in zip(masked, tokenised, strict=True)
-        ]
         with self.computing() as decoder:
-            return LikelihoodBatch(decoder, pairs).finish(gains)
+            return LikelihoodBatch(decoder, masked, [scored for _, scored in tokenised]).finish(gains)
 
     def generate(
         self,
@@ -330,7 +327,7 @@ class Engine:
         return Completion(text, tokens, "stop")
 
 
-def check_mask(mask: HasGains, checkpoint: Checkpoint | RandomCheckpoint) -> None:
+def check_mask(mask: Mask, checkpoint: Checkpoint | RandomCheckpoint) -> None:
     shape, origin = [checkpoint.config.layers, checkpoint.config.neurons], mask.model or "another model"
     if list(mask.gains.shape) != shape:
         raise MaskError(

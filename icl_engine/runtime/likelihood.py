@@ -13,7 +13,7 @@ from icl_engine.runtime.logprobs import TokenScores
 from icl_engine.runtime.scheduling.cutting import in_groups
 from icl_engine.runtime.scheduling.tree import Branches, MaskedPrompt, Order
 
-MOST_BRANCHES = 1024  # in one part, since the time to build a part grows with the square of its branches
+MOST_BRANCHES = 1024  # a part has no more, since the time to build it grows with the square of its branches
 
 
 @dataclass(frozen=True)
@@ -25,46 +25,45 @@ class Likelihood:
     greedy: bool
 
 
-class LikelihoodRequest(NamedTuple):
-    prompt: MaskedPrompt
-    continuation: Indices
-
-
 # This is called with a request's index and its likelihood, as soon as that is known.
 Callback = Callable[[int, Likelihood], None]
 
 
 class _Part(NamedTuple):
-    prompt: MaskedPrompt  # has the continuations as its branches
+    prompt: MaskedPrompt  # its branches are the continuations
     requests: list[int]  # the index of each branch's request
 
 
 class LikelihoodBatch:
-    """Requests that wait for their likelihoods, which come while their prompts are answered, or from `finish`."""
+    """Scores requests, each a prompt and its continuation: while the prompts are answered, or else in `finish`."""
 
     def __init__(
-        self, decoder: Decoder, requests: Sequence[LikelihoodRequest], callback: Callback | None = None
+        self,
+        decoder: Decoder,
+        prompts: Sequence[MaskedPrompt],
+        continuations: Sequence[Indices],
+        callback: Callback | None = None,
     ) -> None:
-        self.decoder, self.requests, self.callback = decoder, requests, callback
+        self.decoder, self.continuations, self.callback = decoder, continuations, callback
         self._likelihoods: dict[int, Likelihood] = {}
         self._attached: dict[int, _Part] = {}  # by the index of the prompt that each is attached to
         self._branches: dict[tuple[bytes, ...], Branches] = {}  # many prompts have the same labels
         by_prompt: dict[Order, list[int]] = {}
-        for index, request in enumerate(requests):
-            by_prompt.setdefault(request.prompt.order(), []).append(index)
-        self._parts = [part for same_prompt in by_prompt.values() for part in self._in_parts(same_prompt)]
+        for index, prompt in enumerate(prompts):
+            by_prompt.setdefault(prompt.order(), []).append(index)
+        self._parts = [part for same in by_prompt.values() for part in self._in_parts(prompts[same[0]], same)]
 
-    def _in_parts(self, same_prompt: list[int]) -> Iterator[_Part]:
-        prompt, budget = self.requests[same_prompt[0]].prompt, self.decoder.budget
+    def _in_parts(self, prompt: MaskedPrompt, same_prompt: list[int]) -> Iterator[_Part]:
+        budget = self.decoder.budget
         room = max(budget - len(prompt.tokens), budget // 8)
 
         def is_long(fed: int) -> bool:
             return self.decoder.model.config.is_long(len(prompt.tokens) - 1 + fed)
 
-        fed = [Branches.fed(self.requests[index].continuation) for index in same_prompt]
+        fed = [Branches.fed(self.continuations[index]) for index in same_prompt]
         for group in in_groups(fed, room, MOST_BRANCHES, is_long=is_long):
             requests = [same_prompt[place] for place in group]
-            continuations = [self.requests[index].continuation for index in requests]
+            continuations = [self.continuations[index] for index in requests]
             if (key := tuple(each.tobytes() for each in continuations)) not in self._branches:
                 self._branches[key] = Branches.of(continuations)
             yield _Part(replace(prompt, branches=self._branches[key]), requests)
@@ -80,7 +79,7 @@ class LikelihoodBatch:
     def record(self, index: int, scores: TokenScores) -> None:
         start = 0
         for request in self._attached[index].requests:
-            end = start + len(self.requests[request].continuation)
+            end = start + len(self.continuations[request])
             own, start = scores.part(start, end), end
             logprobs = own.logprobs.tolist()
             self._likelihoods[request] = Likelihood(math.fsum(logprobs), logprobs, bool(own.greedy.all()))
@@ -92,4 +91,4 @@ class LikelihoodBatch:
         left = [part for part in self._parts if part.requests[0] not in self._likelihoods]
         self._attached = dict(enumerate(left))
         self.decoder.score([part.prompt for part in left], gains, self.record)
-        return [self._likelihoods[index] for index in range(len(self.requests))]
+        return [self._likelihoods[index] for index in range(len(self.continuations))]

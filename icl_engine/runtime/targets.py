@@ -92,18 +92,17 @@ def template_targets(engine: Engine, chats: Texts, final_only: bool) -> list[Tar
     return targets
 
 
-def tape_rows(engine: Engine, longest: int, room: int | None = None) -> int:
-    """Return how many rows of a tape fit `room` bytes, by default half the working memory."""
-    row_bytes = saved_per_row(engine.config) * engine.ops.dtype.itemsize
-    fitting = min((room or memory.working_bytes(engine.ops) // 2) // row_bytes, 4096)
-    return max(fitting, longest * 5 // 4)  # so that at least a few prompts share a long prefix
-
-
 def trees(
     engine: Engine, prompts: Sequence[MaskedPrompt], room: int | None = None
 ) -> Iterator[tuple[list[int], PrefixTree]]:
-    """Yield the prompts as prefix trees that each fit a tape, with the indices of each tree's prompts."""
-    rows = tape_rows(engine, max(len(prompt.tokens) for prompt in prompts), room)
+    """Yield the prompts as prefix trees, with the indices of each tree's prompts.
+
+    A tree's tape fits `room` bytes, by default half the working memory.
+    """
+    row_bytes = saved_per_row(engine.config) * engine.ops.dtype.itemsize
+    fitting = min((room or memory.working_bytes(engine.ops) // 2) // row_bytes, 4096)
+    # At least a few prompts must be able to share a long prefix.
+    rows = max(fitting, max(len(prompt.tokens) for prompt in prompts) * 5 // 4)
     for members in in_groups(prompts, rows, len(prompts), is_long=engine.config.is_long):
         yield members, PrefixTree([prompts[i] for i in members], engine.config.is_long)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from icl_engine.execution.labels import LabelTokens, Tokens
 from icl_engine.model.step import indices
 from icl_engine.runtime.decoder import Decoder
-from icl_engine.runtime.likelihood import LikelihoodBatch, LikelihoodRequest
+from icl_engine.runtime.likelihood import LikelihoodBatch
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.scoring.ranking import total_logprob
 
@@ -36,10 +36,9 @@ def top_two_logprobs(
             for prefix in sorted(own)
             for tokens in sorted(followers[prefix] - known[index].keys())
         ]
-        pairs = [LikelihoodRequest(prompts[index], indices(tokens)) for index, tokens in unscored]
-        for (index, tokens), found in zip(
-            unscored, LikelihoodBatch(decoder, pairs).finish(gains), strict=True
-        ):
+        continuations = [indices(tokens) for _, tokens in unscored]
+        batch = LikelihoodBatch(decoder, [prompts[index] for index, _ in unscored], continuations)
+        for (index, tokens), found in zip(unscored, batch.finish(gains), strict=True):
             known[index][tokens] = found.logprob
 
     score_after([()] for _ in prompts)

@@ -26,7 +26,7 @@ from icl_engine.model.step import Indices, indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.runtime.interventions.patches import Patch, edit_of
-from icl_engine.runtime.likelihood import LikelihoodBatch, LikelihoodRequest
+from icl_engine.runtime.likelihood import LikelihoodBatch
 from icl_engine.runtime.runner import Fold, Job, Runner, State
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.tokenizer.plain import gap_after
@@ -45,9 +45,7 @@ def complete(
         ]
     decoding, responses = outputs.decoding, [indices(tokens) for tokens in outputs.labels.responses]
     with engine.computing() as decoder:
-        batch = LikelihoodBatch(
-            decoder, [LikelihoodRequest(prompt, tokens) for prompt in prompts for tokens in responses]
-        )
+        batch = LikelihoodBatch(decoder, [x for x in prompts for _ in responses], responses * len(prompts))
         completions = engine.complete(batch.attach_to(prompts), gains, decoding, batch.record)
         logprobs = (each.logprob for each in batch.finish(gains))
     answers = []
@@ -164,9 +162,8 @@ class EngineSession(Runner):
         try:
             prompt = engine.tokenizer.encode_data(ask.prompt) if isinstance(ask.prompt, str) else ask.prompt
             tokens = engine.tokens_of(prompt)
-            check_pair(
-                len(tokens), max(map(len, self._labels(ask).responses), default=1), engine.config.context
-            )
+            longest_label = max(map(len, self._labels(ask).responses), default=1)
+            check_pair(len(tokens), longest_label, engine.config.context)
             return tokens
         except PromptError as error:
             raise PromptError(f"{ask.name}: {error}") from error

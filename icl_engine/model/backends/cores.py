@@ -11,7 +11,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-LOOK_SECONDS = 0.2  # between two measurements, since the system counts in hundredths
+LOOK_SECONDS = 0.2  # two measurements are at least so far apart, since the system counts in hundredths
 STALE_SECONDS = 2.0
 
 

@@ -236,7 +236,7 @@ CASES: dict[str, Cases] = {
     "rope_store": rope_store,
     "attention": attention,
     "attention_backward": attention_backward,
-    "fused_attention": attention,  # PyTorch's own
+    "fused_attention": attention,  # this is PyTorch's own kernel
     "fused_attention_backward": attention_backward,
     "swiglu": swiglu,
     "fused_swiglu": fused_swiglu,

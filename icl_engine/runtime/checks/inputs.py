@@ -11,7 +11,7 @@ from icl_engine.model.config import Config, LayerSpec
 from icl_engine.model.step import LENGTH, POSITION, SLOT, Indices, indices, ranges
 from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 
-SHORT_WINDOW = 71  # is tried beside any sliding window that the checks' prompts would not reach
+SHORT_WINDOW = 71  # this window is tried beside any sliding window that the checks' prompts would not reach
 MOST_VOCAB = 2003
 MASKS = 16
 

@@ -20,7 +20,9 @@ from icl_engine.model.backends.cards import driver_version, triton_version
 from icl_engine.model.config import Config
 from icl_engine.runtime.checks.comparison import KernelCheck
 
-MOST_CRASHES = 2  # in one kernel's check. The first may have been a `kill`
+MOST_CRASHES = (
+    2  # a kernel is given up once its check has ended so many processes; one may have been a `kill`
+)
 
 
 class Verdict:

@@ -2,22 +2,10 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-
-
-class HasGains(Protocol):
-    @property
-    def gains(self) -> Tensor: ...  # [layers, neurons]
-
-    @property
-    def model(self) -> str | None: ...
-
-    @property
-    def fingerprint(self) -> str | None: ...
 
 
 @dataclass(frozen=True)

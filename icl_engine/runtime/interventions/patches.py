@@ -10,7 +10,7 @@ from torch import Tensor
 from icl_engine.errors import PatchError
 from icl_engine.model.config import SITES, Config, Site
 
-EVERYWHERE = -1  # as a position
+EVERYWHERE = -1  # the position of an edit that applies to every token
 _CHOICES = {"site": SITES, "mode": ("replace", "add"), "at": ("last", "all")}
 
 
@@ -91,7 +91,8 @@ def _vector(values: Any) -> Tensor:
     return vector
 
 
-def check_patch(patch: Patch, config: Config) -> None:
+def edit_of(patch: Patch, config: Config, last: int) -> Edit:
+    """Check that a patch fits the model, and return its edit of a prompt whose last token has the position `last`."""
     if patch.layer >= config.layers:
         raise PatchError(
             f"the patch is for layer {patch.layer}, and the model has layers 0 to {config.layers - 1}"
@@ -105,11 +106,6 @@ def check_patch(patch: Patch, config: Config) -> None:
         where, width = "one head", config.head_dim
     if len(patch.vector) != width:
         raise PatchError(f"the patch's vector has width {len(patch.vector)}, and {where} has width {width}")
-
-
-def edit_of(patch: Patch, config: Config, last: int) -> Edit:
-    """Return the edit that a patch makes to a prompt whose last token is at the position `last`."""
-    check_patch(patch, config)
     return Edit(
         patch.layer,
         patch.site,

@@ -24,8 +24,12 @@ from icl_engine.runtime.scheduling.slots import NO_SLOTS, Slots
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.runtime.scheduling.waves import Wave
 
-MOST_IN_A_SWEEP = 4096  # requests, where nothing is decoded: one prompt may come with a patch for each head
-LEAST_PAGE = 32  # slots. A later page has a quarter of those that its response has filled
+MOST_IN_A_SWEEP = (
+    4096  # so many requests run at once if none decodes: a prompt may have a patch for each head
+)
+LEAST_PAGE = (
+    32  # a page has this many slots, or a quarter of those that its response has filled if that is more
+)
 EXPECTED_TOKENS = 128  # the length that is assumed for a response, until longer ones use the memory up
 # How much of the batch and of the slots must be free for a wave to join others. A sweep shares only within a wave.
 REFILL_SHARE, SWEEP_REFILL_SHARE = 0.25, 0.75
