@@ -59,9 +59,8 @@ def _searched(session: EngineSession, training: TrainingSet, axes: Axes, others:
     if not grid.best:
         return Found(None, record)
     p, alpha, _ = grid.best
-    return Found(
-        Mask(top_gains(ranked, p, alpha), p=p, alpha=alpha), record, note=tie_at_cut(scores, ranked, p)
-    )
+    mask = Mask(top_gains(ranked, p, alpha), p=p, alpha=alpha)
+    return Found(mask, record, note=tie_at_cut(scores, ranked, p))
 
 
 def random_fixed(session: EngineSession, training: TrainingSet) -> Found:

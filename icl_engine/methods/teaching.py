@@ -30,10 +30,8 @@ def tuned(session: EngineSession, training: TrainingSet) -> Found:
     note = training.retriever.unavailable([row.text for row in training.rows]) if inputs else None
     taught = _taught_by_embeddings(training, inputs) if inputs and not note else []
     examples, extra = (_examples(session, training, rows) for rows in (training.rows, taught))
-    found = _tuned_on(session, training, examples, extra, unlabelled=len(extra))
-    return replace(
-        found, note=note and f"The mask learns from no unlabelled input, which costs accuracy: {note}"
-    )
+    note = note and f"The mask learns from no unlabelled input, which costs accuracy: {note}"
+    return replace(_tuned_on(session, training, examples, extra, unlabelled=len(extra)), note=note)
 
 
 def distilled(session: EngineSession, training: TrainingSet) -> Found:

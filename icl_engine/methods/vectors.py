@@ -1,6 +1,6 @@
 """The methods that find a vector, to be patched in at a zero-shot prompt's last token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from icl_engine.execution.local.session import EngineSession
@@ -28,9 +28,7 @@ SHUFFLED_PROMPTS = 25
 def task_vector(session: EngineSession, training: TrainingSet) -> Found:
     prompts = session.engine.tokenise(training.prompts(session, training.few_shot))
     means = mean_activations(session, prompts, "residual")
-    return _at_best_layer(
-        session, training, [Patch(layer, means[layer]) for layer in _layers(session, training)]
-    )
+    return _at_best_layer(session, training, lambda layer: Patch(layer, means[layer]))
 
 
 def function_vector(session: EngineSession, training: TrainingSet) -> Found:
@@ -43,17 +41,10 @@ def function_vector(session: EngineSession, training: TrainingSet) -> Found:
     strongest = effects.flatten().argsort(descending=True, stable=True)[: options.top_heads(effects.numel())]
     heads = [divmod(place, config.heads) for place in strongest.tolist()]
     vector = session.run(Job(written_by_heads, (means, heads)))["vector"]
-    found = _at_best_layer(
-        session, training, [Patch(x, vector, mode="add") for x in _layers(session, training)]
-    )
+    found = _at_best_layer(session, training, lambda layer: Patch(layer, vector, mode="add"))
     assert found.vector
-    return replace(
-        found, vector=found.vector.model_copy(update={"heads": heads, "head_effects": effects.tolist()})
-    )
-
-
-def _layers(session: EngineSession, training: TrainingSet) -> list[int]:
-    return chosen_layers(training.options.each_layer, session.engine.config.layers)
+    record = found.vector.model_copy(update={"heads": heads, "head_effects": effects.tolist()})
+    return replace(found, vector=record)
 
 
 def _questions(
@@ -71,12 +62,12 @@ def _questions(
     return questions
 
 
-def _at_best_layer(session: EngineSession, training: TrainingSet, patches: Sequence[Patch]) -> Found:
-    """Pick the patch with the highest exact match on the training rows, and among equals the likeliest answers."""
+def _at_best_layer(session: EngineSession, training: TrainingSet, patch_at: Callable[[int], Patch]) -> Found:
+    """Pick the layer whose patch gets most training rows exactly right, and among equals the likeliest answers."""
+    patches = list(map(patch_at, chosen_layers(training.options.each_layer, session.engine.config.layers)))
     decoding = training.decoding(session)
-    tried = try_patches(
-        session, _questions(session, training, training.zero_shot, ended=True), patches, decoding
-    )
+    questions = _questions(session, training, training.zero_shot, ended=True)
+    tried = try_patches(session, questions, patches, decoding)
     best = patches[tried.index(max(tried))]
     record = VectorRecord(
         category=training.category,

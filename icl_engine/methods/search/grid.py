@@ -83,8 +83,9 @@ def search_grid(
     if max_new_tokens is None:
         max_new_tokens = fitting_limit(longest_answer(chain(*accepted_answers), engine.tokenizer.count))
     check_count("max_new_tokens", max_new_tokens)
-    trials = Trials(runner, tokenised, accepted_answers, ranked, cells, Decoding(max_new_tokens, stop=stops))
-    SEARCHES[search](trials, len(alphas))
+    decoding = Decoding(max_new_tokens, stop=stops)
+    trials = Trials(runner, tokenised, accepted_answers, ranked, cells, len(alphas), decoding)
+    SEARCHES[search](trials)
 
     right = np.where(trials.untried == 0, trials.right, -1)
     scored = [

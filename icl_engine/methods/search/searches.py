@@ -12,12 +12,12 @@ RACE_FIRST_PROMPTS, RACE_GROWTH, RACE_FINALISTS = 8, 2, 2
 RACE_TOLERANCE = 0.02  # a cell that can gain no more accuracy than this on the leader is dropped
 
 
-def full(trials: Trials, columns: int) -> None:
+def full(trials: Trials) -> None:
     cells, prompts = trials.outcomes.shape
     trials.run(dict.fromkeys(range(cells), range(prompts)), cells * prompts)
 
 
-def exact(trials: Trials, columns: int) -> None:
+def exact(trials: Trials) -> None:
     """Finish the most promising cell, then try the others only while they can still beat the best."""
     cells, prompts = trials.outcomes.shape
     # Fewer prompts a visit would spend more on the shared prefix than they save.
@@ -31,7 +31,7 @@ def exact(trials: Trials, columns: int) -> None:
             return
         rate = right / (prompts - untried)
         needed = np.minimum(untried, (spare + 1) / np.maximum(1 - rate, 0.01))
-        leader = open_cells[_smoothed_accuracy(trials, columns)[open_cells].argmax()]
+        leader = open_cells[_smoothed_accuracy(trials)[open_cells].argmax()]
         if rate[leader] > rate[untried == 0].max(initial=0):
             to_try = {leader: np.flatnonzero(trials.outcomes[leader] == UNTRIED)}
         else:
@@ -53,7 +53,7 @@ def _spare_misses(trials: Trials) -> np.ndarray:
     return right + untried - right[best] - (np.arange(len(right)) > best)
 
 
-def race(trials: Trials, columns: int) -> None:
+def race(trials: Trials) -> None:
     """Run successive halving: each round doubles the prompts, and keeps the better half of the cells, or fewer."""
     cells, prompts = trials.outcomes.shape
     rounds: list[tuple[int, int, int]] = []  # cells kept, prompts seen after it and before it
@@ -65,7 +65,7 @@ def race(trials: Trials, columns: int) -> None:
     order, alive = _shuffled(prompts), np.arange(cells)
     for number, (kept, seen, before) in enumerate(rounds):
         if number:
-            ranked = alive[np.argsort(-_smoothed_accuracy(trials, columns)[alive], kind="stable")[:kept]]
+            ranked = alive[np.argsort(-_smoothed_accuracy(trials)[alive], kind="stable")[:kept]]
             alive = np.sort(_contenders(trials, ranked, order[:before]))
         left = sum(count * (stop - start) for count, stop, start in rounds[number:])
         trials.run(dict.fromkeys(alive.tolist(), order[before:seen]), left)
@@ -81,10 +81,10 @@ def _contenders(trials: Trials, ranked: np.ndarray, seen: np.ndarray) -> list[in
     return [ranked[0], *ranked[1:][np.array(gains) >= RACE_TOLERANCE]]
 
 
-def _smoothed_accuracy(trials: Trials, columns: int) -> np.ndarray:
+def _smoothed_accuracy(trials: Trials) -> np.ndarray:
     """Return each cell's accuracy so far, drawn a little towards that of its neighbours, which are much like it."""
     right, tried = trials.right, trials.outcomes.shape[1] - trials.untried
-    padded = np.pad((right / tried).reshape(-1, columns), 1, mode="edge")
+    padded = np.pad((right / tried).reshape(-1, trials.columns), 1, mode="edge")
     around = (padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]).ravel() / 4
     return (right + 4 * around) / (tried + 4)
 
@@ -105,4 +105,4 @@ def _shuffled(prompts: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(prompts)
 
 
-SEARCHES: dict[str, Callable[[Trials, int], None]] = {"exact": exact, "full": full, "race": race}
+SEARCHES: dict[str, Callable[[Trials], None]] = {"exact": exact, "full": full, "race": race}

@@ -79,6 +79,7 @@ class Trials:
     answers: Sequence[tuple[str, ...]]
     ranked: Tensor
     cells: Sequence[tuple[float, float]]
+    columns: int  # the grid has a column for each alpha
     decoding: Decoding
 
     def __post_init__(self) -> None:
@@ -99,18 +100,13 @@ class Trials:
     def run(self, to_try: Mapping[int, Sequence[int] | np.ndarray], trials_left: int) -> None:
         """Try each cell on its prompts. `trials_left` estimates what the search has left to run, these included."""
         self.runner.stage("Searching the grid", trials_left)
-        batches = self._batches([(cell, prompt) for cell, prompts in to_try.items() for prompt in prompts])
-        jobs = []
+        pairs = [(cell, prompt) for cell, prompts in to_try.items() for prompt in prompts]
+        masked = [MaskedPrompt(cell, self.prompts[prompt]) for cell, prompt in pairs]
+        # A batch of this many rows takes a few seconds.
+        groups = in_groups(masked, 131072 if self.runner.on_gpu else 8192, len(pairs))
+        batches, jobs = [[pairs[index] for index in group] for group in groups], []
         for batch in batches:
-            trials = [
-                Trial(self.cells[cell], self.prompts[prompt], self.answers[prompt]) for cell, prompt in batch
-            ]
+            trials = [Trial(self.cells[cell], self.prompts[i], self.answers[i]) for cell, i in batch]
             jobs.append(Job(run_trials, (self.ranked, trials, self.decoding), len(batch)))
         for batch, results in zip(batches, self.runner.map(jobs), strict=True):
             self.outcomes[tuple(zip(*batch, strict=True))] = results
-
-    def _batches(self, pairs: list[tuple[int, int]]) -> list[list[tuple[int, int]]]:
-        """Group pairs of a cell and a prompt into batches that take a few seconds each."""
-        prompts = [MaskedPrompt(cell, self.prompts[prompt]) for cell, prompt in pairs]
-        groups = in_groups(prompts, 131072 if self.runner.on_gpu else 8192, len(pairs))
-        return [[pairs[index] for index in group] for group in groups]
