@@ -1,4 +1,4 @@
-"""A mask in a form that other programs load: folded into a checkpoint, or as a PEFT IA3 adapter."""
+"""Writing a mask in a form that other programs load: folded into a checkpoint, or as a PEFT IA3 adapter."""
 
 import shutil
 from collections.abc import Callable
@@ -32,9 +32,9 @@ def export(
     dtype: str = "auto",
     prepare: Callable[[Path], None] | None = None,
 ) -> Path:
-    """Write the folder `out`, whole or not at all. With "auto", nothing is rounded below float32.
+    """Write the masked model to the folder `out`, whole or not at all. The dtype "auto" rounds nothing below float32.
 
-    `prepare` is handed the folder once it has the weights, before it takes its name.
+    `prepare` is called with the unfinished folder once that holds the weights, and may add files to it.
     """
     check_choice("format", format, WRITERS)
     check_choice("dtype", dtype, ["auto", *DTYPES])
@@ -70,7 +70,7 @@ def _write_checkpoint(gains: Tensor, source: Checkpoint, folder: Path, dtype: st
     shards: dict[str, str] = {}
     size, columns = 0, {down_proj(layer): row for layer, row in enumerate(gains)}
     for name in columns:
-        source.tensor(name, source.config.hidden, source.config.neurons)  # refuses a missing or quantised one
+        source.tensor(name, source.config.hidden, source.config.neurons)  # raises if missing or quantised
     for shard in source.shards:
         tensors = _adapted(source, shard)
         for stored, tensor in tensors.items():
@@ -98,7 +98,7 @@ def _folded_config(source: Checkpoint, dtype: str) -> dict[str, Any]:
 
 
 def _adapted(source: Checkpoint, shard: Path) -> dict[str, Tensor]:
-    """A shard's tensors, with the source's adapter merged in."""
+    """Return a shard's tensors, with the source's adapter merged in."""
     tensors = load_file(shard)
     if not source.adapter:
         return tensors
@@ -107,7 +107,7 @@ def _adapted(source: Checkpoint, shard: Path) -> dict[str, Tensor]:
             continue
         if text_name(stored.name) == name:
             tensors[stored.name] = source.read(name)
-        elif not source.tied:  # the adapter tells the head from the embedding, so both are stored
+        elif not source.tied:  # the adapter makes the head differ from the embedding, so both are stored
             outer = "language_model." if stored.name.startswith("language_model.") else ""
             tensors[outer + name] = source.read(name)
     return tensors
@@ -121,11 +121,9 @@ def _write_ia3(gains: Tensor, source: Checkpoint, folder: Path, dtype: str) -> N
     config = {
         "peft_type": "IA3",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(source.folder)
-        if Path(source.name).expanduser().is_dir()
-        else source.name,
+        "base_model_name_or_path": source.location,
         "target_modules": ["down_proj"],
-        "feedforward_modules": ["down_proj"],  # scales the module's input, not its output
+        "feedforward_modules": ["down_proj"],  # PEFT then scales the module's input, not its output
         "inference_mode": True,
     }
     write_json(folder / ADAPTER_CONFIG, config)

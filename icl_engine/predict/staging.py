@@ -16,7 +16,7 @@ _CONTENT, _LOCK, _MOVING = "export", "lock", "moving.json"
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Give a hidden folder on the same disk, whose files become `target` once all are written."""
+    """Yield a hidden folder on the same disk, whose files become `target` once all are written."""
     target.parent.mkdir(parents=True, exist_ok=True)
     # An empty folder that exists is filled, not replaced: it may be a mount point or the working directory.
     exists = target.exists()
@@ -49,7 +49,7 @@ def remove_abandoned_stages(target: Path) -> None:
 
 
 def _remove_moved_files(stage: Path) -> None:
-    """Take back a move that the kill interrupted. A file that has been changed since then stays."""
+    """Delete the files that a killed writer had already moved out of its stage, unless they have changed since."""
     with suppress(FileNotFoundError, ValueError):  # the move had not begun
         moving = json.loads((stage / _MOVING).read_bytes())
         for file in list(stage.parent.iterdir()):

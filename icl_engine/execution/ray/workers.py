@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -154,9 +153,8 @@ class Workers:
     def _start(self) -> None:
         import ray
 
-        checkpoint, on_gpu = self.checkpoint, self.device == "cuda"
-        source = str(checkpoint.folder) if Path(checkpoint.name).expanduser().is_dir() else checkpoint.name
-        setup = _Setup(source, self.device, self.dtype, self.backend, checkpoint.digest, code_version())
+        source, digest, on_gpu = self.checkpoint.location, self.checkpoint.digest, self.device == "cuda"
+        setup = _Setup(source, self.device, self.dtype, self.backend, digest, code_version())
         actor: Any = ray.remote(max_restarts=RESTARTS, max_task_retries=RESTARTS)(_Worker)
         for node in self.nodes:
             host, cpus = node["NodeManagerHostname"], 0 if on_gpu else int(node["Resources"]["CPU"])

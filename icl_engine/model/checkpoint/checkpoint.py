@@ -36,6 +36,7 @@ class Checkpoint:
     def __init__(self, source: PathLike) -> None:
         given = Folder(source, SMALL_FILES)
         self.name, self.folder = given.name, given.path
+        self.location = given.name if given.on_hub else str(given.path)  # opens it from any working directory
         self.adapter = Adapter(given) if given.has(ADAPTER_CONFIG) else None
         self.base = _base_of(given, self.adapter) if self.adapter else given
         self.tokenizer_folder = given.path if _found(given.path, VOCABULARIES) else self.base.path
