@@ -64,10 +64,8 @@ def run(args: argparse.Namespace) -> None:
         delimiter=checked_delimiter(args.delimiter),
     )
     out = args.out or path.with_name(f"{path.stem}-predictions{written_suffix(path)}")
-    table, predictor = (
-        NewRows(path, files, args.input or (), args.group),
-        Predictor(chosen, _model(args, chosen)),
-    )
+    table = NewRows(path, files, args.input or (), args.group)
+    predictor = Predictor(chosen, _model(args, chosen))
     done = label_table(predictor, table, out.expanduser(), args.min_confidence, progress=True)
     if args.json:
         options.print_json(done.as_json())
@@ -83,14 +81,11 @@ def _model(args: argparse.Namespace, chosen: "Chosen") -> "Model | None":
         recorded = {name: stored[name] for name in ("api", "extra_body") if name in stored}
         if args.extra_body is None and NOT_SAVED in (fields := json.dumps(recorded.get("extra_body"))):
             raise ArgumentError(f"the run did not save all of its --extra-body, so give that again: {fields}")
-        return RemoteModel(
-            args.model or chosen.record.model, **recorded | flags.given(args, options_of(RemoteModel))
-        )
-    return (
-        engine_of(chosen, args.model, args.device, args.dtype, args.backend)
-        if chosen.condition.uses_model
-        else None
-    )
+        remote = recorded | flags.given(args, options_of(RemoteModel))
+        return RemoteModel(args.model or chosen.record.model, **remote)
+    if not chosen.condition.uses_model:
+        return None
+    return engine_of(chosen, args.model, args.device, args.dtype, args.backend)
 
 
 def _summary(done: "Labelled") -> list[str]:

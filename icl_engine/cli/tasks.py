@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> None:
             f"--write needs a table to describe: a file ending in {', '.join(TABLE_SUFFIXES)}"
         )
     if source is None:
-        (print_json if args.json else _show_listing)(_listing())
+        _list_tasks(args.json)
         return
     task = task_of(source, args.instruction)
     overview = _overview(task, args.seed)
@@ -44,11 +44,15 @@ def run(args: argparse.Namespace) -> None:
     (print_json if args.json else _show_overview)(overview)
 
 
-def _listing() -> dict[str, Any]:
+def _list_tasks(as_json: bool) -> None:
     from icl_engine.tasks.loading import builtin_names, describe_builtin
 
     specs = {name: describe_builtin(name) for name in builtin_names()}
-    return {"tasks": [{"name": name, "kind": x.kind, "about": x.about} for name, x in specs.items()]}
+    tasks = [{"name": name, "kind": spec.kind, "about": spec.about} for name, spec in specs.items()]
+    if as_json:
+        print_json({"tasks": tasks})
+    else:
+        _print_table(["Task", "Kind", "About"], [list(entry.values()) for entry in tasks])
 
 
 def _overview(task: "Task", seed: int) -> dict[str, Any]:
@@ -77,10 +81,6 @@ def _overview(task: "Task", seed: int) -> dict[str, Any]:
         "prompt": build_prompt(task, task.test[0], demonstrations),
         "answers": list(task.test[0].answers),
     }
-
-
-def _show_listing(listing: dict[str, Any]) -> None:
-    _print_table(["Task", "Kind", "About"], [list(entry.values()) for entry in listing["tasks"]])
 
 
 def _show_overview(overview: dict[str, Any]) -> None:

@@ -62,7 +62,7 @@ def dry_run(plan: Plan, retrieve: bool = False) -> DryRun:
 
 
 def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashable, Ask]]:
-    """Yield each request, with what besides its prompt and decoding sets it apart."""
+    """Yield each request, with a key that tells it from others that have the same prompt and decoding."""
     for number, run in enumerate(runs.amplify):
         assert isinstance(session, EngineSession)
         run.check_options(session)
@@ -70,7 +70,7 @@ def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashab
             apart: Hashable = (
                 (number, condition.name, condition.seed) if condition.name in WITH_INTERVENTION else None
             )
-            if condition.name == "retrieval":  # its prompts may be stand-ins
+            if condition.name == "retrieval":  # random demonstrations may stand in for the retrieved ones
                 apart = (condition.name, run.options.seed)
             yield from ((apart, ask) for ask in requests(condition, run.test, run.conditions.reference))
         for training in run.training.values():
@@ -79,9 +79,8 @@ def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashab
         placement, limit = comparison.placement(session), comparison.token_limit(session)
         for treatment in comparison.design.treatments:
             choice = treatment.demos or "random"
-            stands_in = treatment.style != ORIGINAL or choice != stand_in(
-                choice
-            )  # and may equal another's prompts
+            # Prompts that only stand in for the real ones may equal those of another treatment.
+            stands_in = treatment.style != ORIGINAL or choice != stand_in(choice)
             for condition in comparison.conditions(treatment, placement, limit, retrieve=retrieve):
                 asks = requests(condition, comparison.test, comparison.reference)
                 yield from ((treatment if stands_in else ask.intervention, ask) for ask in asks)

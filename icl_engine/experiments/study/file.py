@@ -29,7 +29,13 @@ def _short_for(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
 
 
-class TaskEntry(Section):
+class _Part(Section):
+    def replaced(self, **changes: Any) -> Self:
+        """Return a copy with other values for some keys. The new values are not checked."""
+        return self.model_copy(update=changes)
+
+
+class TaskEntry(_Part):
     task: Word
     name: Word | None = None
     input: Words = ()
@@ -44,14 +50,14 @@ class TaskEntry(Section):
 
 
 @with_keys_of(RemoteModel, optional=_REMOTE_KEYS)
-class ModelEntry(Section):
+class ModelEntry(_Part):
     model: Word
     name: Word | None = None
     placement: Word | None = None
-    backend: Word | None = None  # in place of the study's
+    backend: Word | None = None  # this replaces the study's backend
     template_options: dict[str, JsonValue] | None = None
-    without: Words = ()  # tasks
-    retired: bool = False  # it runs only where the command line names it
+    without: Words = ()  # the tasks that this model leaves out
+    retired: bool = False  # a retired model runs only if the command line names it
 
     @property
     def label(self) -> str:
@@ -77,9 +83,9 @@ class ModelEntry(Section):
 
 
 @with_keys_of(AmplifyOptions, optional=("seed", *METHOD_OPTIONS))
-class Amplify(Section):
+class Amplify(_Part):
     def options(self, seed: int) -> list[AmplifyOptions]:
-        """One for each run. An option that not every method takes goes to those that do."""
+        """Return the options of each run. An option that not every method takes goes to those that do."""
         common = dict(self)
         shots, seeds, methods = common.pop("shots"), common.pop("seeds") or [seed], common.pop("methods")
         keys = type(self).model_fields
@@ -106,7 +112,7 @@ class Amplify(Section):
 
 
 @with_keys_of(CompareOptions, without=["seed"])
-class Decompose(Section):
+class Decompose(_Part):
     rewriter: Annotated[ModelEntry, _short_for("model")] | None = None
 
     def options(self, seed: int) -> CompareOptions:
@@ -123,8 +129,8 @@ class Decompose(Section):
 class PaperTable(Section):
     source: Word
     measure: Measure
-    columns: Words  # tasks, and "mean" or "total" for the figure over them
-    percent: dict[Word, dict[Word, Several[FiniteFloat | None]]]  # by model and condition
+    columns: Words  # each is a task, or "mean" or "total" for the figure over all tasks
+    percent: dict[Word, dict[Word, Several[FiniteFloat | None]]]  # a row for each model and condition
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -143,7 +149,7 @@ class Paper(Section):
     tables: tuple[PaperTable, ...] = ()
 
 
-class StudyFile(Section):
+class StudyFile(_Part):
     version: int = Field(default=1, ge=1, le=1)
     name: Word | None = None
     about: Text = ""
@@ -163,13 +169,13 @@ class StudyFile(Section):
         return self
 
     def changed(self, models: list[ModelEntry], seed: int | None, options: Mapping[str, Any]) -> Self:
-        """With the command line's choices. A model that the study has keeps what the study says of it."""
+        """Return the study with the command line's choices. A model that the study lists keeps its settings."""
         changes: dict[str, Any] = {} if seed is None else {"seed": seed}
         if models:
             own = {name: entry for entry in self.models for name in (entry.model, entry.label)}
             changes["models"] = tuple(
-                own.get(entry.model, entry).model_copy(
-                    update=entry.model_dump(exclude={"model"}, exclude_unset=True) | {"retired": False}
+                own.get(entry.model, entry).replaced(
+                    **entry.model_dump(exclude={"model"}, exclude_unset=True), retired=False
                 )
                 for entry in models
             )
@@ -180,35 +186,29 @@ class StudyFile(Section):
                 taken |= set(update)
                 if models and name == "decompose":
                     update["rewriter"] = None
-                changes[name] = section.model_copy(update=update)
+                changes[name] = section.replaced(**update)
         for key in options.keys() - taken:
             raise ArgumentError(
                 f"--{key.replace('_', '-')} is for an experiment that this study does not have"
             )
-        return self.model_copy(update=changes)
+        return self.replaced(**changes)
 
     def with_backend(self, backend: str) -> Self:
-        """With the command line's backend for every local model, the rewriter included."""
-        unset = {"backend": None}
-        changes: dict[str, Any] = {
-            "backend": backend,
-            "models": tuple(entry.model_copy(update=unset) for entry in self.models),
-        }
-        if (section := self.decompose) and section.rewriter:
-            changes["decompose"] = section.model_copy(
-                update={"rewriter": section.rewriter.model_copy(update=unset)}
-            )
-        return self.model_copy(update=changes)
+        """Return the study with one backend for every local model, the rewriter included."""
+        models, decompose = tuple(entry.replaced(backend=None) for entry in self.models), self.decompose
+        if decompose and decompose.rewriter:
+            decompose = decompose.replaced(rewriter=decompose.rewriter.replaced(backend=None))
+        return self.replaced(backend=backend, models=models, decompose=decompose)
 
     def with_template_options(self, options: Mapping[str, Any]) -> Self:
-        """For each local model, over its own."""
+        """Return the study with these template options laid over each local model's own."""
         if all(entry.remote() for entry in self.models):
             raise ArgumentError(NO_REMOTE_TEMPLATE)
         given, models = checked_options(options), []
         for entry in self.models:
             merged = (entry.template_options or {}) | given
-            models.append(entry if entry.remote() else entry.model_copy(update={"template_options": merged}))
-        return self.model_copy(update={"models": tuple(models)})
+            models.append(entry if entry.remote() else entry.replaced(template_options=merged))
+        return self.replaced(models=tuple(models))
 
 
 def builtin_studies() -> dict[str, Path]:
@@ -216,7 +216,7 @@ def builtin_studies() -> dict[str, Path]:
 
 
 def read_study(name_or_file: str) -> StudyFile:
-    """Paths in the result no longer depend on where the file lies."""
+    """Read a built-in study or a study file. The paths that it names are made absolute, from the file's folder."""
     builtin = builtin_studies()
     path = builtin.get(name_or_file) or Path(name_or_file).expanduser()
     if not path.is_file():
@@ -230,40 +230,26 @@ def read_study(name_or_file: str) -> StudyFile:
     def beside(name: str) -> str:
         return str((path.parent / Path(name).expanduser()).resolve())
 
-    def task(entry: TaskEntry) -> TaskEntry:
-        test = {"test_file": beside(entry.test_file)} if entry.test_file else {}
-        return (
-            entry.model_copy(update={"task": beside(entry.task), **test})
-            if Path(entry.task).suffix
-            else entry
-        )
-
     def folder(name: str) -> str:
         return beside(name) if name.startswith(".") or Path(beside(name)).is_dir() else name
 
-    def placed(entry: ModelEntry) -> ModelEntry:
-        model = entry.model if entry.remote() else folder(entry.model)
-        return entry.model_copy(update={"model": model, "name": entry.label})
+    def task(entry: TaskEntry) -> TaskEntry:
+        if not Path(entry.task).suffix:  # it names a built-in task
+            return entry
+        return entry.replaced(task=beside(entry.task), test_file=entry.test_file and beside(entry.test_file))
 
-    changes: dict[str, Any] = {
-        "name": study.name or path.stem,
-        "models": tuple(map(placed, study.models)),
-        "tasks": tuple(  # a built-in task's name has no suffix
-            task(entry) for entry in study.tasks
-        ),
-    }
-    if study.amplify:
-        encoder = folder(study.amplify.options(study.seed)[0].encoder)
-        changes["amplify"] = study.amplify.model_copy(update={"encoder": encoder})
-    if section := study.decompose:
-        options = section.options(study.seed)
-        changes["decompose"] = section.model_copy(
-            update={
-                "encoder": folder(options.encoder),
-                "rewrites": beside(str(options.rewrites)) if options.rewrites else None,
-                "masks": {name: beside(str(path)) for name, path in mask_sources(options.masks).items()}
-                or None,
-                "rewriter": placed(section.rewriter) if section.rewriter else None,
-            }
+    def model(entry: ModelEntry) -> ModelEntry:
+        return entry.replaced(model=entry.model if entry.remote() else folder(entry.model), name=entry.label)
+
+    if amplify := study.amplify:
+        amplify = amplify.replaced(encoder=folder(amplify.options(study.seed)[0].encoder))
+    if decompose := study.decompose:
+        options = decompose.options(study.seed)
+        decompose = decompose.replaced(
+            encoder=folder(options.encoder),
+            rewrites=beside(str(options.rewrites)) if options.rewrites else None,
+            masks={name: beside(str(path)) for name, path in mask_sources(options.masks).items()} or None,
+            rewriter=model(decompose.rewriter) if decompose.rewriter else None,
         )
-    return study.model_copy(update=changes)
+    study = study.replaced(tasks=tuple(map(task, study.tasks)), models=tuple(map(model, study.models)))
+    return study.replaced(name=study.name or path.stem, amplify=amplify, decompose=decompose)

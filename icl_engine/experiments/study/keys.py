@@ -1,4 +1,4 @@
-"""The keys of a study file that are declared as options."""
+"""Turning declared options into the keys of a study file's sections."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace

@@ -35,7 +35,7 @@ class LocalSource:
         return Engine(self.checkpoint, device, dtype, self.backend, self.template_options)
 
     def tokenising_engine(self) -> Engine:
-        """An engine for a process that computes nothing, as in a dry run or beside Ray."""
+        """Return an engine for a process that computes nothing, as in a dry run or when Ray's workers compute."""
         return Engine(self.checkpoint, "cpu", template_options=self.template_options)
 
 
@@ -74,18 +74,18 @@ class Plan:
         only: Sequence[str] = (),
         device: str = "auto",
     ) -> None:
-        """`only` names the tasks to keep. `device` is the encoder's."""
+        """`only` names the tasks to keep, by default all. The encoder for retrieval computes on `device`."""
         self.notes = [
             f"{entry.label} is retired, and was left out. Name it with --model to run it."
             for entry in study.models
             if entry.retired
         ]
-        study = study.model_copy(update={"models": tuple(x for x in study.models if not x.retired)})
+        study = study.replaced(models=tuple(entry for entry in study.models if not entry.retired))
         if not study.models:
             raise TaskError("every model of the study is retired: name one with --model")
         self.study = study
         self.skipped: list[Skipped] = []
-        _refuse_twins("models", [entry.label for entry in study.models])
+        _refuse_repeated_names("models", [entry.label for entry in study.models])
         self.tasks = self._load_tasks(data_dir, only)
         self._retriever = cache(lambda encoder: Retriever(encoder, device))
         self.amplifications = {name: self._amplifications(task) for name, task in self.tasks.items()}
@@ -99,20 +99,8 @@ class Plan:
             name = entry.name or (entry.task if entry.task in builtin_names() else None)
             if not (name and only and name not in only):  # a file's task has no name until it is read
                 try:
-                    task = load_task(
-                        entry.task,
-                        data_dir,
-                        entry.input,
-                        entry.answer,
-                        instruction=entry.instruction,
-                        encoding=entry.encoding,
-                        seed=self.study.seed,
-                        sheet=entry.sheet,
-                        test_file=entry.test_file,
-                        test_sheet=entry.test_sheet,
-                        kind=entry.kind,
-                        delimiter=entry.delimiter,
-                    )
+                    keywords = entry.model_dump(exclude={"task", "name"})
+                    task = load_task(entry.task, data_dir, seed=self.study.seed, **keywords)
                     name = name or task.name
                     if not only or name in only:
                         tasks[name] = replace(task, name=name)
@@ -120,7 +108,7 @@ class Plan:
                     name = name or Path(entry.task).stem
                     self.skipped.append(Skipped(task=name, reason=str(error)))
             names.append(str(name))
-        _refuse_twins("tasks", names)
+        _refuse_repeated_names("tasks", names)
         for name in (*only, *(name for entry in self.study.models for name in entry.without)):
             if name not in names:
                 raise TaskError(f"the study has no task {name!r}; {suggestion(name, names)}")
@@ -158,13 +146,13 @@ class Plan:
             return None
         options = self.study.decompose.options(self.study.seed)
         options = replace(options, placement=entry.placement or options.placement)
-        if remote and remote.is_openai:  # which has no top-k
+        if remote and remote.is_openai:  # OpenAI's API has no top-k
             options = replace(options, top_k=0)
         return Comparison(task, options, self._retriever(options.encoder))
 
     @property
     def sources(self) -> list[LocalSource | RemoteModel]:
-        """Where each model comes from, and last the rewriter."""
+        """The source of each model, followed by that of the rewriter if there is one."""
         return [planned.source for planned in self.models] + ([self.rewriter] if self.rewriter else [])
 
     def describe(self) -> OfAStudy:
@@ -172,7 +160,8 @@ class Plan:
         config = study.model_dump(mode="json", exclude={"name", "about", "paper"})
         rewriter = [config["decompose"]["rewriter"]] if self.rewriter else []
         for entry, source in zip(config["models"] + rewriter, self.sources, strict=True):
-            entry["api_base"] = source.api_base if isinstance(source, RemoteModel) else None  # no password
+            # The model's own `api_base` holds no password, as the study's may.
+            entry["api_base"] = source.api_base if isinstance(source, RemoteModel) else None
             entry["extra_body"] = entry["extra_body"] and without_credentials(entry["extra_body"])
         return OfAStudy(
             **stamp(),
@@ -191,7 +180,7 @@ def _source(entry: ModelEntry, backend: str) -> LocalSource | RemoteModel:
     )
 
 
-def _refuse_twins(what: str, names: Iterable[str]) -> None:
+def _refuse_repeated_names(what: str, names: Iterable[str]) -> None:
     for name, times in Counter(names).items():
         if times > 1:
             raise TaskError(f"the study has {times} {what} called {name!r}: give each a `name` of its own")

@@ -4,14 +4,14 @@ import gc
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from icl_engine.execution.local.session import EngineSession
-from icl_engine.execution.opening import open_engine_session, open_session
+from icl_engine.execution.opening import open_session
 from icl_engine.execution.ray.cluster import Cluster
 from icl_engine.execution.remote.model import RemoteModel
 from icl_engine.execution.session import Session
@@ -28,7 +28,6 @@ from icl_engine.report.study_page import Study
 from icl_engine.results.folder import short_digest
 from icl_engine.results.means import means_over_tasks
 from icl_engine.results.study import ListedRun, StudyResults, TaskRow
-from icl_engine.runtime.engine import Engine
 
 
 def run_study(
@@ -39,7 +38,7 @@ def run_study(
     ray: Cluster | None = None,
     progress: bool = False,
 ) -> Results:
-    """Write the study's folder, or go on with the study in it."""
+    """Run a study into the folder `out`. Work that is already stored there is not repeated."""
     check_choices("cuda" if ray else choose_device(device).type, dtype, "auto")
     for source in plan.sources:  # so that no model is refused after hours of work on another
         if isinstance(source, LocalSource) and not _cluster_for(source, ray):
@@ -49,11 +48,13 @@ def run_study(
         return _Running(plan, store, device, dtype, ray, progress).finish()
 
 
-def _cluster_for(source: LocalSource | RemoteModel, ray: Cluster | None) -> Cluster | None:
-    return replace(ray, backend=source.backend) if ray and isinstance(source, LocalSource) else None
+def _cluster_for(source: LocalSource, ray: Cluster | None) -> Cluster | None:
+    return replace(ray, backend=source.backend) if ray else None
 
 
 class _Running:
+    """A study in progress, which lists each run as it finishes."""
+
     def __init__(
         self, plan: Plan, store: Store, device: str, dtype: str, ray: Cluster | None, progress: bool
     ) -> None:
@@ -80,45 +81,39 @@ class _Running:
         results.save(self.folder)
         return results
 
-    def _engine(self, source: LocalSource) -> Engine:
-        gc.collect()  # the model before this one
+    def _session(self, source: LocalSource | RemoteModel) -> AbstractContextManager[Session]:
+        if isinstance(source, RemoteModel):
+            return open_session(source, self.store, self.progress)
+        gc.collect()  # this frees the weights of the previous model
         torch.cuda.empty_cache()
-        return source.tokenising_engine() if self.ray else source.engine(self.device, self.dtype)
+        engine = source.tokenising_engine() if self.ray else source.engine(self.device, self.dtype)
+        return open_session(engine, self.store, self.progress, _cluster_for(source, self.ray))
 
     def _rewrite(self, source: LocalSource | RemoteModel) -> None:
-        rewriter = self._engine(source) if isinstance(source, LocalSource) else source
-        with open_session(rewriter, self.store, self.progress, _cluster_for(source, self.ray)) as session:
+        with self._session(source) as session:
             for planned in self.plan.models:
                 for runs in planned.runs.values():
                     if runs.decompose:
                         self.rewrites |= runs.decompose.rewrites(session)
 
     def _rows(self, planned: ModelRuns) -> Iterator[TaskRow]:
-        if isinstance(planned.source, RemoteModel):
-            with open_session(planned.source, self.store, self.progress) as remote:
-                for task in planned.runs:
-                    yield from self._decompose(remote, planned, task)
-            return
-        engine, ray = self._engine(planned.source), _cluster_for(planned.source, self.ray)
-        with open_engine_session(engine, self.store, self.progress, ray) as session:
+        with self._session(planned.source) as session:
             for task, runs in planned.runs.items():
                 finished = ((run, self._amplify(session, planned, run)) for run in runs.amplify)
                 yield from pooled_rows(planned.name, finished)
-                yield from self._decompose(session, planned, task)
+                if runs.decompose:
+                    self._announce(planned.name, task, "decompose")
+                    results = runs.decompose.run(session, self.rewrites)
+                    self._keep(planned.name, task, "decompose", results)
+                    yield from decompose_rows(planned.name, results.run)
 
-    def _amplify(self, session: EngineSession, planned: ModelRuns, run: Amplification) -> Amplified:
+    def _amplify(self, session: Session, planned: ModelRuns, run: Amplification) -> Amplified:
+        assert isinstance(session, EngineSession)  # the plan gives a remote model no such run
         about = f"{run.method.name} k={run.options.shots} seed {run.options.seed}"
         self._announce(planned.name, run.task.name, about)
         amplified = run.run(session, planned.counterparts(run) if run.method.contrasts_tasks else ())
         self._keep(planned.name, run.task.name, about, amplified.results)
         return amplified
-
-    def _decompose(self, session: Session, planned: ModelRuns, task: str) -> Iterator[TaskRow]:
-        if run := planned.runs[task].decompose:
-            self._announce(planned.name, task, "decompose")
-            results = run.run(session, self.rewrites)
-            self._keep(planned.name, task, "decompose", results)
-            yield from decompose_rows(planned.name, results.run)
 
     def _announce(self, model: str, task: str, about: str) -> None:
         if self.progress:
@@ -131,14 +126,7 @@ class _Running:
         folder = f"runs/{'_'.join(words)}_{short_digest(model, task, about)}"
         with hold_folder(self.folder / folder):
             save_run(results, self.folder / folder, Study(self.plan.study.name, self.folder))
-        record = results.run
+        notes, placement = results.run.notes, results.run.placement
         self.listed.append(
-            ListedRun(
-                model=model,
-                task=task,
-                about=about,
-                folder=folder,
-                notes=record.notes,
-                placement=record.placement,
-            )
+            ListedRun(model=model, task=task, about=about, folder=folder, notes=notes, placement=placement)
         )
