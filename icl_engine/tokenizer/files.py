@@ -115,6 +115,7 @@ def _with_settings(
         folder,
         tokenizer_object=backend,
         vocab_file="",  # or transformers converts the file again
+        tokenizer_file="",  # or some releases put a tokenizer.json in the place of `backend`
         fix_mistral_regex=False,
     )
     for name, index in (("bos_token", bos), ("eos_token", eos)):
