@@ -28,6 +28,16 @@ BACKEND_HELP = "auto takes the compiled one of the device, or torch on a GPU tha
 _NOT_OF_THE_RUN = ("handler", "json", "out", "ray", "concurrency", "api_key_env", "dry_run")
 
 
+class _Joined(argparse.Action):
+    """Joins the values of a repeated flag with commas, where argparse would keep the last alone."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None
+    ) -> None:
+        earlier = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, value if earlier is None else f"{earlier},{value}")
+
+
 def add_task_options(parser: argparse.ArgumentParser, default: str | None) -> None:
     about = "a built-in name, a table, a YAML task file or a Super-NaturalInstructions JSON file"
     parser.add_argument(
@@ -40,7 +50,12 @@ def add_task_options(parser: argparse.ArgumentParser, default: str | None) -> No
     add = parser.add_argument_group("task").add_argument
     add("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     add("--input", action="append", metavar="COL", help="a table's input column; repeat for several")
-    add("--answer", metavar="COL", help="a table's answer column")
+    add(
+        "--answer",
+        action=_Joined,
+        metavar="COL",
+        help="a table's answer column; for multi-label, or one for each label",
+    )
     add("--test-file", metavar="TABLE", help="the test rows (default: half of the table)")
     add("--sheet", metavar="NAME", help="of an Excel workbook (default: the first)")
     add("--test-sheet", metavar="NAME", help="the sheet that has the test rows")

@@ -19,7 +19,15 @@ if TYPE_CHECKING:
 
 _INTERVALS = {"interval", "gain_interval", "factor_intervals", "versus_random", "versus_baseline"}
 _BY_PASS = {"seeds", "seed_accuracies", "order_accuracies"}
-_NO_COLUMN = {*_INTERVALS, *_BY_PASS, "transitions", "flow", "groups", "training_accuracy"}
+_NO_COLUMN = {
+    *_INTERVALS,
+    *_BY_PASS,
+    "transitions",
+    "flow",
+    "groups",
+    "training_accuracy",
+    "has_sampled_pool",
+}
 _DESIGN = {"setting", "demos", "shots", "style", "placement", "template", "label_words", "mask"}
 _NAMING = {"model", "task", "experiment", "condition", "reading", "n", "method", *_DESIGN}
 _ONLY_DECOMPOSE = {*_DESIGN, "orders", "uses_gold_label"}

@@ -71,6 +71,9 @@ class Row(Summary, Named):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     draws: int = 0  # seeds that drew demonstrations, samples or training rows; 0 where nothing is drawn
+    has_sampled_pool: bool = (
+        False  # whether `--train` drew the rows that all its seeds choose demonstrations from
+    )
 
     # The next fields describe a condition of `decompose`.
     setting: str | None = None

@@ -13,7 +13,7 @@ from icl_engine.results.layout import as_stored
 from icl_engine.results.row import AMPLIFY_ROWS, WITHOUT_A_MODEL, Row, row_name
 from icl_engine.scoring.label_errors import Conflict, LabelScore
 from icl_engine.scoring.scorers import SCORERS, Kind
-from icl_engine.scoring.scorers.base import Scorer
+from icl_engine.scoring.scorers.base import Metric, Scorer
 from icl_engine.scoring.summary import Gain
 
 FORMAT_VERSION = 1
@@ -27,7 +27,7 @@ class Usage(Record):
 class TaskRecord(Record):
     name: str
     kind: Kind
-    metric: Literal["accuracy", "f1", "rouge-l", "bleu-2"]
+    metric: Metric
     labels: list[str]
     instruction: str
 
@@ -179,6 +179,10 @@ class RunResults(Stored):
         names = {row.name for row in self.rows}
         if not names >= {row.baseline_name for row in self.rows}:
             raise ValueError("a row's baseline is missing")
+        if not all(isinstance(self.config.get(key) or {}, dict) for key in ("template", "label_words")):
+            raise ValueError("its config has no templates or label words by name")
+        if any((mask.p is None) != (mask.alpha is None) for mask in self.masks):
+            raise ValueError("a mask has only one of p and alpha")
         if not self.is_amplify:
             return self
         if not names >= set(AMPLIFY_ROWS):

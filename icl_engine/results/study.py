@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from icl_engine.choices import ReadingName
 from icl_engine.records import Record
@@ -10,6 +12,7 @@ from icl_engine.results.row import Named, Row
 from icl_engine.results.run import Stamped, Stored
 from icl_engine.scoring.intervals import Interval
 from icl_engine.scoring.scorers import Kind
+from icl_engine.scoring.scorers.base import Metric
 from icl_engine.scoring.summary import Gain
 
 Experiment = Literal["amplify", "decompose"]
@@ -40,7 +43,7 @@ class MeanRow(Named, Gain):
 
     model: str
     experiment: Experiment
-    metric: str
+    metric: Metric
     shots: int
     tasks: list[str]
     n: int
@@ -105,6 +108,13 @@ class StudyResults(OfAStudy, Stored):
     rows: list[TaskRow]
     summary: list[MeanRow]
     paper: PaperRecord | None
+
+    @model_validator(mode="after")
+    def _has_its_rows(self) -> Self:
+        for mean in self.summary:
+            if not mean.tasks or [x.task for x in self.rows_of(mean) if x.gain is not None] != mean.tasks:
+                raise ValueError(f"the mean of {mean.name!r} lacks the row of a task")
+        return self
 
     @property
     def main_rows(self) -> list[TaskRow]:

@@ -22,7 +22,7 @@ from icl_engine.scoring.intervals import (
 )
 from icl_engine.scoring.parsing.labels import ISIF, Category
 from icl_engine.scoring.parsing.words import copy_key
-from icl_engine.scoring.scorers.base import Gold, Judgements, Scorer
+from icl_engine.scoring.scorers.base import Gold, Judgements, Metric, Scorer
 from icl_engine.scoring.scorers.labels import FACTORS
 
 ROUNDING = 1e-9  # a difference that is smaller is taken for 0
@@ -50,7 +50,7 @@ class Summary(Record):
 
     n: int
     missing: int
-    metric: str
+    metric: Metric
     accuracy: float | None
     interval: Interval | None
     seed_accuracies: list[float] | None

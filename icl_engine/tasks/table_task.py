@@ -57,13 +57,14 @@ def describe_table(table: Table, options: TableOptions) -> TaskFile:
 def _fields(table: Table, files: Files, options: TableOptions) -> dict[str, Any]:
     input, answer = options.input, options.answer
     columns = [input] if isinstance(input, str | int) else list(input or ())
-    if str(answer).strip().casefold() in (str(column).strip().casefold() for column in columns):
-        raise ArgumentError(f"the column {answer!r} cannot be both an input and the answer")
+    # A set of labels may have a column of 0 and 1 for each.
+    answers = [x.strip() for x in str(answer).split(",")] if options.kind == "multi-label" else [str(answer)]
+    for name in answers:
+        if name.strip().casefold() in (str(column).strip().casefold() for column in columns):
+            raise ArgumentError(f"the column {name!r} cannot be both an input and the answer")
     if not columns or answer in (None, ""):
         return _usual_fields(table, files, columns, answer)
-    if options.kind == "multi-label" and "," in str(answer):  # a column of 0 and 1 for each label
-        return {"input": columns, "answer": {"Labels": [column.strip() for column in str(answer).split(",")]}}
-    return {"input": columns, "answer": answer}
+    return {"input": columns, "answer": {"Labels": answers} if len(answers) > 1 else answer}
 
 
 def _usual_fields(table: Table, files: Files, columns: Sequence[str], answer: str | None) -> dict[str, Any]:

@@ -103,7 +103,7 @@ class Task:
 
     def read(self, response: str, strict: bool = False) -> Reading:
         """Return the category and the label of `response`. With `strict`, only an exact match is ISIF."""
-        return self.scorer.reader.read(response, strict)
+        return self.scorer.read(response, strict)
 
     @cached_property
     def scorer(self) -> Scorer:

@@ -10,6 +10,7 @@ from icl_engine.errors import ArgumentError
 from icl_engine.scoring.parsing.matching import normalise
 from icl_engine.scoring.parsing.words import fold
 from icl_engine.scoring.scorers import SCORERS, Kind
+from icl_engine.scoring.scorers.base import Metric
 from icl_engine.tasks.documents import Section
 
 _DELIMITER = r'^[^\r\n" ]$'
@@ -111,7 +112,7 @@ class TaskFile(Section):
     split: Literal["stratified", "halves"] = "stratified"
     test_size: PositiveInt | None = None
     seed: int = 0
-    metric: Literal["accuracy", "f1", "rouge-l", "bleu-2"] | None = None
+    metric: Metric | None = None
     max_new_tokens: PositiveInt | None = None
 
     @model_validator(mode="before")

@@ -6,6 +6,7 @@ import random
 from pathlib import Path
 
 import datasets
+import numpy
 import pandas
 import pytest
 from scripted import Scripted, script_engines
@@ -61,6 +62,11 @@ def assert_clean(task):
         ("t.csv", [" , ".join(own) or "None" for own in SETS]),
         ("t.csv", ["|".join(own) for own in SETS]),
         ("t.xlsx", [("; ", "\n")[i % 2].join(own * 2) for i, own in enumerate(SETS)]),
+        ("t.csv", list(map(set, SETS))),
+        ("t.csv", [list(numpy.array(own)) for own in SETS]),
+        ("t.csv", [{label: int(label in own) for label in LABELS} for own in SETS]),
+        ("t.csv", [json.dumps({label: label in own for label in LABELS}) for own in SETS]),
+        ("t.csv", [f"[{', '.join(own)}]" for own in SETS]),
         ("t.jsonl", [{label: label in own for label in LABELS} for own in SETS]),
     ],
 )
@@ -68,9 +74,17 @@ def test_every_form_of_a_set_gives_the_same_task(name, cells):
     assert_clean(icl.load_task(table(name, cells), input="text", answer="tags", kind="multi-label"))
 
 
-@pytest.mark.parametrize("name", ["t.jsonl", "t.parquet", "t.csv"])
-def test_a_vector_needs_names_for_its_positions(name):
-    assert_clean(load(table(name, VECTORS), labels=LABELS))
+@pytest.mark.parametrize(
+    ("name", "vectors"),
+    [
+        *((name, VECTORS) for name in ("t.jsonl", "t.parquet", "t.csv")),
+        *(("t.csv", list(numpy.array(VECTORS, kind))) for kind in (int, float, bool)),
+        ("t.csv", [list(each) for each in numpy.array(VECTORS)]),
+        ("t.csv", numpy.where(VECTORS, "yes", "no").tolist()),
+    ],
+)
+def test_a_vector_needs_names_for_its_positions(name, vectors):
+    assert_clean(load(table(name, vectors), labels=LABELS))
     with pytest.raises(icl.Error, match="name its positions"):
         load(name)
     with pytest.raises(icl.Error, match="3 positions, and the task 2 labels"):
@@ -93,6 +107,10 @@ def test_a_column_for_each_label():
     line = f"tasks t.csv --kind multi-label --input text --answer {','.join(LABELS)} --write written.yaml"
     assert main(line.split()) == 0
     assert_clean(icl.load_task("written.yaml"))
+    flags = "tasks t.csv --kind multi-label --input text --answer billing --answer delivery --answer refund"
+    assert main([*flags.split(), "--write", "repeated.yaml"]) == 0
+    assert_clean(icl.load_task("repeated.yaml"))
+    assert main([*flags.split(), "--input", "refund"]) == 2
     Path("t.csv").write_text(Path("t.csv").read_text().replace("1,1,1", "1,,1"))
     with pytest.raises(icl.Error, match=r"line 9.*'delivery' is '', where 0 or 1"):
         load("t.csv", LABELS)
@@ -102,6 +120,11 @@ def test_a_missing_answer_is_no_empty_set():
     with pytest.raises(icl.Error, match=r"line 1: the answer in 'tags' is empty"):
         load(table("t.jsonl", [None, *SETS[1:]]))
     assert len(load("t.jsonl", skip=[""]).train) == 20
+    for missing in ("", "[nan]"):
+        with pytest.raises(icl.Error, match=r"line 2: the answer in 'tags' is empty"):
+            load(table("t.csv", [missing, *SETS[1:]]))
+    with pytest.raises(icl.Error, match="'-1', where 0 or 1 is expected"):
+        load(table("t.csv", numpy.where(VECTORS, 1, -1).tolist()), labels=LABELS)
     with pytest.raises(icl.Error, match="--kind multi-label"):
         icl.load_task(table("t.jsonl", [own or ["other"] for own in SETS]), input="text", answer="tags")
 
@@ -130,6 +153,18 @@ def test_labels_that_hold_separators_stay_whole():
         ("**Billing**, **refund**.", "right", "right"),
         ("Labels: billing, refund", "right", "isoof"),
         ("It is about a refund and billing, not delivery.", "right", "isoof"),
+        ("Sure, billing and refund.\nThanks!", "right", "isoof"),
+        ('```json\n["billing", "refund"]\n```', "right", "isoof"),
+        ("Text: a delivery\nbilling, refund\n\nText: row 3.\nLabel: delivery", "right", "isoof"),
+        ("Options: billing, delivery, refund\nAnswer: billing, refund", "right", "isoof"),
+        ("billing, refund\n\nIt is not about payments, delivery or weather.", "right", "isoof"),
+        (
+            "List all the labels that apply, or say none. Choose from: billing, delivery, refund.",
+            "oos",
+            "oos",
+        ),
+        ("Sorry, I have none of the details.", "oos", "oos"),
+        ("billing or refund", "oos", "oos"),
         ("billing, money back", "isoof", "isoof"),
         ("billing", "isif", "isif"),
         ("billing, delivery, refund", "isif", "isif"),
@@ -210,3 +245,21 @@ def test_labels_in_a_cell_stay_as_typed():
     task = load(table("t.csv", ["A*; C#", "'90s|[urgent] mail"] * 20))
     assert task.labels == ("'90s", "A*", "C#", "[urgent] mail")
     assert all(task.scorer.judge(x, x.answers[0], strict=True).score for x in task.test)
+    assert load(table("t.csv", ["[UI], [API]", "[UI]"] * 20)).labels == ("[API]", "[UI]")
+    assert load(table("t.csv", ["tea,none", "none"] * 20)).labels == ("none", "tea")
+
+
+@pytest.mark.parametrize(
+    ("response", "reading"),
+    [
+        ("refund, billing", ("isif", "billing, refund")),
+        ("billing: yes\ndelivery: no\nrefund: no", ("isoof", "billing")),
+        ('{"billing": false, "refund": true}', ("isoof", "refund")),
+        ("None. It is not about billing, delivery or refund.", ("isif", "none")),
+        ("none of billing, delivery, refund", ("isif", "none")),
+        ("billing, weather", ("oos", None)),
+    ],
+)
+def test_a_task_reads_and_predicts_the_whole_set(response, reading):
+    task = icl.Task("t", "multi-label", tuple(LABELS), (), (), "")
+    assert task.read(response) == reading and task.scorer.prediction(response) == reading[1]

@@ -138,6 +138,15 @@ def test_a_mask_that_loses_to_its_strongest_baseline_is_said_to(study):
     assert rest[0] == "It raised mean accuracy."
 
 
+@pytest.mark.parametrize("damage", [{"task": "other"}, {"model": "other"}, {"metric": "other"}])
+def test_a_study_whose_rows_are_damaged_is_refused(study, capsys, damage):
+    path = study({"m": {"t": ("rw", {ICL: ["rr"]})}}) / "results.json"
+    data = json.loads(path.read_text())
+    data["results"][1] |= damage
+    path.write_text(json.dumps(data))
+    assert main(["report", str(path.parent)]) == 2 and "damaged" in capsys.readouterr().err
+
+
 def test_a_study_and_its_runs_link_to_each_other(tab, drawn, tmp_path):
     out = tmp_path / "my #1 study"
     described = {"name": "<b>ours", "tasks": [str(write_task(tmp_path, test=4))]}

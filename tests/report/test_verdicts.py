@@ -65,6 +65,7 @@ def test_a_finding_on_one_draw_says_so():
         for name, options in {
             "one seed": {"seeds": 0},
             "orders": {"seeds": 0, "orders": 3},
+            "one pool": {"train": 6},
             "nothing drawn": {"demos": "bm25"},
             "sampled": {"seeds": 0, "settings": "di", "temperature": 1},
         }.items()
@@ -72,6 +73,7 @@ def test_a_finding_on_one_draw_says_so():
     assert said == {
         "one seed": "demonstrations.",
         "orders": "demonstrations.",
+        "one pool": "training rows.",
         "nothing drawn": "",
         "sampled": "samples.",
     }
@@ -224,3 +226,13 @@ def test_a_runs_best_may_be_its_baseline(script, compared):
     first = script.decompose(right(95), {ICL: [right(40)]}, name="a")
     second = script.decompose(right(10), {ICL: [right(60)]}, name="b")
     assert compared(first, second)[1].startswith("a (zero-shot) is better than b (icl random 5-shot)")
+
+
+def test_a_condition_that_lost_most_responses_is_no_runs_best(script, compared):
+    first = script.decompose(right(0), {ICL: [right(49)]}, name="a")
+    said = {("icl", "random", 1): ["r" * 8 + "-" * 92], ("icl", "random", 4): [right(92)]}
+    pairing, text = compared(first, script.decompose(right(0), said, name="b"))
+    assert text.startswith(
+        "b (icl random 4-shot) is better than a (icl random 5-shot), by more than chance: +43.0"
+    )
+    assert all(x["interval"][0] <= x["difference"] <= x["interval"][1] for x in pairing["differences"])

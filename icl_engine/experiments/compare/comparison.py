@@ -95,7 +95,7 @@ class Comparison:
         if options.each_reading != ("free",):
             require_one_label(task, "ranked and calibrated reading")
         self.task = replace(task, train=take(task.train, options.train, options.seed))
-        self.options = options
+        self.options, self.has_sampled_pool = options, len(self.task.train) < len(task.train)
         self.rewrites_file = Path(options.rewrites).expanduser() if options.rewrites else None
         read_rewrites(self.rewrites_file)
         self.test = take(task.test, options.test, options.seed)
@@ -291,6 +291,7 @@ class Comparison:
             mask=treatment.mask,
             seeds=list(seeds),
             draws=len(seeds) if design.is_drawn(treatment) else 0,
+            has_sampled_pool=self.has_sampled_pool and treatment.shots > 0,
             orders=own.repeats,
             order_accuracies=None,
             uses_gold_label=treatment.uses_gold_label,

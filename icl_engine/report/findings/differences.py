@@ -127,6 +127,7 @@ def _candidates(run: Run, other: Run) -> list[Row]:
     if run.data.is_amplify:
         return [row for row in rows if row.condition == "amplified"]
     rows = [row for row in rows if not row.uses_gold_label] or rows
+    rows = [row for row in rows if row.n >= row.missing] or rows  # a few responses may all be right by luck
     # A baseline competes only if it beats every condition that is measured from one.
     highest = max((row.accuracy or 0 for row in rows if not row.is_baseline), default=-1.0)
     rows = [row for row in rows if not row.is_baseline or (row.accuracy or 0) > highest]
@@ -150,6 +151,7 @@ def _best(first: Run, second: Run) -> Difference | None:
         return best
     limits = [[x for old in olds if (x := found[new.name, old.name].interval)] for new in news]
     low, high = (max(min(x[side] for x in own) for own in limits if own) for side in (0, 1))
+    low, high = min(low, best.interval[0]), max(high, best.interval[1])  # pairs can differ in their examples
     return best.model_copy(update={"interval": (low, high), "best_of": (len(news), len(olds))})
 
 

@@ -44,11 +44,12 @@ def finding(data: RunResults) -> list[str]:
 
 def one_draw(rows: Iterable[Row]) -> str:
     """Return the end of a sentence whose figures rest on a single draw, which no interval can cover."""
-    drawn = (
-        "demonstrations" if x.demos else "samples" if x.setting else "training rows"
-        for x in rows
-        if x.draws == 1
-    )
+    drawn = []
+    for row in rows:
+        if row.draws == 1:
+            drawn.append("demonstrations" if row.demos else "samples" if row.setting else "training rows")
+        if row.has_sampled_pool:
+            drawn.append("training rows")
     what = " and ".join(dict.fromkeys(drawn))
     return what and f", for this one draw of {what}"
 

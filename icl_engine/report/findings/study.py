@@ -34,6 +34,7 @@ class _Winner:
     rows: Sequence[TaskRow]  # one for each task that all the contenders have
     all_rows: Sequence[TaskRow]
     contenders: int
+    left_out: Sequence[str]  # the tasks that only some contenders have
 
     @property
     def gain(self) -> Gain:
@@ -105,7 +106,8 @@ def _winner(data: StudyResults, means: Sequence[MeanRow]) -> _Winner | None:
         if shared & set(mean.tasks):  # a condition with no task in common with the others cannot be ranked
             shared &= set(mean.tasks)
             ranked.append(data.rows_of(mean))
-    each = (_Winner([row for row in rows if row.task in shared], rows, len(ranked)) for rows in ranked)
+    left_out = list(dict.fromkeys(task for mean in contenders for task in mean.tasks if task not in shared))
+    each = (_Winner([x for x in rows if x.task in shared], rows, len(ranked), left_out) for rows in ranked)
     return max(each, key=lambda winner: winner.gain.gain)
 
 
@@ -124,7 +126,7 @@ def _sentences(winner: _Winner) -> Iterator[str]:
     else:
         yield f"On {first.model}, {first.condition}{read} {change}{ending}."
     yield f"The change from {first.measured_from} is {in_words(gain)}, over {basis(rows, 'gain')}."
-    if left_out := _listed([row.task for row in winner.all_rows if row not in rows]):
+    if left_out := _listed(winner.left_out):
         yield f"That leaves out {left_out}, which not every condition has."
     if gain.is_clear and all(SCORERS[row.kind].classifies for row in rows):
         yield from largest_factor(rows)

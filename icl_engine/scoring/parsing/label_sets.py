@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from itertools import dropwhile, takewhile
 from typing import NamedTuple
 
 from icl_engine.scoring.parsing.labels import ISIF, ISOOF, OOS, Category, Reader
@@ -11,7 +12,15 @@ _SEPARATOR = r"[,;|\n\u3001\uff0c]"
 _IN_A_CELL, _IN_A_RESPONSE = re.compile(f"({_SEPARATOR})"), re.compile(f"({_SEPARATOR}| and | & )")
 _BULLET, _MARKS = re.compile(r"^(?:[-*\u2022]|\d+[.)])\s"), " []{}*\"'`"
 _HEADING = re.compile(r"^[^:\n]{1,80}:")
-_SAYS_NONE = re.compile(r"\b(?:none|no labels?)\b", re.IGNORECASE)
+_SAYS_NONE = re.compile(r"\W*(?:there (?:is|are) )?(?:none|no labels?)\b", re.IGNORECASE)
+# These parts of a response are neither labels nor items that the task lacks: the list of labels as the instruction
+# gives it, a code fence, and a word of courtesy.
+_ASIDES = re.compile(
+    r"(?:choose from|one of|options|(?:these|possible) labels[^:\n]{0,40}):.*|```\w*"
+    r"|^(?:sure|ok|okay|certainly|of course|thanks|thank you)[,.!]",
+    re.IGNORECASE | re.MULTILINE,
+)
+_FLAG = re.compile(r"""(.+?)["']?: ?["']?(?:(yes|true|1)|no|false|0)\W*""", re.IGNORECASE)
 _LONGEST_ITEM, _MOST_PIECES = 3, 9  # in words, and in pieces that separators cut one label into
 
 
@@ -52,22 +61,41 @@ class SetReader:
         """Find the labels that a response gives. With `strict`, only a bare list of label words is ISIF."""
         if normalise(response) in (self.empty, "[]"):
             return SetReading(ISIF, frozenset())
-        items = self._items(response)
-        if items and all(words := [self.reader.exact_label(item) for item in items]):
-            return SetReading(ISIF, frozenset(filter(None, words)))
-        response = self.reader.without_inputs(response).strip()
-        readings = list(self.reader.affirmed(response))
+        if bare := self._bare_list(response):
+            return SetReading(ISIF, bare)
+        lines = dropwhile(lambda line: self.reader.is_input(line) or not line.strip(), response.split("\n"))
+        # An input after the answer starts an example that the model invents.
+        response = _ASIDES.sub(
+            "", "\n".join(takewhile(lambda line: not self.reader.is_input(line), lines))
+        ).strip()
+        flags = [_FLAG.fullmatch(item) for item in self._items(response)]
+        if flags and all(flag and self.reader.exact_label(flag[1]) for flag in flags):  # as in "billing: yes"
+            return SetReading(
+                ISOOF, frozenset(str(self.reader.exact_label(x[1])) for x in flags if x and x[2])
+            )
+        listed = _HEADING.sub("", response)
+        if opening := frozenset().union(*takewhile(bool, map(self._bare_list, listed.split("\n\n")))):
+            return SetReading(
+                ISOOF if strict else ISIF, opening
+            )  # the paragraphs after a list only explain it
+        says_none = _SAYS_NONE.match(listed) and not self.reader.exact_label("none")
+        readings = [] if says_none else list(self.reader.affirmed(response))
+        if not says_none and (not readings or self._has_unknown_item(listed)):
+            return SetReading(OOS, frozenset())
         labels = frozenset(reading.label for reading in readings if reading.label)
-        if self._has_unknown_item(response) or not (labels or _SAYS_NONE.search(response)):
-            return SetReading(OOS, labels)
         is_in_format = not strict and all(reading.category == ISIF for reading in readings)
         return SetReading(ISIF if is_in_format else ISOOF, labels)
 
     def _items(self, text: str) -> list[str]:
         return split_list(text, self.reader.exact_label, is_response=True)
 
+    def _bare_list(self, text: str) -> frozenset[str]:
+        """Return the labels of a text that is a list of label words and nothing else."""
+        words = [self.reader.exact_label(item) for item in self._items(text)]
+        return frozenset(filter(None, words) if all(words) else ())
+
     def _has_unknown_item(self, response: str) -> bool:
         """Whether the response is a list of labels, with an item among them that is none of the task's."""
-        items = self._items(_HEADING.sub("", response.partition("\n\n")[0]))
+        items = self._items(response.partition("\n\n")[0])
         unknown = [item for item in items if not self.reader.mentions_a_label(item)]
         return 0 < len(unknown) < len(items) and all(len(item.split()) <= _LONGEST_ITEM for item in unknown)

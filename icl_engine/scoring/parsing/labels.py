@@ -25,7 +25,7 @@ class Reading(NamedTuple):
     """What a response says.
 
     `category` is "isif" for a label in the expected form, "isoof" for a label said another way, and "oos" for none.
-    `label` is the label that the response gives, or None.
+    `label` is the label that the response gives, or None. For a `multi-label` task it is the set, as one text.
     """
 
     category: str
@@ -70,28 +70,27 @@ class Reader:
         response = without_thinking(response)
         if (label := self.exact_label(response)) is not None:
             return Reading(ISIF, label)
-        reading = self._search(self.without_inputs(response))
+        reading = self._search("\n".join(line for line in response.split("\n") if not self.is_input(line)))
         return Reading(ISOOF, reading.label) if strict and reading.label is not None else reading
 
     def exact_label(self, text: str) -> str | None:
         return self._exact.get(normalise(text))
 
-    def without_inputs(self, response: str) -> str:
-        return "\n".join(line for line in response.split("\n") if not self._is_input(line))
-
     def mentions_a_label(self, text: str) -> bool:
         return any(self._forms.mentions(text))
 
     def affirmed(self, text: str) -> Iterator[Reading]:
-        """Yield the reading of every mention of a label that is not negated."""
-        return (self._readings[each.form] for each in self._forms.mentions(text) if not each.negated)
+        """Yield the reading of each mention of a label, unless it is negated or one of some joined by "or"."""
+        for items in self._forms.lists(text):
+            if not items[0].negated and not any(each.joint == "or" for each in items[1:]):
+                yield from (self._readings[each.form] for each in items)
 
     def label_named(self, name: str) -> str | None:
         """Return the label whose word, format or synonym is the whole of `name`."""
         reading = self._readings.get(fold(name))
         return reading.label if reading else None
 
-    def _is_input(self, line: str) -> bool:
+    def is_input(self, line: str) -> bool:
         name, _, rest = line.partition(":")
         return fold(name) in self._input_names and self.label_named(normalise(rest)) is None
 
@@ -100,17 +99,12 @@ class Reader:
 
         Such a list names all the labels, or at least three where the token limit may have cut it, each in its turn.
         """
-        runs: list[list[Mention]] = []
-        for mention in self._forms.mentions(response):
-            if not mention.is_next_item or mention.negated or runs[-1][-1].negated:
-                runs.append([])
-            runs[-1].append(mention)
-        for run in runs:
-            named = [self._readings[mention.form].label for mention in run]
-            count = len(set(named))
-            is_list = count >= _LEAST_LISTED or (count == len(self.labels) > 1 and run[-1].closes)
-            if not (is_list and named[count:] == named[:-count]):
-                yield from run
+        for items in self._forms.lists(response):
+            named = [self._readings[mention.form].label for mention in items]
+            count, last = len(set(named)), items[-1]
+            is_whole = count == len(self.labels) > 1 and (last.closes or last.joint == "or")
+            if not ((is_whole or count >= _LEAST_LISTED) and named[count:] == named[:-count]):
+                yield from items
 
     def _search(self, response: str) -> Reading:
         binary, denied = len(self.labels) == 2, set()

@@ -22,6 +22,7 @@ _LARGER_WHOLES = regex.compile(
     rf"""  {_NUMBER} (?:[ ]\([^()]{{1,30}}\))? [ ]?(?:to|through|[-~\u2013到至])[ ]? {_NUMBER}  # 1 (bad) to 5
          | {_NUMBER} {_STANDS_FOR} [^\d\n.]{{1,40}} {_NUMBER} {_STANDS_FOR}  # 1 = bad, 5 = good
          | \b(?:with|where)[ ] {_NUMBER} {_STANDS_FOR} (?:[^\d\n.]{{1,40}} {_NUMBER} {_STANDS_FOR})?
+         | \d+ (?:/\d+){{2,}}  # 1/2/3
          | \bbetween[ ] {_NUMBER} [ ]and[ ] {_NUMBER}
          | (?:\bout[ ]of[ ]|\bscale[ ]of[ ]|(?<=\d[ ]?)/[ ]?) {_NUMBER} (?![ ]?(?:to\b|through|[-~\u2013(\d]))
          | {_NUMBER} (?:%|[ -](?:point|star)[ ](?:\w+[ ])?scale)?
@@ -41,14 +42,19 @@ _EVERYDAY = regex.compile(
 _OPENS = regex.compile(r"(?:^|[^\w ] ?|\b(?:is|be|as) |[是为為])\Z")
 _CLOSES = regex.compile(r"的? ?(?:$|[^\w' ])")
 _GOES_ON = regex.compile(r"[ ']?\w")
-_BETWEEN_ITEMS = regex.compile(r"[\W\d_]*(?:(?:or|and|vs|或者?)[\W\d_]*)?")
+# The text between two items of a list. The end of a sentence, a colon or a blank line ends a list.
+_BETWEEN_ITEMS = regex.compile(
+    r"""[*"'`]* [ ]? [,;|\u3001\uff0c]? [ ]? (?: (?P<or> or|vs\.?|/|或者? ) | and | (?P<line> \n | \n+(?=\S+[ ]) ) )?
+        [ ]? (?: (?:[-*\u2022]|\w\w?[.)]) [ ] )? [*"'`]*""",
+    regex.VERBOSE,
+)
 
 
 class Mention(NamedTuple):
     form: str
     negated: bool
     alone: bool  # no other word is beside it, as in "Label: spam" or "It is spam."
-    is_next_item: bool  # only a separator, such as a comma or "or", follows the mention before
+    joint: str | None  # "or", "line" or "comma", where only that lies between it and the mention before
     closes: bool  # no word follows it directly
 
 
@@ -64,17 +70,29 @@ class Forms:
         text = written.casefold()
         matches = list(self._pattern.finditer(text))
         wholes = [whole.span() for whole in _LARGER_WHOLES.finditer(written)] if matches else []
-        last_end = None
+        last_end = 0
         for match in matches:
             start, end = match.span()
             if any(low <= start and end <= high and high - low > end - start for low, high in wholes):
                 continue
             alone = bool(_OPENS.search(text, max(0, start - 4), start) and _CLOSES.match(text, end))
             closes = not _GOES_ON.match(text, end)
-            is_next_item = last_end is not None and bool(_BETWEEN_ITEMS.fullmatch(text, last_end, start))
+            between = _BETWEEN_ITEMS.fullmatch(text[last_end:start]) if last_end else None
+            joint = (between.lastgroup or "comma") if between else None
             if alone or written[start:end].isupper() or not _EVERYDAY.fullmatch(match.group()):
-                yield Mention(match.group(), is_negated(text, start, end), alone, is_next_item, closes)
+                yield Mention(match.group(), is_negated(text, start, end), alone, joint, closes)
                 last_end = end
+
+    def lists(self, response: str) -> list[list[Mention]]:
+        """Group the mentions that follow one another as the items of a list. A negated mention stands alone."""
+        found: list[list[Mention]] = []
+        for mention in self.mentions(response):
+            items = found[-1] if mention.joint and not (mention.negated or found[-1][-1].negated) else []
+            # A list has either a line for each item, or one line for all.
+            if not items or (len(items) > 1 and (mention.joint == "line") != (items[1].joint == "line")):
+                found.append([])
+            found[-1].append(mention)
+        return found
 
 
 def contains_answer(response: str, answers: Iterable[str]) -> bool:

@@ -1,14 +1,16 @@
 """What every scorer does: it judges one response, and computes the task's metric and factors over many."""
 
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from icl_engine.scoring.limits import USUAL_LIMIT
-from icl_engine.scoring.parsing.labels import Category, Reader
+from icl_engine.scoring.parsing.labels import Category, Reader, Reading
 from icl_engine.scoring.parsing.matching import exact_match
 from icl_engine.scoring.parsing.thinking import without_thinking
+
+Metric = Literal["accuracy", "f1", "rouge-l", "bleu-2"]
 
 
 class Gold(Protocol):
@@ -73,6 +75,9 @@ class Scorer:
     def exact_answers(self, example: Gold) -> tuple[str, ...]:
         """Return the texts that a search accepts by exact match. A mask is trained on the first."""
         return example.answers
+
+    def read(self, response: str, strict: bool = False) -> Reading:
+        return self.reader.read(response, strict)
 
     def prediction(self, response: str) -> str | None:
         """Return what `predict` makes of a written response."""

@@ -9,7 +9,8 @@ import numpy as np
 from icl_engine.errors import TaskError
 from icl_engine.scoring.label_errors import NO_LABEL, LabelScore, Outcome
 from icl_engine.scoring.parsing.label_sets import SetReader
-from icl_engine.scoring.parsing.labels import ISIF, OOS, Reader
+from icl_engine.scoring.parsing.labels import ISIF, OOS, Reader, Reading
+from icl_engine.scoring.parsing.thinking import without_thinking
 from icl_engine.scoring.scorers.base import Gold, Judgement
 from icl_engine.scoring.scorers.labels import LabelScorer
 
@@ -50,9 +51,12 @@ class MultiLabelScorer(LabelScorer):
     def answers_to_fit(self, examples: Iterable[Gold]) -> Iterable[str]:
         return (example.answers[0] for example in examples)
 
+    def read(self, response: str, strict: bool = False) -> Reading:
+        category, labels = self._sets.read(without_thinking(response), strict)
+        return Reading(category, None if category == OOS else self._sets.write(labels))
+
     def prediction(self, response: str) -> str | None:
-        category, labels = self._sets.read(response)
-        return self._sets.write(labels) if labels or category != OOS else None
+        return self.read(response).label
 
     def _judge(self, example: Gold, response: str, strict: bool) -> Judgement:
         gold, (category, labels) = self._set_in(example.answers[0]), self._sets.read(response, strict)
