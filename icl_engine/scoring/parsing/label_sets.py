@@ -63,28 +63,36 @@ class SetReader:
             return SetReading(ISIF, frozenset())
         if bare := self._bare_list(response):
             return SetReading(ISIF, bare)
-        lines = dropwhile(lambda line: self.reader.is_input(line) or not line.strip(), response.split("\n"))
-        # An input after the answer starts an example that the model invents.
-        response = _ASIDES.sub(
-            "", "\n".join(takewhile(lambda line: not self.reader.is_input(line), lines))
-        ).strip()
-        flags = [_FLAG.fullmatch(item) for item in self._items(response)]
-        if flags and all(flag and self.reader.exact_label(flag[1]) for flag in flags):  # as in "billing: yes"
-            return SetReading(
-                ISOOF, frozenset(str(self.reader.exact_label(x[1])) for x in flags if x and x[2])
-            )
-        listed = _HEADING.sub("", response)
+        answer = self._answer_in(response)
+        if (flagged := self._flagged(answer)) is not None:
+            return SetReading(ISOOF, flagged)
+        category: Category = ISOOF if strict else ISIF
+        listed = _HEADING.sub("", answer)
+        # Whatever follows the paragraphs of a bare list only explains it.
         if opening := frozenset().union(*takewhile(bool, map(self._bare_list, listed.split("\n\n")))):
-            return SetReading(
-                ISOOF if strict else ISIF, opening
-            )  # the paragraphs after a list only explain it
-        says_none = _SAYS_NONE.match(listed) and not self.reader.exact_label("none")
-        readings = [] if says_none else list(self.reader.affirmed(response))
-        if not says_none and (not readings or self._has_unknown_item(listed)):
+            return SetReading(category, opening)
+        if _SAYS_NONE.match(listed) and not self.reader.exact_label("none"):
+            return SetReading(category, frozenset())
+        readings = list(self.reader.affirmed(answer))
+        if not readings or self._has_unknown_item(listed):
             return SetReading(OOS, frozenset())
         labels = frozenset(reading.label for reading in readings if reading.label)
-        is_in_format = not strict and all(reading.category == ISIF for reading in readings)
-        return SetReading(ISIF if is_in_format else ISOOF, labels)
+        return SetReading(category if all(x.category == ISIF for x in readings) else ISOOF, labels)
+
+    def _answer_in(self, response: str) -> str:
+        """Leave out the asides, an input that the model repeats first, and an example that it invents after."""
+        is_input = self.reader.is_input
+        lines = dropwhile(lambda line: is_input(line) or not line.strip(), response.split("\n"))
+        return _ASIDES.sub("", "\n".join(takewhile(lambda line: not is_input(line), lines))).strip()
+
+    def _flagged(self, text: str) -> frozenset[str] | None:
+        """Return the labels that get a yes, if the text is a list such as `billing: yes, refund: no`."""
+        flags = {}
+        for item in self._items(text):
+            if not (match := _FLAG.fullmatch(item)) or not (label := self.reader.exact_label(match[1])):
+                return None
+            flags[label] = match[2]
+        return frozenset(label for label, yes in flags.items() if yes) if flags else None
 
     def _items(self, text: str) -> list[str]:
         return split_list(text, self.reader.exact_label, is_response=True)
