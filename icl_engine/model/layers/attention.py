@@ -12,7 +12,7 @@ from icl_engine.model.layers.weights import WeightReader
 
 
 class Attention(Generic[Weight, Plan, BackwardPlan]):
-    """Its forward pass has two halves, `project` and `attend`, since some rows give only keys and values."""
+    """Attention in two halves, `project` and `attend`, since some rows give only keys and values."""
 
     def __init__(self, read: WeightReader[Weight], spec: LayerSpec) -> None:
         self.ops, self.spec, config = read.ops, spec, read.ops.config
