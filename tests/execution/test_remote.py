@@ -68,7 +68,7 @@ def test_a_real_server_takes_the_neutral_values_and_is_known_by_its_logprobs(lla
     options = {"settings": "zero-shot", "test": 3, "max_new_tokens": 3, "out": tmp_path}
     model = RemoteModel("smol", llama)
     run = icl.compare(model, "sample", **options)
-    assert {"repeat_penalty", "min_p", "top_k"} <= {field.name for field in model._taken}
+    assert {"repeat_penalty", "min_p", "top_k"} <= {field.name for field in model._accepted}
     assert [len(witness.logprobs) >= 5 for witness in run.recipe.witnesses] == [True] * WITNESSES
     assert icl.compare(model, "sample", **options).data == run.data
 

@@ -90,7 +90,7 @@ def test_a_grid_search_goes_on_after_a_stop(tmp_path, monkeypatch, capsys):
     scores = icl.neuron_scores(engine, [], "random")
     arguments = engine, [chat(text) for text in sentences(12)], ["yes"] * 12, scores, [0.1, 0.5], [1.5, 3]
     monkeypatch.setattr(
-        trials.Trials, "_batches", lambda _, pairs: [pairs[:5], pairs[5:]][: 1 + (len(pairs) > 5)]
+        trials, "in_groups", lambda masked, *_: filter(None, [range(len(masked))[:5], range(5, len(masked))])
     )
     whole, real = icl.grid_search(*arguments), trials.greedy_matches
 

@@ -247,6 +247,8 @@ TOPICS = ("World", "Sports", "Business", "Science")
         (("negative", "positive"), "Negative, positive words aside.", "negative"),
         (("negative", "positive"), "positive\nnegative\nnegative", "positive"),
         (TOPICS, "Sports or Business", "Sports"),
+        (("negative", "positive"), "Negative\nPositive", None),
+        (("negative", "positive"), "Positive\nNegative", "positive"),
         (("negative", "positive"), "a) positive\nb) negative", None),
         (("negative", "positive"), "1. positive\n\n2. negative", None),
         (("negative", "positive"), "positive or negative sentiment", None),

@@ -103,6 +103,10 @@ class Reader:
             named = [self._readings[mention.form].label for mention in items]
             count, last = len(set(named)), items[-1]
             is_whole = count == len(self.labels) > 1 and (last.closes or last.joint == "or")
+            if (
+                last.joint == "line"
+            ):  # two lines in another order than the task's are an answer and a further one
+                is_whole = is_whole and tuple(named[:count]) == self.labels
             if not ((is_whole or count >= _LEAST_LISTED) and named[count:] == named[:-count]):
                 yield from items
 

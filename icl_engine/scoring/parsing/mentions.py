@@ -45,7 +45,7 @@ _GOES_ON = regex.compile(r"[ ']?\w")
 # The text between two items of a list. The end of a sentence, a colon or a blank line ends a list.
 _BETWEEN_ITEMS = regex.compile(
     r"""[*"'`]* [ ]? [,;|\u3001\uff0c]? [ ]? (?: (?P<or> or|vs\.?|/|或者? ) | and | (?P<line> \n | \n+(?=\S+[ ]) ) )?
-        [ ]? (?: (?:[-*\u2022]|\w\w?[.)]) [ ] )? [*"'`]*""",
+        [ ]? (?P<bullet> (?:[-*\u2022]|\w\w?[.)]) [ ] )? [*"'`]*""",
     regex.VERBOSE,
 )
 
@@ -54,7 +54,9 @@ class Mention(NamedTuple):
     form: str
     negated: bool
     alone: bool  # no other word is beside it, as in "Label: spam" or "It is spam."
-    joint: str | None  # "or", "line" or "comma", where only that lies between it and the mention before
+    joint: (
+        str | None
+    )  # "or", "line", "bullet" or "comma", where only that lies between it and the mention before
     closes: bool  # no word follows it directly
 
 
