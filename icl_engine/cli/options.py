@@ -54,7 +54,7 @@ def add_task_options(parser: argparse.ArgumentParser, default: str | None) -> No
         "--answer",
         action=_Joined,
         metavar="COL",
-        help="a table's answer column; for multi-label, or one for each label",
+        help="a table's answer column, or for multi-label one for each label",
     )
     add("--test-file", metavar="TABLE", help="the test rows (default: half of the table)")
     add("--sheet", metavar="NAME", help="of an Excel workbook (default: the first)")
