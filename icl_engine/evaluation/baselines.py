@@ -49,14 +49,17 @@ class Embeddings(_WithoutModel):
 
     def read(self, queries: Sequence[Example], given: Iterator[Answer]) -> list[Answer]:
         assert self.selector.retriever
-        vectors, answers = self.selector.retriever.embed_queries([query.text for query in queries]), []
-        for query, vector in zip(queries, vectors, strict=True):
-            if not (classifier := self._classifiers.get(category_of(self.task, query))):
-                answers.append(Answer(None, "stop", 0, 0))
+        vectors = self.selector.retriever.embed_queries([query.text for query in queries])
+        categories = [category_of(self.task, query) for query in queries]
+        answers = [Answer(None, "stop", 0, 0)] * len(queries)  # for a category with no training row
+        for category, classifier in self._classifiers.items():
+            if not (members := [index for index, each in enumerate(categories) if each == category]):
                 continue
             classes = self.task.labels if self.task.scorer.ranks else classifier.classes
-            (logprobs,) = classifier.logprobs(vector[None], classes).tolist()
-            top = max(logprobs)
-            best = min(name for name, logprob in zip(classes, logprobs, strict=True) if logprob == top)
-            answers.append(Answer(best, "stop", 0, 0, label_logprobs=logprobs))
+            for index, logprobs in zip(
+                members, classifier.logprobs(vectors[members], classes).tolist(), strict=True
+            ):
+                top = max(logprobs)
+                best = min(name for name, logprob in zip(classes, logprobs, strict=True) if logprob == top)
+                answers[index] = Answer(best, "stop", 0, 0, label_logprobs=logprobs)
         return answers

@@ -52,33 +52,35 @@ def _summarised(run: Run, row: Row, scorer: Scorer, draws: Mapping[str, Draws]) 
 
 
 def _by_exact_match(run: Run) -> Run:
-    data, responses = run.data, dict(run.responses)
+    data, rows, responses = run.data, [], dict(run.responses)
     is_one_line = not any("\n" in answer for example in run.examples for answer in example.answers)
-    words = data.config.get("label_words") or {}
-    scorers = {
-        x.condition: data.task.scorer(Reader(words.get(x.label_words, data.task.labels))) for x in data.rows
-    }
-
-    def judge(response: Response) -> Judgement | None:
-        if (text := response.response) is None:
-            return None
-        if is_one_line and data.row(response.condition).placement == "plain":  # where amplify stops
-            text = text.partition("\n")[0]
-        gold = Example(response.text, tuple(response.answers), response.group)
-        judged = scorers[response.condition].judge(gold, text, strict=True)
-        if judged.category in (ISIF, None):
-            return judged
-        # The stored category knows the task's synonyms, which the results do not hold.
-        return judged._replace(category=OOS if response.category == OOS else ISOOF)
-
-    def rescored(response: Response) -> Response:
-        judged = judge(response)
-        return replace(response, score=judged.score, category=judged.category) if judged else response
-
-    draws = {row.name: run.draws(row, judge) for row in data.rows if row.reading == "free"}
-    for name in draws:
-        responses[name] = {draw: list(map(rescored, each)) for draw, each in responses[name].items()}
-    rows = [_summarised(run, x, scorers[x.condition], draws) if x.name in draws else x for x in data.rows]
+    words, draws = data.config.get("label_words") or {}, {}
+    for row in data.rows:  # a baseline comes before the rows that are measured from it
+        if row.reading != "free":
+            rows.append(row)
+            continue
+        scorer = data.task.scorer(Reader(words.get(row.label_words, data.task.labels)))
+        stops_at_line = is_one_line and row.placement == "plain"  # as amplify does
+        passes = run.responses[row.name]
+        judged = {draw: [_judge(scorer, x, stops_at_line) for x in each] for draw, each in passes.items()}
+        responses[row.name] = {draw: list(map(_rescored, passes[draw], judged[draw])) for draw in passes}
+        draws[row.name] = run.draws(row, judged.values())
+        rows.append(_summarised(run, row, scorer, draws))
     errors = [each for each in data.errors if each.reading != "free"]
     changed = {"rows": rows, "errors": errors, "notes": [_STRICT, *data.notes]}
     return replace(run, data=data.model_copy(update=changed), responses=responses, is_rescored=True)
+
+
+def _judge(scorer: Scorer, response: Response, stops_at_line: bool) -> Judgement | None:
+    if (text := response.response) is None:
+        return None
+    gold = Example(response.text, tuple(response.answers), response.group)
+    judged = scorer.judge(gold, text.partition("\n")[0] if stops_at_line else text, strict=True)
+    if judged.category in (ISIF, None):
+        return judged
+    # The stored category knows the task's synonyms, which the results do not hold.
+    return judged._replace(category=OOS if response.category == OOS else ISOOF)
+
+
+def _rescored(response: Response, judged: Judgement | None) -> Response:
+    return replace(response, score=judged.score, category=judged.category) if judged else response

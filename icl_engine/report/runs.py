@@ -1,6 +1,6 @@
 """A run folder, arranged for its page."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -43,9 +43,9 @@ class Run:
         """The examples in sorted order, which is equal for runs on the same examples."""
         return tuple(self.examples[index] for index in self.order)
 
-    def draws(self, row: Row, judge: Callable[[Response], Judgement | None]) -> Draws:
-        """Judge the responses of a row, in the order of `test_set`."""
-        passes = [[judge(each[index]) for index in self.order] for each in self.responses[row.name].values()]
+    def draws(self, row: Row, judged: Iterable[Sequence[Judgement | None]]) -> Draws:
+        """Gather the judgements of each of a row's passes, in the order of `test_set`."""
+        passes = [[each[index] for index in self.order] for each in judged]
         if row.setting:
             return Draws(passes, row.orders, row.samples_orders)
         return Draws(passes, len(passes))  # the draws of a control
@@ -57,7 +57,10 @@ class Run:
         def stored(response: Response) -> Judgement | None:
             return None if response.score is None else Judgement(response.score, (response.score,))
 
-        return {row.name: self.draws(row, stored) for row in self.data.rows}
+        return {
+            row.name: self.draws(row, (list(map(stored, each)) for each in self.responses[row.name].values()))
+            for row in self.data.rows
+        }
 
 
 def read_run(folder: PathLike, data: RunResults, name: str) -> Run:

@@ -128,7 +128,12 @@ class Row(Summary, Named):
     @property
     def samples_orders(self) -> bool:
         """Whether the demonstrations have more orders than were run."""
-        return self.orders < factorial(min(self.shots, 20))
+        return has_more_orders(self.shots, self.orders)
+
+
+def has_more_orders(shots: int, orders: int) -> bool:
+    """Return whether `shots` demonstrations can be put in more than `orders` orders."""
+    return orders < factorial(min(shots, 20))
 
 
 def in_chosen_reading(readings: Sequence[Row]) -> Row:

@@ -1,4 +1,4 @@
-"""Reading the folders of earlier releases by today's rules. No other module knows how they differ.
+"""Reading the results of earlier releases by today's rules, and making a recipe for a folder that has none.
 
 Only the typed results change, and with them the report. `as_json` still gives the file as it was stored.
 """
@@ -36,7 +36,7 @@ def upgraded_run(run: RunResults) -> RunResults:
 
 
 def upgraded_study(study: StudyResults, majority_in: Callable[[str], float | None]) -> StudyResults:
-    """`majority_in` reads the rate of the commonest answer from the folder of one of the study's runs."""
+    """Upgrade a study's rows and means. `majority_in` reads the commonest answer's rate from a run's folder."""
     if not _predates_draws(study.rows):
         return study
     folders = {

@@ -28,7 +28,7 @@ from icl_engine.experiments.results import Results
 from icl_engine.files import PathLike
 from icl_engine.methods.options import CompareOptions
 from icl_engine.options import called_with, listed, values_of
-from icl_engine.results.row import Row, row_name
+from icl_engine.results.row import Row, has_more_orders, row_name
 from icl_engine.results.run import PlacementTrial, RunResults, Usage
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.scoring.parsing.matching import majority_rate
@@ -236,7 +236,7 @@ class Comparison:
             x: Evaluated(
                 list(islice(remaining, len(design.draws_of(x)))),
                 design.orders_of(x),
-                design.samples_orders(x),
+                has_more_orders(x.shots, design.orders_of(x)),
             )
             for x in design.treatments
         }

@@ -154,9 +154,6 @@ class Design:
         """Return the number of orders that was asked for, or of all that there are if that is less."""
         return min(self.options.orders, factorial(min(treatment.shots, self.options.orders)))
 
-    def samples_orders(self, treatment: Treatment) -> bool:
-        return self.orders_of(treatment) < factorial(treatment.shots)
-
     def draws_of(self, treatment: Treatment) -> list[tuple[int, int | None]]:
         """List the seed and order of each pass over the test rows. The order is None where there is only one."""
         orders = range(count) if (count := self.orders_of(treatment)) > 1 else [None]

@@ -1,4 +1,4 @@
-"""One scorer for each kind of task. Code elsewhere asks a task's scorer, and does not compare the kind's name."""
+"""One scorer for each kind of task. Once a task is loaded, code asks its scorer what suits that kind."""
 
 from typing import Literal
 

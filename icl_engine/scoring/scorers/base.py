@@ -50,9 +50,8 @@ class Scorer:
 
     metrics: ClassVar[tuple[str, ...]] = ("accuracy",)  # the first is the default
     token_limit: ClassVar[int] = USUAL_LIMIT  # the default length of a response
-    categories: ClassVar[
-        tuple[Category, ...]
-    ] = ()  # that a response falls into; with none, there are no factors
+    # The categories that a response can fall into. A kind with none has no factors.
+    categories: ClassVar[tuple[Category, ...]] = ()
     has_labels: ClassVar[bool] = False
     classifies: ClassVar[bool] = False  # an answer is made of labels alone, so a classifier could give it
     ranks: ClassVar[bool] = False  # an answer is exactly one label, so likelihoods can choose it
@@ -88,7 +87,7 @@ class Scorer:
         return (answer for example in examples for answer in example.answers)
 
     def labels_of(self, example: Gold) -> Sequence[str]:
-        """Return the labels that an example counts towards in a task's overview."""
+        """Return the labels that an example counts towards, in a task's overview and in a sample of rows."""
         return example.answers[:1]
 
     def judge(self, example: Gold, response: str, strict: bool = False) -> Judgement:

@@ -18,7 +18,7 @@ _MOST_ORDERS = 120  # all those of five labels
 
 
 class MultiLabelScorer(LabelScorer):
-    """An example's one answer is its set as a demonstration shows it. A response is right if it gives that very set."""
+    """Marks a response right if it gives exactly the gold set, which an example holds as one text."""
 
     ranks, answers_are_sets = False, True
     label_request = "Answer with all of these labels that apply, and no others"
@@ -70,9 +70,8 @@ class MultiLabelScorer(LabelScorer):
     def further_figures(self, counts: np.ndarray) -> dict[str, float]:
         right, predicted, gold = counts[1:].reshape(3, -1)
         if not (occurs := predicted + gold > 0).any():
-            return dict.fromkeys(
-                ("micro_f1", "macro_f1"), float(counts[0])
-            )  # with nothing to find, "none" is right
+            # With nothing to find, "none" is right.
+            return dict.fromkeys(("micro_f1", "macro_f1"), float(counts[0]))
         return {
             "micro_f1": float(2 * right.sum() / (predicted + gold).sum()),
             "macro_f1": float((2 * right[occurs] / (predicted + gold)[occurs]).mean()),

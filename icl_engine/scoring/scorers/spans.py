@@ -48,9 +48,8 @@ class SpanScorer(Scorer):
     def value(self, counts: np.ndarray) -> float:
         right, wrong, out_of_space, gold, out_of_format = counts
         pairs = right + wrong + out_of_space + gold
-        return float(
-            2 * right / pairs if pairs else out_of_format == 0
-        )  # with nothing to find, "none" is right
+        # With nothing to find, "none" is right.
+        return float(2 * right / pairs if pairs else out_of_format == 0)
 
     def factors(self, before: Judgements, after: Judgements) -> dict[str, np.ndarray]:
         right, wrong, out_of_space, _, out_of_format = np.moveaxis(after.counts - before.counts, -1, 0)
