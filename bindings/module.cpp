@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "cpu/integer/kernels.h"
 #include "cpu/kernels.h"
 #include "cuda/variance.h"
 
@@ -26,15 +27,27 @@ struct Passed<T*> {
   static T* get(uintptr_t address) { return reinterpret_cast<T*>(address); }
 };
 
-template <class... Args>
-void def_kernel(py::class_<Kernels>& table, const char* name, void (*Kernels::* kernel)(Args...)) {
+template <class Table, class... Args>
+void def_kernel(py::class_<Table>& table, const char* name, void (*Table::* kernel)(Args...)) {
   table.def(
       name,
-      [kernel](const Kernels& self, typename Passed<Args>::Type... args) {
+      [kernel](const Table& self, typename Passed<Args>::Type... args) {
         ThreadLimit limit(most_threads);
         (self.*kernel)(Passed<Args>::get(args)...);
       },
       py::call_guard<py::gil_scoped_release>());
+}
+
+template <class Table>
+void def_tables(py::module_& module, const char* name, const Table* const* (*supported)()) {
+  module.def(
+      name,
+      [supported] {
+        std::vector<const Table*> tables;
+        for (const Table* const* next = supported(); *next; ++next) tables.push_back(*next);
+        return tables;
+      },
+      py::return_value_policy::reference);
 }
 
 template <class... Args>
@@ -59,6 +72,7 @@ PYBIND11_MODULE(_native, module) {
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
 
   def_struct<Matrix, const void*, int64_t, int64_t, bool>(module, "Matrix");
+  def_struct<Int8Matrix, const void*, int64_t, int64_t>(module, "Int8Matrix");
   def_struct<Heads, int64_t, int64_t, int64_t>(module, "Heads");
   def_struct<Cache, float*, float*, int64_t>(module, "Cache");
   def_struct<Gains, const float*, const int32_t*>(module, "Gains");
@@ -83,16 +97,26 @@ PYBIND11_MODULE(_native, module) {
   def_kernel(table, "swiglu", &Kernels::swiglu);
   def_kernel(table, "swiglu_backward", &Kernels::swiglu_backward);
   def_kernel(table, "draw", &Kernels::draw);
-  module.def("limit_threads", [](int most) { most_threads = most; });
+  def_tables(module, "supported_kernels", supported_kernels);
 
-  module.def(
-      "supported_kernels",
-      [] {
-        std::vector<const Kernels*> tables;
-        for (const Kernels* const* next = supported_kernels(); *next; ++next) tables.push_back(*next);
-        return tables;
-      },
-      py::return_value_policy::reference);
+  py::class_<IntegerKernels> integers(module, "IntegerKernels");
+  integers.def_readonly("name", &IntegerKernels::name);
+  integers.def_readonly("panel", &IntegerKernels::panel);
+  integers.def_readonly("float_panel", &IntegerKernels::float_panel);
+  integers.def_readonly("limits_pairs", &IntegerKernels::limits_pairs);
+  integers.def_readonly("has_fast_int8", &IntegerKernels::has_fast_int8);
+  integers.def_readonly("has_fast_int16", &IntegerKernels::has_fast_int16);
+  integers.def("panel_bytes", [](const IntegerKernels& self, int64_t inputs) { return self.panel_bytes(inputs); });
+  def_kernel(integers, "pack", &IntegerKernels::pack);
+  def_kernel(integers, "embed", &IntegerKernels::embed);
+  def_kernel(integers, "linear", &IntegerKernels::linear);
+  def_kernel(integers, "gated", &IntegerKernels::gated);
+  def_kernel(integers, "linear_backward", &IntegerKernels::linear_backward);
+  def_kernel(integers, "linear_backward16", &IntegerKernels::linear_backward16);
+  def_kernel(integers, "update_variance16", &IntegerKernels::update_variance16);
+  def_tables(module, "supported_integer_kernels", supported_integer_kernels);
+
+  module.def("limit_threads", [](int most) { most_threads = most; });
 
 #ifdef ICL_CUDA
   def_cuda(module, "cuda_probe", icl::cuda::probe);

@@ -30,7 +30,7 @@ def weight_gradients(
             read_losses(loss[None])
             for place, grad in enumerate(grad_read.split([len(target.predicted) for target in own])):
                 path = tree.rows_of(place)
-                for ffn in tape.backward(path[own[place].predicted - 1], grad, path):
+                for ffn in tape.backward(path[own[place].predicted - 1], grad, path, in_16_bits=True):
                     if ffn.layer in layers:
                         x = model.layers[ffn.layer].ffn_norm.forward(ffn.middle)
                         gate, up = ffn.gate_up.chunk(2, 1)
@@ -58,7 +58,7 @@ def variance_shard(
         layers = range(min(moments), max(moments) + 1)
         for layer, grad, x in weight_gradients(engine, targets, layers, weight):
             if layer in moments:
-                engine.ops.update_variance(moments[layer], grad, x)
+                engine.ops.update_variance16(moments[layer], grad, x)
     return {
         layer: {"count": torch.tensor(each.count), "mean": each.mean, "squares": each.squares}
         for layer, each in moments.items()

@@ -52,19 +52,19 @@ class Tape:
         return self.model.logits_backward(grad_logits, self.hidden[self.model.ops.upload(rows)])
 
     def backward(
-        self, rows: Indices, grad_read: Tensor, path: Indices | None = None
+        self, rows: Indices, grad_read: Tensor, path: Indices | None = None, in_16_bits: bool = False
     ) -> Iterator[FfnGradient]:
         """Yield each FFN's gradients, last layer first, given the gradient of `hidden[rows]`. It can be left early.
 
         `path` is the rows of one prompt: the pass then covers that prompt alone. Prompts must come in the tree's
-        order, and no pass over the whole tree after them.
+        order, and no pass over the whole tree after them. `in_16_bits` lets the products round their operands.
         """
         model, ops, spans, positions = self.model, self.model.ops, self.step.spans, self.step.positions
         self._bring_to_front(self.step.slots if path is None else path)
         if path is not None:
             rows = indices(np.searchsorted(path, rows))
             spans, positions = indices([[0, len(path), 0, 0, len(path)]]), positions[path]
-        count = len(positions)
+        count, product = len(positions), ops.linear_backward16 if in_16_bits else ops.linear_backward
         plan = ops.plan_backward(spans, positions)
         rotations = model.rotations(ops.upload(positions), self.step.long)
 
@@ -79,10 +79,10 @@ class Tape:
             block, cache = model.layers[index], self.cache[index]
             saved = _first_rows(self.saved[index], count)
             gains = None if self.gains is None else Gains(self.gains[index, None], self.gain_rows[:count])
-            grad_gate_up, grad_gains = block.backward_to_gates(grad, saved, gains)
+            grad_gate_up, grad_gains = block.backward_to_gates(grad, saved, gains, product)
             yield FfnGradient(index, grad_gate_up, grad_gains, saved["middle"])
             if index:
-                block.backward_to_input(grad, grad_gate_up, saved, plan, rotations[index], cache)
+                block.backward_to_input(grad, grad_gate_up, saved, plan, rotations[index], cache, product)
 
     def _bring_to_front(self, path: Indices) -> None:
         """Write a prompt's rows over those of the one before it, which leaves what they share where it is."""

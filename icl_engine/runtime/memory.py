@@ -8,6 +8,7 @@ from icl_engine.model.backends.torch_ops import TorchOps
 
 MIB = 2**20
 MOST_SEQUENCES = 256  # so many run at once, which bounds the logits and the table of gains
+MOST_IN_INT8 = 1536 * MIB  # of working memory, so that a 13B model runs in 16 GB
 
 
 def free_bytes(device: torch.device) -> int:
@@ -20,7 +21,8 @@ def working_bytes(ops: Ops) -> int:
     """Return the budget for keys and values, or for what scoring keeps. One prompt may exceed it."""
     if ops.device.type == "cuda":
         return int(0.7 * free_bytes(ops.device))
-    return max(640 * MIB, ops.config.layers * ops.config.layer_weights)
+    weights = ops.config.layers * ops.config.layer_weights
+    return max(640 * MIB, min(weights, MOST_IN_INT8) if ops.is_int8 else weights)
 
 
 def tuning_bytes(ops: Ops) -> int:

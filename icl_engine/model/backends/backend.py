@@ -12,10 +12,12 @@ from icl_engine.errors import ArgumentError, ModelError, Notice
 from icl_engine.model.backends.cards import Card
 from icl_engine.model.backends.ops import Ops
 from icl_engine.model.backends.reference import ReferenceOps
+from icl_engine.model.backends.reference_int8 import Int8ReferenceOps
 from icl_engine.model.backends.torch_ops import ScaledHalfOps, TorchOps
 from icl_engine.model.config import Config
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+INT8 = "int8"  # a type of the matrix products alone: activations are then float32
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,18 @@ class Backend:
         without = f" without {', '.join(self.fallbacks)}" if self.fallbacks else ""
         return f"{self.name} in {self.dtype}{without}"
 
+    @property
+    def float_dtype(self) -> torch.dtype:
+        """The torch type that this backend's type stands for. For int8 it is float32, which int8 approximates."""
+        return torch.float32 if self.dtype == INT8 else DTYPES[self.dtype]
+
     def ops(self, config: Config, device: torch.device) -> Ops:
         """Return the backend's operations for a model, with none of its kernels replaced."""
-        dtype = DTYPES[self.dtype]
+        dtype = self.float_dtype
+        if self.dtype == INT8 and self.name == "reference":
+            return Int8ReferenceOps(config, device, dtype)
+        if self.dtype == INT8:
+            return import_module("icl_engine.model.backends.cpu_int8").Int8Ops(config, device, dtype)
         if self.name == "reference":
             return ReferenceOps(config, device, dtype)
         if self.name == "torch" and dtype == torch.float16:
@@ -83,10 +94,14 @@ def choose_device(device: str | torch.device) -> torch.device:
 
 def check_choices(kind: str, dtype: str | torch.dtype, backend: str) -> None:
     """Refuse a type or a backend that no device of this `kind`, "cpu" or "cuda", has."""
-    if (name := str(dtype).removeprefix("torch.")) not in ("auto", *DTYPES):
-        raise ArgumentError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
+    if (name := str(dtype).removeprefix("torch.")) not in ("auto", *DTYPES, INT8):
+        raise ArgumentError(f"dtype must be auto, {', '.join(DTYPES)} or {INT8}, not {dtype!r}")
     if name == "float16" and kind == "cpu":
-        raise ArgumentError("dtype float16 needs CUDA; on a CPU use float32 or bfloat16")
+        raise ArgumentError("dtype float16 needs CUDA; on a CPU use float32, bfloat16 or int8")
+    if name == INT8 and kind != "cpu":
+        raise ArgumentError("dtype int8 runs only on a CPU: choose the device cpu, or on a GPU another dtype")
+    if name == INT8 and backend == "torch":
+        raise ArgumentError("the torch backend has no int8: the backends cpu-native and reference have")
     compiled = "cpu-native" if kind == "cpu" else "cuda"
     if backend not in ("auto", compiled, "torch", "reference"):
         raise ArgumentError(

@@ -1,7 +1,7 @@
 """The operations of the `cpu-native` backend, from csrc/cpu."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -18,12 +18,12 @@ from icl_engine.model.backends.pointers import address
 from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
 from icl_engine.model.step import Indices, by_block
 
-_native = import_module("icl_engine._native")
-_NO_GAINS = _native.Gains(0, 0)
-CORES = Cores(_native.limit_threads)
+native = import_module("icl_engine._native")
+_NO_GAINS = native.Gains(0, 0)
+CORES = Cores(native.limit_threads)
 
 BLOCK_ROWS = 48  # a block's queries then fill whole groups of vectors, with any number of heads
-PACK_ROWS = 64 * _native.OUTPUT_STEP  # rows are packed so many at a time, to make no whole second copy
+PACK_ROWS = 64 * native.OUTPUT_STEP  # rows are packed so many at a time, to make no whole second copy
 CACHE_LINE = 64
 
 
@@ -57,26 +57,28 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
         self.config, self.device, self.dtype = config, device, torch.float32
         self.rounding = dtype == torch.bfloat16
-        self.kernels = _native.supported_kernels()[0]
-        self.heads = _native.Heads(config.heads, config.kv_heads, config.head_dim)
+        self.kernels = native.supported_kernels()[0]
+        self.integers = native.supported_integer_kernels()[0]
+        self.heads = native.Heads(config.heads, config.kv_heads, config.head_dim)
 
     def kernel_names(self) -> Iterator[str]:
         yield from ("linear", "linear_backward", "add_norm", "norm_backward")
         yield from ("norm_heads", "norm_heads_backward", "rope_store", "attention", "attention_backward")
         yield from ("swiglu", "swiglu_backward", "update_variance", "draw")
+        yield from ("linear_backward16", "update_variance16")
 
     def pack(self, weight: Tensor) -> Packed:
         # A bfloat16 checkpoint stays so even in float32: widening is exact, and half the bytes are read.
         narrow = self.rounding or weight.dtype == torch.bfloat16
         (outputs, inputs), per_word, panel = weight.shape, 2 if narrow else 1, self.kernels.panel
-        padding, step = -inputs % _native.DEPTH_STEP, _native.OUTPUT_STEP
+        padding, step = -inputs % native.DEPTH_STEP, native.OUTPUT_STEP
         shape = ((outputs + -outputs % step) // panel, (inputs + padding) // per_word, panel, per_word)
         panels = on_huge_pages(shape, torch.bfloat16 if narrow else torch.float32)
         for rows, target in zip(weight.split(PACK_ROWS), panels.split(PACK_ROWS // panel), strict=True):
             padded = functional.pad(rows.to(panels.dtype), (0, padding, 0, -len(rows) % step)).contiguous()
             words = padded.view(torch.int32).unflatten(0, (-1, panel)).transpose(1, 2)
             target.view(torch.int32)[..., 0].copy_(words)
-        return Packed(panels, outputs, inputs, _native.Matrix(panels.data_ptr(), outputs, inputs, narrow))
+        return Packed(panels, outputs, inputs, native.Matrix(panels.data_ptr(), outputs, inputs, narrow))
 
     def embed(self, tokens: Tensor, weight: Packed) -> Tensor:
         rows = weight.panels[tokens // self.kernels.panel, :, tokens % self.kernels.panel]
@@ -92,10 +94,18 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
         return y
 
     def linear_backward(self, grad: Tensor, weight: Packed) -> Tensor:
+        return self._backward(self.kernels.linear_backward, grad, weight)
+
+    def linear_backward16(self, grad: Tensor, weight: Packed) -> Tensor:
+        if not (self.integers.has_fast_int16 and self.integers.float_panel == self.kernels.panel):
+            return self.linear_backward(grad, weight)
+        return self._backward(self.integers.linear_backward16, grad, weight)
+
+    def _backward(self, kernel: Callable[..., None], grad: Tensor, weight: Packed) -> Tensor:
         rows = grad.shape[0]
         CORES.keep_to_share()
         out = grad.new_empty(rows, weight.inputs)
-        self.kernels.linear_backward(address(grad, rows, weight.outputs), rows, weight.handle, out.data_ptr())
+        kernel(address(grad, rows, weight.outputs), rows, weight.handle, out.data_ptr())
         return out
 
     def argmax(self, logits: Tensor) -> Tensor:
@@ -146,7 +156,7 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
     def _head_norm(self, weight: Tensor, over: HeadNorm) -> Any:
         config = self.config
         weights = address(weight, config.heads + config.kv_heads, config.head_dim)
-        return _native.HeadNorm(weights, over == "each-head", config.eps)
+        return native.HeadNorm(weights, over == "each-head", config.eps)
 
     def norm_heads(self, qkv: Tensor, weight: Tensor, over: HeadNorm) -> Tensor:
         rows, out = qkv.shape[0], torch.empty_like(qkv)
@@ -161,12 +171,12 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
 
     def _rotation(self, rotation: Tensor, rows: int) -> Any:
         pairs = min(rotation.shape[1], self.config.head_dim) // 2
-        return _native.Rotation(address(rotation, rows, 2 * pairs), pairs)
+        return native.Rotation(address(rotation, rows, 2 * pairs), pairs)
 
     def _cache(self, cache: Tensor) -> Any:
         capacity = cache.shape[2]
         keys = address(cache, 2, self.config.kv_heads, capacity, self.config.head_dim)
-        return _native.Cache(keys, keys + cache.nbytes // 2, capacity)
+        return native.Cache(keys, keys + cache.nbytes // 2, capacity)
 
     def rope_store(self, qkv: Tensor, rotation: Tensor, slots: Tensor, cache: Tensor) -> None:
         rows = qkv.shape[0]
@@ -190,7 +200,7 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
     ) -> Any:
         assert attended.log_sum_exp is not None
         config, rows, (positions, spans, offsets) = self.config, qkv.shape[0], plan
-        return _native.Attention(
+        return native.Attention(
             address(qkv, rows, config.qkv_width),
             config.qkv_width,
             rows,
@@ -236,7 +246,7 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
         if gains is None:
             return _NO_GAINS
         table = address(gains.table, gains.table.shape[0], neurons)
-        return _native.Gains(table, address(gains.rows, rows, dtype=torch.int32))
+        return native.Gains(table, address(gains.rows, rows, dtype=torch.int32))
 
     def swiglu(self, gate_up: Tensor, gains: Gains | None, activation: Activation) -> Tensor:
         rows, neurons = gate_up.shape[0], gate_up.shape[1] // 2
@@ -265,8 +275,16 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
         return grad_gate_up, grad_gains
 
     def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
+        self._update_variance(self.kernels.update_variance, moments, grad, x)
+
+    def update_variance16(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
+        if not self.integers.has_fast_int16:
+            return self.update_variance(moments, grad, x)
+        self._update_variance(self.integers.update_variance16, moments, grad, x)
+
+    def _update_variance(self, kernel: Callable[..., None], moments: Moments, grad: Tensor, x: Tensor) -> None:
         rows, (neurons, hidden) = len(x), moments.mean.shape
-        self.kernels.update_variance(
+        kernel(
             address(grad, rows, neurons, sliced=True),
             grad.stride(0),
             address(x, rows, hidden),

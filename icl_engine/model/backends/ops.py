@@ -46,6 +46,7 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
     config: Config
     device: torch.device
     dtype: torch.dtype
+    is_int8: bool = False  # whether weights take a byte each
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -83,6 +84,10 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor: ...
 
     def linear_backward(self, grad: Tensor, weight: Weight) -> Tensor: ...
+
+    def linear_backward16(self, grad: Tensor, weight: Weight) -> Tensor:
+        """Do `linear_backward`, with the operands rounded to 16-bit integers where that is faster."""
+        return self.linear_backward(grad, weight)
 
     def argmax(self, logits: Tensor) -> Tensor: ...
 
@@ -145,3 +150,7 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
 
     def update_variance(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
         """Add the sample grad^T x to `moments`. `grad` [rows, neurons] may be a slice of wider rows."""
+
+    def update_variance16(self, moments: Moments, grad: Tensor, x: Tensor) -> None:
+        """Do `update_variance`, with the operands rounded to 16-bit integers where that is faster."""
+        self.update_variance(moments, grad, x)

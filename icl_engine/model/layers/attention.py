@@ -7,7 +7,7 @@ from torch import Tensor
 
 from icl_engine.model.backends.ops import Attended, BackwardPlan, Plan, Weight
 from icl_engine.model.config import LayerSpec
-from icl_engine.model.layers.batch import Batch, Hook, Saved
+from icl_engine.model.layers.batch import Batch, Hook, Product, Saved
 from icl_engine.model.layers.weights import WeightReader
 
 
@@ -56,12 +56,12 @@ class Attention(Generic[Weight, Plan, BackwardPlan]):
         return self.ops.linear(heads, self.out, self.out_bias)
 
     def backward(
-        self, grad: Tensor, saved: Saved, plan: BackwardPlan, rotation: Tensor, cache: Tensor
+        self, grad: Tensor, saved: Saved, plan: BackwardPlan, rotation: Tensor, cache: Tensor, product: Product[Weight]
     ) -> Tensor:
         """Return the gradient of `project`'s input, given that of `attend`'s output."""
         ops, spec, attended = self.ops, self.spec, Attended(saved["heads"], saved.get("log_sum_exp"))
-        grad_heads = ops.linear_backward(grad, self.out)
+        grad_heads = product(grad, self.out)
         grad_qkv = ops.attention_backward(grad_heads, saved["qkv"], cache, plan, spec, attended, rotation)
         if spec.head_norm:
             ops.norm_heads_backward(grad_qkv, saved["qkv_before_norm"], self.head_norm, spec.head_norm)
-        return ops.linear_backward(grad_qkv, self.qkv)
+        return product(grad_qkv, self.qkv)

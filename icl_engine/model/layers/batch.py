@@ -6,7 +6,7 @@ from typing import Generic
 
 from torch import Tensor
 
-from icl_engine.model.backends.ops import Plan
+from icl_engine.model.backends.ops import Plan, Weight
 from icl_engine.model.config import Site
 
 # A hook is called with the activations of each site inside a block. It may read them, or edit them in place.
@@ -14,6 +14,8 @@ Hook = Callable[[Site, Tensor], None]
 # The activations that a block keeps for its backward pass, by name. Each has a row for each row of the step.
 # The tape moves rows in place, so no tensor may be saved under two names.
 Saved = dict[str, Tensor]
+# What takes a gradient back through a weight: `Ops.linear_backward` or `Ops.linear_backward16`.
+Product = Callable[[Tensor, Weight], Tensor]
 
 
 @dataclass(frozen=True)

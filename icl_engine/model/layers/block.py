@@ -13,7 +13,7 @@ from torch import Tensor
 from icl_engine.model.backends.ops import BackwardPlan, Gains, Plan, Weight
 from icl_engine.model.config import LayerSpec
 from icl_engine.model.layers.attention import Attention
-from icl_engine.model.layers.batch import Batch, Saved
+from icl_engine.model.layers.batch import Batch, Product, Saved
 from icl_engine.model.layers.ffn import GatedFFN
 from icl_engine.model.layers.norm import read_norm
 from icl_engine.model.layers.weights import WeightReader
@@ -57,9 +57,9 @@ class Block(Generic[Weight, Plan, BackwardPlan]):
         x = self.ffn.forward(x, gains, batch.hook, saved)
         return residual, self.ffn_output_norm.forward(x, saved)
 
-    def backward_to_gates(self, grad: Tensor, saved: Saved, gains: Gains | None) -> tuple[Tensor, Tensor]:
+    def backward_to_gates(self, grad: Tensor, saved: Saved, gains: Gains | None, product: Product[Weight]) -> tuple[Tensor, Tensor]:
         """Return the gradients of the FFN's `gate_up` and of the gains, given that of the block's output."""
-        return self.ffn.backward_to_gates(self.ffn_output_norm.backward(grad, saved), saved, gains)
+        return self.ffn.backward_to_gates(self.ffn_output_norm.backward(grad, saved), saved, gains, product)
 
     def backward_to_input(
         self,
@@ -69,9 +69,10 @@ class Block(Generic[Weight, Plan, BackwardPlan]):
         plan: BackwardPlan,
         rotation: Tensor,
         cache: Tensor,
+        product: Product[Weight],
     ) -> None:
         """Finish the backward pass: `grad` becomes the gradient of the block's input, in place."""
-        self.ffn_norm.add_backward(self.ffn.backward_to_input(grad_gate_up), saved, grad)
+        self.ffn_norm.add_backward(self.ffn.backward_to_input(grad_gate_up, product), saved, grad)
         grad_x = self.attention_output_norm.backward(grad, saved)
-        grad_x = self.attention.backward(grad_x, saved, plan, rotation, cache)
+        grad_x = self.attention.backward(grad_x, saved, plan, rotation, cache, product)
         self.attention_norm.add_backward(grad_x, saved, grad)

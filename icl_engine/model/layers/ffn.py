@@ -6,7 +6,7 @@ from torch import Tensor
 
 from icl_engine.model.backends.ops import Gains, Weight
 from icl_engine.model.config import LayerSpec
-from icl_engine.model.layers.batch import Hook, Saved
+from icl_engine.model.layers.batch import Hook, Product, Saved
 from icl_engine.model.layers.weights import WeightReader
 
 
@@ -28,10 +28,10 @@ class GatedFFN(Generic[Weight]):
             hook("neurons", neurons)
         return self.ops.linear(neurons, self.down)
 
-    def backward_to_gates(self, grad: Tensor, saved: Saved, gains: Gains | None) -> tuple[Tensor, Tensor]:
+    def backward_to_gates(self, grad: Tensor, saved: Saved, gains: Gains | None, product: Product[Weight]) -> tuple[Tensor, Tensor]:
         """Return the gradients of `gate_up` and of the gains, given that of the output."""
-        grad_neurons = self.ops.linear_backward(grad, self.down)
+        grad_neurons = product(grad, self.down)
         return self.ops.swiglu_backward(grad_neurons, saved["gate_up"], gains, self.activation)
 
-    def backward_to_input(self, grad_gate_up: Tensor) -> Tensor:
-        return self.ops.linear_backward(grad_gate_up, self.gate_up)
+    def backward_to_input(self, grad_gate_up: Tensor, product: Product[Weight]) -> Tensor:
+        return product(grad_gate_up, self.gate_up)
