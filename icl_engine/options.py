@@ -72,6 +72,8 @@ class Option:
         elif self.item is int:
             item = Annotated[int, Field(strict=True, ge=self.least), BeforeValidator(_from_numpy)]
             takes = f"a whole number, {self.least} or more"
+        elif self.item is bool:
+            item, takes = Annotated[bool, Field(strict=True)], "True or False"
         elif self.item is float:
             item, takes = Annotated[InstanceOf[Real], AfterValidator(float)], "a number"
         return TypeAdapter(Any if self.structured else self.annotation(item)).validate_python, takes

@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name in () if args.peers == "none" else ("bfloat16", "float16"):
             from llama_cpp import write_gguf
 
-            file = write_gguf(engine.name, Path(scratch) / f"{name}.gguf", dtype=getattr(torch, name))
+            file = write_gguf(engine.name, Path(scratch) / f"{name}.gguf", dtype=name)
             peers[name] = stack.enter_context(
                 llama_cpp_server(file, max(ROWS), args.steps + 16, engine.end_tokens)
             )

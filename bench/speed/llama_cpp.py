@@ -13,7 +13,6 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import gguf
-import torch
 from torch import Tensor
 from transformers import AutoConfig
 
@@ -25,9 +24,10 @@ from icl_engine.model.config import HEAD, LayerSpec, Names, down_proj
 HOST = "127.0.0.1"
 START_SECONDS = 300
 TYPES = {
-    torch.float32: (gguf.LlamaFileType.ALL_F32, gguf.GGMLQuantizationType.F32),
-    torch.bfloat16: (gguf.LlamaFileType.MOSTLY_BF16, gguf.GGMLQuantizationType.BF16),
-    torch.float16: (gguf.LlamaFileType.MOSTLY_F16, gguf.GGMLQuantizationType.F16),
+    "float32": (gguf.LlamaFileType.ALL_F32, gguf.GGMLQuantizationType.F32),
+    "bfloat16": (gguf.LlamaFileType.MOSTLY_BF16, gguf.GGMLQuantizationType.BF16),
+    "float16": (gguf.LlamaFileType.MOSTLY_F16, gguf.GGMLQuantizationType.F16),
+    "Q8_0": (gguf.LlamaFileType.MOSTLY_Q8_0, gguf.GGMLQuantizationType.Q8_0),
 }
 
 
@@ -35,9 +35,7 @@ def find_server() -> str | None:
     return shutil.which(os.environ.get("LLAMA_SERVER") or "llama-server")
 
 
-def write_gguf(
-    model: PathLike, path: PathLike, gains: Tensor | None = None, dtype: torch.dtype = torch.float32
-) -> Path:
+def write_gguf(model: PathLike, path: PathLike, gains: Tensor | None = None, dtype: str = "float32") -> Path:
     """A model of the SmolLM2 family with matrices in `dtype`, and `gains` [layers, neurons] folded into down_proj."""
     checkpoint = Checkpoint(model)
     config, rope = checkpoint.config, AutoConfig.from_pretrained(checkpoint.base.path).rope_parameters
@@ -69,7 +67,7 @@ def write_gguf(
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
         stored = names[name.removesuffix(".weight")] + ".weight"
         if weight.ndim == 2:
-            raw = weight.to(dtype).contiguous().view(torch.uint8).numpy()
+            raw = gguf.quantize(weight.contiguous().numpy(), matrix_type).view("uint8")
             writer.add_tensor(stored, raw, raw_dtype=matrix_type)
         else:
             writer.add_tensor(stored, weight.numpy())
@@ -102,9 +100,9 @@ def _add_tokenizer(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
 
 
 @contextmanager
-def serve(gguf: PathLike, *flags: str) -> Iterator[str]:
+def serve(gguf: PathLike, *flags: str, binary: str | None = None) -> Iterator[str]:
     """Yield the base URL, ending in /v1, of a llama-server that is ready to answer."""
-    binary = find_server()
+    binary = binary or find_server()
     if binary is None:
         raise RemoteError("llama-server is not on PATH, and LLAMA_SERVER does not name it")
     with socket.create_server((HOST, 0)) as probe:

@@ -24,13 +24,18 @@ class Transformers:
     name = "transformers"
 
     def __init__(self, engine: Engine, config: Any) -> None:
-        """Build the model that a transformers config describes, with the engine's weights, dtype and device."""
+        """Build the model that a transformers config describes, with the engine's weights, dtype and device.
+
+        Beside int8 it is in float32.
+        """
         self.device, self.ends, self.batch = engine.device, engine.end_tokens, BATCH
         capped = any(spec.score_cap for spec in engine.config.specs)  # which the default attention ignores
         self.neurons, self.gate = engine.config.neurons, engine.config.names.gate_up[0]
         with no_init_weights(), self.device:
             self.model = AutoModelForCausalLM.from_config(
-                config, dtype=getattr(torch, engine.dtype), attn_implementation="eager" if capped else None
+                config,
+                dtype=engine.chosen_backend.float_dtype,
+                attn_implementation="eager" if capped else None,
             )
         self.model.eval().requires_grad_(False).tie_weights()
         for name, parameter in self.model.named_parameters():

@@ -10,7 +10,6 @@ import torch
 
 from icl_engine.benchmark import machine
 from icl_engine.benchmark.model_check import compare_outputs, layers_that_fit
-from icl_engine.model.backends.backend import DTYPES
 from icl_engine.model.backends.cards import driver_version, triton_version
 from icl_engine.model.backends.ops import Ops
 from icl_engine.model.backends.reference import ReferenceOps
@@ -67,6 +66,8 @@ def _describe(engine: Engine) -> str:
         parts.append("compute capability {}.{}".format(*card.capability))
     if kernels := getattr(engine.ops, "kernels", None):
         parts.append(f"{kernels.name} kernels")
+    if integers := getattr(engine.ops, "integers", None):
+        parts.append(f"{integers.name} for integers")
     return ", ".join([*parts, platform.platform(terse=True)])
 
 
@@ -88,7 +89,7 @@ def _timed(engine: Engine, checks: Sequence[KernelCheck]) -> list[KernelRow]:
     reference = ReferenceOps(ops.config, ops.device, ops.dtype)
 
     def seconds(kernel: str, timed: Ops) -> float:
-        return machine.sustained(timed_case(kernel, timed, DTYPES[engine.dtype]), engine.device)
+        return machine.sustained(timed_case(kernel, timed, engine.chosen_backend.float_dtype), engine.device)
 
     rows = []
     for check in checks:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
@@ -74,9 +73,8 @@ def _word_tokenizer(task: Task, size: int) -> PreTrainedTokenizerFast:
 
 
 def _check_room(engine: Engine) -> None:
-    config = engine.config
-    weights = config.layers * config.layer_weights + 2 * config.vocab * config.hidden
-    needed, free = weights * (2 + getattr(torch, engine.dtype).itemsize), free_bytes(engine.device)
+    needed = engine.config.weights * (2 + engine.chosen_backend.float_dtype.itemsize)
+    free = free_bytes(engine.device)
     if needed > free:
         raise ModelError(
             f"the engine and transformers together need {needed / 2**30:.0f} GiB for the weights of {engine.name}, "

@@ -15,6 +15,7 @@ from icl_engine.runtime.engine import Engine
 CHECK_PROMPTS = 3
 WORKLOADS: dict[str, Callable[[Setup, int], Generation]] = {
     "grid": workloads.GridCell,
+    "screened": workloads.ScreenedCell,
     "shared": workloads.shared,
     "retrieved": workloads.retrieved,
     "scoring": workloads.Scoring,

@@ -29,9 +29,9 @@ SAMPLE_PAIRS = 32
 MOST_CHOICES = 8  # the peer's time grows with them
 RETRIEVAL_POOL = 1000  # training rows: embedding them is not what is timed
 # By dtype: how close two logits must be for either to win, and how far scores and a token's log-probability may differ.
-NEAR_TIE = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5}
-SCORE_ERROR = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.25}
-LOGPROB_ERROR = {"float32": 1e-3, "float16": 0.1, "bfloat16": 0.75}
+NEAR_TIE = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.5, "int8": 1.0}
+SCORE_ERROR = {"float32": 0.01, "float16": 0.05, "bfloat16": 0.25, "int8": 0.5}
+LOGPROB_ERROR = {"float32": 1e-3, "float16": 0.1, "bfloat16": 0.75, "int8": 1.0}
 
 
 class Peer(Protocol):
@@ -130,6 +130,8 @@ class GridCell(Generation):
     The engine may write NEW_TOKENS. The peer gets the fewest that give the same score, which only hindsight knows.
     """
 
+    screen = False
+
     def __init__(self, setup: Setup, count: int) -> None:
         rows, queries = take(setup.task.train, min(count, 16), 0), setup.queries(count)
         self.scores = neuron_scores(
@@ -145,8 +147,8 @@ class GridCell(Generation):
         )
 
     def ours(self) -> Any:
-        grid = grid_search(self.engine, self.prompts, self.answers, self.scores, CELL[:1], CELL[1:], "full")
-        return grid.cells[0].accuracy
+        work = self.engine, self.prompts, self.answers, self.scores
+        return grid_search(*work, CELL[:1], CELL[1:], "full", screen=self.screen).cells[0].accuracy
 
     def accuracy(self, responses: Sequence[Sequence[int]]) -> float:
         texts = map(self.engine.tokenizer.decode, responses)
@@ -162,6 +164,15 @@ class GridCell(Generation):
 
     def tokens(self, ours: Any) -> int:
         return super().tokens([])
+
+
+class ScreenedCell(GridCell):
+    """The same cell, screened. Its accuracy is float32's, whatever the engine's type."""
+
+    screen = True
+
+    def check(self, ours: Any, theirs: Any) -> int:
+        return 0 if ours == self.accuracy(theirs) else super().check(ours, theirs)
 
 
 class Scoring(Generation):

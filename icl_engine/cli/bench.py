@@ -11,9 +11,15 @@ _SWEEPS = ("patch-layers", "patch-heads", "knock-out")
 _WORKLOADS = ("grid", "shared", "retrieved", "scoring", "generation", "likelihood", *_SWEEPS)
 _option = partial(Option, group="benchmark")
 _OPTIONS = {
-    "shape": _option(None, "random weights in place of --model: llama-2-7b, mistral-7b or tiny"),
+    "shape": _option(None, "random weights in place of --model: llama-2-7b, llama-2-13b, mistral-7b or tiny"),
     "layers": _option(None, "keep this many of the shape's layers", int),
-    "workloads": _option(_WORKLOADS, "what to measure", several=True, choices=_WORKLOADS, unset="all"),
+    "workloads": _option(
+        _WORKLOADS,
+        "what to measure",
+        several=True,
+        choices=(*_WORKLOADS, "screened"),
+        unset="all but the last",
+    ),
     "prompts": _option(12, "scoring, generation and the sweeps take a share of them", int),
     "rounds": _option(2, "times that each side runs", int),
 }

@@ -24,7 +24,7 @@ def _own_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--mask", metavar="FILE", help="a mask to apply")
-    parser.add_argument("--dtype", help="auto, float32, bfloat16 or float16")
+    parser.add_argument("--dtype", help="auto, float32, bfloat16, int8 or float16")
     parser.add_argument("--backend", choices=BACKENDS, help=BACKEND_HELP)
     return parser
 

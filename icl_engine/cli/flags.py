@@ -41,6 +41,10 @@ def add_flags(parser: argparse.ArgumentParser, options: Mapping[str, Option]) ->
         title: parser.add_argument_group(title) for title in dict.fromkeys(x.group for x in options.values())
     }
     for name, option in options.items():
+        flag, group = f"--{name.replace('_', '-')}", groups[option.group]
+        if option.item is bool:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=option.help)
+            continue
         parse: Callable[[str], Any] = json_object if option.item is dict else option.item
         metavar = option.metavar or ("N" if option.item is int else None)
         if option.rows:
@@ -49,9 +53,8 @@ def add_flags(parser: argparse.ArgumentParser, options: Mapping[str, Option]) ->
             parse = with_line_breaks
         elif option.several:
             parse, metavar = comma_list(option.item), "A,B,..."
-        flag = f"--{name.replace('_', '-')}"
         action = "append" if option.repeated else "store"
-        groups[option.group].add_argument(flag, action=action, type=parse, metavar=metavar, help=option.help)
+        group.add_argument(flag, action=action, type=parse, metavar=metavar, help=option.help)
 
 
 def given(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:

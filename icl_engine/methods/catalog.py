@@ -66,7 +66,7 @@ class Method:
         return resolve_name(self.function) if isinstance(self.function, str) else self.function
 
 
-GRID_OPTIONS = ("search", "ps", "alphas", "layers")
+GRID_OPTIONS = ("search", "screen", "ps", "alphas", "layers")
 PAPER_GRID = Axes(tuple(step / 20 for step in range(1, 11)), tuple(step / 10 for step in range(11, 26)))
 
 _BUILT_IN = (

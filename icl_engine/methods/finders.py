@@ -51,11 +51,12 @@ def _searched(session: EngineSession, training: TrainingSet, axes: Axes, others:
     )
     scores, search = score(session, training.method, inputs), options.search or "exact"
     ranked = ranks(scores, options.each_layer)
-    grid = search_grid(
-        session, zero_shot, training.answers, ranked, *axes, search, decoding.max_new_tokens, decoding.stop
-    )
+    limits = decoding.max_new_tokens, decoding.stop
+    grid = search_grid(session, zero_shot, training.answers, ranked, *axes, search, *limits, options.screen)
     cells = [CellRecord(p=cell.p, alpha=cell.alpha, accuracy=cell.accuracy) for cell in grid.cells]
     record = GridRecord(search=search, loss_bound=grid.loss_bound, trials=grid.trials, cells=cells)
+    if grid.screened:
+        record = record.model_copy(update={"rechecked": grid.rechecked})
     if not grid.best:
         return Found(None, record)
     p, alpha, _ = grid.best

@@ -50,6 +50,12 @@ class AmplifyOptions:
     search: str | None = Option(
         None, "for a method with a grid", choices=choices.SEARCHES, unset="exact"
     ).field()
+    screen: bool | None = Option(
+        None,
+        "run a search's trials in int8, and again in float32 near a tie",
+        bool,
+        unset="in a race on a CPU",
+    ).field()
     shots: int = Option(5, "demonstrations in a few-shot prompt", int, metavar="K", swept_as="shots").field()
     train: int | Literal["auto"] | None = Option(
         AUTO,
@@ -116,7 +122,11 @@ class AmplifyOptions:
         check_options(self)
         for name, option in options_of(self).items():
             # A search that does not apply is ignored, with a warning.
-            if name in METHOD_OPTIONS and name != "search" and getattr(self, name) != option.default:
+            if (
+                name in METHOD_OPTIONS
+                and name not in ("search", "screen")
+                and getattr(self, name) != option.default
+            ):
                 self.chosen_method.check_takes(name)
         if self.shots < (least := self.chosen_method.least_shots):
             raise ArgumentError(f"{self.chosen_method.name} needs {least} shots or more, not {self.shots}")

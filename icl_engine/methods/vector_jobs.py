@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from icl_engine.methods.scores import in_shards, summed
-from icl_engine.methods.search.trials import greedy_matches
+from icl_engine.methods.search.matches import greedy_matches
 from icl_engine.model.config import Site
 from icl_engine.model.layers.norm import RMSNorm
 from icl_engine.model.step import Indices

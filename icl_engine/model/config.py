@@ -90,6 +90,11 @@ class Config:
     def layer_weights(self) -> int:
         return self.hidden * (self.qkv_width + self.heads * self.head_dim + 3 * self.neurons)
 
+    @property
+    def weights(self) -> int:
+        """The number of weights in all the matrices."""
+        return self.layers * self.layer_weights + (1 if self.tied else 2) * self.vocab * self.hidden
+
     def width(self, site: Site) -> int:
         return {"residual": self.hidden, "neurons": self.neurons, "heads": self.heads * self.head_dim}[site]
 

@@ -14,6 +14,14 @@ _SEVEN_B = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads":
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-2-7b": _SEVEN_B
     | {"model_type": "llama", "intermediate_size": 11008, "max_position_embeddings": 4096},
+    "llama-2-13b": _SEVEN_B
+    | {
+        "model_type": "llama",
+        "hidden_size": 5120,
+        "intermediate_size": 13824,
+        "max_position_embeddings": 4096,
+    }
+    | {"num_hidden_layers": 40, "num_attention_heads": 40},
     "mistral-7b": _SEVEN_B
     | {"model_type": "mistral", "intermediate_size": 14336, "num_key_value_heads": 8, "sliding_window": 4096},
     "tiny": {
@@ -45,7 +53,7 @@ class RandomCheckpoint:
         self.name, self.config, self.device, self.tokenizer_folder = name, config, device, folder
         self.fingerprint = self.digest = f"random {name} of {config.layers} layers on {device.type}"
         self.end_tokens: list[int] = []
-        self.tied = config.tied
+        self.tied, self.is_bfloat16 = config.tied, True
 
     def has_fingerprint(self, fingerprint: str) -> bool:
         return fingerprint == self.fingerprint

@@ -46,6 +46,7 @@ class GridRecord(Record):
     search: str
     loss_bound: float
     trials: int
+    rechecked: int | None = None  # the trials that were computed again in float32; None without screening
     cells: Annotated[list[CellRecord], Field(min_length=1)]
 
 

@@ -17,8 +17,8 @@ from icl_engine.runtime.layerwise import LayerwisePass, Probe
 from icl_engine.runtime.logprobs import TokenScores, score_tokens
 from icl_engine.runtime.memory import MOST_SEQUENCES
 from icl_engine.runtime.sampling import Decoding
-from icl_engine.runtime.scheduling.cutting import in_steps
 from icl_engine.runtime.scheduling.depths import Depths
+from icl_engine.runtime.scheduling.passes import Draft, passes
 from icl_engine.runtime.scheduling.request import Request
 from icl_engine.runtime.scheduling.scheduler import Decode, Prefill, Scheduler
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
@@ -26,6 +26,8 @@ from icl_engine.runtime.scheduling.waves import Wave
 
 # This is called with a prompt's index, and the scores of the tokens that its branches predict.
 ScoresCallback = Callable[[int, TokenScores], None]
+# This is called with the indices of some prompts, and the logits from which the next token of each is chosen.
+LogitsCallback = Callable[[list[int], Tensor], None]
 
 
 class Decoder:
@@ -67,9 +69,10 @@ class Decoder:
         scheduler.add([Request(index, prompt) for index, prompt in enumerate(prompts)])
         return scheduler.prefills()
 
-    def _run(self, step: Step, table: Tensor | None) -> Tensor:
+    def _run(self, step: Step, table: Tensor | None, model: Transformer | None = None) -> Tensor:
         assert self.cache is not None
-        return self.model.forward(self.model.prepare(step), self.cache, table)
+        model = model or self.model
+        return model.forward(model.prepare(step), self.cache, table)
 
     def decode_step(self, step: Step, table: Tensor | None) -> Tensor:
         """Return the logits of a step in which each row is a sequence's newest token."""
@@ -79,16 +82,23 @@ class Decoder:
         assert self.cache is not None
         return LayerwisePass(self.model, step, self.cache, wave.table, depths, wave.edits, variants)
 
-    def _prefill(self, prefill: Prefill, will_decode: bool = False, probe: Probe | None = None) -> Tensor:
+    def _prefill(
+        self,
+        prefill: Prefill,
+        will_decode: bool = False,
+        probe: Probe | None = None,
+        draft: Draft | None = None,
+    ) -> Tensor:
         """Return the final hidden state of the tree's output rows."""
         wave, step, cached_rows = prefill
         rows = indices(np.arange(0 if probe else cached_rows, wave.tree.rows))
+        draft = draft if draft and draft.suits(wave) else None
         if probe or wave.is_layerwise:
             layerwise = self._layerwise(wave, step, wave.depths, wave.variants.applied(wave.tree))
-            hidden = replace(layerwise, keeps_keys=will_decode, probe=probe).run()
+            hidden = replace(layerwise, keeps_keys=will_decode, probe=probe, draft=draft).run()
         else:
-            parts = (step.part(some, step.outputs) for some in in_steps(self.model.ops, rows))
-            hidden = torch.cat([self._run(part, wave.table) for part in parts])
+            parts = passes(self.model, draft, step, rows)
+            hidden = torch.cat([self._run(step.part(x, step.outputs), wave.table, by) for by, x in parts])
         self.rows_computed += len(rows)
         self.outputs_computed += len(hidden)
         self.layers_skipped += wave.skipped
@@ -159,10 +169,13 @@ class Decoder:
         decoding: Decoding,
         should_continue: Callable[[int, list[int]], bool],
         on_scores: ScoresCallback | None = None,
+        on_logits: LogitsCallback | None = None,
+        draft: Draft | None = None,
     ) -> list[list[int]]:
         """Return each prompt's new tokens. The scores of any branches go to `on_scores` on the way.
 
         A response ends at `max_new_tokens`, at a full context, or once `should_continue(index, tokens)` is false.
+        A `draft` computes most of each prompt, which must then have no branches.
         """
         if not decoding.max_new_tokens:
             return [[] for _ in prompts]
@@ -174,8 +187,10 @@ class Decoder:
         def extend(batch: list[Request], logits: Tensor) -> None:
             # Each token takes `vocab` of its request's random numbers.
             counters = [request.noise_offset + len(request.generated) * config.vocab for request in batch]
-            finished = set()
-            for request, token in zip(batch, self._choose(logits, decoding, counters), strict=True):
+            finished, tokens = set(), self._choose(logits, decoding, counters)
+            if on_logits:
+                on_logits([request.index for request in batch], logits)
+            for request, token in zip(batch, tokens, strict=True):
                 request.generated.append(token)
                 most = min(decoding.max_new_tokens, config.context + 1 - len(request.prompt.tokens))
                 if not should_continue(request.index, request.generated) or len(request.generated) == most:
@@ -184,7 +199,7 @@ class Decoder:
 
         while scheduler.has_work:
             if prefill := scheduler.admit():
-                wave, hidden = prefill.wave, self._prefill(prefill, will_decode=scheduler.response_slots > 0)
+                wave, hidden = prefill.wave, self._prefill(prefill, scheduler.response_slots > 0, draft=draft)
                 if on_scores:
                     self._score_branches(wave, hidden, on_scores)
                 extend(wave.requests, self._logits_after_prompts(wave, hidden))

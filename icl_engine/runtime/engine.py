@@ -76,6 +76,7 @@ class Engine:
         self._checked = None if self.chosen_backend.card else self.chosen_backend
         self._template_options = checked_options(template_options)
         self._device_lock = DeviceLock(self.device)
+        self._other_decoders: dict[str, Decoder] = {}
 
     @classmethod
     def load(
@@ -92,7 +93,8 @@ class Engine:
         Args:
             hub_id_or_folder: The Hub id or the folder of a checkpoint or of a PEFT adapter.
             device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if there is one.
-            dtype: "float32", "bfloat16", on a GPU "float16", or "auto": float32 on a CPU, and 16 bits on a GPU.
+            dtype: "float32", "bfloat16", on a CPU "int8", on a GPU "float16", or "auto", which is float32 on a CPU
+                and 16 bits on a GPU.
             backend: "auto", the device's compiled one ("cpu-native" or "cuda"), "torch" for PyTorch's own
                 operations, or "reference" for their plainest form.
             template_options: Variables for the chat template, such as `{"enable_thinking": True}`.
@@ -131,11 +133,26 @@ class Engine:
         self.checked_backend()  # before the weights take the memory
         return decoder_for(Transformer(self.checkpoint, self.ops))
 
+    def holds(self, dtype: str) -> bool:
+        """Whether the weights in this type are in memory."""
+        return "decoder" in vars(self) if dtype == self.dtype else dtype in self._other_decoders
+
+    def _decoder_in(self, dtype: str) -> Decoder:
+        if dtype == self.dtype:
+            return self.decoder
+        if dtype not in self._other_decoders:
+            ops = choose_backend(self.device, dtype, "auto").ops(self.config, self.device)
+            self._other_decoders[dtype] = decoder_for(Transformer(self.checkpoint, ops))
+        return self._other_decoders[dtype]
+
     @contextmanager
-    def computing(self) -> Iterator[Decoder]:
-        """Give sole use of the loaded model, on its device, whatever modes the caller has put torch in."""
+    def computing(self, dtype: str | None = None) -> Iterator[Decoder]:
+        """Give sole use of the loaded model, on its device, whatever modes the caller has put torch in.
+
+        In a `dtype` other than the engine's own, it is a second copy of the weights, which the engine keeps.
+        """
         with self.using_device():
-            yield self.decoder
+            yield self._decoder_in(dtype or self.dtype)
 
     @contextmanager
     def using_device(self) -> Iterator[None]:

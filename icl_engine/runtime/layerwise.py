@@ -10,9 +10,9 @@ from torch import Tensor
 from icl_engine.model.config import Site
 from icl_engine.model.step import LENGTH, SLOT, Indices, Step, indices, keep_rows, ranges
 from icl_engine.model.transformer import Transformer
-from icl_engine.runtime.scheduling.cutting import in_steps
 from icl_engine.runtime.scheduling.depths import Depths
 from icl_engine.runtime.scheduling.edits import Edits
+from icl_engine.runtime.scheduling.passes import Draft, passes
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class LayerwisePass:
     variants: Indices  # for each row, the variant whose edits it gets
     keeps_keys: bool = True  # whether the keys of every row and layer stay in the cache, for decoding
     probe: Probe | None = None
+    draft: Draft | None = None
 
     def run(self) -> Tensor:
         """Return the final hidden state of the output rows."""
@@ -51,15 +52,14 @@ class LayerwisePass:
 
     def _run_layer(self, layer: int, residual: Tensor, rotation: Tensor, leaders: Indices) -> None:
         """Take the leading rows of `residual` through a layer."""
-        model, step, upload = self.model, self.step, self.model.ops.upload
+        step, upload = self.step, self.model.ops.upload
         leading = indices(np.flatnonzero(leaders == np.arange(len(leaders))))
-        is_last, followers = layer == model.config.layers - 1, self._followers(leading, leaders)
+        is_last, followers = layer == self.model.config.layers - 1, self._followers(leading, leaders)
         followed, outputs = leaders[followers], leaders[step.outputs] if is_last else None
         cache = self.cache[layer if self.keeps_keys else 0]  # one layer's memory stays warm
         gains = None if self.table is None else self.table[layer]
-        for rows in in_steps(model.ops, leading):
-            part = step.part(rows, outputs)
-            copies = followers[(rows[0] <= followed) & (followed <= rows[-1])]
+        for model, rows in passes(self.model, self.draft, step, leading):
+            part, copies = step.part(rows, outputs), followers[np.isin(followed, rows)]
             batch = replace(model.prepare(part), hook=partial(self._hook, layer, rows[part.outputs], leaders))
             if len(copies):
                 sources, targets = step.slots[leaders[copies]], step.slots[copies]

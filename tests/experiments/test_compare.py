@@ -18,6 +18,7 @@ from transformers import AutoTokenizer
 import icl_engine as icl
 from icl_engine.choices import GOLD_LABEL_DEMOS
 from icl_engine.errors import ArgumentError, TaskError
+from icl_engine.model.backends.backend import ROUNDINGS
 from icl_engine.tasks.demonstrations.choosing import choose_demonstrations
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 
@@ -191,13 +192,16 @@ def test_stored_responses_serve_no_other_model_template_or_sampling(engine, tiny
     assert json.loads((tmp_path / "run" / "results.json").read_text()) == run.data
 
 
-@pytest.mark.parametrize(("dtype", "computed"), [("bfloat16", [1, 1, 0]), ("float32", [1, 0, 0])])
+@pytest.mark.parametrize(
+    ("dtype", "computed"), [("bfloat16", [1, 1, 0]), ("int8", [1, 1, 0]), ("float32", [1, 0, 0])]
+)
 def test_stored_responses_serve_no_cpu_that_rounds_otherwise(
     engine, task, tmp_path, monkeypatch, dtype, computed
 ):
     engine, calls = icl.Engine.load(engine.name, "cpu", dtype), []
     for rounding in (True, False, True):
-        monkeypatch.setattr("icl_engine.execution.local.session.rounds_inputs", Mock(return_value=rounding))
+        for name, each in ROUNDINGS.items():
+            monkeypatch.setitem(ROUNDINGS, name, each._replace(applies=Mock(return_value=rounding)))
         with patch.object(engine, "complete", wraps=engine.complete) as complete:
             icl.compare(engine, task, settings="zero-shot", seeds=0, out=tmp_path)
         calls.append(complete.call_count)

@@ -21,7 +21,7 @@ from icl_engine.execution.ray.workers import Workers
 from icl_engine.execution.responses import response_text
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
-from icl_engine.model.backends.backend import Backend, rounds_inputs
+from icl_engine.model.backends.backend import ROUNDINGS, Backend
 from icl_engine.model.step import Indices, indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
@@ -96,9 +96,11 @@ class EngineSession(Runner):
         identity = {"digest": self.engine.checkpoint.digest, **backend.identity}
         if options := self.engine.tokenizer.template_options:
             identity["template_options"] = options
-        if (backend.name, backend.dtype) != ("cpu-native", "bfloat16"):
+        if backend.name != "cpu-native" or not (rounding := ROUNDINGS.get(backend.dtype)):
             return identity
-        return identity | {"rounds_inputs": self.workers.round_inputs() if self.workers else rounds_inputs()}
+        return identity | {
+            rounding.key: self.workers.agreed(rounding) if self.workers else rounding.applies()
+        }
 
     def _key(self, *parts: Any) -> str:
         return key_of(self._code, self.identity, *parts)

@@ -15,7 +15,7 @@ import torch
 
 from icl_engine.digests import code_version
 from icl_engine.errors import Error, RemoteError
-from icl_engine.model.backends.backend import Backend, check_choices, choose_backend, rounds_inputs
+from icl_engine.model.backends.backend import Backend, Rounding, check_choices, choose_backend
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job
@@ -127,16 +127,16 @@ class Workers:
         assert self._checked
         return self._checked
 
-    def round_inputs(self) -> bool:
-        """Ask the nodes `rounds_inputs`. They must agree, or a result would depend on which one took the job."""
-        rounding = self._ask_nodes(rounds_inputs)
-        if len(set(rounding)) > 1:
-            having, lacking = (self.nodes[rounding.index(x)]["NodeManagerHostname"] for x in (True, False))
+    def agreed(self, rounding: Rounding) -> bool:
+        """Ask the nodes whether a rounding applies. They must agree, or a result would depend on which took the job."""
+        answers = self._ask_nodes(rounding.applies)
+        if len(set(answers)) > 1:
+            one, other = (self.nodes[answers.index(x)]["NodeManagerHostname"] for x in (True, False))
             raise RemoteError(
-                f"the Ray node {having} has bfloat16 instructions and {lacking} has none, "
+                f"the Ray node {one} has {rounding.cause.format(other)}, "
                 "so their results would differ: use --dtype float32"
             )
-        return rounding[0]
+        return answers[0]
 
     def _ask_nodes(self, question: Callable[[], bool]) -> list[bool]:
         import ray

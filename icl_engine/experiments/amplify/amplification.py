@@ -130,6 +130,8 @@ class Amplification:
     def _ignored_search(self) -> str | None:
         if self.options.search and not self.method.grid:
             return f"{self.method.name} has no grid, so the search ({self.options.search}) is ignored."
+        if self.options.screen and not self.method.grid:
+            return f"{self.method.name} has no grid, so there is no search to screen."
         return None
 
     def _training(self, pool: Sequence[Example], test: Sequence[Example]) -> TrainingSet:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BeforeValidator, Field, JsonValue, StrictInt, create_model
+from pydantic import BeforeValidator, Field, JsonValue, StrictBool, StrictInt, create_model
 
 from icl_engine.options import Option, options_of
 from icl_engine.tasks.documents import Section
@@ -17,7 +17,13 @@ Several = Annotated[
     Field(min_length=1),
     BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value]),
 ]
-_ITEMS: dict[type, Any] = {str: Word, int: StrictInt, float: float, dict: dict[str, JsonValue]}
+_ITEMS: dict[type, Any] = {
+    str: Word,
+    int: StrictInt,
+    float: float,
+    bool: StrictBool,
+    dict: dict[str, JsonValue],
+}
 
 
 def with_keys_of(

@@ -14,11 +14,13 @@ from icl_engine.arguments import check_choice, check_count
 from icl_engine.errors import ArgumentError, MaskError
 from icl_engine.files import PathLike
 from icl_engine.methods.catalog import PAPER_GRID
+from icl_engine.methods.search.screening import ScreenedTrials
+from icl_engine.methods.search.screening_jobs import plan_screening
 from icl_engine.methods.search.searches import SEARCHES, loss_bound
 from icl_engine.methods.search.trials import Trials
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Layers, check_cell, per_neuron, ranks, tie_at_cut
-from icl_engine.runtime.runner import Runner
+from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.targets import Answers, accepted
 from icl_engine.scoring.limits import fitting_limit, longest_answer
@@ -45,6 +47,8 @@ class Grid:
     cells: list[Cell]  # in the order of p, then of alpha
     loss_bound: float  # how much accuracy "race" may have lost against "full"; 0 for the other searches
     trials: int  # how many pairs of a cell and a prompt were run
+    rechecked: int = 0  # how many of them a screened search computed again in float32
+    screened: bool = False
 
 
 def grid_cells(ps: Sequence[float], alphas: Sequence[float]) -> list[tuple[float, float]]:
@@ -69,6 +73,7 @@ def search_grid(
     search: str,
     max_new_tokens: int | None,
     stops: tuple[str, ...] = (),
+    screen: bool | None = None,
 ) -> Grid:
     engine = runner.engine
     check_choice("search", search, SEARCHES)
@@ -84,8 +89,10 @@ def search_grid(
         max_new_tokens = fitting_limit(longest_answer(chain(*accepted_answers), engine.tokenizer.count))
     check_count("max_new_tokens", max_new_tokens)
     decoding = Decoding(max_new_tokens, stop=stops)
-    trials = Trials(runner, tokenised, accepted_answers, ranked, cells, len(alphas), decoding)
-    SEARCHES[search](trials)
+    work = runner, tokenised, accepted_answers, ranked, cells, len(alphas), decoding
+    times = _screening_times(runner, search, screen)
+    trials = Trials(*work) if times is None else ScreenedTrials(*work, times)
+    trials.search(SEARCHES[search])
 
     right = np.where(trials.untried == 0, trials.right, -1)
     scored = [
@@ -98,7 +105,22 @@ def search_grid(
         cells=scored,
         loss_bound=loss_bound(trials, winner) if search == "race" else 0.0,
         trials=int(trials.outcomes.size - trials.untried.sum()),
+        rechecked=trials.rechecked,
+        screened=times is not None,
     )
+
+
+def check_screen(screen: bool | None, on_gpu: bool) -> None:
+    if screen not in (None, True, False):
+        raise ArgumentError(f"screen must be True, False or None, not {screen!r}")
+    if screen and on_gpu:
+        raise ArgumentError("screening runs only on a CPU, since it needs int8")
+
+
+def _screening_times(runner: Runner, search: str, screen: bool | None) -> dict[str, float] | None:
+    check_screen(screen, runner.on_gpu)
+    is_screened = search == "race" and not runner.on_gpu if screen is None else screen
+    return runner.run(Job(plan_screening, (screen is not None,), 0)) if is_screened else None
 
 
 def grid_search(
@@ -110,6 +132,7 @@ def grid_search(
     alphas: Sequence[float] = PAPER_GRID.alphas,
     search: str = "exact",
     *,
+    screen: bool | None = None,
     max_new_tokens: int | None = None,
     layers: Layers = None,
     stop: Stop = None,
@@ -124,6 +147,7 @@ def grid_search(
     scores: the neurons' scores, [layers, neurons]
     ps, alphas: the shares of neurons and the gains to try (default: the paper's grid)
     search: "full" runs every trial; "exact" finds the same cell with fewer; "race" is quickest, but may miss it
+    screen: whether trials run in int8, and again in float32 near a tie (default: in a race on a CPU)
     max_new_tokens: the longest response (default: 20, or what the longest answer needs)
     layers: the layers whose neurons are ranked (default: all)
     stop: a text, or several, before the first of which a response ends
@@ -134,7 +158,9 @@ def grid_search(
     ranked = ranks(scores, layers)
     stops = checked_stops(stop)
     with _runner(engine, progress, out) as runner:
-        grid = search_grid(runner, prompts, answers, ranked, ps, alphas, search, max_new_tokens, stops)
+        grid = search_grid(
+            runner, prompts, answers, ranked, ps, alphas, search, max_new_tokens, stops, screen
+        )
     ties = (tie_at_cut(scores, ranked, p) for p in sorted({cell.p for cell in grid.cells}))
     if tie := next(filter(None, ties), None):
         warnings.warn(tie, stacklevel=2)

@@ -1,26 +1,23 @@
 """Trying cells of the grid on prompts, and keeping what is known so far."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from icl_engine.execution.responses import response_text
+from icl_engine.methods.search.matches import greedy_matches
 from icl_engine.model.step import Indices
-from icl_engine.runtime.decoder import ScoresCallback
 from icl_engine.runtime.engine import Engine
-from icl_engine.runtime.interventions.gains import CallGains, TopGains
+from icl_engine.runtime.interventions.gains import TopGains
 from icl_engine.runtime.interventions.mask import top_count
 from icl_engine.runtime.runner import Job, Runner
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.cutting import in_groups
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
-from icl_engine.scoring.parsing.matching import can_still_match, exact_match
-from icl_engine.scoring.parsing.thinking import without_thinking
-from icl_engine.tokenizer.stops import before_each_begun_stop, before_stop
 
+Pair = tuple[int, int]  # a cell and a prompt
 UNTRIED = -1
 
 
@@ -30,44 +27,15 @@ class Trial(NamedTuple):
     answers: tuple[str, ...]
 
 
-def run_trials(engine: Engine, ranked: Tensor, trials: Sequence[Trial], decoding: Decoding) -> list[bool]:
+def masked_prompts(ranked: Tensor, trials: Sequence[Trial]) -> tuple[list[MaskedPrompt], TopGains]:
     rows = {cell: row for row, cell in enumerate(dict.fromkeys(trial.cell for trial in trials))}
     masked = [MaskedPrompt(rows[trial.cell], trial.prompt) for trial in trials]
-    gains = TopGains(ranked, [top_count(ranked, p) for p, _ in rows], [alpha for _, alpha in rows])
+    return masked, TopGains(ranked, [top_count(ranked, p) for p, _ in rows], [alpha for _, alpha in rows])
+
+
+def run_trials(engine: Engine, ranked: Tensor, trials: Sequence[Trial], decoding: Decoding) -> list[bool]:
+    masked, gains = masked_prompts(ranked, trials)
     return greedy_matches(engine, masked, gains, [trial.answers for trial in trials], decoding)
-
-
-def greedy_matches(
-    engine: Engine,
-    prompts: Sequence[MaskedPrompt],
-    gains: CallGains,
-    answers: Sequence[tuple[str, ...]],
-    decoding: Decoding,
-    scored: ScoresCallback | None = None,
-) -> list[bool]:
-    """Tell whether each greedy response is an exact match. One that can no longer match stops at once."""
-    ends, stops = set(engine.end_tokens), (*decoding.stop, *engine.end_texts)
-
-    def text(index: int, tokens: list[int]) -> str:
-        return response_text(
-            engine, prompts[index].tokens, [token for token in tokens if token not in ends], stops
-        )
-
-    def go_on(index: int, tokens: list[int]) -> bool:
-        if tokens[-1] in ends:
-            return False
-        so_far = text(index, tokens)
-        readings = (so_far, *before_each_begun_stop(so_far, stops))
-        return before_stop(so_far, stops) == so_far and any(
-            can_still_match(x, answers[index]) for x in readings
-        )
-
-    with engine.computing() as decoder:
-        generated = decoder.generate(prompts, gains, decoding, go_on, scored)
-    return [
-        exact_match(without_thinking(before_stop(text(index, tokens), stops)), answers[index])
-        for index, tokens in enumerate(generated)
-    ]
 
 
 @dataclass(eq=False)
@@ -90,6 +58,11 @@ class Trials:
         self.own_rows = np.array([len(tokens) - self.prefix_rows + 1 for tokens in self.prompts])
 
     @property
+    def rechecked(self) -> int:
+        """How many screened trials were computed again in float32."""
+        return 0
+
+    @property
     def right(self) -> np.ndarray:
         return (self.outcomes == 1).sum(1)
 
@@ -97,16 +70,29 @@ class Trials:
     def untried(self) -> np.ndarray:
         return (self.outcomes == UNTRIED).sum(1)
 
+    def search(self, search: Callable[["Trials"], None]) -> None:
+        search(self)
+
     def run(self, to_try: Mapping[int, Sequence[int] | np.ndarray], trials_left: int) -> None:
         """Try each cell on its prompts. `trials_left` estimates what the search has left to run, these included."""
         self.runner.stage("Searching the grid", trials_left)
-        pairs = [(cell, prompt) for cell, prompts in to_try.items() for prompt in prompts]
+        self._try([(int(cell), int(prompt)) for cell, prompts in to_try.items() for prompt in prompts])
+
+    def _try(self, pairs: list[Pair]) -> None:
+        def job(batch: list[Pair]) -> Job:
+            return Job(run_trials, (self.ranked, self._trials(batch), self.decoding), len(batch))
+
+        for pair, is_right in self._results(pairs, job):
+            self.outcomes[pair] = is_right
+
+    def _trials(self, pairs: list[Pair]) -> list[Trial]:
+        return [Trial(self.cells[cell], self.prompts[i], self.answers[i]) for cell, i in pairs]
+
+    def _results(self, pairs: list[Pair], job: Callable[[list[Pair]], Job]) -> Iterator[tuple[Pair, Any]]:
+        """Cut the pairs into batches, run a job for each, and yield each pair with its result."""
         masked = [MaskedPrompt(cell, self.prompts[prompt]) for cell, prompt in pairs]
         # A batch of this many rows takes a few seconds.
         groups = in_groups(masked, 131072 if self.runner.on_gpu else 8192, len(pairs))
-        batches, jobs = [[pairs[index] for index in group] for group in groups], []
-        for batch in batches:
-            trials = [Trial(self.cells[cell], self.prompts[i], self.answers[i]) for cell, i in batch]
-            jobs.append(Job(run_trials, (self.ranked, trials, self.decoding), len(batch)))
-        for batch, results in zip(batches, self.runner.map(jobs), strict=True):
-            self.outcomes[tuple(zip(*batch, strict=True))] = results
+        batches = [[pairs[index] for index in group] for group in groups]
+        for batch, results in zip(batches, self.runner.map(list(map(job, batches))), strict=True):
+            yield from zip(batch, results, strict=True)

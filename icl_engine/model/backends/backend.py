@@ -1,10 +1,10 @@
 """Which backend serves a device, and in which type."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -129,3 +129,32 @@ def choose_backend(device: torch.device, dtype: str | torch.dtype, backend: str)
 def rounds_inputs() -> bool:
     """Whether `cpu-native` in bfloat16 rounds a product's inputs on this CPU, as well as the weights."""
     return import_module("icl_engine._native").supported_kernels()[0].name in ("avx512_bf16", "avx512_amx")
+
+
+def limits_pairs() -> bool:
+    """Whether `cpu-native` in int8 rounds a product's inputs more coarsely on this CPU, which then has no VNNI."""
+    return import_module("icl_engine._native").supported_integer_kernels()[0].limits_pairs
+
+
+class Rounding(NamedTuple):
+    """A way in which `cpu-native` rounds on some CPUs and not on others."""
+
+    key: str  # in a stored result's identity
+    applies: Callable[[], bool]
+    cause: str  # what such a CPU has, beside another whose name fills the braces
+
+
+ROUNDINGS = {
+    "bfloat16": Rounding("rounds_inputs", rounds_inputs, "bfloat16 instructions and {} has none"),
+    INT8: Rounding("limits_pairs", limits_pairs, "AVX2 without VNNI, unlike {}"),
+}
+
+
+def cheaper_types() -> dict[str, float]:
+    """Return the types in which this CPU prefills faster than in float32, each with about its share of that time."""
+    native = import_module("icl_engine._native")
+    if native.supported_kernels()[0].name == "avx512_amx":  # its matrix unit serves float32, and not int8
+        return {"bfloat16": 0.6}
+    integers = native.supported_integer_kernels()[0]
+    times = {INT8: 0.55 if integers.limits_pairs else 0.33} if integers.has_fast_int8 else {}
+    return times | ({"bfloat16": 0.55} if rounds_inputs() else {})

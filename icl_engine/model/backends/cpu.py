@@ -29,10 +29,13 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class Packed:
-    panels: Tensor  # [panels, inputs / per word, panel, per word]: 1 float32 or 2 bfloat16 a word
+    panels: (
+        Tensor  # [panels, inputs / per word, panel, per word]: 1 float32 or 2 bfloat16 a word. In int8, bytes
+    )
     outputs: int
     inputs: int
     handle: Any
+    factors: Tensor | None = None  # in int8, those of `column_factors`
 
 
 class Blocks(NamedTuple):
@@ -282,7 +285,9 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
             return self.update_variance(moments, grad, x)
         self._update_variance(self.integers.update_variance16, moments, grad, x)
 
-    def _update_variance(self, kernel: Callable[..., None], moments: Moments, grad: Tensor, x: Tensor) -> None:
+    def _update_variance(
+        self, kernel: Callable[..., None], moments: Moments, grad: Tensor, x: Tensor
+    ) -> None:
         rows, (neurons, hidden) = len(x), moments.mean.shape
         kernel(
             address(grad, rows, neurons, sliced=True),

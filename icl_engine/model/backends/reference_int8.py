@@ -1,6 +1,7 @@
-"""What int8 computes, in plain PyTorch: float32 products of operands that were rotated and rounded."""
+"""What int8 computes, in plain PyTorch: float32 products of operands that were balanced, rotated and rounded."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,16 +10,47 @@ from torch.nn import functional
 from icl_engine.model.backends.reference import ReferenceOps
 
 LONG_BLOCK, SHORT_BLOCK, MOST = 256, 64, 127
+MOST_IMBALANCE = 8  # between a column of a weight and its median column
+MOST_FACTOR = 4096.0
+MEASURED_ROWS = 512  # so many rows of a weight are widened to float32 at a time
+
+
+class Rounded(NamedTuple):
+    values: Tensor
+    factors: Tensor
 
 
 class Int8ReferenceOps(ReferenceOps):
-    limits_pairs = False  # as the kernels for a CPU with AVX2 and no VNNI do
+    limits_pairs = False  # the kernels do on an x86 CPU without VNNI
 
-    def pack(self, weight: Tensor) -> Tensor:
-        return rounded(weight)
+    def pack(self, weight: Tensor) -> Rounded:  # type: ignore[override]
+        factors = column_factors(weight)
+        factors = torch.ones_like(weight[0], dtype=torch.float32) if factors is None else factors
+        return Rounded(torch.cat([rounded(rows / factors) for rows in weight.split(MEASURED_ROWS)]), factors)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return super().linear(rounded(x, self.limits_pairs), weight, bias)
+    def embed(self, tokens: Tensor, weight: Rounded) -> Tensor:  # type: ignore[override]
+        return weight.values[tokens] * weight.factors
+
+    def linear(self, x: Tensor, weight: Rounded, bias: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        return functional.linear(rounded(x * weight.factors, self.limits_pairs), weight.values, bias)
+
+    def linear_backward(self, grad: Tensor, weight: Rounded) -> Tensor:  # type: ignore[override]
+        return grad @ weight.values * weight.factors
+
+
+def column_factors(weight: Tensor) -> Tensor | None:
+    """Return what to divide each column of a weight by, and multiply its input by, or None if all would be 1.
+
+    A model may meet a huge activation with a tiny column. Rounding would then lose the column beside its neighbours,
+    and the activation's neighbours beside it. A huge column is the same case with the two sides exchanged.
+    """
+    lengths = sum(rows.float().square().sum(0) for rows in weight.split(MEASURED_ROWS)) ** 0.5
+    assert isinstance(lengths, Tensor)
+    relative = (lengths / lengths.median()).nan_to_num(1, 1)
+    factors = (relative / relative.clamp(1 / MOST_IMBALANCE, MOST_IMBALANCE)).clamp(
+        1 / MOST_FACTOR, MOST_FACTOR
+    )
+    return None if (factors == 1).all() else factors
 
 
 def rounded(rows: Tensor, limits_pairs: bool = False) -> Tensor:

@@ -121,6 +121,11 @@ class Checkpoint:
         return self.read(HEAD).equal(self.read(EMBEDDING))
 
     @cached_property
+    def is_bfloat16(self) -> bool:
+        """Whether the layers' matrices are in bfloat16, so that float32 can hold them in two bytes each."""
+        return not self.adapter and self.read(down_proj(0)).dtype == torch.bfloat16
+
+    @cached_property
     def end_tokens(self) -> list[int]:
         tokens: list[int] = []
         for path in (self.base.path / "generation_config.json", self.base.path / "config.json"):

@@ -56,7 +56,13 @@ class Attention(Generic[Weight, Plan, BackwardPlan]):
         return self.ops.linear(heads, self.out, self.out_bias)
 
     def backward(
-        self, grad: Tensor, saved: Saved, plan: BackwardPlan, rotation: Tensor, cache: Tensor, product: Product[Weight]
+        self,
+        grad: Tensor,
+        saved: Saved,
+        plan: BackwardPlan,
+        rotation: Tensor,
+        cache: Tensor,
+        product: Product[Weight],
     ) -> Tensor:
         """Return the gradient of `project`'s input, given that of `attend`'s output."""
         ops, spec, attended = self.ops, self.spec, Attended(saved["heads"], saved.get("log_sum_exp"))

@@ -57,7 +57,9 @@ class Block(Generic[Weight, Plan, BackwardPlan]):
         x = self.ffn.forward(x, gains, batch.hook, saved)
         return residual, self.ffn_output_norm.forward(x, saved)
 
-    def backward_to_gates(self, grad: Tensor, saved: Saved, gains: Gains | None, product: Product[Weight]) -> tuple[Tensor, Tensor]:
+    def backward_to_gates(
+        self, grad: Tensor, saved: Saved, gains: Gains | None, product: Product[Weight]
+    ) -> tuple[Tensor, Tensor]:
         """Return the gradients of the FFN's `gate_up` and of the gains, given that of the block's output."""
         return self.ffn.backward_to_gates(self.ffn_output_norm.backward(grad, saved), saved, gains, product)
 

@@ -28,7 +28,9 @@ class GatedFFN(Generic[Weight]):
             hook("neurons", neurons)
         return self.ops.linear(neurons, self.down)
 
-    def backward_to_gates(self, grad: Tensor, saved: Saved, gains: Gains | None, product: Product[Weight]) -> tuple[Tensor, Tensor]:
+    def backward_to_gates(
+        self, grad: Tensor, saved: Saved, gains: Gains | None, product: Product[Weight]
+    ) -> tuple[Tensor, Tensor]:
         """Return the gradients of `gate_up` and of the gains, given that of the output."""
         grad_neurons = product(grad, self.down)
         return self.ops.swiglu_backward(grad_neurons, saved["gate_up"], gains, self.activation)

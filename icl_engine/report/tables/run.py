@@ -262,6 +262,8 @@ def _amplify_facts(data: RunResults) -> Iterator[tuple[str, str]]:
         if mask.tuning and mask.tuning.unlabelled_rows:
             parts.append(f"with {mask.tuning.unlabelled_rows:,} unlabelled inputs")
         yield f"Mask for {mask.category}" if mask.category else "Mask", ", ".join(parts)
+        if grid and grid.rechecked is not None:
+            yield "Screening", f"{grid.rechecked:,} of {grid.trials:,} trials were computed again in float32"
         if grid and grid.search == "race":
             bound = percent(grid.loss_bound)
             yield "Race's loss bound", f"{bound} points of training accuracy against the full search (95%)"

@@ -59,12 +59,12 @@ def linear(given: Inputs) -> Iterator[Call]:
             yield as_call(given.ops.linear, x, weight, bias if rows % 2 else None)
 
 
-def linear_backward(given: Inputs) -> Iterator[Call]:
+def linear_backward(given: Inputs, name: str = "linear_backward") -> Iterator[Call]:
     outputs = 2 * given.config.neurons
     for stored in (torch.float32, torch.bfloat16):
         weight = given.weight(outputs, given.config.hidden, stored)
         for rows in ROWS:
-            yield as_call(given.ops.linear_backward, given.activations(rows, outputs), weight)
+            yield as_call(getattr(given.ops, name), given.activations(rows, outputs), weight)
 
 
 def _norm_sizes(given: Inputs) -> list[tuple[int, float]]:
@@ -195,14 +195,14 @@ def swiglu_backward(given: Inputs) -> Iterator[Call]:
         yield as_call(given.ops.swiglu_backward, grad, gate_up, gains, activation)
 
 
-def update_variance(given: Inputs) -> Iterator[Call]:
+def update_variance(given: Inputs, name: str = "update_variance") -> Iterator[Call]:
     """Each case adds one sample to a running variance: in the first case an empty one, and then one of more samples."""
     neurons, hidden = given.config.neurons, given.config.hidden
     for count, rows in enumerate(ROWS):
         mean, squares = given.floats(neurons, hidden), given.floats(neurons).square()
         moments = Moments(count, mean.mul_(count**0.5), squares.mul_(count * rows * hidden))
         grad, x = given.activations(rows, 2 * neurons)[:, neurons:], given.activations(rows, hidden)
-        yield as_call(given.ops.update_variance, moments, grad, x, written=[moments.mean, moments.squares])
+        yield as_call(getattr(given.ops, name), moments, grad, x, written=[moments.mean, moments.squares])
 
 
 def draw(given: Inputs) -> Iterator[Call]:
@@ -229,6 +229,7 @@ def graphs(given: Inputs) -> Iterator[Call]:
 CASES: dict[str, Cases] = {
     "linear": linear,
     "linear_backward": linear_backward,
+    "linear_backward16": partial(linear_backward, name="linear_backward16"),
     "add_norm": add_norm,
     "norm_backward": norm_backward,
     "norm_heads": norm_heads,
@@ -242,6 +243,7 @@ CASES: dict[str, Cases] = {
     "fused_swiglu": fused_swiglu,
     "swiglu_backward": swiglu_backward,
     "update_variance": update_variance,
+    "update_variance16": partial(update_variance, name="update_variance16"),
     "draw": draw,
     "graphs": graphs,
 }

@@ -21,6 +21,13 @@ STRETCH = 16  # values are judged so many at a time, so that one wrong value in 
 TOLERANCES = {torch.float32: 5e-5, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}
 # A kernel that also rounds intermediate values is allowed this many times as much.
 _ROUNDINGS = {"attention_backward": 4, "fused_attention_backward": 4, "graphs": 4}
+# The error allowed to a kernel that rounds its operands to integers, and to those that do so in int8.
+_IN_16_BITS = {"linear_backward16": 2e-3, "update_variance16": 2e-3}
+_IN_INT8 = (
+    _IN_16_BITS
+    | dict.fromkeys(["linear", "linear_backward", "linear_backward16"], 0.04)
+    | {"fused_swiglu": 0.08}
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,8 @@ def check_kernel(kernel: str, ops: Ops, dtype: torch.dtype) -> KernelCheck:
     """
     reference = ReferenceOps(ops.config, ops.device, torch.float32)
     ours, worst = CASES[kernel](Inputs(ops, dtype)), 0.0
-    tolerance = TOLERANCES[dtype] * _ROUNDINGS.get(kernel, 1)
+    in_integers = (_IN_INT8 if ops.is_int8 else _IN_16_BITS).get(kernel, 0)
+    tolerance = max(TOLERANCES[dtype] * _ROUNDINGS.get(kernel, 1), in_integers)
     for expected in CASES[kernel](Inputs(reference, dtype)):
         try:
             # This runs first: the reference's freed memory would hold the right values for unwritten outputs.

@@ -6,7 +6,7 @@ import torch
 from tqdm import tqdm
 
 from icl_engine.errors import ModelError, one_line
-from icl_engine.model.backends.backend import DTYPES, Backend
+from icl_engine.model.backends.backend import Backend
 from icl_engine.model.backends.ops import Ops
 from icl_engine.model.config import Config
 from icl_engine.runtime.checks.comparison import KernelCheck, check_kernel, wait_for
@@ -38,7 +38,7 @@ def check_kernels(
                 check = known
             else:
                 bar.set_description_str(f"Checking the kernel {kernel}")
-                check = _checked(kernel, ops, DTYPES[backend.dtype], verdict)
+                check = _checked(kernel, ops, backend.float_dtype, verdict)
             yield check
             if check.outcome != "agrees" and backend.card:
                 _check_card_survived(check, device)

@@ -1,0 +1,138 @@
+"""A search whose trials run in a cheap type, and again in float32 wherever rounding could have changed the outcome."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from icl_engine.methods.search.margins import Margins
+from icl_engine.methods.search.screening_jobs import (
+    Choice,
+    Rechecked,
+    Screened,
+    recheck_trials,
+    screen_trials,
+)
+from icl_engine.methods.search.trials import UNTRIED, Pair, Trials
+from icl_engine.runtime.runner import Job
+
+FLOAT32 = "float32"
+FIRST_TOKENS = 16  # so many of the prefix that all prompts share are computed in float32
+AUDITED_SHARE = 0.02
+MEASURED_SHARE = (
+    1 / 12
+)  # of a cell's first trials, those nearest to a tie are computed again to measure its errors
+FIRST_PROMPTS = 128  # a cell's type is chosen anew after at most so many
+# These serve only to choose a type: its errors beside int8's, and the share of trials near a tie before any is seen.
+RELATIVE_ERRORS, EXPECTED_DOUBT, EXPECTED_TRIALS = {"int8": 1.0, "bfloat16": 0.25}, 0.1, 8
+
+
+@dataclass(eq=False)
+class ScreenedTrials(Trials):
+    """Gives a search the outcomes of float32. `times` has each cheap type's time, as a share of float32's."""
+
+    times: Mapping[str, float]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        shape = self.outcomes.shape
+        self.known = self.outcomes.copy()  # these outlast `outcomes` when the search starts again
+        self.leads = np.full(shape, np.nan)  # of the screened trials
+        self.unchecked = {dtype: np.zeros(shape, bool) for dtype in self.times}
+        self.choices: dict[Pair, list[Choice]] = {}  # of the unchecked trials
+        self.margins = {dtype: Margins(len(self.cells), self.columns) for dtype in self.times}
+        self.audited = np.random.default_rng(0).random(shape) < AUDITED_SHARE
+        self.first_position = min(self.prefix_rows, FIRST_TOKENS)
+        self.was_misled = False
+
+    @property
+    def rechecked(self) -> int:
+        return int(sum(margins.measured.sum() for margins in self.margins.values()))
+
+    def search(self, search: Callable[[Trials], None]) -> None:
+        """Run the search, and again from the known outcomes if one that it had read was corrected later."""
+        search(self)
+        while self.was_misled:
+            self.outcomes[:], self.was_misled = UNTRIED, False
+            search(self)
+
+    def _try(self, pairs: list[Pair]) -> None:
+        waiting: dict[int, list[int]] = {}
+        for cell, prompt in pairs:
+            if self.known[cell, prompt] == UNTRIED:
+                waiting.setdefault(cell, []).append(prompt)
+        for part in (slice(FIRST_PROMPTS), slice(FIRST_PROMPTS, None)):
+            self._screen({cell: prompts[part] for cell, prompts in waiting.items() if prompts[part]})
+            for dtype in self.times:
+                while doubtful := self._doubtful(dtype):
+                    self._recheck(doubtful, dtype)
+        for pair in pairs:
+            self.outcomes[pair] = self.known[pair]
+
+    def _screen(self, to_try: Mapping[int, list[int]]) -> None:
+        by_type: dict[str, list[Pair]] = {}
+        margins = {dtype: each.by_cell() for dtype, each in self.margins.items()}
+        for cell, prompts in to_try.items():
+            dtype = self._cheapest(cell, prompts, {dtype: each[cell] for dtype, each in margins.items()})
+            by_type.setdefault(dtype, []).extend((cell, prompt) for prompt in prompts)
+        for pair, (is_right, _) in self._results(by_type.pop(FLOAT32, []), self._float32_job):
+            self.known[pair] = is_right
+        for dtype, pairs in by_type.items():
+            for pair, result in self._results(pairs, partial(self._screening_job, dtype)):
+                self.known[pair], self.leads[pair], choices = Screened(*result)
+                self.choices[pair] = [Choice(*choice) for choice in choices]
+                self.unchecked[dtype][pair] = True
+
+    def _cheapest(self, cell: int, prompts: list[int], margins: Mapping[str, float]) -> str:
+        """Return the type in which these trials are expected to take least, counted in rows of float32."""
+        count, rows, leads = len(prompts), self.own_rows[prompts].sum(), self.leads[cell]
+        in_int8 = np.fmax.reduce([np.nan, *(each / RELATIVE_ERRORS[x] for x, each in margins.items())])
+        precise = self.first_position + count
+
+        def cost(dtype: str) -> float:
+            if dtype == FLOAT32:
+                return self.prefix_rows + rows
+            error = RELATIVE_ERRORS[dtype]
+            doubtful = (leads < in_int8 * error).sum() + EXPECTED_DOUBT * error * EXPECTED_TRIALS
+            share = min(1, AUDITED_SHARE + doubtful / (np.isfinite(leads).sum() + EXPECTED_TRIALS))
+            if not self.margins[dtype].measured[cell]:
+                share = max(share, MEASURED_SHARE, 1 / count)
+            again = share * rows + min(1, share * count) * self.prefix_rows
+            return precise + self.times[dtype] * (self.prefix_rows + rows - precise) + again
+
+        return min([FLOAT32, *self.times], key=cost)
+
+    def _doubtful(self, dtype: str) -> list[Pair]:
+        """Return the trials of a type that are to be computed again. A cell's errors are measured first."""
+        unchecked, margins = self.unchecked[dtype], self.margins[dtype]
+        leads = np.where(unchecked, self.leads, np.inf)
+        is_measured = margins.measured > 0
+        doubtful = unchecked & (self.audited | is_measured[:, None] & (leads <= margins.by_cell()[:, None]))
+        for cell in np.flatnonzero(unchecked.any(1) & ~is_measured):
+            count = int(np.ceil(MEASURED_SHARE * unchecked[cell].sum()))
+            doubtful[cell, np.argsort(leads[cell], kind="stable")[:count]] = True
+        return [(cell, prompt) for cell, prompt in np.argwhere(doubtful).tolist()]
+
+    def _recheck(self, pairs: list[Pair], dtype: str) -> None:
+        margins, corrected = self.margins[dtype], []
+        before = margins.by_cell()
+        for pair, result in self._results(pairs, self._float32_job):
+            is_right, errors = Rechecked(*result)
+            margins.add(pair[0], errors)
+            if is_right != self.known[pair]:
+                corrected.append(pair)
+                self.was_misled |= bool(self.outcomes[pair] != UNTRIED)
+            self.known[pair], self.unchecked[dtype][pair] = is_right, False
+            del self.choices[pair]
+        if any(self.leads[pair] > before[pair[0]] for pair in corrected):  # the margin would have let it pass
+            margins.widen()
+
+    def _screening_job(self, dtype: str, batch: list[Pair]) -> Job:
+        arguments = self.ranked, self._trials(batch), self.decoding, dtype, self.first_position
+        return Job(screen_trials, arguments, len(batch))
+
+    def _float32_job(self, batch: list[Pair]) -> Job:
+        choices = [self.choices.get(pair, []) for pair in batch]
+        arguments = self.ranked, self._trials(batch), self.decoding, choices
+        return Job(recheck_trials, arguments, choices.count([]))

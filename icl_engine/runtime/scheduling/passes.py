@@ -1,0 +1,39 @@
+"""Which rows of a prefill go through the model together, and through which copy of the model."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from icl_engine.model.step import Indices, Step, common_length
+from icl_engine.model.transformer import Transformer
+from icl_engine.runtime.scheduling.cutting import in_steps
+from icl_engine.runtime.scheduling.waves import Wave
+
+Pass = tuple[Transformer, Indices]
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A cheaper copy of the model, for the middle of each prompt. Both copies write one cache.
+
+    Rounding does the most harm at a prompt's last token, and at its first ones, which every later token attends to.
+    """
+
+    model: Transformer
+    first_position: int  # the rows before it are left to the model itself
+
+    def suits(self, wave: Wave) -> bool:
+        """Whether the last rows can be computed last. They cannot if one prompt begins another."""
+        texts = sorted((prompt.tokens for prompt in wave.prompts), key=lambda tokens: tokens.tobytes())
+        return not any(common_length(a, b) == len(a) < len(b) for a, b in pairwise(texts))
+
+
+def passes(model: Transformer, draft: Draft | None, step: Step, rows: Indices) -> list[Pass]:
+    """Cut a tree's `rows` into passes, each of which needs only those before it. Outputs stay in their order."""
+    parts = [(model, rows)]
+    if draft:
+        is_last = np.isin(rows, step.outputs)
+        is_first = ~is_last & (step.positions[rows] < draft.first_position)
+        parts = [(model, rows[is_first]), (draft.model, rows[~is_first & ~is_last]), (model, rows[is_last])]
+    return [(copy, some) for copy, part in parts if len(part) for some in in_steps(model.ops, part)]
