@@ -45,6 +45,14 @@ ICL_INLINE int thread_count() {
 #endif
 }
 
+ICL_INLINE int thread_number() {
+#ifdef _OPENMP
+  return omp_get_thread_num();
+#else
+  return 0;
+#endif
+}
+
 ICL_INLINE Floats splat(float value) { return value - Floats{}; }
 ICL_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 

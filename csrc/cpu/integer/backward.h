@@ -69,10 +69,11 @@ ICL_INLINE void multiply_transposed(const float* grad, int64_t rows, int64_t out
   };
   // Each group of rows makes its own blocks of the weight, so rows are divided only if a thread would be left idle.
   int64_t panels = ceil_div(columns, kWidth), least_groups = min(thread_count() / panels, rows / 48);
+  Shares shares;
 #pragma omp parallel
   {
     round_gradients(grad, outputs, inputs);
-    multiply<16, 1>(inputs, panels, least_groups, fetch, next, finish);
+    multiply<16, 1>(inputs, panels, least_groups, shares, fetch, next, finish);
   }
 }
 

@@ -85,10 +85,11 @@ ICL_INLINE void multiply_int8(const float* x, int64_t rows, Int8Matrix weight, F
   };
   // Few panels would leave threads idle, so many rows are then divided too.
   int64_t least_groups = min(ceil_div(8 * thread_count(), panels), rows / 48);
+  Shares shares;
 #pragma omp parallel
   {
     round_inputs(x, weight.inputs, layout.blocks, inputs);
-    multiply<8, Parts>(inputs, panels, least_groups, fetch, ahead, finish);
+    multiply<8, Parts>(inputs, panels, least_groups, shares, fetch, ahead, finish);
   }
 }
 

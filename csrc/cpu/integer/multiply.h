@@ -3,6 +3,8 @@
 // not depend on the other rows or on the number of threads.
 #pragma once
 
+#include <atomic>
+
 #include "dot.h"
 
 namespace icl::cpu::integer {
@@ -104,6 +106,28 @@ class Ahead {
   int64_t bytes_, pieces_, stride_, done_ = 0;
 };
 
+// Shares items out among threads. A thread takes its own run in order, so that it can fetch the next item's weights,
+// and then helps with the others', since cores are seldom equally fast. One Shares serves one `for_items`.
+class Shares {
+ public:
+  template <class Body>
+  ICL_INLINE void for_items(int64_t items, Body body) {
+    for (int64_t turn = 0; turn < count_; ++turn) {
+      int64_t run = (thread_number() + turn) % count_;
+      int64_t first = items * run / count_, count = items * (run + 1) / count_ - first;
+      std::atomic<int64_t>& taken = runs_[run].taken;
+      for (int64_t i; taken.load(std::memory_order_relaxed) < count && (i = taken++) < count;) body(first + i);
+    }
+  }
+
+ private:
+  static constexpr int kMostRuns = 64;
+  struct alignas(64) Run {
+    std::atomic<int64_t> taken{0};
+  } runs_[kMostRuns];
+  int64_t count_ = min(thread_count(), kMostRuns);
+};
+
 // The tiles [first, end) times one panel.
 struct Item {
   int64_t panel, first, end;
@@ -120,15 +144,14 @@ struct RowTotals {
 //   ahead(item, part, block) gives what to fetch while that block is multiplied.
 //   finish(row, panel, totals) takes a row's RowTotals.
 template <int Bits, int Parts, class Fetch, class LookAhead, class Finish>
-ICL_INLINE void multiply(const Inputs& inputs, int64_t panels, int64_t least_groups, Fetch fetch, LookAhead ahead,
-                         Finish finish) {
+ICL_INLINE void multiply(const Inputs& inputs, int64_t panels, int64_t least_groups, Shares& shares, Fetch fetch,
+                         LookAhead ahead, Finish finish) {
   int64_t groups = max(least_groups, ceil_div(inputs.rows, kMostRows)), group_tiles = ceil_div(inputs.tiles, groups);
   groups = ceil_div(inputs.tiles, group_tiles);
   auto* totals = reinterpret_cast<TileTotals*>(scratch(Scratch::kPrivate, Parts * group_tiles * kRows * kWidth));
   bool streams = Bits == 8 && inputs.tiles <= 4;
   WeightBuffer buffer;
-#pragma omp for schedule(guided) nowait
-  for (int64_t number = 0; number < groups * panels; ++number) {
+  shares.for_items(groups * panels, [&](int64_t number) __attribute__((always_inline)) {
     int64_t first = number / panels * group_tiles;
     Item item{number % panels, first, min(inputs.tiles, first + group_tiles)};
     for (int part = 0; part < Parts; ++part)
@@ -153,7 +176,7 @@ ICL_INLINE void multiply(const Inputs& inputs, int64_t panels, int64_t least_gro
           }
         }
       }
-  }
+  });
 }
 
 // Calls body(column, count, vector) for the vectors of a panel, in an array that is `outputs` wide.

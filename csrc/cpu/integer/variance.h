@@ -45,6 +45,7 @@ void update_variance16(const float* g, int64_t g_stride, const float* h, int64_t
     });
     added[panel * neurons + neuron] = sum(total);
   };
+  Shares shares;
 #pragma omp parallel
   {
 #pragma omp for collapse(2) nowait
@@ -69,7 +70,7 @@ void update_variance16(const float* g, int64_t g_stride, const float* h, int64_t
         }
         for (int64_t i = 0; i < height; ++i) inputs.holding(first + i, block).scales[(first + i) % kRows] = scales[i];
       }
-    multiply<16, 1>(inputs, panels, ceil_div(neurons, 96), fetch, ahead, finish);
+    multiply<16, 1>(inputs, panels, ceil_div(neurons, 96), shares, fetch, ahead, finish);
 #pragma omp barrier
 #pragma omp for nowait
     for (int64_t neuron = 0; neuron < neurons; ++neuron) {
