@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <atomic>
+#include <functional>
 
 #include "cpu/integer/kernels.h"
 #include "cpu/kernels.h"
@@ -14,6 +15,12 @@ using namespace icl::cpu;
 namespace {
 
 std::atomic<int> most_threads = 0;
+
+// Calls of kernels that can be made again, on the same addresses.
+struct Graph {
+  std::vector<std::function<void()>> calls;
+};
+thread_local Graph* recording = nullptr;  // this thread's calls are added to it
 
 // Passes a pointer argument as an integer, and any other as it is.
 template <class T>
@@ -33,7 +40,9 @@ void def_kernel(py::class_<Table>& table, const char* name, void (*Table::* kern
       name,
       [kernel](const Table& self, typename Passed<Args>::Type... args) {
         ThreadLimit limit(most_threads);
-        (self.*kernel)(Passed<Args>::get(args)...);
+        auto call = [function = self.*kernel, args...] { function(Passed<Args>::get(args)...); };
+        call();
+        if (recording) recording->calls.push_back(call);
       },
       py::call_guard<py::gil_scoped_release>());
 }
@@ -115,6 +124,16 @@ PYBIND11_MODULE(_native, module) {
   def_kernel(integers, "linear_backward16", &IntegerKernels::linear_backward16);
   def_kernel(integers, "update_variance16", &IntegerKernels::update_variance16);
   def_tables(module, "supported_integer_kernels", supported_integer_kernels);
+
+  auto replay = [](const Graph& graph) {
+    ThreadLimit limit(most_threads);
+    for (const auto& call : graph.calls) call();
+  };
+  py::class_<Graph>(module, "Graph")
+      .def(py::init())
+      .def("__enter__", [](Graph& graph) { recording = &graph; })
+      .def("__exit__", [](Graph&, py::args) { recording = nullptr; })
+      .def("replay", replay, py::call_guard<py::gil_scoped_release>());
 
   module.def("limit_threads", [](int most) { most_threads = most; });
 

@@ -44,11 +44,12 @@ def main(argv: Sequence[str] | None = None) -> None:
                 for limit, spent in seconds.items():
                     spent.append(peer_seconds(work, cell, limit))
         ratios = {limit: len(grid.cells) * mean(spent) / race.seconds for limit, spent in seconds.items()}
-        best = search(search="exact").best if args.loss else None
+        best = search(search="exact", screen=False).best if args.loss else None
         result = {
             "prompts": len(work.prompts),
             "seconds": race.seconds,
             "share_of_trials": grid.trials / len(grid.cells) / len(work.prompts),
+            "share_rechecked": grid.rechecked / grid.trials,
             "peer_seconds_of_sampled_cells": seconds,
             "ratio": ratios[NEW_TOKENS],
             "ratio_with_fewest_tokens": ratios[work.max_new_tokens],

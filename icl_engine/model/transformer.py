@@ -72,8 +72,20 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
 
         For a backward pass, `saved` has an empty entry for each layer, and a last one for the final norm.
         """
-        residual, update = self.embed(batch.tokens), None
-        rotations = self.rotations(batch.positions, batch.long)
+        embedded, rotations = self.embed(batch.tokens), self.rotations(batch.positions, batch.long)
+        return self.forward_from(embedded, rotations, batch, cache, table, saved)
+
+    def forward_from(
+        self,
+        residual: Tensor,
+        rotations: list[Tensor],
+        batch: Batch[Plan],
+        cache: Tensor,
+        table: Tensor | None,
+        saved: list[Saved] | None = None,
+    ) -> Tensor:
+        """Do the rest of `forward`, given the embedded tokens, which may be written over."""
+        update = None
         tables = [None] * len(self.layers) if table is None else table.unbind()
         caches, last = cache.unbind(), self.layers[-1]
         for i, block in enumerate(self.layers):
