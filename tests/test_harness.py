@@ -129,6 +129,14 @@ def test_the_same_metrics_and_answers_as_hflm(request, tasks, model, arguments, 
     assert_same(evaluate(EngineLM(folder, device="cpu", **arguments), tasks, **settings), theirs)
 
 
+def test_int8_is_near_float32(tiny):
+    requests = [(text, " yes") for text in sentences(6)]
+    exact, found = (
+        ask(EngineLM(str(tiny), device="cpu", dtype=x).loglikelihood, *requests) for x in ("float32", "int8")
+    )
+    assert found != exact and [x for x, _ in found] == pytest.approx([x for x, _ in exact], abs=0.3)
+
+
 def test_a_mask_is_hooks_on_hflm(tiny, tiny_engine, tasks):
     gains, peer = random_gains(tiny_engine.config), HFLM(str(tiny), device="cpu")
     ours = evaluate(EngineLM(tiny_engine, icl.Mask(gains)), tasks, TASKS[1:])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from os.path import commonprefix
+from itertools import starmap
 from pathlib import Path
 from statistics import mean, median
 from tempfile import TemporaryDirectory
@@ -16,7 +16,7 @@ from icl_engine.benchmark.machine import measure
 from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import Setup
 from icl_engine.cli.flags import comma_list
-from icl_engine.model.step import Indices, indices
+from icl_engine.model.step import Indices, common_length, indices
 from icl_engine.runtime.engine import Engine
 
 PREFILL_TOKENS, OPENING_TOKENS, ROWS = 256, 4, (1, 8)
@@ -28,6 +28,13 @@ def texts(setup: Setup, count: int, length: int, skip: int) -> list[Indices]:
         " ".join(row.text for row in setup.task.test[skip : skip + 400])
     )
     return [indices(tokens[at * length : (at + 1) * length]) for at in range(count)]
+
+
+def agreeing_share(exact: str, found: str) -> float:
+    """Return the share of a text that comes before the first difference."""
+    return common_length(*(indices(list(text.encode())) for text in (exact, found))) / max(
+        len(exact.encode()), 1
+    )
 
 
 def one_round(
@@ -49,7 +56,7 @@ def one_round(
             found[name][f"decode_{rows}"] = rows * args.steps / (whole.seconds - start.seconds)
             written[name] = whole.output
             pairs = zip(written["float32"], whole.output, strict=True)
-            found[name]["text_as_float32"] = mean(len(commonprefix(x)) / max(len(x[0]), 1) for x in pairs)
+            found[name]["text_as_float32"] = mean(starmap(agreeing_share, pairs))
     return found
 
 

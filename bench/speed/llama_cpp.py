@@ -102,13 +102,26 @@ def _add_tokenizer(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
 @contextmanager
 def serve(gguf: PathLike, *flags: str, binary: str | None = None) -> Iterator[str]:
     """Yield the base URL, ending in /v1, of a llama-server that is ready to answer."""
-    binary = binary or find_server()
+    binary = shutil.which(binary) if binary else find_server()
     if binary is None:
-        raise RemoteError("llama-server is not on PATH, and LLAMA_SERVER does not name it")
+        raise RemoteError("llama-server is not on PATH, and neither LLAMA_SERVER nor a flag names it")
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    command = [binary, "--model", str(gguf), "--host", HOST, "--port", str(port), *flags]
-    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
+    command = [
+        os.path.abspath(binary),
+        "--model",
+        str(Path(gguf).resolve()),
+        "--host",
+        HOST,
+        "--port",
+        str(port),
+        *flags,
+    ]
+    with (
+        tempfile.TemporaryFile() as log,
+        tempfile.TemporaryDirectory() as folder,  # ik_llama.cpp writes a log where it runs
+        subprocess.Popen(command, stdout=log, stderr=log, cwd=folder) as server,
+    ):
         try:
             deadline = time.monotonic() + START_SECONDS
             while not _is_ready(port):

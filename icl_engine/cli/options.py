@@ -85,7 +85,8 @@ def add_device_options(group: "argparse._ActionsContainer") -> None:
     group.add_argument(
         "--dtype",
         default="auto",
-        help="auto (float32 on a CPU; on a GPU bfloat16, or float16 if it has none), float32, bfloat16, on a CPU int8, or on a GPU float16",
+        help="auto (float32 on a CPU; on a GPU bfloat16, or float16 if it has none), float32, bfloat16, "
+        "on a CPU int8, or on a GPU float16",
     )
     group.add_argument("--backend", default="auto", choices=BACKENDS, help=BACKEND_HELP)
 

@@ -79,7 +79,9 @@ class Tape:
             block, cache = model.layers[index], self.cache[index]
             saved = _first_rows(self.saved[index], count)
             gains = None if self.gains is None else Gains(self.gains[index, None], self.gain_rows[:count])
-            grad_gate_up, grad_gains = block.backward_to_gates(grad, saved, gains, product)
+            # The last FFN has a gradient in only a few rows, too few for rounding errors to average out.
+            to_gates = ops.linear_backward if block is model.layers[-1] else product
+            grad_gate_up, grad_gains = block.backward_to_gates(grad, saved, gains, to_gates)
             yield FfnGradient(index, grad_gate_up, grad_gains, saved["middle"])
             if index:
                 block.backward_to_input(grad, grad_gate_up, saved, plan, rotations[index], cache, product)

@@ -170,6 +170,42 @@ def test_bad_flags(flags, named, capsys):
 @pytest.mark.parametrize(
     ("script", "flags", "count"),
     [
+        ("int8", "--rounds 1 --prefills 1 --steps 9", 3),
+        ("rounding", "", 7),
+        ("rounding", "--accuracy-rows 5", 2),
+        ("screening", "--tasks sample --ps 0.1 --alphas 1.5", 1),
+    ],
+)
+def test_the_scripts_of_int8_run(script, flags, count, tiny, tmp_path):
+    given = ["--model", str(tiny), "--prompts", "4", "--save", str(tmp_path / "r.json"), *flags.split()]
+    importlib.import_module(script).main(given)
+    assert len(json.loads((tmp_path / "r.json").read_text())["results"]) == count
+
+
+def test_a_divergence_from_some_tokens_is_at_most_the_whole_one():
+    divergences, generator = (
+        importlib.import_module("int8_peers").divergences,
+        torch.Generator().manual_seed(0),
+    )
+    exact, found = torch.randn(2, 5, 30, generator=generator).log_softmax(-1)
+    whole = divergences(exact, found)
+    assert whole.tolist() == pytest.approx((exact.exp() * (exact - found)).sum(1).tolist(), abs=1e-5)
+    found[:, 10:] = torch.nan
+    assert ((divergences(exact, found) > 0) & (divergences(exact, found) < whole)).all()
+
+
+def test_int8_and_a_screened_cell_are_timed_beside_float32(capsys):
+    flags = (
+        "--dtype int8 --prompts 3 --rounds 1 --workloads grid,screened,scoring,likelihood,knock-out --json"
+    )
+    assert main(["bench", "--shape", "tiny", "--device", "cpu", *flags.split()]) == 0
+    data = json.loads(capsys.readouterr().out)
+    assert data["dtype"] == "int8" and [row["ratio"] > 0 for row in data["results"]] == [True] * 5
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "count"),
+    [
         ("cpu_kernels", [], 12),
         ("scaling", ["--cases", "masks,ten-times,bfloat16,limit,mixed,top-p"], 6),
         ("decoding", ["--peers", "none"], 4),

@@ -64,17 +64,26 @@ def outputs_of(build):
     return tables
 
 
+def tolerance(table, name):
+    """As a share of the largest value. An integer near a tie may round either way, and limited pairs differ."""
+    if table.startswith("paired:") and name in ("linear", "gated"):
+        return 2e-2
+    return 2e-5 if ":" not in table else 2e-4 if name.endswith("16") else 4e-3
+
+
 def main():
-    expected = outputs_of(DEFAULT)["generic"]
-    assert expected and all(np.isfinite(values).all() and values.std() > 0 for _, values in expected)
+    default = outputs_of(DEFAULT)
+    for outputs in (default["generic"], default["integer:generic"]):
+        assert outputs and all(np.isfinite(values).all() and values.std() > 0 for _, values in outputs)
     for title, build in BUILDS.items():
         tables = outputs_of(build)
-        assert "generic" in tables
+        assert {"generic", "integer:generic", *["integer:arm_dot"] * bool(build.emulator)} <= set(tables)
         for table, outputs in tables.items():
+            expected = default["integer:generic" if ":" in table else "generic"]
             for (name, found), (_, wanted) in zip(outputs, expected, strict=True):
-                tolerance = 2e-5 * np.abs(wanted).max()
-                np.testing.assert_allclose(found, wanted, 0, tolerance, err_msg=f"{title}, {table}, {name}")
-        print(f"{title}: {len(expected)} outputs agree in {', '.join(tables)}")
+                most = tolerance(table, name) * np.abs(wanted).max()
+                np.testing.assert_allclose(found, wanted, 0, most, err_msg=f"{title}, {table}, {name}")
+        print(f"{title}: the outputs agree in {', '.join(tables)}")
 
 
 if __name__ == "__main__":

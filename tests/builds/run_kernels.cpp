@@ -4,9 +4,10 @@
 #include <cstdio>
 #include <cstring>
 #include <numeric>
+#include <string>
 #include <vector>
 
-#include "cpu/kernels.h"
+#include "cpu/integer/kernels.h"
 
 using namespace icl::cpu;
 using Floats = std::vector<float>;
@@ -16,22 +17,49 @@ constexpr int64_t kRows = 197, kHidden = 75, kNeurons = 53;
 constexpr Heads kHeads{6, 2, 22};
 constexpr int64_t kWidth = (kHeads.query + 2 * kHeads.kv) * kHeads.dim;
 
-class Run {
+class Outputs {
+ protected:
+  explicit Outputs(std::string table) : table_(table) {}
+
+  // From -2 to 2, the same on every platform.
+  Floats random(size_t count) {
+    Floats values(count);
+    for (float& value : values) value = ((state_ = state_ * 1664525u + 1013904223u) >> 8) / 4194304.f - 2;
+    return values;
+  }
+
+  // A random weight [kNeurons, kHidden] in float32 or bfloat16, as `Matrix` has it.
+  Floats random_panels(bool bfloat16, int64_t panel) {
+    int64_t depth = (kHidden + kDepthStep - 1) / kDepthStep * kDepthStep;
+    int64_t outputs = (kNeurons + kOutputStep - 1) / kOutputStep * kOutputStep;
+    // Read as pairs of bfloat16, a word's low half must be a small number too.
+    Floats values = random(outputs * depth), words(values.size());
+    for (size_t i = 1; i < values.size(); ++i) memcpy(&values[i - 1], reinterpret_cast<char*>(&values[i]) + 2, 2);
+    for (int64_t output = 0, count = bfloat16 ? depth / 2 : depth; output < outputs; ++output)
+      for (int64_t k = 0; k < count; ++k)
+        words[(output / panel * count + k) * panel + output % panel] = values[output * depth + k];
+    return words;
+  }
+
+  void print(const char* name, const Floats& values) const {
+    printf("%s %s", table_.c_str(), name);
+    for (float value : values) printf(" %.8g", value);
+    printf("\n");
+  }
+
+ private:
+  std::string table_;
+  uint32_t state_ = 1;
+};
+
+class Run : Outputs {
  public:
-  explicit Run(const Kernels& kernels) : kernels_(kernels) {}
+  explicit Run(const Kernels& kernels) : Outputs(kernels.name), kernels_(kernels) {}
 
   void products() {
-    int64_t depth = (kHidden + kDepthStep - 1) / kDepthStep * kDepthStep;
-    int64_t outputs = (kNeurons + kOutputStep - 1) / kOutputStep * kOutputStep, panel = kernels_.panel;
     for (bool bfloat16 : {false, true})
       for (int64_t rows : {int64_t{37}, kRows}) {
-        // Read as pairs of bfloat16, a word's low half must be a small number too.
-        Floats values = random(outputs * depth), words(values.size());
-        Floats x = random(rows * kHidden), bias = random(kNeurons);
-        for (size_t i = 1; i < values.size(); ++i) memcpy(&values[i - 1], reinterpret_cast<char*>(&values[i]) + 2, 2);
-        for (int64_t output = 0, count = bfloat16 ? depth / 2 : depth; output < outputs; ++output)
-          for (int64_t k = 0; k < count; ++k)
-            words[(output / panel * count + k) * panel + output % panel] = values[output * depth + k];
+        Floats words = random_panels(bfloat16, kernels_.panel), x = random(rows * kHidden), bias = random(kNeurons);
         Matrix weight{words.data(), kNeurons, kHidden, bfloat16};
         Floats y(rows * kNeurons);
         kernels_.linear(x.data(), rows, weight, bias.data(), false, y.data());
@@ -106,21 +134,55 @@ class Run {
   }
 
  private:
-  // From -2 to 2, the same on every platform.
-  Floats random(size_t count) {
-    Floats values(count);
-    for (float& value : values) value = ((state_ = state_ * 1664525u + 1013904223u) >> 8) / 4194304.f - 2;
-    return values;
-  }
-
-  void print(const char* name, const Floats& values) const {
-    printf("%s %s", kernels_.name, name);
-    for (float value : values) printf(" %.8g", value);
-    printf("\n");
-  }
-
   const Kernels& kernels_;
-  uint32_t state_ = 1;
+};
+
+class IntegerRun : Outputs {
+ public:
+  explicit IntegerRun(const IntegerKernels& kernels)
+      : Outputs(std::string(kernels.limits_pairs ? "paired:" : "integer:") + kernels.name), kernels_(kernels) {}
+
+  void int8() {
+    constexpr int64_t kInputs = 401, kOutputs = 128;  // a block of each length
+    Floats values = random(kOutputs * kInputs), x = random(kRows * kInputs), bias = random(kOutputs);
+    std::fill_n(x.begin(), kInputs + 256, 0);  // blocks of zeros
+    x[2 * kInputs + 7] = 30;                   // an outlier
+    std::fill_n(x.begin() + 3 * kInputs, kInputs, 0);
+    std::fill_n(values.begin(), kInputs, 0);
+    x[3 * kInputs] = values[0] = 10;  // the rotation takes all of these rows' integers to their limit
+    struct alignas(64) Line {
+      char bytes[64];
+    };
+    std::vector<Line> panels(kOutputs / kernels_.panel * kernels_.panel_bytes(kInputs) / sizeof(Line));
+    kernels_.pack(values.data(), kOutputs, kInputs, panels.data());
+    Int8Matrix weight{panels.data(), kOutputs, kInputs};
+    Floats y(kRows * kOutputs), neurons(y.size() / 2), gains = random(kOutputs / 2), grad = random(y.size());
+    kernels_.linear(x.data(), kRows, weight, bias.data(), y.data());
+    print("linear", y);
+    std::vector<int32_t> zeros(kRows), tokens(kOutputs);
+    kernels_.gated(x.data(), kRows, weight, {gains.data(), zeros.data()}, false, neurons.data());
+    print("gated", neurons);
+    kernels_.linear_backward(grad.data(), kRows, weight, x.data());
+    print("linear_backward", x);
+    std::iota(tokens.begin(), tokens.end(), 0);
+    kernels_.embed(tokens.data(), kOutputs, weight, values.data());
+    print("embed", values);
+  }
+
+  void int16() {
+    Floats g = random(kRows * kNeurons), h(kRows * kHidden), squares(kNeurons), mean = random(kNeurons * kHidden);
+    for (bool bfloat16 : {false, true}) {
+      Floats words = random_panels(bfloat16, kernels_.float_panel);
+      kernels_.linear_backward16(g.data(), kRows, {words.data(), kNeurons, kHidden, bfloat16}, h.data());
+      print("linear_backward16", h);
+    }
+    kernels_.update_variance16(g.data(), kNeurons, h.data(), kRows, kNeurons, kHidden, 2, mean.data(), squares.data());
+    print("update_variance16", squares);
+    print("update_variance16", mean);
+  }
+
+ private:
+  const IntegerKernels& kernels_;
 };
 
 int main() {
@@ -134,5 +196,10 @@ int main() {
     run.gates(true);
     run.variance();
     run.draws();
+  }
+  for (const IntegerKernels* const* table = supported_integer_kernels(); *table; ++table) {
+    IntegerRun run(**table);
+    run.int8();
+    run.int16();
   }
 }

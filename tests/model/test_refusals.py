@@ -183,7 +183,7 @@ def test_a_path_is_never_looked_up_on_the_hub(monkeypatch, folder):
     [
         {"device": "tpu"},
         {"device": "cuda:99"},
-        {"dtype": "int8"},
+        {"dtype": "int4"},
         {"dtype": "float16"},
         {"backend": "x"},
         {"device": "cpu", "backend": "cuda"},

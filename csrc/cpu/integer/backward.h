@@ -21,13 +21,14 @@ void round_gradients(const float* grad, int64_t outputs, const Inputs& inputs) {
       const float* from = grad + row * outputs + block * kInt16Block;
       int64_t left = outputs - block * kInt16Block;
       auto round = [&](int64_t words, auto read) __attribute__((always_inline)) {
-        Ints peak{};
-        ICL_UNROLL for (int64_t i = 0; i < 2 * words; i += kLanes) peak = larger(peak, magnitude(read(i)));
-        Step step(across(peak, [](Ints a, Ints b) { return larger(a, b); }), kMostInt16);
+        Size size;
+        for (int64_t i = 0; i < 2 * words; i += kLanes) size.add(read(i));
+        Step step = size.of_all_lanes().step();
         InputBlock& to = inputs.holding(row, block);
         to.scales[row % kRows] = step.scale[0];
+        Ints* rounded = reinterpret_cast<Ints*>(to.words[row % kRows]);
         ICL_UNROLL for (int64_t i = 0; i < words; i += kLanes)
-          *reinterpret_cast<Ints*>(to.words[row % kRows] + i) = paired(step.round(read(i)), step.round(read(i + words)));
+          rounded[i / kLanes] = paired(step.round(read(i)), step.round(read(i + words)));
       };
       if (left >= kInt16Block)
         round(kBlockWords, [&](int64_t i) { return load(from + i); });
@@ -43,6 +44,7 @@ template <class Read, class LookAhead>
 ICL_INLINE void multiply_transposed(const float* grad, int64_t rows, int64_t outputs, int64_t columns, float* y,
                                     Read read, LookAhead ahead) {
   Inputs inputs(rows, ceil_div(outputs, kInt16Block));
+  int64_t panels = ceil_div(columns, kWidth);
   auto fetch = [&](int64_t panel, int64_t block, WeightBuffer& buffer) {
     int64_t words = words_of(outputs, block);
     for (int v = 0; v < kVectors; ++v) {
@@ -59,8 +61,8 @@ ICL_INLINE void multiply_transposed(const float* grad, int64_t rows, int64_t out
     return WeightBlock{buffer[0], words};
   };
   auto next = [&](Item item, int, int64_t block) {
-    bool is_last = block + 1 == inputs.blocks;
-    return ahead(is_last ? 0 : (block + 1) * kInt16Block, min((item.panel + is_last) * kWidth, columns - 1) / kWidth * kWidth);
+    if (block + 1 < inputs.blocks) return ahead((block + 1) * kInt16Block, item.panel * kWidth);
+    return ahead(0, (item.panel + 1) % panels * kWidth);
   };
   auto finish = [&](int64_t row, int64_t panel, RowTotals<1> totals) __attribute__((always_inline)) {
     for_columns(panel, columns, [&](int64_t at, int64_t n, int v) __attribute__((always_inline)) {
@@ -68,7 +70,7 @@ ICL_INLINE void multiply_transposed(const float* grad, int64_t rows, int64_t out
     });
   };
   // Each group of rows makes its own blocks of the weight, so rows are divided only if a thread would be left idle.
-  int64_t panels = ceil_div(columns, kWidth), least_groups = min(thread_count() / panels, rows / 48);
+  int64_t least_groups = min(thread_count() / panels, rows / 48);
   Shares shares;
 #pragma omp parallel
   {
@@ -94,8 +96,8 @@ void linear_backward16(const float* grad_y, int64_t rows, Matrix weight, float* 
       ICL_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(from + i * kPanel);
   };
   multiply_transposed(grad_y, rows, weight.outputs, weight.inputs, grad_x, read, [&](int64_t output, int64_t input) {
-    int64_t pieces = ceil_div(output % kPanel + kInt16Block, kPanel);
-    return Ahead(source(output, input), kWidth / per_word * kPanel * sizeof(float), pieces, panel_words * sizeof(float));
+    int64_t pieces = ceil_div(output % kPanel + kInt16Block, kPanel), words = kWidth / per_word * kPanel;
+    return Ahead(source(output, input), words * sizeof(float), pieces, panel_words * sizeof(float));
   });
 }
 
@@ -118,14 +120,14 @@ void linear_backward(const float* grad_y, int64_t rows, Int8Matrix weight, float
   float* rotated = scratch(Scratch::kPanels, rows * blocks.depth);
   multiply_transposed(grad_y, rows, weight.outputs, blocks.depth, rotated, read, [&](int64_t output, int64_t input) {
     WeightBlock next = layout.at(output / kWidth, blocks.holding(input));
-    return Ahead(next.data, (next.words + 1) * kVectors * sizeof(Ints), kInt16Block / kWidth, layout.panel_vectors * sizeof(Ints));
+    return Ahead(next.data, next.bytes(), kInt16Block / kWidth, layout.panel_vectors * sizeof(Ints));
   });
 #pragma omp parallel for if (rows * weight.inputs > kParallelFloats)
   for (int64_t row = 0; row < rows; ++row)
     for (int64_t block = 0; block < blocks.count; ++block)
       blocks.with_length(block, [&](auto length) {
-        int64_t start = blocks.start(block);
-        rotate_back<length>(rotated + row * blocks.depth + start, weight.inputs - start, grad_x + row * weight.inputs + start);
+        int64_t start = blocks.start(block), left = weight.inputs - start;
+        rotate_back<length>(rotated + row * blocks.depth + start, left, grad_x + row * weight.inputs + start);
       });
 }
 

@@ -47,12 +47,12 @@ ICL_INLINE void add_dot(Ints& total, Ints weights, Ints inputs) {
   if constexpr (Bits == 8) asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(total) : "x"(weights), "x"(inputs));
   if constexpr (Bits == 16) asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(total) : "x"(weights), "x"(inputs));
 #elif defined(__AVX512F__)
-  __m512i w = __m512i(weights), x = __m512i(inputs);
-  __m512i dots = Bits == 8 ? _mm512_madd_epi16(_mm512_maddubs_epi16(w, x), _mm512_set1_epi16(1)) : _mm512_madd_epi16(w, x);
+  __m512i w = __m512i(weights), x = __m512i(inputs), ones = _mm512_set1_epi16(1);
+  __m512i dots = Bits == 8 ? _mm512_madd_epi16(_mm512_maddubs_epi16(w, x), ones) : _mm512_madd_epi16(w, x);
   asm("vpaddd %1, %0, %0" : "+v"(total) : "v"(dots));
 #elif defined(__AVX2__)
-  __m256i w = __m256i(weights), x = __m256i(inputs);
-  __m256i dots = Bits == 8 ? _mm256_madd_epi16(_mm256_maddubs_epi16(w, x), _mm256_set1_epi16(1)) : _mm256_madd_epi16(w, x);
+  __m256i w = __m256i(weights), x = __m256i(inputs), ones = _mm256_set1_epi16(1);
+  __m256i dots = Bits == 8 ? _mm256_madd_epi16(_mm256_maddubs_epi16(w, x), ones) : _mm256_madd_epi16(w, x);
   asm("vpaddd %1, %0, %0" : "+x"(total) : "x"(dots));
 #else
 #ifdef __ARM_FEATURE_DOTPROD

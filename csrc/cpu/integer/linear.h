@@ -19,6 +19,10 @@ struct Layout {
   WeightBlock at(int64_t panel, int64_t block) const {
     return {data + panel * panel_vectors + (blocks.start(block) / 4 + block) * kVectors, blocks.length(block) / 4};
   }
+  // One output's further words, and then its scale, follow kWidth apart.
+  const uint32_t* first_word(int64_t output, int64_t block) const {
+    return reinterpret_cast<const uint32_t*>(at(output / kWidth, block).data) + output % kWidth;
+  }
 };
 
 int64_t panel_bytes(int64_t inputs) { return Layout({nullptr, 0, inputs}).panel_vectors * sizeof(Ints); }
@@ -31,9 +35,11 @@ void pack(const float* weight, int64_t outputs, int64_t inputs, void* panels) {
       layout.blocks.with_length(block, [&](auto length) {
         Ints words[length / 4 / kLanes] = {};
         int64_t start = layout.blocks.start(block);
-        float scale = output < outputs ? round_int8<length, false>(weight + output * inputs + start, inputs - start, words) : 0;
+        float scale = 0;
+        if (output < outputs)
+          scale = round_int8<length, false>(weight + output * inputs + start, inputs - start, words);
         scale *= kLongBlock / length;  // kShrink is too small for a shorter block, in the inputs too
-        auto* to = reinterpret_cast<int32_t*>(const_cast<Ints*>(layout.at(output / kWidth, block).data)) + output % kWidth;
+        auto* to = const_cast<uint32_t*>(layout.first_word(output, block));
         for (int i = 0; i < length / 4; ++i) to[i * kWidth] = words[i / kLanes][i % kLanes] ^ kWeightOffsets;
         memcpy(to + length / 4 * kWidth, &scale, sizeof scale);
       });
@@ -45,7 +51,7 @@ void embed(const int32_t* tokens, int64_t rows, Int8Matrix weight, float* y) {
   for (int64_t row = 0; row < rows; ++row)
     for (int64_t block = 0; block < layout.blocks.count; ++block)
       layout.blocks.with_length(block, [&](auto length) {
-        auto* from = reinterpret_cast<const uint32_t*>(layout.at(tokens[row] / kWidth, block).data) + tokens[row] % kWidth;
+        const uint32_t* from = layout.first_word(tokens[row], block);
         float scale, rotated[length];
         memcpy(&scale, from + length / 4 * kWidth, sizeof scale);
         for (int i = 0; i < length / 4; ++i)
@@ -79,9 +85,9 @@ ICL_INLINE void multiply_int8(const float* x, int64_t rows, Int8Matrix weight, F
   int64_t panels = ceil_div(weight.outputs, kWidth) / Parts;
   auto fetch = [&](int64_t panel, int64_t block, WeightBuffer&) { return layout.at(panel, block); };
   auto ahead = [&](Item item, int part, int64_t block) {
-    int64_t next_panel = part + 1 < Parts ? (part + 1) * panels + item.panel : item.panel + 1;
-    WeightBlock next = block + 1 < inputs.blocks ? layout.at(part * panels + item.panel, block + 1) : layout.at(next_panel, 0);
-    return Ahead(next.data, (next.words + 1) * kVectors * sizeof(Ints));
+    int64_t panel = part * panels + item.panel, next_panel = part + 1 < Parts ? panel + panels : item.panel + 1;
+    WeightBlock next = block + 1 < inputs.blocks ? layout.at(panel, block + 1) : layout.at(next_panel, 0);
+    return Ahead(next.data, next.bytes());
   };
   // Few panels would leave threads idle, so many rows are then divided too.
   int64_t least_groups = min(ceil_div(8 * thread_count(), panels), rows / 48);
@@ -94,23 +100,25 @@ ICL_INLINE void multiply_int8(const float* x, int64_t rows, Int8Matrix weight, F
 }
 
 void linear(const float* x, int64_t rows, Int8Matrix weight, const float* bias, float* y) {
-  multiply_int8<1>(x, rows, weight, [=](int64_t row, int64_t panel, RowTotals<1> totals) __attribute__((always_inline)) {
+  auto finish = [=](int64_t row, int64_t panel, RowTotals<1> totals) __attribute__((always_inline)) {
     for_columns(panel, weight.outputs, [&](int64_t at, int64_t n, int v) __attribute__((always_inline)) {
       store(y + row * weight.outputs + at, bias ? totals.part[0][v] + load(bias + at, n) : totals.part[0][v], n);
     });
-  });
+  };
+  multiply_int8<1>(x, rows, weight, finish);
 }
 
 void gated(const float* x, int64_t rows, Int8Matrix gate_up, Gains gains, bool gelu, float* output) {
   int64_t neurons = gate_up.outputs / 2;
-  multiply_int8<2>(x, rows, gate_up, [=](int64_t row, int64_t panel, RowTotals<2> totals) __attribute__((always_inline)) {
+  auto finish = [=](int64_t row, int64_t panel, RowTotals<2> totals) __attribute__((always_inline)) {
     const float* gain = gains_of(gains, row, neurons);
     ICL_UNROLL for (int v = 0; v < kVectors; ++v) {
       int64_t at = panel * kWidth + v * kLanes;
       Floats gate = totals.part[0][v], active = gate * opening(gate, gelu) * totals.part[1][v];
       store(output + row * neurons + at, gain ? active * load(gain + at) : active);
     }
-  });
+  };
+  multiply_int8<2>(x, rows, gate_up, finish);
 }
 
 }  // namespace

@@ -32,7 +32,8 @@ struct Inputs {
   InputBlock* data;
 
   Inputs(int64_t rows, int64_t blocks) : rows(rows), blocks(blocks), tiles(ceil_div(rows, kRows)) {
-    data = reinterpret_cast<InputBlock*>(scratch(Scratch::kShared, blocks * tiles * sizeof(InputBlock) / sizeof(float)));
+    size_t floats = blocks * tiles * sizeof(InputBlock) / sizeof(float);
+    data = reinterpret_cast<InputBlock*>(scratch(Scratch::kShared, floats));
   }
   InputBlock& holding(int64_t row, int64_t block) const { return data[block * tiles + row / kRows]; }
 };
@@ -41,6 +42,8 @@ struct Inputs {
 struct WeightBlock {
   const Ints* data;
   int64_t words;
+
+  int64_t bytes() const { return (words + 1) * kVectors * sizeof(Ints); }
 };
 typedef Ints WeightBuffer[kBlockWords + 1][kVectors];
 
@@ -48,8 +51,7 @@ typedef Floats TileTotals[kRows][kVectors];
 
 // With `Streams`, no other tile has brought the weights to the cache, so those ahead are fetched meanwhile.
 template <int Bits, int Rows, bool Streams>
-__attribute__((noinline)) void multiply_rows(const InputBlock& inputs, WeightBlock weights, bool is_first,
-                                             TileTotals& totals) {
+__attribute__((noinline)) void multiply_rows(const InputBlock& inputs, WeightBlock weights, TileTotals& totals) {
   constexpr int kAhead = 4096 / sizeof(Ints);
   Ints sums[Rows][kVectors];
   ICL_UNROLL for (int r = 0; r < Rows; ++r) ICL_UNROLL for (int v = 0; v < kVectors; ++v)
@@ -68,22 +70,15 @@ __attribute__((noinline)) void multiply_rows(const InputBlock& inputs, WeightBlo
     }
     ++word, from += kVectors;
   } while (from < end);
-  auto for_sums = [&](auto visit) __attribute__((always_inline)) {
-    ICL_UNROLL for (int r = 0; r < Rows; ++r) ICL_UNROLL for (int v = 0; v < kVectors; ++v)
-      visit(totals[r][v], __builtin_convertvector(sums[r][v], Floats) * Floats(end[v]), inputs.scales[r]);
-  };
-  if (is_first)
-    for_sums([](Floats& total, Floats sum, float scale) { total = sum * scale; });
-  else
-    for_sums([](Floats& total, Floats sum, float scale) { total += sum * scale; });
+  ICL_UNROLL for (int r = 0; r < Rows; ++r) ICL_UNROLL for (int v = 0; v < kVectors; ++v)
+    totals[r][v] += __builtin_convertvector(sums[r][v], Floats) * Floats(end[v]) * inputs.scales[r];
 }
 
 template <int Bits, bool Streams, int Rows = kRows>
-ICL_INLINE void multiply_tile(const InputBlock& inputs, int64_t rows, WeightBlock weights, bool is_first,
-                              TileTotals& totals) {
+ICL_INLINE void multiply_tile(const InputBlock& inputs, int64_t rows, WeightBlock weights, TileTotals& totals) {
   if constexpr (Rows > 1)
-    if (rows < Rows) return multiply_tile<Bits, Streams, Rows - 1>(inputs, rows, weights, is_first, totals);
-  multiply_rows<Bits, Rows, Streams>(inputs, weights, is_first, totals);
+    if (rows < Rows) return multiply_tile<Bits, Streams, Rows - 1>(inputs, rows, weights, totals);
+  multiply_rows<Bits, Rows, Streams>(inputs, weights, totals);
 }
 
 // Memory that will be read next, in pieces that lie `stride` bytes apart. It is fetched a share at a time.
@@ -163,11 +158,13 @@ ICL_INLINE void multiply(const Inputs& inputs, int64_t panels, int64_t least_gro
           const InputBlock& rounded = inputs.data[block * inputs.tiles + tile];
           TileTotals* own = totals + (tile - first) * Parts;
           int64_t rows = min(kRows, inputs.rows - tile * kRows);
+          if (!block)
+            for (int r = 0; r < rows; ++r) ICL_UNROLL for (int v = 0; v < kVectors; ++v) own[part][r][v] = Floats{};
           next.fetch(share);
           if (streams && tile == first)
-            multiply_tile<Bits, Bits == 8>(rounded, rows, weights, !block, own[part]);
+            multiply_tile<Bits, Bits == 8>(rounded, rows, weights, own[part]);
           else
-            multiply_tile<Bits, false>(rounded, rows, weights, !block, own[part]);
+            multiply_tile<Bits, false>(rounded, rows, weights, own[part]);
           if (part < Parts - 1 || block < inputs.blocks - 1) continue;
           for (int r = 0; r < rows; ++r) {
             RowTotals<Parts> finished;

@@ -27,6 +27,10 @@ ICL_INLINE Ints across(Ints x, Combine combine) {
   return x;
 }
 
+ICL_INLINE Ints highest(Ints x) {
+  return across(x, [](Ints a, Ints b) { return larger(a, b); });
+}
+
 // The step that takes each lane's largest magnitude to the integer `most`.
 struct Step {
   Floats scale, inverse;
@@ -118,7 +122,7 @@ ICL_INLINE float round_int8(const float* from, int64_t count, Ints* words) {
     Ints peak = larger(magnitude(first), magnitude(second));
     peaks[half] = larger(peaks[half], LimitsPairs ? larger(peak, magnitude(first + second)) : peak);
   }
-  Step step(across(larger(peaks[0], peaks[1]), [](Ints a, Ints b) { return larger(a, b); }), kMostInt8);
+  Step step(highest(larger(peaks[0], peaks[1])), kMostInt8);
   ICL_UNROLL for (int i = 0; i < kQuarter; ++i) {
     Words word{};
     ICL_UNROLL for (int byte = 0; byte < 4; ++byte) word |= (step.round(x[i + byte * kQuarter]) & 0xff) << 8 * byte;
@@ -133,22 +137,41 @@ void rotate_back(const float* from, int64_t count, float* to) {
   Floats x[Length / kLanes];
   memcpy(x, from, sizeof x);
   hadamard<Length / kLanes>(x);
-  for_vectors(min(count, Length), [&](int64_t i, int64_t n) { store(to + i, x[i / kLanes] * load(kSigns.values + i), n); });
+  for_vectors(min(count, Length), [&](int64_t i, int64_t n) {
+    store(to + i, x[i / kLanes] * load(kSigns.values + i), n);
+  });
 }
 
-// ---- 16 bits, in blocks of 128. The values have 13 bits, so that a block's sum stays within 32.
+// ---- 16 bits, in blocks of 128. A block is scaled to a length below the root of 2^31, so no dot product overflows.
 
 constexpr int kInt16Block = 2 * kBlockWords;
-constexpr float kMostInt16 = 4095;
+
+// The size of each lane's values so far.
+struct Size {
+  Ints peak{};
+  Floats squares{};
+
+  ICL_INLINE void add(Floats x) { peak = larger(peak, magnitude(x)), squares += x * x; }
+
+  ICL_INLINE Size of_all_lanes() const { return {highest(peak), splat(sum(squares))}; }
+
+  ICL_INLINE Step step() const {
+    constexpr float kMostValue = 32767, kMostLength = 46000;
+    constexpr float kLongest = 11.32f;  // a block's length is at most the root of 128 times its peak
+    Floats length, most = Floats(peak);
+    ICL_UNROLL for (int lane = 0; lane < kLanes; ++lane) length[lane] = sqrtf(squares[lane]);
+    length = (most > 1e-15f) & (most < 1e17f) ? length : most * kLongest;  // else the squares leave float32
+    return Step(larger(peak, magnitude(length * (kMostValue / kMostLength))), kMostValue);
+  }
+};
 
 ICL_INLINE Ints paired(Words low, Words high) { return Ints((low & 0xffff) | high << 16); }
 
 // Rounds each lane as a block of its own, and returns their scales. Word i holds the values i and i + `count`.
 ICL_INLINE Floats round_lanes_int16(const Floats* x, int64_t count, Ints* words, int64_t stride) {
-  Ints peaks[2] = {};
-  for (int64_t i = 0; i < count; ++i)
-    ICL_UNROLL for (int half = 0; half < 2; ++half) peaks[half] = larger(peaks[half], magnitude(x[i + half * count]));
-  Step step(larger(peaks[0], peaks[1]), kMostInt16);
+  Size low, high;
+  for (int64_t i = 0; i < count; ++i) low.add(x[i]), high.add(x[i + count]);
+  Step step = Size{larger(low.peak, high.peak), low.squares + high.squares}.step();
   for (int64_t i = 0; i < count; ++i) words[i * stride] = paired(step.round(x[i]), step.round(x[i + count]));
   return step.scale;
 }

@@ -34,7 +34,8 @@ void update_variance16(const float* g, int64_t g_stride, const float* h, int64_t
   };
   auto ahead = [&](Item item, int, int64_t block) {  // a share of the next item's means
     int64_t share = ceil_div((item.end - item.first) * kRows, blocks), first = item.first * kRows + block * share;
-    return Ahead(mean + first * hidden + (item.panel + 1) * kWidth, kWidth * sizeof(float), share, hidden * sizeof(float));
+    const float* next = mean + first * hidden + (item.panel + 1) * kWidth;
+    return Ahead(next, kWidth * sizeof(float), share, hidden * sizeof(float));
   };
   auto finish = [&](int64_t neuron, int64_t panel, RowTotals<1> sample) __attribute__((always_inline)) {
     Floats total{};
@@ -52,14 +53,16 @@ void update_variance16(const float* g, int64_t g_stride, const float* h, int64_t
     for (int64_t block = 0; block < blocks; ++block)
       for (int64_t column = 0; column < panels * kWidth; column += kLanes) {
         Ints* to = &weights[column / kWidth * blocks + block][0][column % kWidth / kLanes];
-        Floats scales = round_columns(h + block * kInt16Block * hidden + column, hidden, rows_of(block), hidden - column, to, kVectors);
+        const float* from = h + block * kInt16Block * hidden + column;
+        Floats scales = round_columns(from, hidden, rows_of(block), hidden - column, to, kVectors);
         to[ceil_div(rows_of(block), 2) * kVectors] = Ints(scales);
       }
 #pragma omp for collapse(2)
     for (int64_t block = 0; block < blocks; ++block)
       for (int64_t first = 0; first < neurons; first += kLanes) {
         Ints words[kBlockWords] = {};
-        Floats scales = round_columns(g + block * kInt16Block * g_stride + first, g_stride, rows_of(block), neurons - first, words, 1);
+        const float* from = g + block * kInt16Block * g_stride + first;
+        Floats scales = round_columns(from, g_stride, rows_of(block), neurons - first, words, 1);
         int64_t height = min(kLanes, neurons - first);
         for (int64_t at = 0; 2 * at < rows_of(block); at += kLanes) {
           Floats square[kLanes];
