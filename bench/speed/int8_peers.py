@@ -79,7 +79,8 @@ class Server:
 
     def logprobs(self, prompts: Sequence[Indices]) -> Tensor:
         found = torch.full((len(prompts), self.vocab), torch.nan)
-        for row, each in zip(found, self._ask(prompts, max_tokens=1, n_probs=LISTED_TOKENS), strict=True):
+        answers = self._ask(prompts, max_tokens=1, n_probs=LISTED_TOKENS, cache_prompt=True)
+        for row, each in zip(found, answers, strict=True):
             # A token that is only a part of a character comes with no probabilities.
             for step in (each["choices"][0]["logprobs"] or {}).get("content", [])[:1]:
                 for token in step["top_logprobs"]:

@@ -1,6 +1,7 @@
 """What int8 changes: the KL divergence from float32 at the answer, beside llama.cpp's Q8_0, and accuracy."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -25,19 +26,21 @@ CONDITIONS: dict[str, tuple[int, tuple[str, float, float] | None]] = {
     "zero-shot": (0, None),
     "few-shot": (SHOTS, None),
     "attribution 0.05 1.3": (0, ("attribution", 0.05, 1.3)),
-    "attribution 0.002 2.5": (0, ("attribution", 0.002, 2.5)),
     "random 0.25 1.7": (0, ("random", *FIXED_CELL)),
     "random 0.05 2.5": (0, ("random", 0.05, 2.5)),
+    "few-shot, random 0.05 2.5": (SHOTS, ("random", 0.05, 2.5)),
     "random 0.5 2.5": (0, ("random", 0.5, 2.5)),
 }
-FOR_ACCURACY = ("few-shot", "attribution 0.002 2.5")
 
 
 def conditions(setup: Setup, names: Sequence[str]) -> Iterator[tuple[str, int, Mask | None]]:
-    scores = {"attribution": attribution(setup), "random": neuron_scores(setup.engine, [], "random")}
+    scores = {
+        "attribution": partial(attribution, setup),
+        "random": partial(neuron_scores, setup.engine, [], "random"),
+    }
     for name in names:
         shots, cell = CONDITIONS[name]
-        yield name, shots, cell and Mask.top(scores[cell[0]], *cell[1:])
+        yield name, shots, cell and Mask.top(scores[cell[0]](), *cell[1:])
 
 
 def divergence(setup: Setup, rounded: Engine, shots: int, mask: Mask | None, args: Any) -> dict[str, float]:
@@ -71,10 +74,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = parser_for(__doc__, prompts=48)
     parser.add_argument("--llama-cpp", action="store_true", help="add its Q8_0, with the mask in its weights")
     parser.add_argument("--accuracy-rows", type=int, help="measure accuracy on so many rows, in place of KL")
+    parser.add_argument(
+        "--conditions", nargs="+", choices=CONDITIONS, default=list(CONDITIONS), metavar="NAME"
+    )
     args, results = parser.parse_args(argv), []
     setup, rounded = engine_setup(args), Engine.load(args.model, "cpu", "int8")
-    names, measured = (FOR_ACCURACY, accuracy) if args.accuracy_rows else (list(CONDITIONS), divergence)
-    for name, shots, mask in conditions(setup, names):
+    measured = accuracy if args.accuracy_rows else divergence
+    for name, shots, mask in conditions(setup, args.conditions):
         results.append({"condition": name} | measured(setup, rounded, shots, mask, args))
         print(results[-1], flush=True)
         save(args.save, describe(setup, results))

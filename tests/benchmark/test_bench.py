@@ -172,7 +172,7 @@ def test_bad_flags(flags, named, capsys):
     [
         ("int8", "--rounds 1 --prefills 1 --steps 9", 3),
         ("rounding", "", 7),
-        ("rounding", "--accuracy-rows 5", 2),
+        ("rounding", "--accuracy-rows 5 --conditions few-shot", 1),
         ("screening", "--tasks sample --ps 0.1 --alphas 1.5", 1),
     ],
 )
