@@ -41,7 +41,7 @@ def describe(device: torch.device) -> str:
 
 
 def free_bytes(device: torch.device) -> int:
-    return memory.free_bytes(device) if device.type == "cuda" else psutil.virtual_memory().available
+    return memory.free_bytes(device) if device.type == "cuda" else memory.free_host_bytes()
 
 
 def clock(device: torch.device) -> float:

@@ -1,5 +1,8 @@
 """How much of each kind of working memory a device is given."""
 
+from pathlib import Path
+
+import psutil
 import torch
 
 from icl_engine.model.backends.draws import DRAW_BYTES
@@ -15,6 +18,21 @@ def free_bytes(device: torch.device) -> int:
     """Return the free memory of a CUDA device, counting what torch holds and does not use."""
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused
+
+
+def free_host_bytes(root: Path = Path("/")) -> int:
+    """Return the memory that this process can still take, within any limit that a container or a batch job sets."""
+    limits, own = [], root / "proc/self/cgroup"
+    for line in own.read_text().splitlines() if own.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        name = (
+            "memory.limit_in_bytes" if controllers else "memory.max"
+        )  # in version 1 of cgroups, or in version 2
+        for folder in (Path(group), *Path(group).parents):
+            file = root / "sys/fs/cgroup" / controllers / folder.relative_to("/") / name
+            if file.is_file() and (limit := file.read_text().strip()).isdecimal():
+                limits.append(int(limit) - psutil.Process().memory_info().rss)
+    return min([psutil.virtual_memory().available, *limits])
 
 
 def working_bytes(ops: Ops) -> int:

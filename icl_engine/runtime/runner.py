@@ -75,6 +75,11 @@ class Runner:
         self.engine = engine
         self.on_gpu = engine.device.type == "cuda"
 
+    @property
+    def backend(self) -> str:
+        """The name of the backend that runs the jobs."""
+        return self.engine.backend
+
     def stage(self, name: str, work: int) -> None:
         """Announce the jobs to come. A repeated name corrects the estimate of the work that is left."""
 
@@ -92,3 +97,7 @@ class Runner:
     def run(self, job: Job) -> Any:
         (result,) = self.map([job])
         return result
+
+    def ask(self, job: Job) -> Any:
+        """Run a job whose result depends on the machine as it is now, and so is never stored."""
+        return job(self.engine)

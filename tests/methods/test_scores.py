@@ -1,5 +1,7 @@
 """Each scoring method against autograd and hooks on transformers, one prompt at a time."""
 
+import shutil
+
 import pytest
 import torch
 from checkpoints import load_reference, make_checkpoint
@@ -191,3 +193,18 @@ def test_smollm2(smol_engine, smol_reference):
 def test_bad_input(tiny_engine, chats, given, error, named):
     with pytest.raises(error, match=named):
         icl.neuron_scores(tiny_engine, chats, **given)
+
+
+@pytest.mark.parametrize("factor", [1e-4, 30, 1e4])
+@torch.no_grad()
+def test_a_neuron_of_another_scale_changes_no_score(tiny, tiny_engine, factor, tmp_path):
+    """The model computes the same, but the neuron's weights and gradients are far from their neighbours'."""
+    model = load_reference(tiny)
+    for layer in model.model.layers:
+        layer.mlp.up_proj.weight[5] *= factor
+        layer.mlp.down_proj.weight[:, 5] /= factor
+    model.save_pretrained(shutil.copytree(tiny, tmp_path / "planted"))
+    found, expected = (
+        icl.neuron_scores(x, CHATS) for x in (icl.Engine.load(tmp_path / "planted", "cpu"), tiny_engine)
+    )
+    torch.testing.assert_close(found, expected, rtol=3e-3, atol=0)

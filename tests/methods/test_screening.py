@@ -11,7 +11,7 @@ from speakers import chat, make_speaker, sentences, skip_charts, write_task
 
 import icl_engine as icl
 from icl_engine.cli.main import main
-from icl_engine.errors import ArgumentError, ModelError
+from icl_engine.errors import ArgumentError, ModelError, Notice
 from icl_engine.methods.search import screening, screening_jobs
 from icl_engine.methods.search.grid import check_screen
 from icl_engine.methods.search.margins import Margins
@@ -21,6 +21,7 @@ from icl_engine.methods.search.screening_jobs import Choice, Rechecked, Screened
 from icl_engine.methods.search.searches import SEARCHES
 from icl_engine.methods.search.trials import Trials, run_trials
 from icl_engine.model.step import indices
+from icl_engine.runtime import memory
 from icl_engine.runtime.runner import Runner
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.passes import Draft
@@ -76,21 +77,62 @@ def test_only_a_race_on_the_compiled_backend_is_screened_by_default(speaker):
     assert not any([is_screened("exact"), is_screened("race", screen=False), is_screened("race", "torch")])
 
 
-def test_weights_that_do_not_fit_are_not_loaded(speaker, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=0))
-    for dtype, screen in (("float32", None), ("float32", True), ("int8", None)):
+def test_weights_that_do_not_fit_are_not_loaded(speaker, monkeypatch, tmp_path):
+    def race(dtype, screen=None):
         engine = icl.Engine.load(speaker, "cpu", dtype)
-        assert icl.grid_search(engine, CHATS[:9], ANSWERS[:9], *GRID, "race", screen=screen).rechecked == 0
-        assert [engine.holds(each) for each in ("float32", "int8")].count(True) == 1
+        grid = icl.grid_search(engine, CHATS[:9], ANSWERS[:9], *GRID, "race", screen=screen, out=tmp_path)
+        return grid.rechecked > 0, [each for each in ("float32", "int8") if engine.holds(each)]
+
+    assert race("float32") == (True, ["float32", "int8"])  # that there was room is not remembered
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: 0)
+    assert race("float32") == race("float32", True) == (False, ["float32"])
+    with pytest.warns(Notice, match="not screened"):
+        assert race("int8") == (False, ["int8"])
     with pytest.raises(ModelError, match="float32 too"):
-        icl.grid_search(engine, CHATS, ANSWERS, *GRID, screen=True)
+        race("int8", True)
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("0::/jobs/7", "jobs/memory.max"),
+        ("0::/", "memory.max"),
+        ("4:memory:/a", "memory/a/memory.limit_in_bytes"),
+    ],
+)
+def test_a_containers_limit_counts(line, file, tmp_path):
+    for name, text in (("proc/self/cgroup", line), (f"sys/fs/cgroup/{file}", "max")):
+        (path := tmp_path / name).parent.mkdir(parents=True)
+        path.write_text(f"{text}\n")
+    assert memory.free_host_bytes(tmp_path) > 2**20
+    path.write_text(f"{2**20}\n")
+    assert memory.free_host_bytes(tmp_path) < 2**20
+
+
+@pytest.mark.parametrize("backend", ["torch", "reference"])
+def test_another_backends_weights_are_no_draft(speaker, backend, monkeypatch):
+    monkeypatch.setattr(screening_jobs, "cheaper_types", lambda: {"bfloat16": 0.1})
+    work = CHATS[:20], ANSWERS[:20], *GRID, "full"
+    found = icl.grid_search(icl.Engine.load(speaker, "cpu", "bfloat16", backend=backend), *work, screen=True)
+    assert found.cells == icl.grid_search(icl.Engine.load(speaker, "cpu"), *work).cells
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_prompt_that_begins_another_hides_no_error(speaker, seed):
+    engine = icl.Engine.load(speaker, "cpu")
+    colon = engine.tokenizer.source.convert_tokens_to_ids(":")
+    prompts = [[*random_tokens(25, 1000 * seed + index), colon] for index in range(200)]
+    prompts[1], prompts[2] = [*prompts[0], 7, colon], [colon]
+    work = engine, prompts, ["y"] * 200, SCORES, (0.3, 0.5), (2.0, 2.5), "full"
+    plain, screened = (icl.grid_search(*work, screen=screen, max_new_tokens=1) for screen in (False, True))
+    assert screened.cells == plain.cells and plain.best and 0 < screened.rechecked < screened.trials
 
 
 def test_bad_requests_are_named():
     with pytest.raises(ArgumentError, match="only on a CPU"):
-        check_screen(True, on_gpu=True)
+        check_screen(True, SimpleNamespace(on_gpu=True))
     with pytest.raises(ArgumentError, match="screen must be"):
-        check_screen("yes", on_gpu=False)
+        check_screen("yes", SimpleNamespace(on_gpu=False))
 
 
 def test_a_stored_search_computes_nothing_again(speaker, tmp_path):
@@ -157,6 +199,8 @@ def test_a_margin_follows_its_own_masks_errors():
         margins.add(0, [[0.1, -0.1], [0.0, 0.0]])
         margins.add(1, [[1.0, -1.0]])
     assert margins.by_cell()[:2] == pytest.approx([0.87, 5], rel=0.02) and np.isnan(margins.by_cell()[3])
+    margins.add(3, [[1e-5, 0.0]])  # a trial that was not rounded
+    assert np.isnan(margins.by_cell()[3])
     margins.add(0, [[3.0, 0.0]])
     assert margins.by_cell()[0] == 3
 

@@ -111,6 +111,10 @@ class EngineSession(Runner):
     def _execute(self, jobs: Iterable[Job]) -> Iterator[Any]:
         return self.workers.execute(jobs) if self.workers else (job(self.engine) for job in jobs)
 
+    def ask(self, job: Job) -> Any:
+        (result,) = self._execute([job])
+        return result
+
     def map(self, jobs: Sequence[Job]) -> Iterator[Any]:
         keys = [self._key(job.function, job.arguments) for job in jobs]
         missing = [key not in self.store for key in keys]

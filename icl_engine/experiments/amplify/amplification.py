@@ -27,6 +27,7 @@ from icl_engine.files import PathLike
 from icl_engine.methods.catalog import Labels
 from icl_engine.methods.finders import Found, find
 from icl_engine.methods.options import AmplifyOptions
+from icl_engine.methods.search.grid import check_screen
 from icl_engine.methods.training import TrainingSet, prompt_format
 from icl_engine.options import called_with, values_of
 from icl_engine.results.folder import mask_file
@@ -152,6 +153,8 @@ class Amplification:
         config = session.engine.config
         chosen_layers(self.options.each_layer, config.layers)
         self.options.top_heads(config.layers * config.heads)
+        if self.method.grid:
+            check_screen(self.options.screen, session)
 
     def run(self, session: EngineSession, others: Sequence["Amplification"] = ()) -> Amplified:
         """Find the intervention, and test it. `others` are the runs whose tasks the method contrasts this one with."""

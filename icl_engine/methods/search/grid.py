@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from icl_engine.arguments import check_choice, check_count
-from icl_engine.errors import ArgumentError, MaskError
+from icl_engine.errors import ArgumentError, MaskError, ModelError, Notice
 from icl_engine.files import PathLike
 from icl_engine.methods.catalog import PAPER_GRID
 from icl_engine.methods.search.screening import ScreenedTrials
@@ -110,17 +110,24 @@ def search_grid(
     )
 
 
-def check_screen(screen: bool | None, on_gpu: bool) -> None:
+def _screening_times(runner: Runner, search: str, screen: bool | None) -> dict[str, float] | None:
+    """Return the types to screen in, as `ScreenedTrials` takes them, or None if the search is not screened."""
+    check_screen(screen, runner)
+    if not (search == "race" and runner.backend == "cpu-native" if screen is None else screen):
+        return None
+    if (times := runner.ask(Job(plan_screening, ()))) is None:
+        cause = f"screening needs the weights of {runner.engine.name} in float32 too, and they do not fit the memory"
+        if screen:
+            raise ModelError(cause)
+        warnings.warn(f"The race is not screened: {cause}.", Notice, stacklevel=1)
+    return times
+
+
+def check_screen(screen: bool | None, runner: Runner) -> None:
     if screen not in (None, True, False):
         raise ArgumentError(f"screen must be True, False or None, not {screen!r}")
-    if screen and on_gpu:
+    if screen and runner.on_gpu:
         raise ArgumentError("screening runs only on a CPU, since it needs int8")
-
-
-def _screening_times(runner: Runner, search: str, screen: bool | None) -> dict[str, float] | None:
-    check_screen(screen, runner.on_gpu)
-    is_screened = search == "race" and not runner.on_gpu if screen is None else screen
-    return runner.run(Job(plan_screening, (screen is not None,), 0)) if is_screened else None
 
 
 def grid_search(

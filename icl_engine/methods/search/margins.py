@@ -7,6 +7,7 @@ from scipy.ndimage import convolve
 
 DEVIATIONS = 5.0  # a margin is so many root mean square errors, and more while few errors are known
 BORROWED_TRIALS = 4  # the errors of a cell's neighbours count as at most so many trials of its own
+LEAST_ERROR = 1e-3  # float32 itself may make one so large
 
 
 class Margins:
@@ -20,6 +21,10 @@ class Margins:
     def add(self, cell: int, errors: Sequence[Sequence[float]]) -> None:
         """Count one trial's errors. Only its worst step counts, since the later steps have far smaller ones."""
         sizes = np.nan_to_num(np.abs(errors), nan=np.inf)
+        if (
+            sizes.max() <= LEAST_ERROR
+        ):  # it may not have been rounded at all, so it says nothing of the others
+            return
         self.measured[cell] += 1
         self.squares[cell] += np.square(sizes).mean(1).max()
         self.largest[cell] = max(self.largest[cell], sizes.max())

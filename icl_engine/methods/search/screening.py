@@ -16,6 +16,7 @@ from icl_engine.methods.search.screening_jobs import (
 )
 from icl_engine.methods.search.trials import UNTRIED, Pair, Trials
 from icl_engine.runtime.runner import Job
+from icl_engine.runtime.scheduling.passes import beginnings
 
 FLOAT32 = "float32"
 FIRST_TOKENS = 16  # so many of the prefix that all prompts share are computed in float32
@@ -44,11 +45,10 @@ class ScreenedTrials(Trials):
         self.margins = {dtype: Margins(len(self.cells), self.columns) for dtype in self.times}
         self.audited = np.random.default_rng(0).random(shape) < AUDITED_SHARE
         self.first_position = min(self.prefix_rows, FIRST_TOKENS)
+        # Prompts that have no middle, or whose last token is in another's middle, are left to float32.
+        self.is_draftable = np.array([len(each) > self.first_position + 1 for each in self.prompts])
+        self.is_draftable[beginnings(self.prompts)] = False
         self.was_misled = False
-
-    @property
-    def rechecked(self) -> int:
-        return int(sum(margins.measured.sum() for margins in self.margins.values()))
 
     def search(self, search: Callable[[Trials], None]) -> None:
         """Run the search, and again from the known outcomes if one that it had read was corrected later."""
@@ -75,7 +75,8 @@ class ScreenedTrials(Trials):
         margins = {dtype: each.by_cell() for dtype, each in self.margins.items()}
         for cell, prompts in to_try.items():
             dtype = self._cheapest(cell, prompts, {dtype: each[cell] for dtype, each in margins.items()})
-            by_type.setdefault(dtype, []).extend((cell, prompt) for prompt in prompts)
+            for prompt in prompts:
+                by_type.setdefault(dtype if self.is_draftable[prompt] else FLOAT32, []).append((cell, prompt))
         for pair, (is_right, _) in self._results(by_type.pop(FLOAT32, []), self._float32_job):
             self.known[pair] = is_right
         for dtype, pairs in by_type.items():
@@ -117,6 +118,7 @@ class ScreenedTrials(Trials):
     def _recheck(self, pairs: list[Pair], dtype: str) -> None:
         margins, corrected = self.margins[dtype], []
         before = margins.by_cell()
+        self.rechecked += len(pairs)
         for pair, result in self._results(pairs, self._float32_job):
             is_right, errors = Rechecked(*result)
             margins.add(pair[0], errors)

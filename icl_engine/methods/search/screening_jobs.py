@@ -4,10 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import psutil
 from torch import Tensor
 
-from icl_engine.errors import ModelError
 from icl_engine.methods.search.matches import Matcher, Verdict
 from icl_engine.methods.search.trials import Trial, masked_prompts
 from icl_engine.model.backends.backend import INT8, cheaper_types
@@ -38,29 +36,28 @@ class Rechecked(NamedTuple):
     errors: list[list[float]]  # of each step's screened gaps, up to the step at which the two responses part
 
 
-def plan_screening(engine: Engine, is_asked_for: bool) -> dict[str, float] | None:
-    """Return those of `cheaper_types` whose weights fit the memory, or None if the search is not to be screened."""
-    if not is_asked_for and engine.backend != "cpu-native":
-        return None
-    room = psutil.virtual_memory().available - 2 * memory.working_bytes(engine.ops)
+def plan_screening(engine: Engine) -> dict[str, float] | None:
+    """Return those of `cheaper_types` whose weights fit the memory, or None if float32's do not."""
+    room = memory.free_host_bytes() - 2 * memory.working_bytes(engine.ops)
 
     def fits(dtype: str) -> bool:
         nonlocal room
-        if engine.holds(dtype):
-            return True
         is_narrow = dtype == "bfloat16" or engine.checkpoint.is_bfloat16
-        room -= engine.config.weights * (1 if dtype == INT8 else 2 if is_narrow else 4)
-        return room >= 0 or dtype == engine.dtype
-
-    if all(map(fits, dict.fromkeys([engine.dtype, "float32"]))):
-        return {
-            dtype: time for dtype, time in cheaper_types().items() if dtype == engine.dtype or fits(dtype)
-        }
-    if is_asked_for:
-        raise ModelError(
-            f"screening needs the weights of {engine.name} in float32 too, and the memory is too small"
+        room -= (
+            0
+            if engine.holds(dtype)
+            else engine.config.weights * (1 if dtype == INT8 else 2 if is_narrow else 4)
         )
-    return None
+        return room >= 0 or engine.holds(dtype) or dtype == engine.dtype
+
+    if not all(map(fits, dict.fromkeys([engine.dtype, "float32"]))):
+        return None
+    # An engine's own weights can draft only if the compiled backend holds them.
+    return {
+        dtype: time
+        for dtype, time in cheaper_types().items()
+        if (engine.backend == "cpu-native" if dtype == engine.dtype else fits(dtype))
+    }
 
 
 def screen_trials(

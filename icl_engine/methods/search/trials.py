@@ -52,15 +52,11 @@ class Trials:
 
     def __post_init__(self) -> None:
         self.outcomes = np.full((len(self.cells), len(self.prompts)), UNTRIED, np.int8)
+        self.rechecked = 0  # how many screened trials were computed again in float32
         first = MaskedPrompt(0, self.prompts[0])
         # The shared prefix is computed again each time that a cell is visited.
         self.prefix_rows = min(MaskedPrompt(0, tokens).shared(first) for tokens in self.prompts)
         self.own_rows = np.array([len(tokens) - self.prefix_rows + 1 for tokens in self.prompts])
-
-    @property
-    def rechecked(self) -> int:
-        """How many screened trials were computed again in float32."""
-        return 0
 
     @property
     def right(self) -> np.ndarray:

@@ -25,6 +25,7 @@ CORES = Cores(native.limit_threads)
 BLOCK_ROWS = 48  # a block's queries then fill whole groups of vectors, with any number of heads
 PACK_ROWS = 64 * native.OUTPUT_STEP  # rows are packed so many at a time, to make no whole second copy
 CACHE_LINE = 64
+MOST_UNEVEN, SAMPLED_COLUMNS = 64, 64
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Packed:
     inputs: int
     handle: Any
     factors: Tensor | None = None  # in int8, those of `column_factors`
+    has_even_rows: bool = True  # whether a block of its rows can share one scale in 16 bits
 
 
 class Blocks(NamedTuple):
@@ -50,6 +52,12 @@ def on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     memory = np.empty(size + CACHE_LINE, np.uint8)
     start = -memory.ctypes.data % CACHE_LINE
     return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
+
+
+def has_even_rows(weight: Tensor) -> bool:
+    """Whether no row is far longer or shorter than the median. Its gradient would be far the other way."""
+    lengths = weight[:, :SAMPLED_COLUMNS].float().norm(dim=1)
+    return bool(lengths.max() / MOST_UNEVEN <= lengths.median() <= lengths.min() * MOST_UNEVEN)
 
 
 class NativeOps(Ops[Packed, Blocks, Blocks]):
@@ -81,7 +89,8 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
             padded = functional.pad(rows.to(panels.dtype), (0, padding, 0, -len(rows) % step)).contiguous()
             words = padded.view(torch.int32).unflatten(0, (-1, panel)).transpose(1, 2)
             target.view(torch.int32)[..., 0].copy_(words)
-        return Packed(panels, outputs, inputs, native.Matrix(panels.data_ptr(), outputs, inputs, narrow))
+        handle = native.Matrix(panels.data_ptr(), outputs, inputs, narrow)
+        return Packed(panels, outputs, inputs, handle, has_even_rows=has_even_rows(weight))
 
     def embed(self, tokens: Tensor, weight: Packed) -> Tensor:
         rows = weight.panels[tokens // self.kernels.panel, :, tokens % self.kernels.panel]
@@ -100,7 +109,8 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
         return self._backward(self.kernels.linear_backward, grad, weight)
 
     def linear_backward16(self, grad: Tensor, weight: Packed) -> Tensor:
-        if not (self.integers.has_fast_int16 and self.integers.float_panel == self.kernels.panel):
+        is_faster = self.integers.has_fast_int16 and self.integers.float_panel == self.kernels.panel
+        if not (is_faster and weight.has_even_rows):
             return self.linear_backward(grad, weight)
         return self._backward(self.integers.linear_backward16, grad, weight)
 

@@ -1,11 +1,12 @@
 """Which rows of a prefill go through the model together, and through which copy of the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from icl_engine.model.step import Indices, Step, common_length
+from icl_engine.model.step import Indices, Step
 from icl_engine.model.transformer import Transformer
 from icl_engine.runtime.scheduling.cutting import in_steps
 from icl_engine.runtime.scheduling.waves import Wave
@@ -25,8 +26,14 @@ class Draft:
 
     def suits(self, wave: Wave) -> bool:
         """Whether the last rows can be computed last. They cannot if one prompt begins another."""
-        texts = sorted((prompt.tokens for prompt in wave.prompts), key=lambda tokens: tokens.tobytes())
-        return not any(common_length(a, b) == len(a) < len(b) for a, b in pairwise(texts))
+        return not beginnings([prompt.tokens for prompt in wave.prompts])
+
+
+def beginnings(prompts: Sequence[Indices]) -> list[int]:
+    """Return the indices of the prompts with which a longer one begins."""
+    texts = [tokens.tobytes() for tokens in prompts]
+    begun = {first for first, second in pairwise(sorted(set(texts))) if second.startswith(first)}
+    return [index for index, text in enumerate(texts) if text in begun]
 
 
 def passes(model: Transformer, draft: Draft | None, step: Step, rows: Indices) -> list[Pass]:
