@@ -265,7 +265,9 @@ def test_each_mask_moves_to_the_type_that_is_fastest_for_it():
     gaps = 3 * random.normal(size=(16, 400))
     runner = Tabled(gaps, random.normal(size=gaps.shape) * np.repeat([0.01, 0.01, 0.5, 0.5], 4)[:, None])
     assert (searched(runner, "full", {"int8": 0.33, "bfloat16": 0.55}).outcomes == (gaps > 0)).all()
-    assert (0, "bfloat16") not in runner.types and runner.types.count((15, "bfloat16")) == 400 - 128
+    assert (0, "bfloat16") not in runner.types and runner.types.count(
+        (15, "bfloat16")
+    ) == 400 - screening.OPENING
 
 
 def test_nothing_is_screened_where_the_prefix_would_cost_more_than_that_saves():

@@ -24,9 +24,10 @@ AUDITED_SHARE = 0.02
 MEASURED_SHARE = (
     1 / 12
 )  # of a cell's first trials, those nearest to a tie are computed again to measure its errors
-FIRST_PROMPTS = 128  # a cell's type is chosen anew after at most so many
+OPENING = 16  # a cell's type is chosen anew after so many trials, if it has at least as many more to run
 # These serve only to choose a type: its errors beside int8's, and the share of trials near a tie before any is seen.
-RELATIVE_ERRORS, EXPECTED_DOUBT, EXPECTED_TRIALS = {"int8": 1.0, "bfloat16": 0.25}, 0.1, 8
+RELATIVE_ERRORS, EXPECTED_DOUBT, EXPECTED_TRIALS = {"int8": 1.0, "bfloat16": 0.25}, 0.1, 2
+RESPONSE_ROWS = 3  # about what a trial's last token, its logits and its response cost, all in float32
 
 
 @dataclass(eq=False)
@@ -62,8 +63,10 @@ class ScreenedTrials(Trials):
         for cell, prompt in pairs:
             if self.known[cell, prompt] == UNTRIED:
                 waiting.setdefault(cell, []).append(prompt)
-        for part in (slice(FIRST_PROMPTS), slice(FIRST_PROMPTS, None)):
-            self._screen({cell: prompts[part] for cell, prompts in waiting.items() if prompts[part]})
+        is_new = np.isnan(self.leads).all(1)
+        opening = {x: own[:OPENING] for x, own in waiting.items() if is_new[x] and len(own) >= 2 * OPENING}
+        for part in (opening, {x: own[len(opening.get(x, ())) :] for x, own in waiting.items()}):
+            self._screen(part)
             for dtype in self.times:
                 while doubtful := self._doubtful(dtype):
                     self._recheck(doubtful, dtype)
@@ -87,9 +90,10 @@ class ScreenedTrials(Trials):
 
     def _cheapest(self, cell: int, prompts: list[int], margins: Mapping[str, float]) -> str:
         """Return the type in which these trials are expected to take least, counted in rows of float32."""
-        count, rows, leads = len(prompts), self.own_rows[prompts].sum(), self.leads[cell]
+        count, leads = len(prompts), self.leads[cell]
+        rows = self.own_rows[prompts].sum() + (RESPONSE_ROWS - 2) * count  # `own_rows` counts two of them
         in_int8 = np.fmax.reduce([np.nan, *(each / RELATIVE_ERRORS[x] for x, each in margins.items())])
-        precise = self.first_position + count
+        precise = self.first_position + RESPONSE_ROWS * count
 
         def cost(dtype: str) -> float:
             if dtype == FLOAT32:
@@ -105,14 +109,16 @@ class ScreenedTrials(Trials):
         return min([FLOAT32, *self.times], key=cost)
 
     def _doubtful(self, dtype: str) -> list[Pair]:
-        """Return the trials of a type that are to be computed again. A cell's errors are measured first."""
+        """Return the next trials of a type to compute again: audited ones, and those within their cell's margin."""
         unchecked, margins = self.unchecked[dtype], self.margins[dtype]
         leads = np.where(unchecked, self.leads, np.inf)
-        is_measured = margins.measured > 0
-        doubtful = unchecked & (self.audited | is_measured[:, None] & (leads <= margins.by_cell()[:, None]))
-        for cell in np.flatnonzero(unchecked.any(1) & ~is_measured):
-            count = int(np.ceil(MEASURED_SHARE * unchecked[cell].sum()))
-            doubtful[cell, np.argsort(leads[cell], kind="stable")[:count]] = True
+        doubtful, measured = unchecked & self.audited, margins.measured
+        near = (unchecked & (leads <= margins.by_cell()[:, None])).sum(1)
+        # The nearest go first, a part at a time, since a margin narrows as more errors are measured.
+        first = np.ceil(MEASURED_SHARE * unchecked.sum(1)).astype(int)
+        counts = np.where(measured > 0, np.minimum(near, 2 * measured + 4), first)
+        for cell in np.flatnonzero(counts):
+            doubtful[cell, np.argsort(leads[cell], kind="stable")[: counts[cell]]] = True
         return [(cell, prompt) for cell, prompt in np.argwhere(doubtful).tolist()]
 
     def _recheck(self, pairs: list[Pair], dtype: str) -> None:
