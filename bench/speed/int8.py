@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from common import engine_setup, parser_for, save
-from int8_peers import OPENVINO_SETTINGS, OpenVino, Ours, Runtime, divergences, server
+from int8_peers import OPENVINO_SETTINGS, OpenVino, Ours, Runtime, Servers, divergences, server
 
 from icl_engine.benchmark.machine import measure
 from icl_engine.benchmark.suite import describe
@@ -63,7 +63,7 @@ def one_round(
 def main(argv: Sequence[str] | None = None) -> None:
     parser = parser_for(__doc__, prompts=48)
     parser.add_argument(
-        "--prefills", type=int, default=4, help=f"prompts of {PREFILL_TOKENS} tokens in a round"
+        "--prefills", type=int, default=8, help=f"prompts of {PREFILL_TOKENS} tokens in a round"
     )
     parser.add_argument("--steps", type=int, default=32)
     parser.add_argument("--llama-cpp", action="store_true", help="add its Q8_0")
@@ -82,11 +82,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             from llama_cpp import write_gguf
 
             file = write_gguf(args.model, Path(scratch) / "model.gguf", dtype="Q8_0")
-            serving = partial(server, file, max(ROWS), 2 * PREFILL_TOKENS, engine.config.vocab)
-            if args.llama_cpp:
-                runtimes["llama.cpp"] = stack.enter_context(serving())
-            if args.ik_server:
-                runtimes["ik_llama.cpp"] = stack.enter_context(serving(args.ik_server))
+            forks = {"llama.cpp": None} if args.llama_cpp else {}
+            for name, fork in (forks | ({"ik_llama.cpp": args.ik_server} if args.ik_server else {})).items():
+                single, batching = (
+                    stack.enter_context(server(file, slots, longest, engine.config.vocab, fork))
+                    for slots, longest in ((1, 2 * PREFILL_TOKENS), (max(ROWS), args.steps + 32))
+                )
+                runtimes[name] = Servers(single, batching, args.steps + 32)
         for settings in args.openvino_settings if args.openvino else ():
             runtimes[f"OpenVINO, {settings}"] = OpenVino(args.openvino, settings, engine)
 

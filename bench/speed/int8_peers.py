@@ -98,6 +98,17 @@ def server(gguf: Path, slots: int, longest: int, vocab: int, fork: str | None = 
         yield Server(url, slots, vocab)
 
 
+class Servers:
+    """A server with one slot, which is the faster for one row and for long prompts, and one for several short ones."""
+
+    def __init__(self, single: Server, batching: Server, longest: int) -> None:
+        self.single, self.batching, self.longest, self.logprobs = single, batching, longest, single.logprobs
+
+    def write(self, prompts: Sequence[Indices], tokens: int) -> list[str]:
+        is_batch = len(prompts) > 1 and max(map(len, prompts)) + tokens <= self.longest
+        return (self.batching if is_batch else self.single).write(prompts, tokens)
+
+
 class OpenVino:
     """A folder from `optimum-cli export openvino --weight-format int8`."""
 

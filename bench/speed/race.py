@@ -31,12 +31,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--loss", action="store_true", help="also find the true winner, which takes far longer"
     )
+    parser.add_argument("--no-screen", dest="screen", action="store_false", default=None)
     args = parser.parse_args(argv)
     with setup_from(args) as setup:
         setup = replace(setup, task=replace(setup.task, test=(*setup.task.test, *setup.task.train)))
         engine, work = setup.engine, GridCell(setup, args.prompts)
         search = partial(grid_search, engine, work.prompts, work.answers, work.scores)
-        race = measure(partial(search, search="race"), engine.device)
+        race = measure(partial(search, search="race", screen=args.screen), engine.device)
         grid, seconds = race.output, {limit: list[float]() for limit in (NEW_TOKENS, work.max_new_tokens)}
         drawn = [grid.cells[index] for index in np.random.default_rng(0).permutation(len(grid.cells))]
         with best_settings(GridCell(setup, min(args.prompts, SAMPLE_PROMPTS))):

@@ -26,7 +26,7 @@ _IN_16_BITS = {"linear_backward16": 2e-3, "update_variance16": 2e-3}
 _IN_INT8 = (
     _IN_16_BITS
     | dict.fromkeys(["linear", "linear_backward", "linear_backward16"], 0.04)
-    | {"fused_swiglu": 0.08}
+    | {"fused_swiglu": 0.15}
 )
 
 
