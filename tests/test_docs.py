@@ -160,6 +160,7 @@ def test_every_flag_that_is_named_exists():
         "--use_cache",
         "--no-deps",
         "--target",
+        "--weight-format",
     }  # others'
     for page in PAGES:
         assert set(re.findall(r"(?<=[ `])--\w[\w-]*", page.read_text())) <= known, page.name

@@ -21,9 +21,8 @@ from icl_engine.runtime.scheduling.passes import beginnings
 FLOAT32 = "float32"
 FIRST_TOKENS = 16  # so many of the prefix that all prompts share are computed in float32
 AUDITED_SHARE = 0.02
-MEASURED_SHARE = (
-    1 / 12
-)  # of a cell's first trials, those nearest to a tie are computed again to measure its errors
+# So many of a cell's first trials, the nearest to a tie, are computed again to measure its errors.
+MEASURED_SHARE = 1 / 12
 OPENING = 16  # a cell's type is chosen anew after so many trials, if it has at least as many more to run
 # These serve only to choose a type: its errors beside int8's, and the share of trials near a tie before any is seen.
 RELATIVE_ERRORS, EXPECTED_DOUBT, EXPECTED_TRIALS = {"int8": 1.0, "bfloat16": 0.25}, 0.1, 2
