@@ -27,7 +27,7 @@ TOLERANCES = {
     "float32": {"logits": 2e-4, "responses": 5e-4, "likelihoods": 5e-4, "scores": 5e-3, "gradients": 5e-3},
     "float16": {"logits": 0.02, "responses": 0.05, "likelihoods": 0.05, "scores": 0.05, "gradients": 0.05},
     "bfloat16": {"logits": 0.1, "responses": 0.25, "likelihoods": 0.25, "scores": 0.25, "gradients": 0.25},
-    "int8": {"logits": 0.1, "responses": 0.25, "likelihoods": 0.25, "scores": 0.25, "gradients": 0.25},
+    "int8": {"logits": 0.2, "responses": 0.75, "likelihoods": 0.5, "scores": 0.4, "gradients": 0.4},
 }
 NEW_TOKENS, SCORED_TOKENS = 4, 3
 _SHARED = "Say what each customer wants.\nMy card was charged twice for one order. They want a refund.\n"

@@ -25,9 +25,8 @@ def free_host_bytes(root: Path = Path("/")) -> int:
     limits, own = [], root / "proc/self/cgroup"
     for line in own.read_text().splitlines() if own.exists() else ():
         _, controllers, group = line.split(":", 2)
-        name = (
-            "memory.limit_in_bytes" if controllers else "memory.max"
-        )  # in version 1 of cgroups, or in version 2
+        # Version 1 of cgroups names its controllers, and version 2 does not.
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
         for folder in (Path(group), *Path(group).parents):
             file = root / "sys/fs/cgroup" / controllers / folder.relative_to("/") / name
             if file.is_file() and (limit := file.read_text().strip()).isdecimal():

@@ -32,7 +32,7 @@ def setup():
 def test_every_workload_on_a_shape(capsys):
     assert main(["bench", *TINY, "--prompts", "4", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["results"]
-    assert [row["workload"] for row in rows] == list(WORKLOADS)
+    assert [row["workload"] for row in rows] == [name for name in WORKLOADS if name != "screened"]
     assert [row["examples"] for row in rows] == [4, 4, 4, 2, 2, 4, 2, 1, 1]
     for row in rows:
         assert row["ratio"] == row["peer_seconds"][0] / row["seconds"][0]

@@ -68,6 +68,15 @@ def machine(expected, monkeypatch):
 
 
 @pytest.fixture(scope="module")
+def tiny_engine(tiny):
+    """With float32 products. In 16 bits, a last bit that depends on the shards can round a value the other way."""
+    engine = icl.Engine.load(tiny, "cpu")
+    ops = engine.ops
+    ops.linear_backward16, ops.update_variance16 = ops.linear_backward, ops.update_variance
+    return engine
+
+
+@pytest.fixture(scope="module")
 def expected(tiny_engine):
     return icl.neuron_scores(tiny_engine, CHATS)
 
