@@ -19,9 +19,10 @@ SHAPES: dict[str, dict[str, Any]] = {
         "model_type": "llama",
         "hidden_size": 5120,
         "intermediate_size": 13824,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 40,
         "max_position_embeddings": 4096,
-    }
-    | {"num_hidden_layers": 40, "num_attention_heads": 40},
+    },
     "mistral-7b": _SEVEN_B
     | {"model_type": "mistral", "intermediate_size": 14336, "num_key_value_heads": 8, "sliding_window": 4096},
     "tiny": {

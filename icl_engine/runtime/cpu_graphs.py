@@ -66,6 +66,7 @@ class Graph:
         inputs += [
             (buffer[: len(values)], values) for buffer, values in zip(own.plan, batch.plan, strict=True)
         ]
+        # Layers with the same RoPE share one buffer, which is copied once.
         inputs += dict(zip(self.rotations, model.rotations(batch.positions, batch.long), strict=True)).items()
         for buffer, values in inputs:
             buffer.copy_(values)

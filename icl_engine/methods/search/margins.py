@@ -21,9 +21,8 @@ class Margins:
     def add(self, cell: int, errors: Sequence[Sequence[float]]) -> None:
         """Count one trial's errors. Only its worst step counts, since the later steps have far smaller ones."""
         sizes = np.nan_to_num(np.abs(errors), nan=np.inf)
-        if (
-            sizes.max() <= LEAST_ERROR
-        ):  # it may not have been rounded at all, so it says nothing of the others
+        # A trial with no larger error may not have been rounded at all, so it says nothing of the others.
+        if sizes.max() <= LEAST_ERROR:
             return
         self.measured[cell] += 1
         self.squares[cell] += np.square(sizes).mean(1).max()

@@ -42,13 +42,11 @@ def plan_screening(engine: Engine) -> dict[str, float] | None:
 
     def fits(dtype: str) -> bool:
         nonlocal room
+        if engine.holds(dtype):
+            return True
         is_narrow = dtype == "bfloat16" or engine.checkpoint.is_bfloat16
-        room -= (
-            0
-            if engine.holds(dtype)
-            else engine.config.weights * (1 if dtype == INT8 else 2 if is_narrow else 4)
-        )
-        return room >= 0 or engine.holds(dtype) or dtype == engine.dtype
+        room -= engine.config.weights * (1 if dtype == INT8 else 2 if is_narrow else 4)
+        return room >= 0 or dtype == engine.dtype
 
     if not all(map(fits, dict.fromkeys([engine.dtype, "float32"]))):
         return None
@@ -87,16 +85,15 @@ def screen_trials(
 
 
 def _screened(matcher: Matcher, index: int, response: list[int], choices: list[Choice]) -> Screened:
-    """Find the lead. Another token is harmless only if it ends the response at once, with the same outcome."""
+    """Find a trial's lead. Another token is harmless only if it ends the response at once, with the same outcome."""
     is_right, lead = matcher.verdict(index, response).is_right, math.inf
+    harmless = Verdict(goes_on=False, is_right=is_right)
     for step, (tokens, gaps) in enumerate(choices):
         lead = min(lead, gaps[-1])  # nothing is known of the tokens beyond the last
         for token, gap in zip(tokens, gaps, strict=True):
             if gap >= lead:
                 break
-            if token != response[step] and matcher.verdict(index, [*response[:step], token]) != Verdict(
-                False, is_right
-            ):
+            if token != response[step] and matcher.verdict(index, [*response[:step], token]) != harmless:
                 lead = gap
     return Screened(is_right, lead, [Choice(tokens[:WATCHED], gaps[:WATCHED]) for tokens, gaps in choices])
 

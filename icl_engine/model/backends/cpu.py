@@ -25,14 +25,14 @@ CORES = Cores(native.limit_threads)
 BLOCK_ROWS = 48  # a block's queries then fill whole groups of vectors, with any number of heads
 PACK_ROWS = 64 * native.OUTPUT_STEP  # rows are packed so many at a time, to make no whole second copy
 CACHE_LINE = 64
-MOST_UNEVEN, SAMPLED_COLUMNS = 64, 64
+MOST_UNEVEN = 64  # a weight's rows are even while none is this many times longer or shorter than the median
+SAMPLED_COLUMNS = 64  # a row's length is judged from this many of its values
 
 
 @dataclass(frozen=True)
 class Packed:
-    panels: (
-        Tensor  # [panels, inputs / per word, panel, per word]: 1 float32 or 2 bfloat16 a word. In int8, bytes
-    )
+    # [panels, inputs / per word, panel, per word]: 1 float32 or 2 bfloat16 a word. In int8, [panels, bytes].
+    panels: Tensor
     outputs: int
     inputs: int
     handle: Any
@@ -55,7 +55,7 @@ def on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def has_even_rows(weight: Tensor) -> bool:
-    """Whether no row is far longer or shorter than the median. Its gradient would be far the other way."""
+    """Whether a weight's rows are alike in length. A tiny row meets a huge gradient, which spoils its block's scale."""
     lengths = weight[:, :SAMPLED_COLUMNS].float().norm(dim=1)
     return bool(lengths.max() / MOST_UNEVEN <= lengths.median() <= lengths.min() * MOST_UNEVEN)
 

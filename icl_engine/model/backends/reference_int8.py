@@ -21,7 +21,7 @@ class Rounded(NamedTuple):
 
 
 class Int8ReferenceOps(ReferenceOps):
-    limits_pairs = False  # the kernels do on an x86 CPU without VNNI
+    limits_pairs = False  # whether inputs get the coarser scale of the kernels for x86 without VNNI
 
     def pack(self, weight: Tensor) -> Rounded:  # type: ignore[override]
         factors = column_factors(weight)
