@@ -101,6 +101,7 @@ PYBIND11_MODULE(_native, module) {
   def_kernel(table, "norm_heads", &Kernels::norm_heads);
   def_kernel(table, "norm_heads_backward", &Kernels::norm_heads_backward);
   def_kernel(table, "rope_store", &Kernels::rope_store);
+  def_kernel(table, "move_keys", &Kernels::move_keys);
   def_kernel(table, "attention", &Kernels::attention);
   def_kernel(table, "attention_backward", &Kernels::attention_backward);
   def_kernel(table, "swiglu", &Kernels::swiglu);

@@ -17,8 +17,8 @@ from icl_engine.runtime.checks.cases import Call, as_call, timed_case
 
 ROWS = 512
 KERNELS = (
-    *("linear_backward", "add_norm", "norm_backward", "norm_heads", "rope_store", "attention"),
-    *("attention_backward", "swiglu", "swiglu_backward", "update_variance"),
+    *("linear_backward", "add_norm", "norm_backward", "norm_heads", "rope_store", "move_keys"),
+    *("attention", "attention_backward", "swiglu", "swiglu_backward", "update_variance"),
 )
 
 

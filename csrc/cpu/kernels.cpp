@@ -17,8 +17,8 @@ namespace icl::cpu {
 extern const Kernels ICL_ISA;
 const Kernels ICL_ISA = {
     ICL_NAME(ICL_ISA), kPanel, linear, linear_backward, update_variance, add_norm, norm_backward,
-    norm_heads, norm_heads_backward, rope_store, attention, attention_backward, swiglu, swiglu_backward,
-    draw,
+    norm_heads, norm_heads_backward, rope_store, move_keys, attention, attention_backward, swiglu,
+    swiglu_backward, draw,
 };
 
 }  // namespace icl::cpu

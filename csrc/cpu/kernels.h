@@ -89,6 +89,9 @@ struct Kernels {
   void (*norm_heads_backward)(float* grad, const float* qkv, HeadNorm norm, int64_t rows, Heads heads);
   // Rotates the queries of `qkv` in place, and writes its rotated keys and its values to the cache.
   void (*rope_store)(float* qkv, Rotation rotation, const int32_t* slots, int64_t rows, Heads heads, Cache cache);
+  // Copies keys and values to other slots, and rotates the keys on the way. No slot is both a source and a target.
+  void (*move_keys)(const int32_t* sources, const int32_t* targets, Rotation rotation, int64_t rows, Heads heads,
+                    Cache cache);
   void (*attention)(const Attention& call);
   // For a step whose row i has slot i. Undoes the rotation too, so `grad_qkv` is that of the projection.
   void (*attention_backward)(const Attention& call, const float* grad_output, Rotation rotation, float* grad_qkv);

@@ -111,7 +111,8 @@ ICL_INLINE void score(const float* rows, int64_t count, const ByDimension* lanes
   for (; key + N <= count; key += N) {
     Floats totals[N][V] = {};
     for (int64_t d = 0; d < dim; ++d) ICL_UNROLL for (int j = 0; j < N; ++j)
-      ICL_UNROLL for (int v = 0; v < V; ++v) totals[j][v] += lanes[v][d] * rows[(key + j) * dim + d];
+      ICL_UNROLL for (int v = 0; v < V; ++v)
+        totals[j][v] = fused(lanes[v][d], splat(rows[(key + j) * dim + d]), totals[j][v]);
     ICL_UNROLL for (int j = 0; j < N; ++j) ICL_UNROLL for (int v = 0; v < V; ++v) scores[v][key + j] = totals[j][v];
   }
   if constexpr (N > 1) score<V, N / 2>(rows, count, lanes, dim, scores, key);
@@ -128,7 +129,8 @@ ICL_INLINE void blend(const float* rows, int64_t count, const ByKey* weights, in
     ICL_UNROLL for (int j = 0; j < N; ++j)
       ICL_UNROLL for (int v = 0; v < V; ++v) totals[j][v] = output[v][d + j] * keep[v];
     for (int64_t key = 0; key < count; ++key) ICL_UNROLL for (int j = 0; j < N; ++j)
-      ICL_UNROLL for (int v = 0; v < V; ++v) totals[j][v] += weights[v][key] * rows[key * dim + d + j];
+      ICL_UNROLL for (int v = 0; v < V; ++v)
+        totals[j][v] = fused(weights[v][key], splat(rows[key * dim + d + j]), totals[j][v]);
     ICL_UNROLL for (int j = 0; j < N; ++j) ICL_UNROLL for (int v = 0; v < V; ++v) output[v][d + j] = totals[j][v];
   }
   if constexpr (N > 1) blend<V, 1>(rows, count, weights, dim, keep, output, d);
@@ -145,7 +147,8 @@ ICL_INLINE void add_weighted(const float* rows, int64_t count, const float* weig
       ICL_UNROLL for (int n = 0; n < N; ++n)
         ICL_UNROLL for (int v = 0; v < 4; ++v) totals[n][v] = load(to + n * dim + d + v * kLanes);
       for (int64_t j = 0; j < count; ++j) ICL_UNROLL for (int n = 0; n < N; ++n) ICL_UNROLL for (int v = 0; v < 4; ++v)
-        totals[n][v] += weights[n * weights_stride + j] * load(rows + j * dim + d + v * kLanes);
+        totals[n][v] =
+            fused(splat(weights[n * weights_stride + j]), load(rows + j * dim + d + v * kLanes), totals[n][v]);
       ICL_UNROLL for (int n = 0; n < N; ++n)
         ICL_UNROLL for (int v = 0; v < 4; ++v) store(to + n * dim + d + v * kLanes, totals[n][v]);
     }
@@ -153,7 +156,7 @@ ICL_INLINE void add_weighted(const float* rows, int64_t count, const float* weig
       for_vectors(dim - d, [&](int64_t i, int64_t width) {
         Floats total = load(to + n * dim + d + i, width);
         for (int64_t j = 0; j < count; ++j)
-          total += weights[n * weights_stride + j] * load(rows + j * dim + d + i, width);
+          total = fused(splat(weights[n * weights_stride + j]), load(rows + j * dim + d + i, width), total);
         store(to + n * dim + d + i, total, width);
       });
   }

@@ -1,4 +1,4 @@
-// RoPE plus the KV write.
+// RoPE plus the KV write, and moving keys to other positions.
 #pragma once
 
 #include "simd.h"
@@ -31,6 +31,19 @@ void rope_store(float* qkv, Rotation rotation, const int32_t* slots, int64_t row
       memcpy(cache.values + at, values + h * dim, dim * sizeof(float));
     }
   }
+}
+
+void move_keys(const int32_t* sources, const int32_t* targets, Rotation rotation, int64_t rows, Heads heads,
+               Cache cache) {
+  int64_t dim = heads.dim, turned = 2 * rotation.pairs;
+#pragma omp parallel for collapse(2) if (rows * heads.kv * dim > kParallelFloats)
+  for (int64_t h = 0; h < heads.kv; ++h)
+    for (int64_t row = 0; row < rows; ++row) {
+      int64_t from = (h * cache.capacity + sources[row]) * dim, to = (h * cache.capacity + targets[row]) * dim;
+      rotate(cache.keys + from, rotation, row, 1, cache.keys + to);
+      memcpy(cache.keys + to + turned, cache.keys + from + turned, (dim - turned) * sizeof(float));
+      memcpy(cache.values + to, cache.values + from, dim * sizeof(float));
+    }
 }
 
 }  // namespace

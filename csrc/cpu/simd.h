@@ -56,6 +56,17 @@ ICL_INLINE int thread_number() {
 ICL_INLINE Floats splat(float value) { return value - Floats{}; }
 ICL_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
+// a * b + c, rounded in the same way wherever it is used. A compiler may fuse the operators in one loop and not in another.
+ICL_INLINE Floats fused(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 ICL_INLINE Ints lane_numbers() {
   Ints numbers{};
   ICL_UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
@@ -117,6 +128,23 @@ ICL_INLINE Floats low_halves(Floats a, Floats b) { return interleave<0>(a, b, kE
 ICL_INLINE Floats high_halves(Floats a, Floats b) { return interleave<kLanes / 2>(a, b, kEachLane); }
 
 ICL_INLINE void transpose(Floats (&square)[kLanes]) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // AVX2 mixes two vectors in one instruction only within their halves.
+  Floats pairs[kLanes], fours[kLanes];
+  ICL_UNROLL for (int i = 0; i < kLanes; i += 2) {
+    pairs[i] = _mm256_unpacklo_ps(square[i], square[i + 1]);
+    pairs[i + 1] = _mm256_unpackhi_ps(square[i], square[i + 1]);
+  }
+  ICL_UNROLL for (int i = 0; i < kLanes; i += 2) {
+    int from = i / 4 * 4 + i % 4 / 2;
+    fours[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+    fours[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xee);
+  }
+  ICL_UNROLL for (int i = 0; i < 4; ++i) {
+    square[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+    square[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+  }
+#else
   ICL_UNROLL for (int done = 1; done < kLanes; done *= 2) {
     Floats mixed[kLanes];
     ICL_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
@@ -125,15 +153,7 @@ ICL_INLINE void transpose(Floats (&square)[kLanes]) {
     }
     ICL_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
   }
-}
-
-// Lane i is the sum of vector i.
-template <int Count = kLanes>
-ICL_INLINE Floats sums(Floats (&vectors)[kLanes]) {
-  ICL_UNROLL for (int i = 0; i < Count / 2; ++i)
-    vectors[i] = low_halves(vectors[i], vectors[i + Count / 2]) + high_halves(vectors[i], vectors[i + Count / 2]);
-  if constexpr (Count > 2) return sums<Count / 2>(vectors);
-  return vectors[0];
+#endif
 }
 
 ICL_INLINE float highest(Floats v) {
@@ -152,9 +172,11 @@ ICL_INLINE float dot(const float* a, const float* b, int64_t length) {
   return sum(total);
 }
 
+constexpr float kRounder = 12582912.f;  // adding it leaves a small number's nearest whole one in the lowest bits
+
 // e^x as 2^n e^r with |r| <= ln(2) / 2. Exactly 0 far below zero, which keeps subnormals out of later products.
 ICL_INLINE Floats exp(Floats input) {
-  constexpr float kFloor = -60.f, kCeiling = 80.f, kRounder = 12582912.f;
+  constexpr float kFloor = -60.f, kCeiling = 80.f;
   Floats x = input < kFloor ? splat(kFloor) : input;
   x = x > kCeiling ? splat(kCeiling) : x;
   Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
@@ -169,6 +191,26 @@ ICL_INLINE Floats exp(Floats input) {
   series = series * r + 1.f;
   Floats power = Floats((Words(shifted) + 127) << 23);
   return input < kFloor ? Floats{} : series * power;
+}
+
+// The nearest whole number. Without AVX, a number beyond 2^22 is left as it is.
+ICL_INLINE Floats rounded(Floats x) {
+#if defined(__AVX512F__)
+  return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(__AVX2__)
+  return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
+  return (x < 4194304.f) & (x > -4194304.f) ? (x + kRounder) - kRounder : x;
+#endif
+}
+
+// 2^(x - whole), for a whole number that x rounds to or lies below. Only its exponent depends on `whole`.
+// It is exactly 0 far below 1, as `exp` is.
+ICL_INLINE Floats power_of_two(Floats x, Floats whole) {
+  Floats nearest = rounded(x), rest = x - nearest, exponent = nearest - whole, series = splat(1.53533619e-4f);
+  constexpr float kTerms[] = {1.33988744e-3f, 9.61843736e-3f, 5.55033247e-2f, 0.240226479f, 0.693147203f, 1.f};
+  ICL_UNROLL for (float term : kTerms) series = fused(series, rest, splat(term));
+  return exponent < -87.f ? Floats{} : series * Floats((Words(exponent + kRounder) + 127) << 23);
 }
 
 ICL_INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }

@@ -1,9 +1,7 @@
 """Find a mask on training rows, and test it beside zero-shot, few-shot and random masks."""
 
 import argparse
-import warnings
 
-from icl_engine.choices import MANY_LABELS
 from icl_engine.cli import flags, options
 from icl_engine.methods.options import AmplifyOptions
 from icl_engine.options import options_of
@@ -18,9 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     task = options.task_from(args)
-    if task.scorer.ranks and len(task.labels) >= MANY_LABELS and args.reading is None:
-        slow = f"Ranking {len(task.labels)} labels takes most of this run's time. --reading free skips it."
-        warnings.warn(slow, stacklevel=1)
 
     from icl_engine.experiments.amplify.amplification import amplify
 

@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from icl_engine.choices import ReadingName
+from icl_engine.choices import MANY_LABELS, ReadingName
 from icl_engine.evaluation.prompt_format import PromptFormat
-from icl_engine.execution.session import Answer, Ask, Intervention
+from icl_engine.execution.session import Answer, Ask, Intervention, Offsets
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.prompts import Messages, labels_as_written
@@ -33,12 +33,11 @@ class Condition:
     strict: bool = False  # whether only an exact match is right
     interventions: Mapping[str, Intervention | None] = field(default_factory=dict)  # by category
     mask_name: str | None = None  # of a mask that `compare` was given
-    fitted: Sequence[Example] = ()  # the rows that the mask or the classifier learned from
+    fitted: Sequence[Example] = ()  # the rows that the mask, the classifier or the selected set learned from
     offsets: Mapping[str, list[float]] | None = (
         None  # what calibrated reading takes off each label, by category
     )
     chooses_reading: bool = False  # whether every reading is scored on the training rows too
-    leaders_only: bool = False  # whether only the two likeliest labels need exact likelihoods
     seed: int | None = None  # as responses.jsonl records it
     order: int | None = None
 
@@ -54,6 +53,22 @@ class Condition:
         """Whether any reading needs the likelihoods of the labels."""
         return self.readings != ("free",)
 
+    @property
+    def drops_labels(self) -> bool:
+        """Whether unlikely labels are dropped. A few labels cost less in one pass than in a round for each token."""
+        return self.ranks and len(self.task.labels) >= MANY_LABELS
+
+    def _rankings(self, category: str) -> tuple[Offsets, ...]:
+        """Return the offsets of each reading that ranks. Until calibration has its offsets, it needs every label."""
+        if not self.drops_labels or ("calibrated" in self.readings and not self.offsets):
+            return ()
+        ranked = (0.0,) * len(self.task.labels)
+        by_reading = {
+            "ranked": ranked,
+            "calibrated": tuple(self.offsets[category]) if self.offsets else ranked,
+        }
+        return tuple(by_reading[reading] for reading in self.readings if reading != "free")
+
     def prompts(self, queries: Sequence[Example]) -> Iterator[Messages | str]:
         return self.format.prompts(self.selector.plan(queries))
 
@@ -61,12 +76,14 @@ class Condition:
         """Make a request for each query. Errors name a query by its `split`, or without one by its place."""
         decoding = self.decoding if writes and "free" in self.readings else NO_WRITING
         labels = labels_as_written(self.task) if self.ranks else ()
-        for index, (query, prompt) in enumerate(zip(queries, self.prompts(queries), strict=True)):
-            name = query.place or repr(query.text[:40])
+        plan = self.selector.plan(queries)
+        each = zip(queries, self.format.prompts(plan), self.format.reuses(plan), strict=True)
+        for index, (query, prompt, reuse) in enumerate(each):
+            name, category = query.place or repr(query.text[:40]), category_of(self.task, query)
             if split:
                 name = ", ".join(filter(None, [f"{split} example {index} ({query.text[:40]!r})", self.name]))
-            intervention = self.interventions.get(category_of(self.task, query))
-            yield Ask(name, prompt, decoding, intervention, self.usual_limit, labels, self.leaders_only)
+            intervention, rankings = self.interventions.get(category), self._rankings(category)
+            yield Ask(name, prompt, decoding, intervention, self.usual_limit, labels, rankings, reuse)
 
     def read(self, queries: Sequence[Example], given: Iterator[Answer]) -> list[Answer]:
         """Take the answers to `asks(queries)` from `given`, each without what follows the answer itself."""

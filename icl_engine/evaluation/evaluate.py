@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from statistics import fmean
 
 from icl_engine.choices import ReadingName
@@ -41,23 +42,43 @@ def evaluate(
     All the requests go to the session together, so that they share their prefixes. `reference` holds the training
     rows on which a condition that ranks labels is calibrated. `stage` names the progress bar.
     """
-    asks = (ask for condition in conditions for ask in requests(condition, examples, reference, split))
-    given = iter(session.answer(asks, stage))
-    return [_read(condition, examples, reference, given) for condition in conditions]
+    # Labels can be dropped in a calibrated reading only once its offsets are known, so those rows go ahead.
+    ahead = [x for x in conditions if x.drops_labels and "calibrated" in x.readings and reference]
+    given = iter(
+        session.answer(chain(*(_reference_asks(x, reference) for x in ahead)), "Calibrating") if ahead else ()
+    )
+    calibrating = {x: x.read(reference, given) for x in ahead}
+    ready = [_calibrated(x, reference, calibrating[x]) if x in calibrating else x for x in conditions]
+    later = [reference if x.ranks and x not in calibrating else () for x in conditions]
+    asks = (ask for x, rows in zip(ready, later, strict=True) for ask in requests(x, examples, rows, split))
+    given, passes = iter(session.answer(asks, stage)), []
+    for condition, rows in zip(conditions, later, strict=True):
+        answers = condition.read(examples, given)
+        on_reference = condition.read(rows, given) if rows else calibrating.get(condition, [])
+        passes.append(_judged(condition, examples, answers, reference, on_reference))
+    return passes
 
 
-def _read(
-    condition: Condition, examples: Sequence[Example], reference: Sequence[Example], given: Iterator[Answer]
+def _calibrated(condition: Condition, reference: Sequence[Example], answers: Sequence[Answer]) -> Condition:
+    categories = [category_of(condition.task, row) for row in reference]
+    return replace(
+        condition, offsets=mean_logprobs([answer.label_logprobs for answer in answers], categories)
+    )
+
+
+def _judged(
+    condition: Condition,
+    examples: Sequence[Example],
+    answers: Sequence[Answer],
+    reference: Sequence[Example],
+    calibrating: Sequence[Answer],
 ) -> Pass:
-    """Take the answers to one condition's `requests` from `given`, calibrate it, and judge them."""
-    answers = condition.read(examples, given)
-    if not (condition.ranks and reference):
+    """Calibrate a condition on its answers to the `reference` rows, if it has any, and judge its `answers`."""
+    if not calibrating:
         return judge(condition, examples, answers)
-    calibrating, accuracy = condition.read(reference, given), None
     if "calibrated" in condition.readings:
-        categories = [category_of(condition.task, row) for row in reference]
-        offsets = mean_logprobs([answer.label_logprobs for answer in calibrating], categories)
-        condition = replace(condition, offsets=offsets)
+        condition = _calibrated(condition, reference, calibrating)
+    accuracy = None
     if condition.chooses_reading:
         judged = judge(condition, reference, calibrating).judgements
         accuracy = {name: fmean(x.score if x else 0 for x in each) for name, each in judged.items()}
@@ -72,7 +93,11 @@ def requests(
     """Make the requests that `evaluate` sends for one condition."""
     yield from condition.asks(examples, split)
     if condition.ranks:
-        yield from condition.asks(reference, "training", writes=condition.chooses_reading)
+        yield from _reference_asks(condition, reference)
+
+
+def _reference_asks(condition: Condition, reference: Sequence[Example]) -> Iterator[Ask]:
+    return condition.asks(reference, "training", writes=condition.chooses_reading)
 
 
 def judge(condition: Condition, examples: Sequence[Example], answers: Sequence[Answer]) -> Pass:

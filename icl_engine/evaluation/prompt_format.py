@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from icl_engine.errors import ArgumentError
-from icl_engine.execution.session import Answer, Session
+from icl_engine.execution.session import Answer, Opening, Reuse, Session
 from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
 from icl_engine.tasks.prompts import Messages, build_prompt, cut_continuation, without_ending
-from icl_engine.tasks.task import end_of_answer
+from icl_engine.tasks.task import Example, end_of_answer
 from icl_engine.tasks.wording import Wording
+
+_UNLIKE_TEXTS = "the", "1"  # no tokenizer begins them with the same token, unless that is a space
 
 
 @dataclass(frozen=True)
@@ -18,9 +21,29 @@ class PromptFormat:
     lists_labels: bool = False  # whether the instruction is the detailed one
 
     def prompts(self, plan: DemonstrationPlan) -> Iterator[Messages | str]:
-        task = self.wording.task
-        for query, shown in zip(plan.queries, plan.shown, strict=True):
-            yield build_prompt(task, query, self.wording.examples(shown), self.placement, self.lists_labels)
+        return map(self._prompt, plan.queries, plan.shown)
+
+    def _prompt(self, query: Example, shown: Sequence[Example]) -> Messages | str:
+        wording = self.wording
+        return build_prompt(wording.task, query, wording.examples(shown), self.placement, self.lists_labels)
+
+    def reuses(self, plan: DemonstrationPlan) -> Iterator[Reuse | None]:
+        """Yield how each prompt's demonstrations are encoded apart from it, or None if they are not."""
+        opening = cache(self._opening)
+        for index, shown in enumerate(plan.shown):
+            if not plan.contexts:
+                yield None
+                continue
+            pairs = zip(shown, plan.contexts[index], strict=True)
+            yield Reuse(
+                opening(()), tuple((opening(context), opening((*context, x))) for x, context in pairs)
+            )
+
+    def _opening(self, shown: tuple[Example, ...]) -> Opening:
+        names = self.wording.task.input_names
+        texts = ("\n".join(f"{name}: {x}" for name in names) if len(names) > 1 else x for x in _UNLIKE_TEXTS)
+        first, second = (self._prompt(x, (*shown, x)) for x in (Example(text, (text,)) for text in texts))
+        return Opening((first, second))
 
     @property
     def end_of_answer(self) -> str:

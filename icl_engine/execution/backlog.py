@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from icl_engine.execution.labels import LabelTokens
+from icl_engine.execution.session import Offsets
 from icl_engine.runtime.interventions.patches import Edit
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.cutting import how_many_fit
 from icl_engine.runtime.scheduling.scheduler import EXPECTED_TOKENS, MOST_SEQUENCES
-from icl_engine.runtime.scheduling.tree import MaskedPrompt
+from icl_engine.runtime.scheduling.tree import MaskedPrompt, Reused
 
 REQUEST_PROMPTS = 2048
 # A batch has more prompts than run at once, so that some can join late, unless they would take too much memory.
@@ -25,7 +26,14 @@ class Outputs(NamedTuple):
 
     decoding: Decoding
     labels: LabelTokens = LabelTokens()
-    leaders_only: bool = False
+    rankings: tuple[Offsets, ...] = ()  # as in `Ask`, and only where labels are dropped
+    reuses: bool = False  # prompts with reused tokens get batches of their own
+
+    @property
+    def label_rows(self) -> int:
+        """About how many tokens the labels add to a prompt. Offsets let few of them be dropped."""
+        are_few = self.rankings and not any(map(any, self.rankings))
+        return min(self.labels.rows, 2 * len(self.labels.by_label)) if are_few else self.labels.rows
 
 
 class Backlog:
@@ -33,9 +41,9 @@ class Backlog:
 
     def __init__(self) -> None:
         self.database = sqlite3.connect("")  # a temporary file, which goes however the process ends
-        self.database.execute("CREATE TABLE waiting (key TEXT UNIQUE, outputs, gain_row, prompt, edits)")
+        self.database.execute("CREATE TABLE waiting (key TEXT UNIQUE, outputs, gain_row, prompt, changes)")
         self.numbers: dict[Outputs, int] = {}
-        self.edits: dict[tuple[Edit, ...], int] = {}
+        self.changes: dict[tuple[tuple[Edit, ...], tuple[Reused, ...]], int] = {}
 
     def close(self) -> None:
         self.database.close()
@@ -47,8 +55,8 @@ class Backlog:
         number = self.numbers.setdefault(outputs, len(self.numbers))
         content: tuple[int, bytes | str, int]
         if isinstance(prompt, MaskedPrompt):
-            edits = self.edits.setdefault(prompt.edits, len(self.edits))
-            content = prompt.gain_row, prompt.tokens.tobytes(), edits
+            changes = self.changes.setdefault((prompt.edits, prompt.reused), len(self.changes))
+            content = prompt.gain_row, prompt.tokens.tobytes(), changes
         else:
             content = 0, json.dumps(prompt), 0
         self.database.execute("INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?, ?)", (key, number, *content))
@@ -59,10 +67,13 @@ class Backlog:
             yield outputs, self.database.execute(query, [self.numbers[outputs]])
 
     def batches(self, most_rows: int) -> Iterator[tuple[Outputs, list[str], list[MaskedPrompt]]]:
-        """Yield an engine's prompts in sorted batches. If they are stored in order, a resumed run forms the same."""
-        edits = list(self.edits)
-        for outputs, rows in self._grouped("gain_row, prompt, edits"):
-            extra = min(outputs.decoding.max_new_tokens, EXPECTED_TOKENS) + outputs.labels.rows
+        """Yield an engine's prompts in sorted batches. If they are stored in order, a resumed run forms the same.
+
+        A batch has `most_rows` besides its first prompt, so that a long prefix does not crowd out those that share it.
+        """
+        changes = list(self.changes)
+        for outputs, rows in self._grouped("gain_row, prompt, changes"):
+            extra = min(outputs.decoding.max_new_tokens, EXPECTED_TOKENS) + outputs.label_rows
             keys: list[str] = []
             prompts: list[MaskedPrompt] = []
             while True:
@@ -73,11 +84,11 @@ class Backlog:
                     key, _, gain_row, content, number = row
                     keys.append(key)
                     tokens = np.frombuffer(content, np.int32).copy()
-                    prompts.append(MaskedPrompt(gain_row, tokens, edits=edits[number]))
+                    prompts.append(MaskedPrompt(gain_row, tokens, None, *changes[number]))
                     held += len(tokens)
                 if not keys:
                     break
-                size = max(1, how_many_fit(prompts, most_rows, BATCH_PROMPTS, extra))
+                size = max(1, how_many_fit(prompts, most_rows + len(prompts[0].tokens), BATCH_PROMPTS, extra))
                 yield outputs, keys[:size], prompts[:size]
                 del keys[:size], prompts[:size]
 

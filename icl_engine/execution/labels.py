@@ -36,9 +36,14 @@ class LabelTokens(NamedTuple):
         return [tokens for own in self.by_label for tokens in own]
 
     @property
+    def longest(self) -> int:
+        """The number of tokens in the longest response, which is 1 if there are no labels."""
+        return max(map(len, self.responses), default=1)
+
+    @property
     def rows(self) -> int:
-        """The most tokens that scoring these labels adds to a prompt."""
-        return sum(map(len, {tokens[:-1] for tokens in self.responses}))
+        """The number of tokens that scoring all these labels adds to a prompt."""
+        return len({tokens[:end] for tokens in self.responses for end in range(1, len(tokens))})
 
     def totals(self, logprobs: Sequence[float]) -> list[float]:
         """Return each label's log-probability, given the log-probability of each of `responses`."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from icl_engine.errors import PromptError
 from icl_engine.runtime.interventions.mask import Mask
@@ -11,6 +11,23 @@ from icl_engine.runtime.interventions.patches import Patch
 from icl_engine.runtime.sampling import Decoding
 
 Intervention = Mask | Patch
+Prompt = str | list[dict[str, str]]  # a string is all data: no control token is read in it
+Offsets = tuple[float, ...]  # what a reading takes off each label's log-probability
+
+
+@dataclass(frozen=True, eq=False)
+class Opening:
+    """A prompt up to where its next example's text begins, given as two prompts that are the same up to there."""
+
+    prompts: tuple[Prompt, Prompt]
+
+
+class Reuse(NamedTuple):
+    """Says how a prompt's demonstrations are encoded apart from it."""
+
+    instruction: Opening
+    # For each demonstration, the opening after which it is encoded, and that opening with the demonstration added.
+    demonstrations: tuple[tuple[Opening, Opening], ...]
 
 
 @dataclass(frozen=True)
@@ -18,12 +35,14 @@ class Ask:
     """One request to a model: a prompt, and what to compute for it."""
 
     name: str  # what an error calls the prompt
-    prompt: str | list[dict[str, str]]  # a string is all data: no control token is read in it
+    prompt: Prompt
     decoding: Decoding
     intervention: Intervention | None = None
     usual_limit: int | None = None  # the task's token limit, if `decoding` has a higher one for long answers
     labels: tuple[str, ...] = ()  # these get likelihoods; with a limit of 0 tokens, no response is written
-    leaders_only: bool = False  # only the two highest likelihoods need to be exact
+    # The readings in which the labels are ranked, so that unlikely ones can be dropped. With none, all are exact.
+    rankings: tuple[Offsets, ...] = ()
+    reuse: Reuse | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +81,9 @@ class Session(Protocol):
     @property
     def notes(self) -> Sequence[str]:
         """The caveats that a reader of the answers has to know."""
+
+    def check_reuse(self) -> None:
+        """Raise an error that names the cause, if this model cannot answer an ask that has a `reuse`."""
 
     def tokens_in(self, answer: str) -> int:
         """Count the tokens of an answer. Without the model's tokenizer, return an upper bound."""

@@ -84,7 +84,7 @@ class TrainingSet:
         """Return the condition that shows every query these demonstrations, and ranks the labels if it can."""
         selector, format = Selector(self.task, fixed={self.category: shown}), self.format(session)
         if self.task.scorer.ranks:
-            return Condition("", format, selector, readings=("ranked",))
+            return Condition("", format, selector, readings=("calibrated",))  # so no label is dropped
         return Condition("", format, selector, self.decoding(session))
 
     def few_shot_asks(self, session: Session) -> Iterator[Ask]:

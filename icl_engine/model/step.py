@@ -16,7 +16,7 @@ def indices(values: npt.ArrayLike) -> Indices:
     return np.ascontiguousarray(values, dtype=np.int32)
 
 
-def common_length(first: Indices, second: Indices) -> int:
+def common_length(first: npt.NDArray[np.integer], second: npt.NDArray[np.integer]) -> int:
     """Return how many tokens two sequences share at their start."""
     length = min(len(first), len(second))
     differing = np.flatnonzero(first[:length] != second[:length])
@@ -58,6 +58,37 @@ def keep_rows(spans: Indices, rows: Indices) -> Indices:
     kept = spans.copy()
     kept[:, ROW_BEGIN:] = np.searchsorted(rows, spans[:, ROW_BEGIN:])
     return kept[kept[:, ROW_BEGIN] < kept[:, ROW_END]]
+
+
+def cut_at(spans: Indices, edges: Indices) -> Indices:
+    """Return the same keys in spans that have none of the slots `edges` (ascending) anywhere but at their start."""
+    ends = spans[:, SLOT] + spans[:, LENGTH]
+    first = indices(np.searchsorted(edges, spans[:, SLOT], "right"))
+    counts = indices(np.searchsorted(edges, ends) - first + 1)
+    cut, pieces = np.repeat(spans, counts, 0), ranges(first, counts)
+    bounds = np.concatenate([[0], edges, [ends.max(initial=0)]])
+    starts = np.maximum(bounds[pieces], cut[:, SLOT])
+    cut[:, LENGTH] = np.minimum(bounds[pieces + 1], np.repeat(ends, counts)) - starts
+    cut[:, POSITION] += starts - cut[:, SLOT]
+    cut[:, SLOT] = starts
+    return cut
+
+
+def in_slots(spans: Indices, slots: Indices) -> Indices:
+    """Return the spans with each of their slots i replaced by `slots[i]`."""
+    placed = cut_at(spans, indices(np.flatnonzero(np.diff(slots) != 1) + 1))
+    placed[:, SLOT] = slots[placed[:, SLOT]]
+    return placed
+
+
+def joined(spans: Indices) -> Indices:
+    """Return the spans with one span, where there were several, for the keys that neighbouring rows share."""
+    cut = cut_at(spans, np.union1d(spans[:, SLOT], spans[:, SLOT] + spans[:, LENGTH]))
+    cut = cut[np.lexsort((cut[:, ROW_BEGIN], cut[:, SLOT]))]
+    goes_on = (cut[1:, SLOT] == cut[:-1, SLOT]) & (cut[1:, ROW_BEGIN] == cut[:-1, ROW_END])
+    firsts = cut[np.append(True, ~goes_on)]
+    firsts[:, ROW_END] = cut[np.append(~goes_on, True), ROW_END]
+    return firsts
 
 
 def by_block(spans: Indices, rows: int, block_rows: int) -> tuple[Indices, Indices]:

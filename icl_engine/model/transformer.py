@@ -11,7 +11,7 @@ from icl_engine.model.layers.batch import Batch, Saved
 from icl_engine.model.layers.block import Block
 from icl_engine.model.layers.norm import read_norm
 from icl_engine.model.layers.weights import Tensors, WeightReader
-from icl_engine.model.step import Step, keep_rows
+from icl_engine.model.step import Indices, Step, keep_rows
 from icl_engine.torch_modes import settle_vector_math
 
 
@@ -46,10 +46,17 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
         """Return each layer's cosines and sines at these positions. Layers with the same RoPE share them."""
         rotations, by_rope = [], self.long_frequencies if long else self.frequencies
         for rope, frequencies in zip(self.ropes, by_rope, strict=True):
-            angles = positions[:, None].float() * frequencies
-            rotation = torch.cat([angles.cos(), angles.sin()], -1)
+            rotation = _cosines_and_sines(positions, frequencies)
             rotations.append(rotation if rope.scale == 1 else rotation * rope.scale)
         return [rotations[index] for index in self.rope_of_layer]
+
+    def move_keys(self, cache: Tensor, sources: Indices, targets: Indices, distances: Indices) -> None:
+        """Copy keys and values to other slots, with each key rotated to a position that is its distance further on."""
+        read, written, moved_by = map(self.ops.upload, (sources, targets, distances))
+        # A key has its RoPE's scale already.
+        rotations = [_cosines_and_sines(moved_by, frequencies) for frequencies in self.frequencies]
+        for layer, rope in zip(cache, self.rope_of_layer, strict=True):
+            self.ops.move_keys(layer, read, written, rotations[rope])
 
     def prepare(self, step: Step) -> Batch[Plan]:
         ops = self.ops
@@ -106,3 +113,8 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
         if cap := self.config.logit_cap:
             grad = grad * (1 - (self.logits(hidden) / cap).square())
         return self.ops.linear_backward(grad.to(self.ops.dtype), self.head)
+
+
+def _cosines_and_sines(positions: Tensor, frequencies: Tensor) -> Tensor:
+    angles = positions[:, None].float() * frequencies
+    return torch.cat([angles.cos(), angles.sin()], -1)

@@ -36,6 +36,10 @@ def _doubt(chosen: Chosen, calibration: Calibration) -> str | None:
     if chosen.is_recovered:
         return "The run is from before release 0.5 and lacks its training rows, so its test rows calibrate confidence."
     if not calibration.held_out:
+        if not chosen.record.is_amplify:
+            return (
+                "The rows that selected the demonstrations calibrate confidence too, so it may be too high."
+            )
         return "No training row could be held out of the mask, so confidence may be too high. Lower --train."
     if calibration.rows < LEAST_HELD_OUT:
         return f"Only {calibration.rows} training rows calibrate confidence, so it is rough."

@@ -125,7 +125,7 @@ class Predictor:
             # A remote model may be unable to rank labels, so it does only where the run has shown that it can.
             if chosen.task.scorer.ranks and not (session.is_paid and reading == "free"):
                 reading = "ranked" if reading == "free" else reading
-                condition = replace(condition, readings=(reading,), leaders_only=reading == "ranked")
+                condition = replace(condition, readings=(reading,))
             if condition.name == "random" and isinstance(session, EngineSession):
                 condition = replace(condition, interventions=self._first_controls(session))
             yield Labeller(condition, session, self._leave_out)
@@ -179,7 +179,7 @@ class Predictor:
             name: [x for x in rows if category_of(chosen.task, x) == name]
             for name in chosen.condition.interventions
         }
-        method = METHODS.get(config["method"])
+        method = METHODS.get(config.get("method", ""))
         if not method or min(map(len, shares.values())) <= method.least_shots:
             return None
         assert isinstance(session, EngineSession)

@@ -30,7 +30,7 @@ _NO_COLUMN = {
 }
 _DESIGN = {"setting", "demos", "shots", "style", "placement", "template", "label_words", "mask"}
 _NAMING = {"model", "task", "experiment", "condition", "reading", "n", "method", *_DESIGN}
-_ONLY_DECOMPOSE = {*_DESIGN, "orders", "uses_gold_label"}
+_ONLY_DECOMPOSE = {*_DESIGN, "orders", "uses_gold_label", "is_approximate"}
 _ONLY_AMPLIFY = {"labels_used", "gap_closed", "row", "method"}
 _NOT_POOLED = {"labels_used", "prompt_tokens", "completion_tokens"}  # over a study's seeds of amplify
 

@@ -39,6 +39,7 @@ def _mean_row(each_reading: Sequence[TaskRow]) -> MeanRow:
     moved = [row.transitions for row in rows if row.transitions]
     gain, (low, high) = mean_of_tasks((row.gain, row.gain_interval) for row in rows)
     own: dict[str, Any] = {"uses_gold_label": first.uses_gold_label}
+    own |= first.model_dump(include={"is_approximate"}, exclude_unset=True)
     if first.experiment == "amplify":
         with_labels = [row for row in each_reading if SCORERS[row.kind].ranks]
         readings = {x.reading: _level(y for y in with_labels if y.reading == x.reading) for x in with_labels}

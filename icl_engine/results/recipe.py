@@ -67,7 +67,7 @@ class StoredCondition(Record):
     pool: Rows = Field(default_factory=list)  # the rows that demonstrations are retrieved from
     shots: int = 0  # how many are retrieved
     choice: str = "retrieval"  # how they are retrieved
-    fitted: Rows = Field(default_factory=list)  # the rows that the mask or the classifier learned from
+    fitted: Rows = Field(default_factory=list)  # the rows that the condition learned from
     placement: str | None = None  # by default the run's
     template: str | None = None
     label_words: list[str] | None = None  # one for each label

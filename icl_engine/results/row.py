@@ -26,9 +26,9 @@ class Named(Record):
     condition: str
     reading: ReadingName = "free"
     measured_from: str = "zero-shot"  # the condition that the gain is over, in the same reading
-    uses_gold_label: bool = (
-        False  # to choose demonstrations, which makes the condition a probe and not a method
-    )
+    # Whether gold labels choose the demonstrations, which makes the condition a probe and not a method.
+    uses_gold_label: bool = False
+    is_approximate: bool = False  # whether the demonstrations were encoded apart from the prompts
 
     @property
     def name(self) -> str:
@@ -44,7 +44,8 @@ class Named(Record):
 
     @property
     def marked_name(self) -> str:
-        return row_name(f"{self.condition}*" if self.uses_gold_label else self.condition, self.reading)
+        mark = "*" if self.uses_gold_label else " (approximate)" if self.is_approximate else ""
+        return row_name(self.condition + mark, self.reading)
 
 
 class VersusBaseline(Gain):

@@ -80,20 +80,24 @@ class CpuGraphDecoder(Decoder):
     def __init__(self, model: Transformer) -> None:
         super().__init__(model)
         self.can_replay = True  # until torch is seen to compute between the kernels
-        self._forget()
+        self._drop_graph()
 
-    def _forget(self, rows: int = 0, table: Tensor | None = None) -> None:
+    def _drop_graph(self, rows: int = 0, table: Tensor | None = None) -> None:
         self.graph: Graph | None = None
         self.rows, self.table, self.like_steps = rows, table, 0
 
     def release(self) -> None:
-        self._forget()
+        self._drop_graph()
         super().release()
+
+    def reserve(self, slots: int) -> None:
+        self._drop_graph()
+        super().reserve(slots)
 
     def decode_step(self, step: Step, table: Tensor | None) -> Tensor:
         assert self.cache is not None
         if len(step.tokens) != self.rows or table is not self.table:
-            self._forget(len(step.tokens), table)
+            self._drop_graph(len(step.tokens), table)
         self.like_steps += 1
         if not self.can_replay or self.rows > MOST_ROWS or self.like_steps <= STEPS_BEFORE_RECORDING:
             return super().decode_step(step, table)

@@ -1,6 +1,7 @@
 """The passes of the model that the scheduler calls for, and the token loop."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -19,10 +20,13 @@ from icl_engine.runtime.memory import MOST_SEQUENCES
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.depths import Depths
 from icl_engine.runtime.scheduling.passes import Draft, passes
+from icl_engine.runtime.scheduling.prefills import Prefill
+from icl_engine.runtime.scheduling.prefixes import PrefixCache
 from icl_engine.runtime.scheduling.request import Request
-from icl_engine.runtime.scheduling.scheduler import Decode, Prefill, Scheduler
+from icl_engine.runtime.scheduling.reuse import fill_borrowed
+from icl_engine.runtime.scheduling.scheduler import Decode, Scheduler
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
-from icl_engine.runtime.scheduling.waves import Wave
+from icl_engine.runtime.scheduling.waves import Call, Wave
 
 # This is called with a prompt's index, and the scores of the tokens that its branches predict.
 ScoresCallback = Callable[[int, TokenScores], None]
@@ -31,22 +35,40 @@ LogitsCallback = Callable[[list[int], Tensor], None]
 
 
 class Decoder:
-    """Runs the model on tokenised prompts, and owns the KV cache. A prompt's `gain_row` indexes the call's `gains`."""
+    """Runs the model on tokenised prompts. It owns the KV cache, and the prefixes that are kept there between calls.
+
+    A prompt's `gain_row` indexes the call's `gains`.
+    """
+
+    spare_slots = 0  # these lie beyond the cache's capacity, and hold no token
 
     def __init__(self, model: Transformer) -> None:
         self.model = model
         self.cache: Tensor | None = None
+        self.prefixes = PrefixCache()
+        self._is_unfinished = False  # whether a call has begun, and has not come to its end
         self.rows_computed = self.outputs_computed = 0
         self.layers_skipped = 0  # how often one of those rows took a layer's result from another row
 
+    def forget(self) -> None:
+        """Forget the kept prefixes. The memory stays."""
+        self.prefixes = PrefixCache()
+
     def release(self) -> None:
-        """Give the KV memory back, for scoring to use."""
+        """Forget the kept prefixes, and give the KV memory back, for scoring to use."""
+        self.forget()
         self.cache = None
 
+    @property
+    def capacity(self) -> int:
+        return 0 if self.cache is None else self.cache.shape[3] - self.spare_slots
+
     def reserve(self, slots: int) -> None:
-        if self.cache is None or self.cache.shape[3] < slots:
-            self.release()
-            self.cache = self.model.new_cache(slots)
+        """Replace the cache by a larger one that holds the same keys and values."""
+        grown = self.model.new_cache(slots + self.spare_slots)
+        if self.cache is not None:
+            grown[:, :, :, : self.capacity] = self.cache[:, :, :, : self.capacity]
+        self.cache = grown
 
     @property
     def budget(self) -> int:
@@ -55,19 +77,27 @@ class Decoder:
             self._budget = memory.cache_slots(self.model.ops)
         return self._budget
 
-    def move(self, sources: Indices, first: int) -> None:
-        """Copy the keys and values of `sources` to the slots from `first` on, a layer at a time to save memory."""
-        assert self.cache is not None
-        if not len(moved := np.flatnonzero(sources != first + np.arange(len(sources)))):
-            return
-        read = self.model.ops.upload(sources[moved[0] :])
-        for layer in self.cache:
-            layer[:, :, first + moved[0] : first + len(sources)] = layer.index_select(2, read)
+    @contextmanager
+    def _scheduling(
+        self,
+        requests: Sequence[Request],
+        gains: CallGains,
+        max_new_tokens: int = 0,
+        draft: Draft | None = None,
+    ) -> Iterator[Scheduler]:
+        """Schedule one call. If it fails or is interrupted, nothing that is kept serves the next.
 
-    def _prefills(self, prompts: Sequence[MaskedPrompt], gains: CallGains) -> Iterator[Prefill]:
-        scheduler = Scheduler(self.model.ops, self, gains)
-        scheduler.add([Request(index, prompt) for index, prompt in enumerate(prompts)])
-        return scheduler.prefills()
+        The prefix cache may be half changed by then, and one prompt's NaN may have spread to the rows beside it.
+        """
+        if self._is_unfinished:
+            self.release()
+        self._is_unfinished = True
+        yield Scheduler(Call(self.model.ops, gains, draft), self, requests, max_new_tokens)
+        self._is_unfinished = False
+
+    def _move_keys(self, sources: Indices, targets: Indices, distances: Indices) -> None:
+        assert self.cache is not None
+        self.model.move_keys(self.cache, sources, targets, distances)
 
     def _run(self, step: Step, table: Tensor | None, model: Transformer | None = None) -> Tensor:
         assert self.cache is not None
@@ -82,26 +112,23 @@ class Decoder:
         assert self.cache is not None
         return LayerwisePass(self.model, step, self.cache, wave.table, depths, wave.edits, variants)
 
-    def _prefill(
-        self,
-        prefill: Prefill,
-        will_decode: bool = False,
-        probe: Probe | None = None,
-        draft: Draft | None = None,
-    ) -> Tensor:
-        """Return the final hidden state of the tree's output rows."""
-        wave, step, cached_rows = prefill
-        rows = indices(np.arange(0 if probe else cached_rows, wave.tree.rows))
-        draft = draft if draft and draft.suits(wave) else None
-        if probe or wave.is_layerwise:
-            layerwise = self._layerwise(wave, step, wave.depths, wave.variants.applied(wave.tree))
-            hidden = replace(layerwise, keeps_keys=will_decode, probe=probe, draft=draft).run()
+    def _prefill(self, prefill: Prefill, probe: Probe | None = None) -> Tensor:
+        """Return the final hidden state of the tree's output rows, and keep the wave's prompts."""
+        if prefill.borrowed:
+            fill_borrowed(prefill, self._prefill, self._move_keys)
+        wave, step, rows = prefill.wave, prefill.step, prefill.rows
+        depths = wave.depths(rows)
+        if (skipped := depths.skipped(self.model.config.layers)) or probe or wave.is_patched:
+            variants = wave.variants.applied(wave.tree)[rows]
+            layerwise = self._layerwise(wave, step.part(rows, step.outputs), depths, variants)
+            hidden = replace(layerwise, probe=probe, draft=wave.draft).run()
         else:
-            parts = passes(self.model, draft, step, rows)
+            parts = passes(self.model, wave.draft, step, rows)
             hidden = torch.cat([self._run(step.part(x, step.outputs), wave.table, by) for by, x in parts])
+        prefill.keep()
         self.rows_computed += len(rows)
         self.outputs_computed += len(hidden)
-        self.layers_skipped += wave.skipped
+        self.layers_skipped += skipped
         return hidden
 
     def _decode(self, decode: Decode) -> Tensor:
@@ -129,37 +156,47 @@ class Decoder:
             start += len(own)
 
     def score(self, prompts: Sequence[MaskedPrompt], gains: CallGains, on_scores: ScoresCallback) -> None:
-        for prefill in self._prefills(prompts, gains):
-            self._score_branches(prefill.wave, self._prefill(prefill), on_scores)
+        with self._scheduling(_requests(prompts), gains) as scheduler:
+            for prefill in scheduler.prefills():
+                self._score_branches(prefill.wave, self._prefill(prefill), on_scores)
 
     def next_logits(self, prompts: Sequence[MaskedPrompt], gains: CallGains) -> Tensor:
         model, ops = self.model, self.model.ops
         hidden = torch.empty(len(prompts), model.config.hidden, dtype=ops.dtype, device=ops.device)
-        for prefill in self._prefills(prompts, gains):
-            wave = prefill.wave
-            places, outputs = indices([request.index for request in wave.requests]), wave.tree.last_outputs
-            hidden[ops.upload(places)] = self._prefill(prefill)[ops.upload(outputs)]
-        if ops.device.type == "cpu" and len(prompts):  # spares a copy of the logits
-            logits = model.logits(hidden)
-        else:
-            logits = torch.empty(len(prompts), model.config.vocab, dtype=torch.float32)
-            for first in range(0, len(prompts), MOST_SEQUENCES):
-                logits[first : first + MOST_SEQUENCES] = model.logits(hidden[first : first + MOST_SEQUENCES])
-        if not logits.amax(-1).isfinite().all():
-            raise not_finite()
+        with self._scheduling(_requests(prompts), gains) as scheduler:
+            for prefill in scheduler.prefills():
+                wave = prefill.wave
+                places, outputs = (
+                    indices([request.index for request in wave.requests]),
+                    wave.tree.last_outputs,
+                )
+                hidden[ops.upload(places)] = self._prefill(prefill)[ops.upload(outputs)]
+            if not (logits := self._logits_on_host(hidden)).amax(-1).isfinite().all():
+                raise not_finite()
+        return logits
+
+    def _logits_on_host(self, hidden: Tensor) -> Tensor:
+        if hidden.is_cpu and len(hidden):  # spares a copy of the logits
+            return self.model.logits(hidden)
+        logits = torch.empty(len(hidden), self.model.config.vocab, dtype=torch.float32)
+        for first in range(0, len(hidden), MOST_SEQUENCES):
+            logits[first : first + MOST_SEQUENCES] = self.model.logits(hidden[first : first + MOST_SEQUENCES])
         return logits
 
     def activations(self, prompts: Sequence[MaskedPrompt], gains: CallGains, site: Site) -> Tensor:
         """Return the activations [prompts, layers, width] at each prompt's last token."""
         shape = (self.model.config.layers, self.model.config.width(site))
         activations = torch.empty(len(prompts), *shape, dtype=torch.float32)
-        for prefill in self._prefills(prompts, gains):
-            wave = prefill.wave
-            probe = Probe(site, activations.new_empty(len(wave.tree.step.outputs), *shape))
-            self._prefill(prefill, probe=probe)
-            activations[[request.index for request in wave.requests]] = probe.values[wave.tree.last_outputs]
-        if not activations.isfinite().all():
-            raise not_finite()
+        with self._scheduling(_requests(prompts), gains) as scheduler:
+            for prefill in scheduler.prefills():
+                wave = prefill.wave
+                probe = Probe(site, activations.new_empty(len(wave.tree.step.outputs), *shape))
+                self._prefill(prefill, probe)
+                activations[[request.index for request in wave.requests]] = probe.values[
+                    wave.tree.last_outputs
+                ]
+            if not activations.isfinite().all():
+                raise not_finite()
         return activations
 
     def generate(
@@ -181,10 +218,9 @@ class Decoder:
             return [[] for _ in prompts]
         config = self.model.config
         requests = [Request(index, x, decoding.noise_offset(x.tokens)) for index, x in enumerate(prompts)]
-        scheduler = Scheduler(self.model.ops, self, gains, decoding.max_new_tokens)
-        scheduler.add(requests)
 
-        def extend(batch: list[Request], logits: Tensor) -> None:
+        def extend(batch: list[Request], logits: Tensor) -> set[Request]:
+            """Give each request its next token, and return those that end with it."""
             # Each token takes `vocab` of its request's random numbers.
             counters = [request.noise_offset + len(request.generated) * config.vocab for request in batch]
             finished, tokens = set(), self._choose(logits, decoding, counters)
@@ -195,16 +231,17 @@ class Decoder:
                 most = min(decoding.max_new_tokens, config.context + 1 - len(request.prompt.tokens))
                 if not should_continue(request.index, request.generated) or len(request.generated) == most:
                     finished.add(request)
-            scheduler.finish(finished)
+            return finished
 
-        while scheduler.has_work:
-            if prefill := scheduler.admit():
-                wave, hidden = prefill.wave, self._prefill(prefill, scheduler.response_slots > 0, draft=draft)
-                if on_scores:
-                    self._score_branches(wave, hidden, on_scores)
-                extend(wave.requests, self._logits_after_prompts(wave, hidden))
-            elif decode := scheduler.next_step():
-                extend(scheduler.running, self._decode(decode))
+        with self._scheduling(requests, gains, decoding.max_new_tokens, draft) as scheduler:
+            while scheduler.has_work:
+                if prefill := scheduler.admit():
+                    wave, hidden = prefill.wave, self._prefill(prefill)
+                    if on_scores:
+                        self._score_branches(wave, hidden, on_scores)
+                    scheduler.finish(extend(wave.requests, self._logits_after_prompts(wave, hidden)))
+                elif decode := scheduler.next_step():
+                    scheduler.finish(extend(scheduler.running, self._decode(decode)))
         return [request.generated for request in requests]
 
     def _choose(self, logits: Tensor, decoding: Decoding, counters: list[int]) -> list[int]:
@@ -218,6 +255,10 @@ class Decoder:
         if -1 in tokens:
             raise not_finite()
         return tokens
+
+
+def _requests(prompts: Sequence[MaskedPrompt]) -> list[Request]:
+    return [Request(index, prompt) for index, prompt in enumerate(prompts)]
 
 
 def not_finite() -> ModelError:

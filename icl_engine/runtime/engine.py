@@ -53,6 +53,9 @@ class Completion:
 class Engine:
     """A language model on one device. Make one with `Engine.load`. Calls from several threads take turns.
 
+    The keys and values of prompts are kept between calls, so a prompt that begins as an earlier one did costs only
+    the rest.
+
     The methods that compute have these arguments in common:
         prompts: A list, in which each is a string, a list of chat messages or a list of token ids.
         mask: One `Mask` for all prompts, or a list with a `Mask` or None for each.
@@ -144,6 +147,13 @@ class Engine:
             ops = choose_backend(self.device, dtype, "auto").ops(self.config, self.device)
             self._other_decoders[dtype] = decoder_for(Transformer(self.checkpoint, ops))
         return self._other_decoders[dtype]
+
+    def forget(self) -> None:
+        """Drop the prefixes that are kept between calls, and give their memory back. No answer changes."""
+        with self.using_device():
+            own = [self.decoder] if self.holds(self.dtype) else []
+            for decoder in (*own, *self._other_decoders.values()):
+                decoder.release()
 
     @contextmanager
     def computing(self, dtype: str | None = None) -> Iterator[Decoder]:

@@ -29,7 +29,7 @@ class Inputs:
     def __init__(self, ops: CudaOps, rows: int, spare_slot: int, long: bool) -> None:
         self.rows, self.block_rows, self.spare_slot = rows, ops.block_rows(rows), spare_slot
         blocks = -(-rows // self.block_rows)
-        # A row reads at most a span for each prompt of its wave, and far fewer pages than that.
+        # A row reads a span for each prompt of its wave at most, and seldom as many for its pages and for gaps.
         most_spans = rows * 2 * MOST_SEQUENCES
         self.columns, spans, offsets = (
             torch.zeros(shape, dtype=torch.int32, device=ops.device)
@@ -38,13 +38,17 @@ class Inputs:
         tokens, positions, slots, gain_rows = self.columns
         self.batch = Batch(tokens, positions, slots, gain_rows, Plan(positions, spans, offsets), long)
 
-    def fill(self, step: Step) -> None:
+    def fill(self, step: Step) -> bool:
+        """Write the step into the buffers, or return False if it has more spans than they hold."""
         columns = np.repeat(np.array([[0], [0], [self.spare_slot], [0]], np.int32), self.rows, axis=1)
         columns[:, : len(step.tokens)] = step.tokens, step.positions, step.slots, step.gain_rows
         spans, offsets = by_block(step.spans, self.rows, self.block_rows)
+        if len(spans) > len(self.batch.plan.spans):
+            return False
         buffers = self.columns, self.batch.plan.spans[: len(spans)], self.batch.plan.offsets
         for buffer, values in zip(buffers, (columns, spans, offsets), strict=True):
             buffer.copy_(torch.from_numpy(values), non_blocking=True)
+        return True
 
 
 class Recorder:
@@ -97,6 +101,8 @@ class Graph:
 class GraphDecoder(Decoder):
     """Replays decode steps from graphs. In Triton's interpreter a replay is a plain call on the same buffers."""
 
+    spare_slots = 1
+
     def __init__(self, model: Transformer) -> None:
         super().__init__(model)
         assert isinstance(model.ops, CudaOps)
@@ -115,20 +121,20 @@ class GraphDecoder(Decoder):
             torch.cuda.empty_cache()  # or a small tensor could settle in the old cache's block, and pin it all
 
     def reserve(self, slots: int) -> None:
-        if self.cache is None:
-            torch.cuda.empty_cache()  # as in `release`, for the memory that scoring left
-        super().reserve(slots + 1)  # the last slot is the spare
+        self.graphs.clear()
+        torch.cuda.empty_cache()  # as in `release`, for the memory that scoring or the graphs left
+        super().reserve(slots)
 
     def decode_step(self, step: Step, table: Tensor | None) -> Tensor:
         assert self.cache is not None
         table = None if table is None else self._in_place(table)
         rows = max(bucket(len(step.tokens)), FEWEST_ROWS)
         key = (rows, table is not None, step.long)
-        if graph := self.graphs.get(key):
-            graph.inputs.fill(step)
-        else:
-            inputs = Inputs(self.ops, rows, spare_slot=self.cache.shape[3] - 1, long=step.long)
-            inputs.fill(step)
+        graph = self.graphs.get(key)
+        inputs = graph.inputs if graph else Inputs(self.ops, rows, spare_slot=self.capacity, long=step.long)
+        if not inputs.fill(step):
+            return super().decode_step(step, table)
+        if not graph:
             graph = self.graphs[key] = Graph(inputs, self._capture(inputs.batch, self.cache, table))
         return graph.replay()[: len(step.tokens)].clone()
 

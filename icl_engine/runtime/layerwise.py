@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from icl_engine.model.config import Site
-from icl_engine.model.step import LENGTH, SLOT, Indices, Step, indices, keep_rows, ranges
+from icl_engine.model.step import Indices, Step, indices
 from icl_engine.model.transformer import Transformer
 from icl_engine.runtime.scheduling.depths import Depths
 from icl_engine.runtime.scheduling.edits import Edits
@@ -25,7 +25,7 @@ class Probe:
 
 @dataclass
 class LayerwisePass:
-    """Only leaders are computed (see `Depths`). If any rows are shared, the step's slots must be consecutive."""
+    """Only leaders are computed (see `Depths`). The other rows get copies of their keys and values."""
 
     model: Transformer
     step: Step
@@ -34,7 +34,6 @@ class LayerwisePass:
     depths: Depths
     edits: Edits
     variants: Indices  # for each row, the variant whose edits it gets
-    keeps_keys: bool = True  # whether the keys of every row and layer stay in the cache, for decoding
     probe: Probe | None = None
     draft: Draft | None = None
 
@@ -53,10 +52,10 @@ class LayerwisePass:
     def _run_layer(self, layer: int, residual: Tensor, rotation: Tensor, leaders: Indices) -> None:
         """Take the leading rows of `residual` through a layer."""
         step, upload = self.step, self.model.ops.upload
-        leading = indices(np.flatnonzero(leaders == np.arange(len(leaders))))
-        is_last, followers = layer == self.model.config.layers - 1, self._followers(leading, leaders)
+        leads = leaders == np.arange(len(leaders))
+        leading, followers = indices(np.flatnonzero(leads)), indices(np.flatnonzero(~leads))
+        is_last, cache = layer == self.model.config.layers - 1, self.cache[layer]
         followed, outputs = leaders[followers], leaders[step.outputs] if is_last else None
-        cache = self.cache[layer if self.keeps_keys else 0]  # one layer's memory stays warm
         gains = None if self.table is None else self.table[layer]
         for model, rows in passes(self.model, self.draft, step, leading):
             part, copies = step.part(rows, outputs), followers[np.isin(followed, rows)]
@@ -75,15 +74,6 @@ class LayerwisePass:
             if not consecutive:
                 written = torch.from_numpy(rows[part.outputs]).to(residual.device, torch.int64)
                 residual.index_copy_(0, written, output)
-
-    def _followers(self, leading: Indices, leaders: Indices) -> Indices:
-        """Return the rows that are not computed in this layer, and whose keys and values are read."""
-        follows = leaders != np.arange(len(leaders))
-        if follows.any() and not self.keeps_keys:
-            spans, is_read = keep_rows(self.step.spans, leading), np.zeros_like(follows)
-            is_read[ranges(spans[:, SLOT] - self.step.slots[0], spans[:, LENGTH])] = True
-            follows &= is_read
-        return indices(np.flatnonzero(follows))
 
     def _hook(self, layer: int, rows: Indices, leaders: Indices, site: Site, activations: Tensor) -> None:
         self.edits.apply(layer, site, activations, self.variants[rows])

@@ -101,6 +101,8 @@ class Run : Outputs {
     print("attention", output);
     kernels_.attention_backward(call, grad.data(), {angles.data(), pairs}, grad_qkv.data());
     print("attention_backward", grad_qkv);
+    kernels_.move_keys(positions.data(), positions.data() + kRows / 2, {angles.data(), pairs}, kRows / 2, kHeads, cache);
+    print("move_keys", keys);
   }
 
   void gates(bool gelu) {

@@ -4,63 +4,30 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import cache, cached_property, partial
-from itertools import islice
 from typing import Any
 
 from torch import Tensor
 
-from icl_engine.choices import MANY_LABELS
 from icl_engine.digests import build_digest, code_version
 from icl_engine.errors import PromptError
 from icl_engine.execution.backlog import Backlog, Outputs
 from icl_engine.execution.labels import LabelTokens
-from icl_engine.execution.local.leaders import top_two_logprobs
+from icl_engine.execution.local.answering import complete
+from icl_engine.execution.local.reusing import ReusedTokens, check_reuse
 from icl_engine.execution.partials import StateFiles, drop_on_worker, fold_on_worker
 from icl_engine.execution.progress import Progress
 from icl_engine.execution.ray.workers import Workers
-from icl_engine.execution.responses import response_text
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
 from icl_engine.model.backends.backend import ROUNDINGS, Backend
-from icl_engine.model.step import Indices, indices
+from icl_engine.model.step import Indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.runtime.interventions.patches import Patch, edit_of
-from icl_engine.runtime.likelihood import LikelihoodBatch
 from icl_engine.runtime.runner import Fold, Job, Runner, State
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.tokenizer.plain import gap_after
 from icl_engine.tokenizer.prompt_tokens import check_pair
-
-
-def complete(
-    engine: Engine, prompts: Sequence[MaskedPrompt], gains: Sequence[Tensor | None], outputs: Outputs
-) -> list[Any]:
-    """Return the fields of each `Answer`. A prompt is computed once, for both its response and its labels."""
-    if outputs.leaders_only:
-        with engine.computing() as decoder:
-            found = top_two_logprobs(decoder, prompts, gains, outputs.labels)
-        return [
-            ["", "length", len(x.tokens), 0, [], totals] for x, totals in zip(prompts, found, strict=True)
-        ]
-    decoding, responses = outputs.decoding, [indices(tokens) for tokens in outputs.labels.responses]
-    with engine.computing() as decoder:
-        batch = LikelihoodBatch(decoder, [x for x in prompts for _ in responses], responses * len(prompts))
-        completions = engine.complete(batch.attach_to(prompts), gains, decoding, batch.record)
-        logprobs = (each.logprob for each in batch.finish(gains))
-    answers = []
-    for prompt, completion in zip(prompts, completions, strict=True):
-        text, ids = completion.text, completion.token_ids
-        if not (decoding.stop or engine.end_texts):  # a stop within a token would not show in the ids
-            text = response_text(engine, prompt.tokens, ids)
-        totals = outputs.labels.totals(list(islice(logprobs, len(responses))))
-        answers.append([text, completion.finish_reason, len(prompt.tokens), len(ids), ids, totals])
-    return answers
-
-
-def _prunes_labels(ask: Ask) -> bool:
-    """Tell whether to drop unlikely labels early. A few labels cost less than three passes over their prompt."""
-    return ask.leaders_only and not ask.decoding.max_new_tokens and len(ask.labels) >= MANY_LABELS
 
 
 class EngineSession(Runner):
@@ -168,11 +135,20 @@ class EngineSession(Runner):
         try:
             prompt = engine.tokenizer.encode_data(ask.prompt) if isinstance(ask.prompt, str) else ask.prompt
             tokens = engine.tokens_of(prompt)
-            longest_label = max(map(len, self._labels(ask).responses), default=1)
-            check_pair(len(tokens), longest_label, engine.config.context)
+            check_pair(len(tokens), self._labels(ask).longest, engine.config.context)
             return tokens
         except PromptError as error:
             raise PromptError(f"{ask.name}: {error}") from error
+
+    def _outputs(self, ask: Ask, prompt: MaskedPrompt) -> Outputs:
+        labels, rankings, is_long = self._labels(ask), ask.rankings, self.engine.config.is_long
+        # Under LongRoPE a label that makes its prompt long has other likelihoods than its own first tokens have.
+        if rankings and is_long(len(prompt.tokens)) != is_long(len(prompt.tokens) + labels.longest):
+            rankings = ()
+        return Outputs(effective(ask.decoding), labels, rankings, bool(prompt.reused))
+
+    def check_reuse(self) -> None:
+        check_reuse(self.engine)
 
     def tokens_in(self, answer: str) -> int:
         return self.engine.tokenizer.count(answer)
@@ -189,6 +165,7 @@ class EngineSession(Runner):
         rows: dict[Mask | None, int] = {}
         gains: list[Tensor | None] = []
         mask_keys: list[str] = []
+        reused_tokens = ReusedTokens(self.engine)
         with closing(Backlog()) as backlog:
             for ask in asks:
                 given = ask.intervention
@@ -198,11 +175,12 @@ class EngineSession(Runner):
                     gains.append(self.engine.gains_of(mask))
                     mask_keys.append(key_of(gains[-1]))
                 row, tokens = rows[mask], self._tokens(ask)
-                outputs = Outputs(effective(ask.decoding), self._labels(ask), _prunes_labels(ask))
-                keys.append(self._key(tokens, mask_keys[row], patches, outputs))
+                edits = tuple(edit_of(patch, self.engine.config, len(tokens) - 1) for patch in patches)
+                reused = tuple(reused_tokens.within(tokens, ask.reuse)) if ask.reuse else ()
+                outputs = self._outputs(ask, prompt := MaskedPrompt(row, tokens, None, edits, reused))
+                keys.append(self._key(tokens, mask_keys[row], patches, reused, outputs))
                 if keys[-1] not in self.store:
-                    edits = tuple(edit_of(patch, self.engine.config, len(tokens) - 1) for patch in patches)
-                    backlog.add(keys[-1], outputs, MaskedPrompt(row, tokens, edits=edits))
+                    backlog.add(keys[-1], outputs, prompt)
             self._complete(backlog, gains, stage)
         return [Answer(*self.store.get(key)) for key in keys]
 
@@ -211,7 +189,7 @@ class EngineSession(Runner):
 
         def work(outputs: Outputs, batch: list[MaskedPrompt]) -> int:
             own = sum(len(b.tokens) - b.shared(a) for a, b in zip([None, *batch], batch, strict=False))
-            return own + len(batch) * (4 + outputs.labels.rows)
+            return own + len(batch) * (4 + outputs.label_rows)
 
         def jobs() -> Iterator[Job]:
             for outputs, keys, batch in backlog.batches(most_rows):

@@ -66,6 +66,12 @@ class RemoteSession:
         """The first requests that were paid for in this store, which are sent again to recognise the server."""
         return list(map(Witness.model_validate, self.store.get(self._witnesses_key) or ()))
 
+    def check_reuse(self) -> None:
+        raise ArgumentError(
+            f"retrieval-reused moves a model's keys, and {self.name} is asked through an API, which gives none: "
+            "use retrieval or clustered"
+        )
+
     def tokens_in(self, answer: str) -> int:
         return len(answer.encode(errors="replace"))  # no token is shorter than a byte
 
@@ -104,6 +110,8 @@ class RemoteSession:
         waiting, earlier = list[_Keys](), EarlierResponses()
         with closing(Backlog()) as backlog:
             for ask in asks:
+                if ask.reuse:
+                    self.check_reuse()
                 response = self._response_key(ask, backlog, earlier)
                 waiting.append(_Keys(response, ask.labels, self._echo_keys(ask, backlog, earlier)))
             self._check_stored(earlier, will_ask=len(backlog) > 0)

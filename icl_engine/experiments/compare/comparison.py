@@ -2,10 +2,10 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
-from icl_engine.choices import ORIGINAL, ReadingName
+from icl_engine.choices import ORIGINAL, REUSED, SELECTED, ReadingName
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.evaluation import notes
 from icl_engine.evaluation.condition import Condition
@@ -24,6 +24,7 @@ from icl_engine.experiments.compare.design import Design, Treatment
 from icl_engine.experiments.compare.given_masks import check_masks, load_masks
 from icl_engine.experiments.compare.placement_trial import try_placements
 from icl_engine.experiments.compare.rewrites import Rewrites, read_rewrites, rewrite
+from icl_engine.experiments.compare.selection import CANDIDATES, SetRace, race_rows
 from icl_engine.experiments.results import Results
 from icl_engine.files import PathLike
 from icl_engine.methods.options import CompareOptions
@@ -35,8 +36,9 @@ from icl_engine.scoring.parsing.matching import majority_rate
 from icl_engine.scoring.ranking import CALIBRATION_ROWS
 from icl_engine.tasks.conflicts import conflicts_in
 from icl_engine.tasks.demonstrations.choosing import stand_in
+from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
 from icl_engine.tasks.demonstrations.retrieval import Retriever
-from icl_engine.tasks.demonstrations.selector import Selector, Shown
+from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.loading import load_task
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Example, Task, by_category, require_one_label, unseen_in_test
@@ -102,12 +104,15 @@ class Comparison:
         self.repeated_rows = len(self.task.train) - len(unseen_in_test(self.task))
         self.retriever = retriever or Retriever(options.encoder)
         self.design = Design(self.task, options)
-        self.masks, self._chosen = load_masks(self.design.masks), dict[Hashable, Shown]()
+        self.masks, self._chosen = load_masks(self.design.masks), dict[Hashable, DemonstrationPlan]()
+        self._winners: dict[tuple[int, int], int] = {}  # the selected candidate, by shots and seed
         for treatment in self.design.treatments:  # its first prompt shows whether it suits the task
             selector = self._selector(treatment, options.each_seed[0], retrieve=False)
             format = PromptFormat(treatment.framing.wording, "turns", treatment.lists_labels)
             next(format.prompts(selector.plan(self.test)))
         self.reference = self._reference_rows(task) if "calibrated" in options.each_reading else []
+        raced = [treatment.shots for treatment in self.design.selected]
+        self.race_rows = race_rows(self.task, self.test, max(raced), options.seed) if raced else ()
         self.conflicts = conflicts_in(task)
         self.notes = notes.warned(
             notes.repeated_test_rows(self.test),
@@ -129,6 +134,7 @@ class Comparison:
             choice if retrieve else stand_in(choice),
             self.retriever,
             wrong_labels=treatment.setting == "wrong-labels",
+            candidate=self._winners.get((treatment.shots, seed), 0) if choice == SELECTED else 0,
             memo=self._chosen,  # so that treatments that differ in form alone get the same demonstrations
         )
 
@@ -169,6 +175,25 @@ class Comparison:
         )  # refuse one too long before any work
         return try_placements(session, self.task, self.design, self.retriever)
 
+    def check_reuse(self, session: Session) -> None:
+        """Refuse a model that cannot reuse encodings, if any treatment needs that."""
+        if any(treatment.is_approximate for treatment in self.design.treatments):
+            session.check_reuse()
+
+    def set_races(self, session: Session, placement: str) -> Iterator[tuple[tuple[int, int], SetRace]]:
+        """Yield a race for each number of shots and seed of `selected`. Its winner serves every form and setting."""
+        if not (selected := self.design.selected):
+            return
+        setting = "di+icl" if all(each.lists_labels for each in selected) else "icl"
+        framing, options = selected[0].framing, self.options
+        limit = token_limit(session, framing.wording.task, self.race_rows, options.max_new_tokens)
+        reading: ReadingName = "free" if "free" in options.each_reading else "ranked"
+        for shots in dict.fromkeys(each.shots for each in selected):
+            for each in self.conditions(Treatment(framing, setting, SELECTED, shots), placement, limit):
+                if not each.order:
+                    race = SetRace(session, replace(each, readings=(reading,)), self.race_rows)
+                    yield (shots, each.selector.seed), race
+
     def token_limit(self, session: Session) -> TokenLimit:
         """Return a limit that fits all the task's test rows, so that a larger sample reuses the stored responses."""
         tasks = [framing.wording.task for framing in self.design.framings]
@@ -197,6 +222,7 @@ class Comparison:
                 options.each_reading,
                 interventions=dict.fromkeys(masked, self.masks.get(treatment.mask or "")),
                 mask_name=treatment.mask,
+                fitted=self.race_rows if treatment.demos == SELECTED and treatment.shots else (),
                 seed=seed,
                 order=order,
             )
@@ -207,9 +233,7 @@ class Comparison:
             (treatment.style, example.answers[0])
             for treatment in self.design.treatments
             if treatment.style != ORIGINAL
-            for seed in self.design.seeds_of(treatment)
-            for shown in self._selector(treatment, seed).plan(self.test).shown
-            for example in shown
+            for example in self._shown_in(treatment)
         )
         if not wanted:
             return {}
@@ -218,13 +242,24 @@ class Comparison:
         path = session.folder / "rewrites.yaml" if session.folder else None
         return rewrite(session, wanted, path, self.task.max_new_tokens)
 
+    def _shown_in(self, treatment: Treatment) -> Iterator[Example]:
+        """Yield each example that the treatment gives the model. Before a race, that may be any candidate's."""
+        is_open = treatment.demos == SELECTED and not self._winners
+        for seed, candidate in product(self.design.seeds_of(treatment), range(CANDIDATES if is_open else 1)):
+            selector = self._selector(treatment, seed)
+            yield from (
+                (replace(selector, candidate=candidate) if is_open else selector).plan(self.test).examples
+            )
+
     def run(self, session: Session, rewrites: Rewrites | None = None) -> Results:
         check_masks(session, self.masks)
+        self.check_reuse(session)
         task, design, readings = self.task, self.design, self.options.each_reading
         limit = self.token_limit(session)
         said = self.notes + notes.warned(plain_note(session, self.options.placement), limit.note)
         trial = self._placement_trial(session, limit)
         placement = "turns" if trial and trial.turns > trial.system else self.placement(session)
+        self._winners = {key: race.winner() for key, race in self.set_races(session, placement)}
         rewrites = rewrites or self.rewrites(session)
 
         conditions = [
@@ -268,7 +303,7 @@ class Comparison:
             errors=[
                 x for reading in readings for each in evaluated.values() for x in errors_of(each, reading)
             ],
-            notes=_reading_notes(design.treatments, answers) + said + notes.of_session(session),
+            notes=_reading_notes(design, len(self.race_rows), answers) + said + notes.of_session(session),
         )
         usable = [each.condition for treatment, each in evaluated.items() if treatment.suits_new_texts]
         recipe = save_conditions(
@@ -295,6 +330,7 @@ class Comparison:
             orders=own.repeats,
             order_accuracies=None,
             uses_gold_label=treatment.uses_gold_label,
+            **({"is_approximate": True} if treatment.is_approximate else {}),
         ).by_order()
 
 
@@ -309,11 +345,21 @@ def _design_notes(design: Design) -> Iterator[str]:
         yield f"A {shots}-shot prompt is run in all the orders that it has, which is {orders[shots]}."
 
 
-def _reading_notes(treatments: Sequence[Treatment], answers: Sequence[Answer]) -> list[str]:
+def _reading_notes(design: Design, race_rows: int, answers: Sequence[Answer]) -> list[str]:
     found = []
-    if any(treatment.uses_gold_label for treatment in treatments):
+    if any(treatment.uses_gold_label for treatment in design.treatments):
         found.append(
             "The homo and hetero choices read each query's gold label: they are probes, not methods."
+        )
+    if any(treatment.is_approximate for treatment in design.treatments):
+        found.append(
+            f"{REUSED} is an approximation of retrieval: each demonstration is encoded once, after a few other "
+            "training rows, and its keys are moved into the prompts."
+        )
+    if race_rows:
+        found.append(
+            f"Each {SELECTED} set is the best of {CANDIDATES} in a race on {race_rows} training rows, "
+            "so it rests on more labels than it shows."
         )
     if missing := [answer for answer in answers if answer.text is None]:
         found.append(

@@ -7,7 +7,7 @@ from math import factorial
 from typing import Any
 
 from icl_engine.arguments import suggestion
-from icl_engine.choices import ORIGINAL, SETTINGS
+from icl_engine.choices import ORIGINAL, REUSED, SELECTED, SETTINGS
 from icl_engine.errors import ArgumentError
 from icl_engine.experiments.compare.own_options import choices_of, label_words_of, mask_sources, templates_of
 from icl_engine.methods.options import CompareOptions
@@ -69,6 +69,10 @@ class Treatment:
         return reads_gold_label(self.demos)
 
     @property
+    def is_approximate(self) -> bool:
+        return self.demos == REUSED and self.shots > 0
+
+    @property
     def suits_new_texts(self) -> bool:
         """Whether a recipe can hold the treatment. It holds no function, and rewrites of fixed demonstrations only."""
         if self.uses_gold_label or isinstance(self.demos, OwnChoice):
@@ -87,6 +91,7 @@ class Design:
         self._baseline, self._is_fixed = self._named_baseline()
         self.baselines = list(dict.fromkeys(map(self.baseline_of, self.asked)))
         self.treatments = list(dict.fromkeys([*self.baselines, *self.asked]))
+        self.selected = [each for each in self.treatments if each.demos == SELECTED and each.shots]
         # Tables list each baseline, asked for or not, before the treatments that are measured from it.
         self.by_baseline = sorted(self.treatments, key=lambda x: self.baselines.index(self.baseline_of(x)))
 

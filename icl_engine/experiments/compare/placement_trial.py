@@ -31,7 +31,8 @@ def try_placements(
         return None
     shots, detailed = max(each.shots for each in few_shot), all(each.lists_labels for each in few_shot)
     wording, selectors = few_shot[0].framing.wording, []
-    for choice in dict.fromkeys(each.demos for each in few_shot if each.demos):
+    # So few queries would share no encoding, so exact retrieval costs them less.
+    for choice in dict.fromkeys("retrieval" if x.is_approximate else x.demos for x in few_shot if x.demos):
         selector = Selector(task, shots, options.seed, choice, retriever, memo={})
         with suppress(TaskError):  # the rows are too few, once the query is one of them
             selector.plan(rows)

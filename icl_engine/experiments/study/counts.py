@@ -77,6 +77,9 @@ def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashab
             yield from ((_TRAINING, ask) for ask in training.few_shot_asks(session))
     if comparison := runs.decompose:
         placement, limit = comparison.placement(session), comparison.token_limit(session)
+        comparison.check_reuse(session)
+        for _, race in comparison.set_races(session, placement):
+            yield from ((None, ask) for ask in race.most_asks())
         for treatment in comparison.design.treatments:
             choice = treatment.demos or "random"
             # Prompts that only stand in for the real ones may equal those of another treatment.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from icl_engine.methods.search.trials import UNTRIED, Trials
+from icl_engine.methods.search.trials import UNTRIED, Contest, Trials
 from icl_engine.scoring.intervals import paired_interval
 
 RACE_FIRST_PROMPTS, RACE_GROWTH, RACE_FINALISTS = 8, 2, 2
@@ -31,7 +31,7 @@ def exact(trials: Trials) -> None:
             return
         rate = right / (prompts - untried)
         needed = np.minimum(untried, (spare + 1) / np.maximum(1 - rate, 0.01))
-        leader = open_cells[_smoothed_accuracy(trials)[open_cells].argmax()]
+        leader = open_cells[trials.standing[open_cells].argmax()]
         if rate[leader] > rate[untried == 0].max(initial=0):
             to_try = {leader: np.flatnonzero(trials.outcomes[leader] == UNTRIED)}
         else:
@@ -53,19 +53,25 @@ def _spare_misses(trials: Trials) -> np.ndarray:
     return right + untried - right[best] - (np.arange(len(right)) > best)
 
 
-def race(trials: Trials) -> None:
-    """Run successive halving: each round doubles the prompts, and keeps the better half of the cells, or fewer."""
-    cells, prompts = trials.outcomes.shape
-    rounds: list[tuple[int, int, int]] = []  # cells kept, prompts seen after it and before it
+def race_rounds(cells: int, prompts: int) -> list[tuple[int, int, int]]:
+    """Return for each round of a race the most cells that it keeps, and the prompts seen after it and before it."""
+    rounds = []
     kept, seen, before = cells, min(prompts, RACE_FIRST_PROMPTS, max(6, prompts // 8)), 0
     while before < prompts:
         rounds.append((kept, seen, before))
         kept = max(RACE_FINALISTS, math.ceil(kept / RACE_GROWTH))
         seen, before = min(prompts, seen * RACE_GROWTH), seen
+    return rounds
+
+
+def race(trials: Contest) -> None:
+    """Run successive halving: each round doubles the prompts, and keeps the better half of the cells, or fewer."""
+    cells, prompts = trials.outcomes.shape
+    rounds = race_rounds(cells, prompts)
     order, alive = _shuffled(prompts), np.arange(cells)
     for number, (kept, seen, before) in enumerate(rounds):
         if number:
-            ranked = alive[np.argsort(-_smoothed_accuracy(trials)[alive], kind="stable")[:kept]]
+            ranked = alive[np.argsort(-trials.standing[alive], kind="stable")[:kept]]
             alive = np.sort(_contenders(trials, ranked, order[:before]))
         left = sum(count * (stop - start) for count, stop, start in rounds[number:])
         trials.run(dict.fromkeys(alive.tolist(), order[before:seen]), left)
@@ -74,19 +80,11 @@ def race(trials: Trials) -> None:
         trials.run({cell: np.flatnonzero(trials.outcomes[cell] == UNTRIED)}, int(trials.untried[cell]))
 
 
-def _contenders(trials: Trials, ranked: np.ndarray, seen: np.ndarray) -> list[int]:
+def _contenders(trials: Contest, ranked: np.ndarray, seen: np.ndarray) -> list[int]:
     """Return the first cell, and those whose paired 95% interval against it reaches a gain of RACE_TOLERANCE."""
     leader = trials.outcomes[ranked[0], seen]
     gains = [paired_interval(leader, trials.outcomes[cell, seen])[1] for cell in ranked[1:]]
     return [ranked[0], *ranked[1:][np.array(gains) >= RACE_TOLERANCE]]
-
-
-def _smoothed_accuracy(trials: Trials) -> np.ndarray:
-    """Return each cell's accuracy so far, drawn a little towards that of its neighbours, which are much like it."""
-    right, tried = trials.right, trials.outcomes.shape[1] - trials.untried
-    padded = np.pad((right / tried).reshape(-1, trials.columns), 1, mode="edge")
-    around = (padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]).ravel() / 4
-    return (right + 4 * around) / (tried + 4)
 
 
 def loss_bound(trials: Trials, winner: int) -> float:

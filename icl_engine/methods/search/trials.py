@@ -1,5 +1,6 @@
 """Trying cells of the grid on prompts, and keeping what is known so far."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,9 +39,32 @@ def run_trials(engine: Engine, ranked: Tensor, trials: Sequence[Trial], decoding
     return greedy_matches(engine, masked, gains, [trial.answers for trial in trials], decoding)
 
 
+class Contest(ABC):
+    """Candidates that are tried on prompts. `outcomes` [candidates, prompts] holds a score from 0 to 1, or UNTRIED."""
+
+    outcomes: np.ndarray
+
+    @property
+    def right(self) -> np.ndarray:
+        return self.outcomes.clip(0).sum(1)
+
+    @property
+    def untried(self) -> np.ndarray:
+        return (self.outcomes == UNTRIED).sum(1)
+
+    @property
+    def standing(self) -> np.ndarray:
+        """An estimate of each candidate's accuracy, from its trials so far."""
+        return self.right / (self.outcomes.shape[1] - self.untried)
+
+    @abstractmethod
+    def run(self, to_try: Mapping[int, Sequence[int] | np.ndarray], trials_left: int) -> None:
+        """Try each candidate on its prompts. `trials_left` estimates what is left to run, these included."""
+
+
 @dataclass(eq=False)
-class Trials:
-    """Runs the trials of a search. `outcomes` [cells, prompts] holds 1 for right, 0 for wrong, or UNTRIED."""
+class Trials(Contest):
+    """Runs the trials of a search, whose candidates are the cells of a grid. A right answer scores 1."""
 
     runner: Runner
     prompts: Sequence[Indices]
@@ -54,23 +78,22 @@ class Trials:
         self.outcomes = np.full((len(self.cells), len(self.prompts)), UNTRIED, np.int8)
         self.rechecked = 0  # how many screened trials were computed again in float32
         first = MaskedPrompt(0, self.prompts[0])
-        # The shared prefix is computed again each time that a cell is visited.
+        # A visit to a cell computes the shared prefix again, unless the engine has had room to keep it.
         self.prefix_rows = min(MaskedPrompt(0, tokens).shared(first) for tokens in self.prompts)
         self.own_rows = np.array([len(tokens) - self.prefix_rows + 1 for tokens in self.prompts])
 
     @property
-    def right(self) -> np.ndarray:
-        return (self.outcomes == 1).sum(1)
-
-    @property
-    def untried(self) -> np.ndarray:
-        return (self.outcomes == UNTRIED).sum(1)
+    def standing(self) -> np.ndarray:
+        """Each cell's accuracy so far, drawn a little towards that of its neighbours, which are much like it."""
+        right, tried = self.right, self.outcomes.shape[1] - self.untried
+        padded = np.pad((right / tried).reshape(-1, self.columns), 1, mode="edge")
+        around = (padded[:-2, 1:-1] + padded[2:, 1:-1] + padded[1:-1, :-2] + padded[1:-1, 2:]).ravel() / 4
+        return (right + 4 * around) / (tried + 4)
 
     def search(self, search: Callable[["Trials"], None]) -> None:
         search(self)
 
     def run(self, to_try: Mapping[int, Sequence[int] | np.ndarray], trials_left: int) -> None:
-        """Try each cell on its prompts. `trials_left` estimates what the search has left to run, these included."""
         self.runner.stage("Searching the grid", trials_left)
         self._try([(int(cell), int(prompt)) for cell, prompts in to_try.items() for prompt in prompts])
 
@@ -87,8 +110,8 @@ class Trials:
     def _results(self, pairs: list[Pair], job: Callable[[list[Pair]], Job]) -> Iterator[tuple[Pair, Any]]:
         """Cut the pairs into batches, run a job for each, and yield each pair with its result."""
         masked = [MaskedPrompt(cell, self.prompts[prompt]) for cell, prompt in pairs]
-        # A batch of this many rows takes a few seconds.
-        groups = in_groups(masked, 131072 if self.runner.on_gpu else 8192, len(pairs))
+        # A batch of this many rows takes a few seconds. The prefix that all prompts share does not count.
+        groups = in_groups(masked, (131072 if self.runner.on_gpu else 8192) + self.prefix_rows, len(pairs))
         batches = [[pairs[index] for index in group] for group in groups]
         for batch, results in zip(batches, self.runner.map(list(map(job, batches))), strict=True):
             yield from zip(batch, results, strict=True)

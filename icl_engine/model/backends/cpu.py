@@ -16,7 +16,7 @@ from icl_engine.model.backends.draws import Sampling
 from icl_engine.model.backends.ops import Attended, Gains, Moments, Ops
 from icl_engine.model.backends.pointers import address
 from icl_engine.model.config import Activation, Config, HeadNorm, LayerSpec
-from icl_engine.model.step import Indices, by_block
+from icl_engine.model.step import POSITION, Indices, by_block
 
 native = import_module("icl_engine._native")
 _NO_GAINS = native.Gains(0, 0)
@@ -74,7 +74,8 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
 
     def kernel_names(self) -> Iterator[str]:
         yield from ("linear", "linear_backward", "add_norm", "norm_backward")
-        yield from ("norm_heads", "norm_heads_backward", "rope_store", "attention", "attention_backward")
+        yield from ("norm_heads", "norm_heads_backward", "rope_store", "move_keys")
+        yield from ("attention", "attention_backward")
         yield from ("swiglu", "swiglu_backward", "update_variance", "draw")
         yield from ("linear_backward16", "update_variance16")
 
@@ -202,7 +203,20 @@ class NativeOps(Ops[Packed, Blocks, Blocks]):
             self._cache(cache),
         )
 
+    def move_keys(self, cache: Tensor, sources: Tensor, targets: Tensor, rotation: Tensor) -> None:
+        rows = len(sources)
+        self.kernels.move_keys(
+            address(sources, rows, dtype=torch.int32),
+            address(targets, rows, dtype=torch.int32),
+            self._rotation(rotation, rows),
+            rows,
+            self.heads,
+            self._cache(cache),
+        )
+
     def plan_attention(self, spans: Indices, positions: Indices) -> Blocks:
+        # In this order each row sums over its keys from first to last, wherever in the cache they lie.
+        spans = spans[np.argsort(spans[:, POSITION], kind="stable")]
         return Blocks(*map(self.upload, (positions, *by_block(spans, len(positions), BLOCK_ROWS))))
 
     def plan_backward(self, spans: Indices, positions: Indices) -> Blocks:

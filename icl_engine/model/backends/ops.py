@@ -117,6 +117,9 @@ class Ops(Protocol[Weight, Plan, BackwardPlan]):
         `rotation` is float32 [rows, dimensions that turn]: the cosines, then the sines.
         """
 
+    def move_keys(self, cache: Tensor, sources: Tensor, targets: Tensor, rotation: Tensor) -> None:
+        """Copy the keys and values in `sources` to other slots, and turn each key by its row of `rotation`."""
+
     def plan_attention(self, spans: Indices, positions: Indices) -> Plan:
         """Return what `attention` needs for these rows. One plan serves all layers."""
 

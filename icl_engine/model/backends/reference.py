@@ -82,6 +82,11 @@ class PlainOps(Ops[Tensor, Plan, BackwardPlan]):
         cache[0][:, slots] = rotated(keys, rotation, 1).transpose(0, 1)
         cache[1][:, slots] = values.transpose(0, 1)
 
+    def move_keys(self, cache: Tensor, sources: Tensor, targets: Tensor, rotation: Tensor) -> None:
+        keys, values = cache.index_select(2, sources)
+        cache[0][:, targets] = rotated(keys.transpose(0, 1), rotation, 1).transpose(0, 1)
+        cache[1][:, targets] = values
+
     def _split_heads(self, qkv: Tensor) -> tuple[Tensor, ...]:
         config = self.config
         heads = qkv.unflatten(1, (-1, config.head_dim))

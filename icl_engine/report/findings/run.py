@@ -214,4 +214,6 @@ def _decompose_context(data: RunResults, row: Row) -> list[str]:
         )
     if row.uses_gold_label:
         context.append("It reads each query's gold label, so it is a probe and not a method.")
+    if row.is_approximate:
+        context.append("It is an approximation of retrieval.")
     return context

@@ -135,6 +135,8 @@ def _sentences(winner: _Winner) -> Iterator[str]:
         yield f"It is the highest of {winner.contenders} conditions, which tends to flatter its gain."
     if first.uses_gold_label:
         yield "It reads each query's gold label, so it is a probe and not a method."
+    if first.is_approximate:
+        yield "It is an approximation of retrieval."
 
 
 def _task_by_task(rows: Sequence[TaskRow]) -> Iterator[str]:

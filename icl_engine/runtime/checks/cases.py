@@ -121,6 +121,17 @@ def rope_store(given: Inputs) -> Iterator[Call]:
         yield as_call(given.ops.rope_store, qkv, given.rotation(rows, spec), slots, cache, written=written)
 
 
+def move_keys(given: Inputs) -> Iterator[Call]:
+    """Some slots are read twice, and those that are no target must stay as they were."""
+    by_rope = {len(spec.rope.frequencies): spec for spec in given.config.specs}
+    for spec, rows in product(by_rope.values(), (*ROWS[:2], ROWS[-1])):
+        slots, cache = indices(np.random.default_rng(0).permutation(2 * rows + 5)), given.cache(2 * rows + 5)
+        sources, targets = map(given.ops.upload, (slots[np.arange(rows) // 2], slots[rows : 2 * rows]))
+        yield as_call(
+            given.ops.move_keys, cache, sources, targets, given.rotation(rows, spec), written=[cache]
+        )
+
+
 def _attention_call(
     given: Inputs, step: Step, slots: int, spec: LayerSpec, score_spread: float = 2.0
 ) -> Call:
@@ -235,6 +246,7 @@ CASES: dict[str, Cases] = {
     "norm_heads": norm_heads,
     "norm_heads_backward": norm_heads_backward,
     "rope_store": rope_store,
+    "move_keys": move_keys,
     "attention": attention,
     "attention_backward": attention_backward,
     "fused_attention": attention,  # this is PyTorch's own kernel

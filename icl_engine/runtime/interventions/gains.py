@@ -1,7 +1,9 @@
 """From the masks of a call to the table of gains that the kernels read."""
 
+import hashlib
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,6 +21,10 @@ class TopGains:
     def __len__(self) -> int:
         return len(self.counts)
 
+    @cached_property
+    def ranking_digest(self) -> bytes:
+        return _digest(self.ranked)
+
 
 # The masks of a call, each [layers, neurons]. A prompt's `gain_row` indexes them.
 CallGains = Sequence[Tensor | None] | TopGains
@@ -35,6 +41,17 @@ def gain_table(gains: CallGains, used: Sequence[int], device: torch.device) -> T
         return None
     ones = torch.ones_like(given[0])
     return torch.stack([ones if each is None else each for each in placed], 1)
+
+
+def gain_key(gains: CallGains, row: int) -> Hashable:
+    """Return a key for the values that a mask has now. Masks with one key have equal gains, in any call."""
+    if isinstance(gains, TopGains):
+        return gains.ranking_digest, gains.counts[row], gains.alphas[row]
+    return None if (own := gains[row]) is None else _digest(own)
+
+
+def _digest(values: Tensor) -> bytes:
+    return hashlib.sha256(values.detach().cpu().contiguous().numpy().data).digest()
 
 
 def gain_ids_by_layer(gains: CallGains, layers: int, neurons: int) -> np.ndarray:

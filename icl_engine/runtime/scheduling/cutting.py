@@ -22,11 +22,14 @@ def how_many_fit(prompts: Iterable[MaskedPrompt], rows: int, count: int, extra: 
 
 
 def in_order(prompts: Sequence[MaskedPrompt], is_long: Callable[[int], bool]) -> list[list[int]]:
-    """Sort the prompts' indices. Under LongRoPE long and short prompts share no keys, so each kind gets a list."""
-    kinds: tuple[list[int], list[int]] = [], []
+    """Sort the prompts' indices, with a list for each kind of prompt that cannot be in a wave with another kind.
+
+    Under LongRoPE long and short prompts share no keys. Prompts with reused tokens run in smaller waves.
+    """
+    kinds: dict[tuple[bool, bool], list[int]] = {}
     for index in sorted(range(len(prompts)), key=lambda index: prompts[index].order()):
-        kinds[is_long(prompts[index].longest)].append(index)
-    return [kind for kind in kinds if kind]
+        kinds.setdefault((bool(prompts[index].reused), is_long(prompts[index].longest)), []).append(index)
+    return [kinds[kind] for kind in sorted(kinds)]
 
 
 def in_groups(

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from icl_engine.model.step import Indices, Step, indices
+from icl_engine.model.step import Indices, indices
 from icl_engine.runtime.interventions.patches import Edit
 from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 
@@ -55,11 +55,14 @@ class Depths:
         return cls(indices(np.arange(rows)), indices(np.zeros(rows)))
 
     @classmethod
-    def of(cls, tree: PrefixTree, variants: Variants, gain_ids: np.ndarray) -> Self:
-        """`gain_ids` is what `gain_ids_by_layer` gives. A layer past the last stands for the final norm."""
+    def of(cls, tree: PrefixTree, variants: Variants, gain_ids: np.ndarray, rows: Indices) -> Self:
+        """Find the depths of the tree's `rows`, which are then counted from 0.
+
+        `gain_ids` is what `gain_ids_by_layer` gives. A layer past the last stands for the final norm.
+        """
         ids = _variant_ids(variants.distinct, gain_ids)  # [layers + 1, variants]
         ranks = np.lexsort(ids[::-1]).argsort()
-        paths, of_rows = _paths(tree.step), variants.reaching(tree)
+        paths, of_rows = _paths(tree)[rows], variants.reaching(tree)[rows]
         order = np.lexsort((ranks[of_rows], paths))
         differing = np.diff(ids[:, of_rows[order]], axis=1) != 0
         forks = np.where(differing.any(0), differing.argmax(0), len(ids))
@@ -88,11 +91,11 @@ def _variant_ids(variants: Sequence[Variant], gain_ids: np.ndarray) -> np.ndarra
     return ids
 
 
-def _paths(step: Step) -> Indices:
+def _paths(tree: PrefixTree) -> Indices:
     """Return a number for each row of a tree that stands for its token and all those before it."""
     numbers: dict[tuple[int, int], int] = {}
     paths, stack = [], [-1]
-    for token, position in zip(step.tokens.tolist(), step.positions.tolist(), strict=True):
+    for token, position in zip(tree.symbols.tolist(), tree.step.positions.tolist(), strict=True):
         del stack[position + 1 :]  # rows are in depth-first order
         stack.append(numbers.setdefault((stack[-1], token), len(numbers)))
         paths.append(stack[-1])

@@ -9,7 +9,7 @@ import numpy as np
 from icl_engine.model.step import Indices, Step
 from icl_engine.model.transformer import Transformer
 from icl_engine.runtime.scheduling.cutting import in_steps
-from icl_engine.runtime.scheduling.waves import Wave
+from icl_engine.runtime.scheduling.tree import MaskedPrompt
 
 Pass = tuple[Transformer, Indices]
 
@@ -24,9 +24,9 @@ class Draft:
     model: Transformer
     first_position: int  # the rows before it are left to the model itself
 
-    def suits(self, wave: Wave) -> bool:
+    def suits(self, prompts: Sequence[MaskedPrompt]) -> bool:
         """Whether the last rows can be computed last. They cannot if one prompt begins another."""
-        return not beginnings([prompt.tokens for prompt in wave.prompts])
+        return not beginnings([prompt.tokens for prompt in prompts])
 
 
 def beginnings(prompts: Sequence[Indices]) -> list[int]:

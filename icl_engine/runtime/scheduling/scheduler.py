@@ -1,7 +1,8 @@
 """The scheduler: which requests start next, which get a token, and which give their memory back.
 
-Requests are admitted in waves, each a prefix tree, as others finish. A response takes its slots a page at a time.
-If the slots run out, the newest requests are preempted: they wait again, and are computed anew with their tokens.
+Requests are admitted in waves, each a prefix tree, as others finish. A wave reads the prefixes that are kept where they
+lie. A response takes its slots a page at a time. If the slots run out, the newest requests are preempted: they wait
+again, and are computed anew with their tokens.
 
 A sweep is a call with patches, or with masks that agree in the first layer, so that rows can be shared by depth.
 """
@@ -9,47 +10,46 @@ A sweep is a call with patches, or with masks that agree in the first layer, so 
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
-from icl_engine.model.backends.ops import Ops
-from icl_engine.model.step import SLOT, Indices, Step, indices
-from icl_engine.runtime.interventions.gains import CallGains, gain_ids_by_layer, share_first_layer
+from icl_engine.model.step import Indices, Step, in_slots, indices
+from icl_engine.runtime.interventions.gains import share_first_layer
 from icl_engine.runtime.memory import MOST_SEQUENCES
 from icl_engine.runtime.scheduling.cutting import how_many_fit, in_groups, in_order
+from icl_engine.runtime.scheduling.prefills import Prefill
 from icl_engine.runtime.scheduling.request import Request
-from icl_engine.runtime.scheduling.slots import NO_SLOTS, Slots
+from icl_engine.runtime.scheduling.slots import Cache, Slots
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
-from icl_engine.runtime.scheduling.waves import Wave
+from icl_engine.runtime.scheduling.waves import Call, Wave, shareable
 
-MOST_IN_A_SWEEP = (
-    4096  # so many requests run at once if none decodes: a prompt may have a patch for each head
-)
-LEAST_PAGE = (
-    32  # a page has this many slots, or a quarter of those that its response has filled if that is more
-)
+# So many requests run at once if none decodes: a prompt may have a patch for each head.
+MOST_IN_A_SWEEP = 4096
+# A page has this many slots, or a quarter of those that its response has filled if that is more.
+LEAST_PAGE = 32
 EXPECTED_TOKENS = 128  # the length that is assumed for a response, until longer ones use the memory up
 # How much of the batch and of the slots must be free for a wave to join others. A sweep shares only within a wave.
 REFILL_SHARE, SWEEP_REFILL_SHARE = 0.25, 0.75
+REUSING_SHARE = 0.25  # of the slots, for prompts with reused tokens; the rest is left to their encodings
 
 
-class Cache(Protocol):
-    @property
-    def budget(self) -> int:
-        """The most slots that a call may use. A single sequence may exceed it."""
+def slots_for(prompts: Sequence[MaskedPrompt], budget: int, held: int = 0) -> int:
+    """Return the most slots that a call with these prompts uses, where the cache holds `held` already.
 
-    def reserve(self, slots: int) -> None:
-        """Make room for this many slots. The keys and values that are held may be lost."""
-
-    def move(self, sources: Indices, first: int) -> None: ...
+    That is the budget, unless a prompt leaves so little of it that the prompts which share it would run one by one.
+    """
+    longest = max((len(x.tokens) + 2 * _longest_source(x) for x in prompts), default=0)
+    return most if (most := max(budget, held)) >= longest + budget // 16 else longest + budget // 8
 
 
-class Prefill(NamedTuple):
-    wave: Wave
-    step: Step  # the step of the wave's tree, with the slots that it was given
-    cached_rows: int  # this many of its first rows have their keys and values already, from the wave before
+def running_room(prompt: MaskedPrompt, slots: int) -> int:
+    """Return how many of a call's slots can be taken by running prompts of this one's kind."""
+    return int(REUSING_SHARE * slots) if prompt.reused else slots
+
+
+def _longest_source(prompt: MaskedPrompt) -> int:
+    return max((len(piece.source_tokens) for piece in prompt.reused), default=0) if prompt.reused else 0
 
 
 class Decode(NamedTuple):
@@ -61,21 +61,21 @@ class Decode(NamedTuple):
 class Scheduler:
     """Schedules one call. The caller appends each token to its request, and says which requests `finish`."""
 
-    def __init__(self, ops: Ops, cache: Cache, gains: CallGains, max_new_tokens: int = 0) -> None:
-        self.ops, self.cache, self.budget, self.is_long = ops, cache, cache.budget, ops.config.is_long
-        self.gains, self.gain_ids = gains, gain_ids_by_layer(gains, ops.config.layers, ops.config.neurons)
-        self.is_sweep = share_first_layer(self.gain_ids)
-        self.may_run_wide = not max_new_tokens and len(gains) <= MOST_SEQUENCES
+    def __init__(
+        self, call: Call, cache: Cache, requests: Sequence[Request], max_new_tokens: int = 0
+    ) -> None:
+        self.call, config = call, call.ops.config
+        self.is_long, self.slots, self.long = config.is_long, Slots(cache), False
+        self.slots.raise_limit(slots_for([x.prompt for x in requests], self.slots.budget, cache.capacity))
+        self.is_sweep = share_first_layer(call.gain_ids) or any(x.prompt.edits for x in requests)
+        self.may_run_wide = not max_new_tokens and len(call.gains) <= MOST_SEQUENCES
         # A response's last token needs no slot, since its keys are never read.
-        self.response_slots = min(max(max_new_tokens - 1, 0), ops.config.context)
+        self.response_slots = min(max(max_new_tokens - 1, 0), config.context)
         self.expected_tokens = min(self.response_slots, EXPECTED_TOKENS)
 
-        self.unplanned: list[Request] = []  # these are sorted into queues once `waiting` is empty
+        self.unplanned = list(requests)  # these are sorted into queues once `waiting` is empty
         self.waiting: deque[deque[Request]] = deque()  # each queue is sorted, and no wave takes from two
         self.running: list[Request] = []
-        self.peak_slots: int | None = None  # what the waiting requests can use at once, if that is worked out
-        self.slots, self.long = Slots(cache.move), False
-        self.last_prompt: MaskedPrompt | None = None  # its keys and values are in `slots.last_prompt`
         self.decode_wave: Wave | None = None
 
     @property
@@ -85,10 +85,6 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self.running or self.waiting or self.unplanned)
-
-    def add(self, requests: Sequence[Request]) -> None:
-        self.unplanned += requests
-        self.is_sweep = self.is_sweep or any(request.prompt.edits for request in requests)
 
     def prefills(self) -> Iterator[Prefill]:
         """Yield every wave of a call that decodes nothing."""
@@ -100,23 +96,15 @@ class Scheduler:
         """Start the next wave of requests, if there is room for one that is worth a pass."""
         if not (requests := self._take_waiting()):
             return None
-        wave = self._wave(requests)
-        tree, slots = wave.tree, self.slots
-        if not self.running:
-            self._reserve(wave)
-        cached_rows = 0
-        if not wave.is_layerwise and tree.step.long == self.long:
-            shared = requests[0].to_prefill.shared(self.last_prompt)
-            cached_rows = min(shared, len(slots.last_prompt), int(tree.step.outputs[0]))
-        first_slot = slots.take(tree.rows, cached_rows)
-        slots.add(tree.prompt_spans, first_slot, len(self.running))
-        slots.last_prompt = NO_SLOTS if wave.is_layerwise else tree.rows_of(len(requests) - 1) + first_slot
-        self.last_prompt, self.long = requests[-1].to_prefill, tree.step.long
-        self.decode_wave = None if self.running else wave
+        wave, count = Wave(self.call, requests), len(requests)
+        if not self.running:  # the first request starts, however long it is
+            source = max(map(_longest_source, wave.prompts))
+            self.slots.raise_limit(wave.tree.rows + self.expected_tokens * count + source)
+        prefill = Prefill(wave, self.slots, self.response_slots * count)
+        self.slots.add(in_slots(wave.tree.prompt_spans, prefill.step.slots), len(self.running))
+        self.long, self.decode_wave = prefill.step.long, None if self.running else wave
         self.running += requests
-        spans = tree.step.spans.copy()
-        spans[:, SLOT] += first_slot
-        return Prefill(wave, replace(tree.step, slots=tree.step.slots + first_slot, spans=spans), cached_rows)
+        return prefill
 
     def next_step(self) -> Decode | None:
         """Return a step with a row for the newest token of each running request, if any is left."""
@@ -125,7 +113,7 @@ class Scheduler:
         self._add_pages()
         if not self.running:
             return None
-        wave = self.decode_wave = self.decode_wave or self._wave(list(self.running))
+        wave = self.decode_wave = self.decode_wave or Wave(self.call, list(self.running))
         places, positions = indices([wave.places[request] for request in self.running]), self._positions()
         step = Step(
             tokens=indices([request.generated[-1] for request in self.running]),
@@ -151,55 +139,41 @@ class Scheduler:
             tokens = np.concatenate([request.prompt.tokens, indices(request.generated)])
             request.to_prefill = replace(request.prompt, tokens=tokens, branches=None)
         self.finish(set(requests))
-        self.add(requests)
+        self.unplanned += requests
 
     def _positions(self) -> Indices:
         return indices([request.length - 1 for request in self.running])
 
-    def _wave(self, requests: list[Request]) -> Wave:
-        return Wave(self.ops, requests, self.gains, self.gain_ids)
-
     def _take_waiting(self) -> list[Request]:
-        if not (self.waiting or self.unplanned):
-            return []
-        promised = sum(max(0, self.expected_tokens - len(request.generated)) for request in self.running)
-        budget = min(self.budget, self.slots.capacity) if self.running else self.budget
-        free_places, free_slots = self.max_running - len(self.running), budget - self.slots.held - promised
         share = SWEEP_REFILL_SHARE if self.is_sweep else REFILL_SHARE
-        if self.running and (free_places < share * self.max_running or free_slots < share * budget):
+        free_places = self.max_running - len(self.running)
+        if not (self.waiting or self.unplanned) or free_places < share * self.max_running:
             return []
         if not self.waiting:
             self.waiting.extend(map(deque, self._plan(self.unplanned)))
-            self.unplanned, self.peak_slots = [], None
-        queue = self.waiting[0]
-        if self.running and self.is_long(queue[0].to_prefill.longest) != self.long:
+            self.unplanned = []
+        queue, is_held = self.waiting[0], self.slots.is_held
+        first = queue[0].to_prefill
+        room, shared = running_room(first, self.slots.limit), self._shared_with_running(first, is_held)
+        promised = sum(max(0, self.expected_tokens - len(request.generated)) for request in self.running)
+        free_slots = room - int(np.count_nonzero(is_held)) - promised
+        if self.running and (
+            free_slots < share * (room - shared) or self.is_long(first.longest) != self.long
+        ):
             return []
-        count = how_many_fit((x.to_prefill for x in queue), free_slots, free_places, self.expected_tokens)
+        prompts = (request.to_prefill for request in queue)
+        count = how_many_fit(prompts, free_slots + shared, free_places, self.expected_tokens)
         requests = [queue.popleft() for _ in range(count if self.running else max(count, 1))]
         if not queue:
             self.waiting.popleft()
         return requests
 
-    def _reserve(self, wave: Wave) -> None:
-        """Give the cache the size that the call can use. Nothing is running, so the cache may be made anew."""
-        rows, count = wave.tree.rows, len(wave.requests)
-        if self.waiting and self.peak_slots is None:
-            self.peak_slots = self._peak_slots([x.to_prefill for x in chain(wave.requests, *self.waiting)])
-        # The size is a power of two, so that calls of about one size keep one cache, and the graphs that read it.
-        ample = 1 << max(rows + self.response_slots * count, self.peak_slots or 0).bit_length()
-        if (slots := max(rows + self.expected_tokens * count, min(ample, self.budget))) > self.slots.capacity:
-            self.cache.reserve(slots)
-            self.slots.capacity, self.slots.last_prompt = slots, NO_SLOTS
-
-    def _peak_slots(self, prompts: Sequence[MaskedPrompt]) -> int:
-        """Estimate the most slots that these prompts use at once, if none of them has to wait for memory."""
-        shared = np.array([b.shared(a) for a, b in zip([None, *prompts], prompts, strict=False)])
-        own = np.array([len(x.tokens) + x.branch_rows + self.response_slots for x in prompts]) - shared
-        totals, count = np.concatenate([[0], np.cumsum(own)]), min(self.max_running, len(own))
-        together = (totals[count:] - totals[:-count]).max()  # prompts that run together are neighbours
-        # Each wave holds its own copy of a prefix, and a wave joins only while a share of the slots is free.
-        copies = shared.max() / REFILL_SHARE if self.response_slots else shared.max()
-        return int((together + copies) / (1 - REFILL_SHARE))
+    def _shared_with_running(self, prompt: MaskedPrompt, is_held: np.ndarray) -> int:
+        """Return how many of a prompt's tokens need no slot beyond those of the running requests."""
+        if not self.running or self.call.draft:  # whether a draft computes it depends on the rest of its wave
+            return 0
+        kept = self.slots.cache.prefixes.find(self.call.scope(prompt), shareable(prompt))
+        return int(np.count_nonzero(is_held[kept[: len(prompt.tokens) - 1]]))
 
     def _add_pages(self) -> None:
         """Give a page to each running request that has filled its last, preempting the newest until they fit."""
@@ -209,7 +183,7 @@ class Scheduler:
                 return
             filled = indices([len(self.running[row].generated) - 1 for row in rows])
             sizes = np.minimum(np.maximum(filled // 4, LEAST_PAGE), self.response_slots - filled)
-            if self.slots.held + sizes.sum() <= self.slots.capacity:
+            if np.count_nonzero(self.slots.is_held) + sizes.sum() <= self.slots.limit:
                 return self.slots.add_pages(rows, positions[rows], sizes)
             self.expected_tokens = min(self.response_slots, max(self.expected_tokens, 2 * int(filled.max())))
             self.preempt(self.running[-1:])
@@ -229,12 +203,12 @@ class Scheduler:
     def _by_text(self, requests: list[Request], variants: int) -> list[list[Request]]:
         """Queue a few texts at a time under all their masks and patches, which shares the most layers."""
         texts = [MaskedPrompt(0, request.to_prefill.tokens) for request in requests]
-        rows = max(self.budget // variants, 2 * max(len(text.tokens) for text in texts))
+        rows = max(self.slots.limit // variants, 2 * max(len(text.tokens) for text in texts))
         groups = in_groups(texts, rows, max(1, self.max_running // variants) * variants)
         return [queue for group in groups for queue in self._sorted([requests[i] for i in group])]
 
     def _full_waves(self, queues: list[list[Request]]) -> list[list[Request]]:
-        limits = self.budget, self.max_running, self.expected_tokens
+        limits = self.slots.limit, self.max_running, self.expected_tokens
         return [
             [queue[i] for i in group]
             for queue in queues
@@ -242,4 +216,4 @@ class Scheduler:
         ]
 
     def _work(self, queues: list[list[Request]]) -> int:
-        return sum(self._wave(requests).work for requests in self._full_waves(queues))
+        return sum(Wave(self.call, requests).work for requests in self._full_waves(queues))

@@ -1,53 +1,96 @@
-"""Which slots of the cache hold the keys and values of the running sequences."""
+"""Which slots of the cache hold the keys and values of the running sequences, and which are given out next."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
-from icl_engine.model.step import LENGTH, POSITION, ROW_BEGIN, SLOT, Indices, indices, keep_rows, ranges
+from icl_engine.model.step import (
+    LENGTH,
+    POSITION,
+    ROW_BEGIN,
+    SLOT,
+    Indices,
+    in_slots,
+    indices,
+    joined,
+    keep_rows,
+    ranges,
+)
+from icl_engine.runtime.scheduling.prefixes import NO_SLOTS, PrefixCache
 
-NO_SLOTS = indices([])
-# A move copies the keys and values of some slots to consecutive ones, from the given one on. The two may overlap.
-Move = Callable[[Indices, int], None]
+# A cache doubles up to this share of the budget, and then takes all of it. Its copy costs little memory that way.
+GROWING_SHARE = 1 / 4
+
+
+class Cache(Protocol):
+    prefixes: PrefixCache
+
+    @property
+    def budget(self) -> int:
+        """The most slots that a call may use, unless one of its prompts needs nearly all of them."""
+
+    @property
+    def capacity(self) -> int: ...
+
+    def reserve(self, slots: int) -> None:
+        """Make room for this many slots. The keys and values that are held stay in their slots."""
+
+    def release(self) -> None:
+        """Give all the slots back, and forget the prefixes in them."""
 
 
 class Slots:
-    """New slots are taken from the top. A slot is free once no span has it, and packing closes such gaps.
+    """The slots of one call. A slot is free unless a running sequence reads it or a kept prefix lies in it.
 
     The "rows" of `spans` are the running sequences. Each reads its prompt's spans, and pages of its own.
     """
 
-    def __init__(self, move: Move) -> None:
-        self.move, self.capacity, self.top = move, 0, 0
+    def __init__(self, cache: Cache) -> None:
+        self.cache, self.budget = cache, cache.budget
+        self.limit = max(self.budget, cache.capacity)  # the most slots that the call uses
         self.spans = indices(np.zeros((0, 5)))
-        # The slots of the last prompt that was computed. Free or not, they hold until the next packing.
-        self.last_prompt = NO_SLOTS
+
+    def raise_limit(self, least: int) -> None:
+        """Let the call use `least` slots, whatever the budget. Nothing may be running."""
+        self.limit = max(self.limit, least)
+        if GROWING_SHARE * self.budget < self.cache.capacity < self.limit:
+            self.cache.release()  # two caches of this size need not fit the memory together
 
     @property
-    def held(self) -> int:
-        return int(self.spans[:, LENGTH].sum())
+    def is_held(self) -> np.ndarray:
+        """Whether a running sequence reads each slot."""
+        is_held = np.zeros(self.cache.capacity, bool)
+        is_held[ranges(self.spans[:, SLOT], self.spans[:, LENGTH])] = True
+        return is_held
 
-    def take(self, count: int, cached: int = 0) -> int:
-        """Take `count` slots, which must fit, and return the first. They open with `cached` of `last_prompt`."""
-        copied, first = self.last_prompt[:cached], self.top
-        if self.top + count > self.capacity or self.top > 2 * self.held:
-            order = np.argsort(self.spans[:, SLOT])
-            lengths = self.spans[order, LENGTH]
-            self.move(np.concatenate([ranges(self.spans[order, SLOT], lengths), copied]), 0)
-            self.spans[order, SLOT] = np.cumsum(lengths) - lengths
-            first, self.last_prompt = self.held, NO_SLOTS
-        else:
-            self.move(copied, first)
-        self.top = first + count
-        return first
+    def take(self, count: int, beside: Indices = NO_SLOTS, later: int = 0) -> Indices:
+        """Return `count` free slots, which must fit the limit beside the running sequences and the slots `beside`.
 
-    def add(self, spans: Indices, first_slot: int, first_row: int) -> None:
-        shift = indices([first_slot, 0, 0, first_row, first_row])
-        self.spans = indices(np.concatenate([self.spans, spans + shift]))
+        The cache grows if it lacks room for these and `later` more. Once it cannot, kept prefixes give way.
+        """
+        cache, is_held = self.cache, self.is_held
+        is_held[beside] = True
+        wanted = int(np.count_nonzero(is_held | cache.prefixes.is_kept(cache.capacity))) + count + later
+        if cache.capacity < min(wanted, self.limit):
+            # The size is a power of two, so that calls of about one size keep one cache, and the graphs that read it.
+            size = 1 << wanted.bit_length()
+            cache.reserve(size if size <= GROWING_SHARE * self.budget else self.limit)
+            is_held = np.pad(is_held, (0, cache.capacity - len(is_held)))
+        is_free = ~is_held & ~cache.prefixes.is_kept(cache.capacity)
+        missing = count - int(np.count_nonzero(is_free))
+        while missing > 0:
+            dropped = cache.prefixes.drop(missing)
+            is_free[freed := dropped[~is_held[dropped]]] = True
+            missing -= len(freed)
+        return indices(np.flatnonzero(is_free)[:count])
+
+    def add(self, spans: Indices, first_row: int) -> None:
+        """Add the spans of sequences that start to run. A prefix that they share with running ones stays one span."""
+        self.spans = joined(np.concatenate([self.spans, spans + indices([0, 0, 0, first_row, first_row])]))
 
     def add_pages(self, rows: Indices, positions: Indices, sizes: Indices) -> None:
-        pages = np.stack([np.cumsum(sizes) - sizes, sizes, positions, rows, rows + 1], 1)
-        self.add(pages, self.take(int(sizes.sum())), 0)
+        pages = indices(np.stack([np.cumsum(sizes) - sizes, sizes, positions, rows, rows + 1], 1))
+        self.spans = np.concatenate([self.spans, in_slots(pages, self.take(int(sizes.sum())))])
 
     def keep(self, rows: Indices) -> None:
         self.spans = keep_rows(self.spans, rows)
@@ -55,6 +98,6 @@ class Slots:
     def of(self, positions: Indices) -> Indices:
         """Return the slot of each sequence's newest token, or -1 where it has no page for it."""
         offsets = positions[self.spans[:, ROW_BEGIN]] - self.spans[:, POSITION]
-        is_open, slots = offsets < self.spans[:, LENGTH], np.full_like(positions, -1)
+        is_open, slots = (offsets >= 0) & (offsets < self.spans[:, LENGTH]), np.full_like(positions, -1)
         slots[self.spans[is_open, ROW_BEGIN]] = (self.spans[:, SLOT] + offsets)[is_open]
         return slots

@@ -1,9 +1,13 @@
 """The prefix tree: each token that prompts share under one mask, and the same edits up to it, is one row."""
 
-from collections.abc import Callable, Sequence
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from icl_engine.model.step import (
     LENGTH,
@@ -19,8 +23,28 @@ from icl_engine.model.step import (
 )
 from icl_engine.runtime.interventions.patches import EVERYWHERE, Edit
 
-Order = tuple[int, tuple[Edit, ...], bytes, tuple[Edit, ...], bytes]
-_NO_TOKEN = b"\xff" * 4
+Order = tuple[bool, int, tuple[Edit, ...], bytes, tuple[Edit, ...], bytes]
+Symbols = npt.NDArray[np.integer]
+_NO_TOKEN = b"\xff" * 8
+
+
+class Reused(NamedTuple):
+    """Tokens of a prompt whose keys and values are taken from another text, the source. A prompt never ends in them."""
+
+    position: int  # of the first of them, in the prompt
+    length: int
+    source: bytes  # its tokens, as int32
+    start: int  # the position of the first of them in the source
+
+    @property
+    def source_tokens(self) -> Indices:
+        return np.frombuffer(self.source, np.int32)
+
+    @property
+    def symbols(self) -> Symbols:
+        """A number for each of the tokens, which is no token's id and stands for that place in the source."""
+        digest = int.from_bytes(hashlib.blake2b(self.source, digest_size=8).digest())
+        return np.arange(self.start, self.start + self.length) + (digest >> 2) + 2**32
 
 
 @dataclass(frozen=True)
@@ -59,6 +83,15 @@ class MaskedPrompt:
     tokens: Indices
     branches: Branches | None = None
     edits: tuple[Edit, ...] = ()  # in the order in which they apply; at most one token has edits of its own
+    reused: tuple[Reused, ...] = ()
+
+    @cached_property
+    def symbols(self) -> Symbols:
+        """The tokens, with a reused one told apart from one that is computed or that comes from another source."""
+        symbols = self.tokens.astype(np.int64) if self.reused else self.tokens
+        for piece in self.reused:
+            symbols[piece.position : piece.position + piece.length] = piece.symbols
+        return symbols
 
     @property
     def all_token_edits(self) -> tuple[Edit, ...]:
@@ -80,22 +113,23 @@ class MaskedPrompt:
 
     def order(self) -> Order:
         """Return a sort key that puts prompts with a common prefix side by side, a prefix before its extensions."""
+        reuses, symbols = bool(self.reused), self.symbols
         if (at := self.patched_at) == EVERYWHERE:
-            return self.gain_row, self.edits, self.tokens.tobytes(), (), b""
-        before, rest = self.tokens[:at].tobytes(), self.tokens[at:].tobytes()
-        return self.gain_row, self.all_token_edits, before + _NO_TOKEN, self.edits, rest
+            return reuses, self.gain_row, self.edits, symbols.tobytes(), (), b""
+        before, rest = symbols[:at].tobytes(), symbols[at:].tobytes()
+        return reuses, self.gain_row, self.all_token_edits, before + _NO_TOKEN, self.edits, rest
 
     def shared(self, other: "MaskedPrompt | None") -> int:
         """Return how many of its first tokens have the same keys and values as `other`'s."""
         # A mask changes keys and values, so no row is shared across masks. Its lower layers may be: see depths.py.
-        if other is None or other.gain_row != self.gain_row:
+        if other is None or other.gain_row != self.gain_row or bool(other.reused) != bool(self.reused):
             return 0
         if self.edits == other.edits:
-            return common_length(self.tokens, other.tokens)
+            return common_length(self.symbols, other.symbols)
         if self.all_token_edits != other.all_token_edits:
             return 0
         patched = min(at for at in (self.patched_at, other.patched_at) if at != EVERYWHERE)
-        return common_length(self.tokens[:patched], other.tokens)
+        return common_length(self.symbols[:patched], other.symbols)
 
 
 @dataclass(slots=True)
@@ -131,7 +165,7 @@ class PrefixTree:
         self.rows = int(starts[-1])
         # A repeated prompt adds no row, and ends where its twin does.
         self.last_rows = np.maximum.accumulate(np.where(own, starts[:-1] + own - 1, 0))
-        self.lengths = lengths
+        self.prompts, self.lengths, self.shared, self.first_rows = prompts, lengths, shared, starts[:-1]
         self.owners = indices(np.repeat(np.arange(len(prompts)), sizes))  # the prompt that adds each row
 
         runs: list[_Run] = []
@@ -187,6 +221,22 @@ class PrefixTree:
     def last_outputs(self) -> Indices:
         """The place of each prompt's last row among the step's outputs."""
         return indices(np.searchsorted(self.step.outputs, self.last_rows))
+
+    @property
+    def symbols(self) -> Symbols:
+        """Each row's token, or if that is reused, its symbol."""
+        symbols = self.step.tokens.astype(np.int64)
+        if any(prompt.reused for prompt in self.prompts):
+            for prompt, rows in zip(self.prompts, self.paths(), strict=True):
+                symbols[rows] = prompt.symbols
+        return symbols
+
+    def paths(self) -> Iterator[Indices]:
+        """Yield `rows_of` each prompt in turn."""
+        rows = indices([])
+        for shared, length, first in np.stack([self.shared, self.lengths, self.first_rows], 1).tolist():
+            rows = np.concatenate([rows[:shared], np.arange(first, first + length - shared, dtype=np.int32)])
+            yield rows
 
     def rows_of(self, prompt: int) -> Indices:
         """Return the row of each token of a prompt."""

@@ -2,21 +2,22 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice, zip_longest
 from math import factorial
 
 import numpy as np
 
-from icl_engine.choices import DEMOS, GOLD_LABEL_DEMOS
+from icl_engine.choices import CLUSTERED, DEMOS, GOLD_LABEL_DEMOS, REUSED, SELECTED
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.tasks.demonstrations.own_choice import OwnChoice
+from icl_engine.tasks.demonstrations.pools import Pool, pools_of
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.demonstrations.similarity import by_bm25, by_marginal_relevance
 from icl_engine.tasks.sampling import shuffled
-from icl_engine.tasks.task import Example, Task, category_of, require_one_label, text_key
+from icl_engine.tasks.task import Example, Task, require_one_label, text_key
 
 Choice = str | OwnChoice
 DIVERSE_CANDIDATES = 10  # `diverse` picks among this many of the nearest rows for each shot
@@ -26,7 +27,7 @@ _Chosen = Iterator[tuple[int, tuple[Example, ...]]]  # each query's index, with 
 def is_seeded(choice: Choice | None) -> bool:
     if isinstance(choice, OwnChoice):
         return choice.is_seeded
-    return choice in ("random", "balanced", "homo-random", "hetero-random")
+    return choice in ("random", "balanced", SELECTED, "homo-random", "hetero-random")
 
 
 def is_by_similarity(choice: Choice | None) -> bool:
@@ -39,28 +40,9 @@ def reads_gold_label(choice: Choice | None) -> bool:
 
 def stand_in(choice: Choice) -> str:
     """Return a choice from the same rows that needs no encoder, index or function, for checks and counts."""
-    if isinstance(choice, OwnChoice) or choice in ("bm25", "diverse"):
+    if isinstance(choice, OwnChoice) or choice in ("bm25", "diverse", REUSED, CLUSTERED, SELECTED):
         return "random"
     return choice.replace("retrieval", "random")
-
-
-@dataclass(frozen=True)
-class _Pool:
-    """The training examples that some of the queries take their demonstrations from."""
-
-    name: str
-    rows: list[int]  # the examples' indices among all the training examples
-    examples: list[Example]
-    queries: dict[int, Example]  # by their indices among all the queries
-    shots: int
-    spares: int  # the most copies of any one query among the examples
-
-    def without_copies(self, positions: Iterable[int], query: Example) -> list[int]:
-        key = text_key(query)
-        return [position for position in positions if text_key(self.examples[position]) != key]
-
-    def best_last(self, positions: Sequence[int]) -> tuple[Example, ...]:
-        return tuple(self.examples[position] for position in reversed(positions))
 
 
 def choose_demonstrations(
@@ -70,23 +52,29 @@ def choose_demonstrations(
     shots: int,
     seed: int,
     retriever: Retriever | None = None,
+    candidate: int = 0,
 ) -> list[tuple[Example, ...]]:
-    """Choose exactly `shots` demonstrations for each query. None is the query or a copy of it."""
+    """Choose exactly `shots` demonstrations for each query. None is the query or a copy of it.
+
+    `selected` gives the seed's `candidate`. Candidate 0 is the set that `random` gives.
+    """
     if isinstance(choice, str) and choice not in DEMOS:
         raise ArgumentError(f"demonstrations cannot be chosen by {choice!r}; choose from: {', '.join(DEMOS)}")
     if shots < 0:
         raise ArgumentError(f"the number of shots cannot be negative: {shots}")
-    classes, _, method = choice.rpartition("-") if isinstance(choice, str) else ("", "", "")
+    classes, _, method = str(choice).partition("-") if reads_gold_label(choice) else ("", "", choice)
     if classes or method == "balanced":
         require_one_label(task, f"{choice} demonstrations")
     if not shots or not queries:
         return [() for _ in queries]
 
-    pools = list(_pools(task, queries, classes, shots))  # all are checked before an encoder is loaded
+    pools = list(pools_of(task, queries, classes, shots))  # all are checked before an encoder is loaded
     if isinstance(choice, OwnChoice):
-        choose: Callable[[_Pool], _Chosen] = partial(_by_function, seed=seed, choice=choice)
-    elif method in ("random", "balanced"):
-        choose = partial(_drawn if method == "random" else _balanced, seed=seed)
+        choose: Callable[[Pool], _Chosen] = partial(_by_function, seed=seed, choice=choice)
+    elif method in ("random", SELECTED):
+        choose = partial(_drawn, seed=seed, candidate=candidate)
+    elif method == "balanced":
+        choose = partial(_balanced, seed=seed)
     elif method == "bm25":
         choose = _by_words
     else:
@@ -95,7 +83,8 @@ def choose_demonstrations(
             retriever.embed([x.text for x in task.train]),
             retriever.embed_queries([x.text for x in queries]),
         )
-        choose = partial(_retrieved, retriever=retriever, vectors=vectors, diverse=method == "diverse")
+        by_vectors = _clustered if method == CLUSTERED else partial(_retrieved, diverse=method == "diverse")
+        choose = partial(by_vectors, retriever=retriever, vectors=vectors)
     chosen = dict(pair for pool in pools for pair in choose(pool))
     return [chosen[index] for index in range(len(queries))]
 
@@ -139,40 +128,14 @@ def with_wrong_labels(
     return [tuple(wrong[example] for example in shown) for shown in demonstrations]
 
 
-def _pools(task: Task, queries: Sequence[Example], classes: str, shots: int) -> Iterator[_Pool]:
-    sharing: dict[tuple[str, tuple[str, ...]], dict[int, Example]] = defaultdict(dict)
-    for index, query in enumerate(queries):
-        sharing[category_of(task, query), query.answers if classes else ()][index] = query
-    for (category, answers), members in sharing.items():
-        rows = [
-            row
-            for row, example in enumerate(task.train)
-            if category_of(task, example) == category
-            and (not classes or (example.answers[0] in answers) == (classes == "homo"))
-        ]
-        name = f" {'of' if classes == 'homo' else 'outside'} the class {answers[0]!r}" if classes else ""
-        name += f" in {category}" if category else ""
-        copies = Counter(text_key(task.train[row]) for row in rows)
-        spares = max(copies[text_key(query)] for query in members.values())
-        if len(rows) - spares < shots:
-            raise TaskError(
-                f"{shots} shots need {shots} training examples{name} besides the query, "
-                f"and the task {task.name} has {len(rows) - spares}"
-            )
-        yield _Pool(name, rows, [task.train[row] for row in rows], members, shots, spares)
-
-
-def _drawn(pool: _Pool, seed: int) -> _Chosen:
-    order = shuffled(len(pool.rows), seed, f"demonstrations{pool.name}")[: pool.shots + pool.spares]
-    drawn = [pool.examples[position] for position in order]
+def _drawn(pool: Pool, seed: int, candidate: int) -> _Chosen:
+    purpose = f"demonstrations{pool.name}" + (f" of candidate {candidate}" if candidate else "")
+    order = shuffled(len(pool.rows), seed, purpose)[: pool.shots + pool.spares]
     for index, query in pool.queries.items():
-        # If the query is one of the demonstrations, another takes its very place, so the prefix before it is shared.
-        key = text_key(query)
-        spares = (example for example in drawn[pool.shots :] if text_key(example) != key)
-        yield index, tuple(x if text_key(x) != key else next(spares) for x in drawn[: pool.shots])
+        yield index, pool.with_copies_replaced(order[: pool.shots], order[pool.shots :], query)
 
 
-def _balanced(pool: _Pool, seed: int) -> _Chosen:
+def _balanced(pool: Pool, seed: int) -> _Chosen:
     """Take an example of each label in turn, with the labels in a random order, and then shuffle the set."""
     places, by_label = shuffled(pool.shots, seed, "balanced places"), defaultdict(list)
     for position in shuffled(len(pool.rows), seed, f"balanced{pool.name}"):
@@ -186,7 +149,7 @@ def _balanced(pool: _Pool, seed: int) -> _Chosen:
         yield index, tuple(drawn[place] for place in places)
 
 
-def _retrieved(pool: _Pool, retriever: Retriever, vectors: Sequence[np.ndarray], diverse: bool) -> _Chosen:
+def _retrieved(pool: Pool, retriever: Retriever, vectors: Sequence[np.ndarray], diverse: bool) -> _Chosen:
     """Choose by embeddings. `vectors` are those of all the training examples, and those of all the queries."""
     candidates, query_vectors = vectors[0][pool.rows], vectors[1]
     wanted = DIVERSE_CANDIDATES * pool.shots if diverse else pool.shots
@@ -201,14 +164,28 @@ def _retrieved(pool: _Pool, retriever: Retriever, vectors: Sequence[np.ndarray],
         yield index, pool.best_last(best)
 
 
-def _by_words(pool: _Pool) -> _Chosen:
+def _clustered(pool: Pool, retriever: Retriever, vectors: Sequence[np.ndarray]) -> _Chosen:
+    """Give each query the block that holds most of its `shots` nearest. The block of the nearest wins a tie."""
+    candidates = vectors[0][pool.rows]
+    blocks = retriever.blocks(candidates, pool.shots)
+    block_of = {position: block for block in reversed(blocks) for position in block}
+    nearest = retriever.nearest(candidates, vectors[1][list(pool.queries)], pool.shots + pool.spares)
+    for (index, query), positions in zip(pool.queries.items(), nearest.tolist(), strict=True):
+        votes = Counter(
+            block_of[position] for position in pool.without_copies(positions, query)[: pool.shots]
+        )
+        block = votes.most_common(1)[0][0]
+        yield index, pool.with_copies_replaced(block, (x for x in positions if x not in block), query)
+
+
+def _by_words(pool: Pool) -> _Chosen:
     texts, query_texts = [x.text for x in pool.examples], [x.text for x in pool.queries.values()]
     ranked = by_bm25(texts, query_texts, pool.shots + pool.spares)
     for (index, query), positions in zip(pool.queries.items(), ranked, strict=True):
         yield index, pool.best_last(pool.without_copies(positions, query)[: pool.shots])
 
 
-def _by_function(pool: _Pool, seed: int, choice: OwnChoice) -> _Chosen:
+def _by_function(pool: Pool, seed: int, choice: OwnChoice) -> _Chosen:
     examples, keys = tuple(pool.examples), {example: text_key(example) for example in pool.examples}
     texts = set(keys.values())
     for index, query in pool.queries.items():

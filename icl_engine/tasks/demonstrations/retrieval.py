@@ -15,6 +15,7 @@ from icl_engine.choices import DEFAULT_ENCODER
 from icl_engine.errors import ArgumentError, ModelError, StorageError
 from icl_engine.files import cache_file, write_file
 from icl_engine.tasks.demonstrations.encoder import encode_whole, files_digest
+from icl_engine.tasks.demonstrations.similarity import in_blocks
 
 _MAX_GPU_NEIGHBOURS = 2048  # FAISS's limit
 _PROGRESS_FROM = 2000  # texts
@@ -41,6 +42,7 @@ class Retriever:
         self.encoder = str(encoder)
         self.device, self.caches_queries, self._unchecked_signature = device, caches_queries, signature
         self._has_embedded = False
+        self._blocks: dict[tuple[bytes, int], list[tuple[int, ...]]] = {}
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Embed the texts as float32 unit vectors [texts, width], from the cache if it has them."""
@@ -126,6 +128,12 @@ class Retriever:
             index = faiss.index_cpu_to_gpus_list(index, gpus=[self._gpu])
         index.add(candidates)
         return index.search(queries, count)[1]
+
+    def blocks(self, vectors: np.ndarray, size: int) -> list[tuple[int, ...]]:
+        """Return `in_blocks` of the vectors, which is worked out once for all the queries to come."""
+        if (key := (hashlib.sha256(vectors.tobytes()).digest(), size)) not in self._blocks:
+            self._blocks[key] = in_blocks(vectors, size)
+        return self._blocks[key]
 
     @cached_property
     def _gpu(self) -> int | None:

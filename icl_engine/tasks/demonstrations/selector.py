@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from icl_engine.choices import REUSED
 from icl_engine.tasks.demonstrations.choosing import (
     Choice,
     choose_demonstrations,
@@ -11,11 +12,10 @@ from icl_engine.tasks.demonstrations.choosing import (
     nth_order,
     with_wrong_labels,
 )
-from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
+from icl_engine.tasks.demonstrations.contexts import encoding_contexts
+from icl_engine.tasks.demonstrations.plan import DemonstrationPlan, Shown
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.task import Example, Task, category_of
-
-Shown = Sequence[tuple[Example, ...]]  # the demonstrations of each query
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,9 @@ class Selector:
     wrong_labels: bool = False
     rewrites: Mapping[str, str] = field(default_factory=dict)  # the new text of each answer that is restyled
     order: int = 0  # 0 leaves the demonstrations as they were chosen
-    memo: dict[Hashable, Shown] | None = None  # lets the selectors of one task retrieve for a query only once
+    candidate: int = 0  # which of the seed's sets `selected` shows
+    # This lets the selectors of one task retrieve for a query only once.
+    memo: dict[Hashable, DemonstrationPlan] | None = None
 
     def plan(self, queries: Sequence[Example]) -> DemonstrationPlan:
         if self.fixed is not None:
@@ -39,14 +41,26 @@ class Selector:
                 queries, [self.fixed.get(category_of(self.task, x), ()) for x in queries]
             )
         memo = {} if self.memo is None else self.memo
-        key = self.choice, self.shots, self.seed, tuple(queries)
-        if key not in memo:
-            memo[key] = choose_demonstrations(
-                self.task, queries, self.choice, self.shots, self.seed, self.retriever
-            )
-        shown = with_wrong_labels(self.task, memo[key], self.seed) if self.wrong_labels else memo[key]
-        places = nth_order(self.shots, self.seed, self.order)
-        return DemonstrationPlan(queries, [tuple(self._restyled(x[at]) for at in places) for x in shown])
+        if (key := (self.choice, self.shots, self.seed, self.candidate, tuple(queries))) not in memo:
+            memo[key] = self._chosen(queries)
+        chosen, places = memo[key], nth_order(self.shots, self.seed, self.order)
+        shown = [tuple(own[at] for at in places) for own in self._reworded(chosen.shown)]
+        contexts = chosen.contexts and [self._reworded([own[at] for at in places]) for own in chosen.contexts]
+        return DemonstrationPlan(queries, shown, contexts)
+
+    def _chosen(self, queries: Sequence[Example]) -> DemonstrationPlan:
+        task, retriever = self.task, self.retriever or Retriever()
+        shown = choose_demonstrations(
+            task, queries, self.choice, self.shots, self.seed, retriever, self.candidate
+        )
+        is_reused = self.choice == REUSED and any(shown)
+        return DemonstrationPlan(
+            queries, shown, encoding_contexts(task, queries, shown, retriever) if is_reused else None
+        )
+
+    def _reworded(self, shown: Shown) -> Shown:
+        shown = with_wrong_labels(self.task, shown, self.seed) if self.wrong_labels else shown
+        return [tuple(map(self._restyled, own)) for own in shown]
 
     def _restyled(self, example: Example) -> Example:
         new = self.rewrites.get(example.answers[0])

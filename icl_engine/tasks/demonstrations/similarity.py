@@ -1,10 +1,11 @@
-"""Ranking training rows for a query by more than the cosine: by shared words, or by relevance and variety."""
+"""Finding similar training rows by more than the cosine: by shared words, by relevance and variety, or in blocks."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 RELEVANCE = 0.5  # the weight of a candidate's relevance; the rest is that of its similarity to those chosen
+_SPLIT_STEPS = 8  # of k-means with two centres
 
 
 def by_bm25(texts: Sequence[str], queries: Sequence[str], count: int) -> Iterator[np.ndarray]:
@@ -33,3 +34,35 @@ def by_marginal_relevance(candidates: np.ndarray, query: np.ndarray, count: int)
         margins[picked] = -np.inf
         picked.append(int(margins.argmax()))
     return picked
+
+
+def in_blocks(vectors: np.ndarray, size: int) -> list[tuple[int, ...]]:
+    """Cut unit vectors into blocks of `size` similar ones, by halving. A block lists its most central vector last.
+
+    Each vector is in one block, but that the last block is filled up with the others that are nearest to it.
+    """
+    blocks, groups = [], [np.arange(len(vectors))]
+    while groups:
+        if len(rows := groups.pop()) > size:
+            groups += reversed(_halves(rows, vectors[rows], size))
+            continue
+        centre = vectors[rows].mean(0)
+        if len(rows) < size:
+            nearest = np.argsort(-vectors @ centre, kind="stable")
+            rows = np.concatenate([rows, nearest[~np.isin(nearest, rows)]])[:size]
+        blocks.append(tuple(rows[np.argsort(vectors[rows] @ centre, kind="stable")].tolist()))
+    return blocks
+
+
+def _halves(rows: np.ndarray, vectors: np.ndarray, size: int) -> list[np.ndarray]:
+    """Split the rows by k-means with two centres, where the first part must fill whole blocks."""
+    centred = vectors - vectors.mean(0)
+    direction = centred[np.square(centred).sum(1).argmax()]
+    order, cut = np.arange(len(rows)), size
+    cuts = np.arange(size, len(rows), size)
+    for _ in range(_SPLIT_STEPS):
+        order = np.argsort(-(along := centred @ direction), kind="stable")
+        # The best cut puts the two parts' means furthest apart, weighted by their sizes.
+        cut = cuts[np.argmax(np.cumsum(along[order])[cuts - 1] ** 2 / (cuts * (len(rows) - cuts)))]
+        direction = centred[order[:cut]].mean(0)
+    return [rows[order[:cut]], rows[order[cut:]]]
