@@ -36,8 +36,8 @@ def random_engine(machine: Machine, shape: str) -> Iterator[icl.Engine]:
         checkpoint.tokenizer_folder = Path(folder)
         checkpoint.end_tokens = list(range(0, checkpoint.config.vocab, 4))
         engine = machine.target.engine(checkpoint)
-        with engine.computing():
-            pass  # loads the weights
+        with engine.computing():  # loads the weights
+            machine.decoders.add(engine.decoder)
         yield engine
 
 

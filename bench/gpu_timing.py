@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from statistics import median
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from devices import Target, error
@@ -14,6 +15,7 @@ from triton.testing import do_bench_cudagraph
 from icl_engine.model.checkpoint.families import from_transformers
 from icl_engine.model.config import Config
 from icl_engine.model.shapes import shape_config
+from icl_engine.runtime.decoder import Decoder
 
 Row = dict[str, Any]
 Runs = dict[str, Callable[[], Any]]
@@ -35,6 +37,7 @@ def require_close(name: str, found: torch.Tensor, expected: torch.Tensor, tolera
 class Machine:
     def __init__(self, rehearse: bool) -> None:
         self.rehearse = rehearse
+        self.decoders = WeakSet[Decoder]()  # each forgets its prefixes before a run is timed
         self.target = (
             Target(torch.device("cpu"), torch.float16)
             if rehearse
@@ -56,6 +59,8 @@ class Machine:
 
     def seconds(self, run: Callable[[], Any]) -> float:
         """Time a run on the host's clock, so that all the host's work counts."""
+        for decoder in self.decoders:
+            decoder.forget()
         self.wait()
         started = time.perf_counter()
         run()

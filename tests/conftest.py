@@ -35,6 +35,14 @@ def tiny_engine(tiny):
     return icl.Engine.load(tiny, device="cpu")
 
 
+@pytest.fixture(autouse=True)
+def cold_engines(request):
+    """No test gets the prefixes that an earlier one left in an engine that they share."""
+    for name in {"tiny_engine", "smol_engine", "engine"} & set(request.fixturenames):
+        if isinstance(engine := request.getfixturevalue(name), icl.Engine):
+            engine.forget()
+
+
 @pytest.fixture(scope="session")
 def tiny_reference(tiny):
     return load_reference(tiny)

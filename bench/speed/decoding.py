@@ -15,7 +15,7 @@ import torch
 from common import parser_for, save, setup_from
 from peers import llama_cpp_server
 
-from icl_engine.benchmark.machine import measure, sustained
+from icl_engine.benchmark.machine import measure, measure_cold, sustained
 from icl_engine.benchmark.suite import describe, weight_bytes
 from icl_engine.benchmark.workloads import NEAR_TIE, Generation, Peer, Setup
 from icl_engine.model.backends.cpu import on_huge_pages
@@ -51,7 +51,7 @@ def decoding(
     whole.near_tie = NEAR_TIE["bfloat16"]  # llama.cpp rounds the inputs of its products
     values = on_huge_pages((min(size, MOST_READ_BYTES) // 16384 + 1, 4096), torch.float32).uniform_()
     for _ in range(rounds):
-        before, start, ours = bandwidth(values), measure(first.ours, device), measure(whole.ours, device)
+        before, start, ours = bandwidth(values), *(measure_cold(x.ours, setup.engine) for x in (first, whole))
         decoded = max(map(len, ours.output)) - 1
         seconds, rate = (ours.seconds - start.seconds) / max(decoded, 1), (before + bandwidth(values)) / 2
         row = {"step_seconds": seconds, "bandwidth": rate, "bandwidth_share": size / seconds / rate}

@@ -8,7 +8,7 @@ from typing import Any
 
 from common import parser_for, save, setup_from
 
-from icl_engine.benchmark.machine import matrix_rate, measure
+from icl_engine.benchmark.machine import matrix_rate, measure_cold
 from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import GridCell
 
@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             before = matrix_rate(engine)
             seconds.clear()
             flops.clear()
-            whole = measure(work.ours, engine.device).seconds
+            whole = measure_cold(work.ours, engine).seconds
             seconds["_prefill"] = sum(seconds.pop(name) for name in PREFILL)
             shares = {name.strip("_"): spent / whole for name, spent in seconds.items()}
             prefill_rate = flops["_prefill"] / seconds["_prefill"]

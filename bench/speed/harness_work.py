@@ -57,6 +57,9 @@ class Hflm:
             max_length=work.model.max_length,
         )
 
+    def forget(self) -> None:
+        """HFLM keeps nothing between calls."""
+
 
 @contextmanager
 def hflm(work: Requested) -> Iterator[Hflm]:

@@ -49,6 +49,7 @@ class Ours:
 
     def write(self, prompts: Sequence[Indices], tokens: int) -> list[str]:
         self.engine.end_tokens, self.engine.end_texts = [], ()
+        self.engine.decoder.forget()  # the peers keep no prompt either
         return [each.text for each in self.engine.generate(prompts, tokens, self.mask)]
 
     def logprobs(self, prompts: Sequence[Indices]) -> Tensor:

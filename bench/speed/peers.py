@@ -18,6 +18,7 @@ from torch import Tensor
 
 from icl_engine.arguments import check_choice
 from icl_engine.benchmark.baseline import before_end
+from icl_engine.benchmark.kept import ManyShot
 from icl_engine.benchmark.machine import measure
 from icl_engine.benchmark.settings import best_settings
 from icl_engine.benchmark.suite import WORKLOADS, describe, time_workload
@@ -32,6 +33,7 @@ from icl_engine.report.benchmarks import print_speed
 HARNESS = "harness"
 SWEEPS = ["patch-layers", "patch-heads", "knock-out"]
 SLOTS = (8, 32)  # llama.cpp's parallel requests: each is tried, and the faster kept
+MANY_SHOT_SLOTS = (1, 2)  # each slot computes the prefix for itself
 
 
 class LlamaCpp:
@@ -52,12 +54,20 @@ class LlamaCpp:
         }
 
         def ask(prompt: Indices) -> list[int]:
-            connection = HTTPConnection(self.address)
-            connection.request("POST", "/completion", json.dumps(settings | {"prompt": prompt.tolist()}))
-            return before_end(json.load(connection.getresponse())["tokens"], self.ends)
+            return before_end(self._complete(settings | {"prompt": prompt.tolist()})["tokens"], self.ends)
 
         with ThreadPoolExecutor(self.slots) as pool:
             return list(pool.map(ask, prompts))
+
+    def forget(self) -> None:
+        """Put a prompt of one token in the place of what each slot has kept."""
+        for slot in range(self.slots):
+            self._complete({"prompt": [0], "n_predict": 1, "cache_prompt": False, "id_slot": slot})
+
+    def _complete(self, request: dict[str, Any]) -> Any:
+        connection = HTTPConnection(self.address)
+        connection.request("POST", "/completion", json.dumps(request))
+        return json.load(connection.getresponse())
 
 
 @contextmanager
@@ -84,7 +94,9 @@ def llama_cpp(work: Generation) -> Iterator[Peer]:
             with server(model, slots) as peer:
                 return measure(lambda: work.theirs(peer), work.engine.device).seconds
 
-        with server(model, min(SLOTS, key=seconds)) as peer:
+        with server(
+            model, min(MANY_SHOT_SLOTS if isinstance(work, ManyShot) else SLOTS, key=seconds)
+        ) as peer:
             yield peer
 
 
@@ -110,7 +122,6 @@ class Vllm:
     ) -> list[list[int]]:
         from vllm import SamplingParams
 
-        self.server.reset_prefix_cache()
         settings = SamplingParams(
             temperature=0, max_tokens=max_new_tokens, stop_token_ids=self.ends, detokenize=False
         )
@@ -118,6 +129,9 @@ class Vllm:
             [{"prompt_token_ids": each.tolist()} for each in prompts], settings, use_tqdm=False
         )
         return [before_end(list(each.outputs[0].token_ids), self.ends) for each in results]
+
+    def forget(self) -> None:
+        self.server.reset_prefix_cache()
 
     def close(self) -> None:
         """The engine's core is another process, which holds the weights, keys and values."""

@@ -8,7 +8,7 @@ from statistics import mean
 import numpy as np
 from common import parser_for, save, setup_from
 
-from icl_engine.benchmark.machine import measure
+from icl_engine.benchmark.machine import measure, measure_cold
 from icl_engine.benchmark.settings import best_settings
 from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import NEW_TOKENS, GridCell, disagreement
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         setup = replace(setup, task=replace(setup.task, test=(*setup.task.test, *setup.task.train)))
         engine, work = setup.engine, GridCell(setup, args.prompts)
         search = partial(grid_search, engine, work.prompts, work.answers, work.scores)
-        race = measure(partial(search, search="race", screen=args.screen), engine.device)
+        race = measure_cold(partial(search, search="race", screen=args.screen), engine)
         grid, seconds = race.output, {limit: list[float]() for limit in (NEW_TOKENS, work.max_new_tokens)}
         drawn = [grid.cells[index] for index in np.random.default_rng(0).permutation(len(grid.cells))]
         with best_settings(GridCell(setup, min(args.prompts, SAMPLE_PROMPTS))):

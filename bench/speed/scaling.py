@@ -1,7 +1,10 @@
-"""The engine against itself: what masks, more prompts, a limit, sampling or a second process cost it."""
+"""The engine against itself: what masks, more prompts, a longer prefix, many labels or a second process cost it."""
 
 import multiprocessing
+from bisect import bisect
 from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from statistics import median
@@ -14,11 +17,23 @@ from common import parser_for, save, setup_from
 from icl_engine.benchmark.machine import Measured, measure
 from icl_engine.benchmark.suite import describe
 from icl_engine.benchmark.workloads import Setup, long_responses
+from icl_engine.choices import ReadingName
 from icl_engine.cli.flags import comma_list
+from icl_engine.evaluation.condition import Condition
+from icl_engine.evaluation.evaluate import evaluate
+from icl_engine.evaluation.prompt_format import PromptFormat
+from icl_engine.execution.local.session import JOB_ROWS
+from icl_engine.execution.opening import open_session
+from icl_engine.execution.store import open_store
 from icl_engine.model.step import Indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
+from icl_engine.runtime.sampling import Decoding
+from icl_engine.scoring.ranking import CALIBRATION_ROWS
+from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.sampling import take
+from icl_engine.tasks.task import Example
+from icl_engine.tasks.wording import Wording
 
 MASKS = 128
 
@@ -31,17 +46,19 @@ def alternate(
     first()
     for number in range(rounds):
         for work in (first, second)[:: -1 if number % 2 else 1]:
-            engine.decoder.release()
+            engine.forget()
             runs[work].append(measure(work, engine.device))
-    ratios = [after.seconds / before.seconds for before, after in zip(*runs.values(), strict=True)]
+    return compared(*runs.values())
+
+
+def compared(first: Sequence[Measured], second: Sequence[Measured]) -> dict[str, Any]:
+    ratios = [after.seconds / before.seconds for before, after in zip(first, second, strict=True)]
     return {
         "time_ratio": median(ratios),
         "time_ratio_range": [min(ratios), max(ratios)],
-        "seconds": [median(run.seconds for run in each) for each in runs.values()],
-        "working_bytes": [max(run.working_bytes for run in each) for each in runs.values()],
-        "outputs_changed": sum(
-            a != b for a, b in zip(*(each[0].output for each in runs.values()), strict=False)
-        ),
+        "seconds": [median(run.seconds for run in each) for each in (first, second)],
+        "working_bytes": [max(run.working_bytes for run in each) for each in (first, second)],
+        "outputs_changed": sum(a != b for a, b in zip(first[0].output, second[0].output, strict=False)),
     }
 
 
@@ -68,9 +85,12 @@ def bfloat16(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
     wide, narrow = setup.engine, Engine(setup.engine.checkpoint, setup.engine.device, "bfloat16")
     asked = wide.tokenise(setup.prompts(setup.queries(prompts), 5))
     narrow.generate(asked[:1])
-    return {"prompts": len(asked)} | alternate(
-        wide, rounds, lambda: wide.generate(asked), lambda: narrow.generate(asked)
-    )
+
+    def cold(engine: Engine) -> Any:
+        engine.forget()
+        return engine.generate(asked)
+
+    return {"prompts": len(asked)} | alternate(wide, rounds, partial(cold, wide), partial(cold, narrow))
 
 
 def limit(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
@@ -113,6 +133,7 @@ def top_p(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
 def _serve(model: str, dtype: str, prompts: list[Indices], connection: Connection) -> None:
     engine = Engine.load(model, "cpu", dtype)
     while connection.recv():
+        engine.forget()
         connection.send(engine.generate(prompts, 32))
 
 
@@ -138,6 +159,64 @@ def two_processes(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
     return result
 
 
+def next_call(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
+    """Time one more query after a call of 16 on the same 100 demonstrations, against that first call."""
+    engine, shots = setup.engine, min(100, 2 * prompts)
+    *first, last = setup.prompts(setup.queries(17), shots)
+    cold, runs = engine.generate([last]), []
+    for _ in range(rounds):
+        engine.forget()
+        runs.append([measure(partial(engine.generate, each), engine.device) for each in (first, [last])])
+    return (
+        {"shots": shots, "tokens": len(engine.tokens_of(last))}
+        | compared(*zip(*runs, strict=True))
+        | {"outputs_changed": int(runs[0][1].output != cold)}
+    )
+
+
+def _answered(
+    engine: Engine, condition: Condition, queries: Sequence[Example], reference: Sequence[Example] = ()
+) -> Any:
+    """Answer the queries as a run does, in jobs."""
+    with open_store(None) as store, open_session(engine, store) as session:
+        return evaluate(session, [condition], queries, reference)[0].responses
+
+
+def _condition(setup: Setup, shots: int, reading: ReadingName = "free") -> Condition:
+    format = PromptFormat(Wording(setup.task), setup.placement)
+    return Condition("", format, Selector(setup.task, shots), Decoding(), readings=(reading,))
+
+
+def longer_prefix(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
+    """Time a prefix a tenth longer than a job's tokens, against one a twelfth shorter. The context is raised to fit."""
+    checkpoint, config, queries = copy(setup.engine.checkpoint), setup.engine.config, setup.queries(prompts)
+    specs = tuple(replace(x, window=2**15) if x.window >= config.context else x for x in config.specs)
+    checkpoint.config = replace(config, context=2**15, specs=specs)
+    engine = Engine(checkpoint, setup.engine.device, setup.engine.dtype)
+
+    def length(shots: int) -> int:
+        return len(engine.tokens_of(setup.prompts(queries[:1], shots)[0]))
+
+    shots = [
+        bisect(range(min(1000, len(setup.task.train))), share * JOB_ROWS, key=length)
+        for share in (11 / 12, 1.1)
+    ]
+    works = (partial(_answered, engine, _condition(setup, each), queries) for each in shots)
+    timed = alternate(engine, rounds, *works) | {"outputs_changed": None}
+    return {"prompts": len(queries), "tokens": list(map(length, shots))} | timed
+
+
+def ranking(setup: Setup, prompts: int, rounds: int, shots: int, reading: ReadingName) -> dict[str, Any]:
+    """Time ranking the labels, against writing the answer. Calibration's rows are counted in."""
+    engine, queries = setup.engine, setup.queries(prompts)
+    reference = take(setup.task.train, min(prompts, CALIBRATION_ROWS), 0) if reading == "calibrated" else ()
+    works = (
+        partial(_answered, engine, _condition(setup, shots, x), queries, reference) for x in ("free", reading)
+    )
+    timed = alternate(engine, rounds, *works) | {"outputs_changed": None}
+    return {"prompts": len(queries), "labels": len(setup.task.labels)} | timed
+
+
 CASES = {
     "masks": masks,
     "ten-times": ten_times,
@@ -146,6 +225,11 @@ CASES = {
     "mixed": mixed,
     "top-p": top_p,
     "two-processes": two_processes,
+    "next-call": next_call,
+    "longer-prefix": longer_prefix,
+    "ranked": partial(ranking, shots=5, reading="ranked"),
+    "ranked-zero-shot": partial(ranking, shots=0, reading="ranked"),
+    "calibrated": partial(ranking, shots=5, reading="calibrated"),
 }
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from common import attribution, engine_setup, parser_for, save
 
-from icl_engine.benchmark.machine import measure
+from icl_engine.benchmark.machine import measure_cold
 from icl_engine.benchmark.suite import describe
 from icl_engine.cli.flags import comma_list
 from icl_engine.methods.search.grid import grid_search
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         queries = setup.queries(args.prompts)
         work = setup.prompts(queries), [query.answers for query in queries], attribution(setup)
         search = partial(grid_search, engine, *work, args.ps, args.alphas, "full")
-        plain, screened = (measure(partial(search, screen=screen), engine.device) for screen in (False, True))
+        plain, screened = (measure_cold(partial(search, screen=screen), engine) for screen in (False, True))
         cells = list(zip(plain.output.cells, screened.output.cells, strict=True))
         results.append(
             {

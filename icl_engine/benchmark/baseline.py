@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM, DynamicCache, GenerationConfig
 from transformers.initialization import no_init_weights
 
 from icl_engine.model.config import SITES, Site
-from icl_engine.model.step import Indices
+from icl_engine.model.step import Indices, common_length
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.patches import Patch
+from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.runtime.targets import Target
 
 BATCH = 32
@@ -52,14 +53,20 @@ class Transformers:
                 )
             yield
 
+    def forget(self) -> None:
+        """transformers keeps nothing between calls."""
+
+    def _greedy(self, max_new_tokens: int) -> GenerationConfig:
+        return GenerationConfig(
+            max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=self.ends, pad_token_id=self.ends[0]
+        )
+
     def generate(
         self, prompts: Sequence[Indices], max_new_tokens: int, gains: Tensor | None
     ) -> list[list[int]]:
         """Decode greedily, in batches sorted by length. Each response stops before its end-of-turn token."""
         generated: dict[int, list[int]] = {}
-        settings = GenerationConfig(
-            max_new_tokens=max_new_tokens, do_sample=False, eos_token_id=self.ends, pad_token_id=self.ends[0]
-        )
+        settings = self._greedy(max_new_tokens)
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
         for batch in (order[first : first + self.batch] for first in range(0, len(order), self.batch)):
             ids, mask = self._padded([prompts[index] for index in batch])
@@ -67,6 +74,46 @@ class Transformers:
                 output = self.model.generate(ids, attention_mask=mask, generation_config=settings)
             generated |= zip(batch, output[:, ids.shape[1] :].tolist(), strict=True)
         return [before_end(generated[index], self.ends) for index in range(len(prompts))]
+
+    @torch.inference_mode()
+    def generate_sharing(self, prompts: Sequence[Indices], max_new_tokens: int) -> list[list[int]]:
+        """Decode one prompt at a time, from a cache of what it shares with the one before. A batch would copy that."""
+        cache, generated = DynamicCache(), []
+        for before, prompt in zip([prompts[0][:0], *prompts], prompts, strict=False):
+            if surplus := cache.get_seq_length() - common_length(before, prompt[:-1]):
+                cache.crop(-surplus)
+            ids, mask = self._padded([prompt])
+            output = self.model.generate(
+                ids,
+                attention_mask=mask,
+                cache=cache,
+                generation_config=self._greedy(max_new_tokens),
+            )
+            generated.append(before_end(output[0, len(prompt) :].tolist(), self.ends))
+        return generated
+
+    @torch.inference_mode()
+    def reusing_logits(self, prompt: MaskedPrompt, fed: Sequence[int]) -> Tensor:
+        """Return the logits after a prompt that has reused tokens, and after each token that is `fed` after it.
+
+        RoPE sees only distances, so a source that is computed at shifted positions gives its keys already rotated.
+        """
+        cache, tokens = DynamicCache(), [*prompt.tokens.tolist(), *fed]
+
+        def run(ids: Sequence[int], first: int, into: DynamicCache) -> Tensor:
+            positions = torch.arange(first, first + len(ids), device=self.device)
+            given = torch.tensor([ids], device=self.device)
+            return self.model(given, position_ids=positions[None], cache=into).logits[0]
+
+        for piece in prompt.reused:
+            if (done := cache.get_seq_length()) < piece.position:
+                run(tokens[done : piece.position], done, cache)
+            run(piece.source_tokens.tolist(), piece.position - piece.start, source := DynamicCache())
+            own = slice(piece.start, piece.start + piece.length)
+            for index, (keys, values, *_) in enumerate(source):
+                cache.update(keys[:, :, own], values[:, :, own], index)
+        done = cache.get_seq_length()
+        return run(tokens[done:], done, cache)[-len(fed) - 1 :].float()
 
     def loglikelihood(self, pairs: Sequence[tuple[Indices, Indices]]) -> list[float]:
         """Return each pair's log-probability. Batches are sorted by length, and equal inputs share a row."""

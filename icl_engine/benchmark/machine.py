@@ -77,6 +77,13 @@ def measure(work: Callable[[], Any], device: torch.device) -> Measured:
     return Measured(output, seconds, max(*samples, process.memory_info().rss) - samples[0])
 
 
+def measure_cold(work: Callable[[], Any], engine: Engine) -> Measured:
+    """Measure the engine's work, with no prefix kept from earlier. Its memory and its graphs stay."""
+    for decoder in engine.decoders:
+        decoder.forget()
+    return measure(work, engine.device)
+
+
 def sustained(work: Callable[[], Any], device: torch.device, seconds: float = RATE_SECONDS) -> float:
     """Return the seconds that one call takes, when it is made over and over."""
     work()

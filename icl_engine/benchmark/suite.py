@@ -5,7 +5,7 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from icl_engine.benchmark import machine, sweeps, workloads
+from icl_engine.benchmark import kept, machine, sweeps, workloads
 from icl_engine.benchmark.settings import best_settings
 from icl_engine.benchmark.workloads import Generation, Peer, Setup
 from icl_engine.execution.progress import Progress
@@ -18,6 +18,8 @@ WORKLOADS: dict[str, Callable[[Setup, int], Generation]] = {
     "screened": workloads.ScreenedCell,
     "shared": workloads.shared,
     "retrieved": workloads.retrieved,
+    "many-shot": kept.ManyShot,
+    "reused": kept.Reuse,
     "scoring": workloads.Scoring,
     "generation": workloads.long_responses,
     "likelihood": workloads.Ranking,
@@ -44,11 +46,12 @@ def time_workload(work: Generation, peer: Peer, rounds: int, progress: Progress)
             decoder.release()  # so that its KV memory counts
         rate, rows, outputs = machine.matrix_rate(engine), decoder.rows_computed, decoder.outputs_computed
         skipped = decoder.layers_skipped
-        ours.append(machine.measure(work.ours, engine.device))
+        ours.append(machine.measure_cold(work.ours, engine))
         flops = work.flops(decoder.rows_computed - rows, decoder.outputs_computed - outputs)
         flops -= 2 * (decoder.layers_skipped - skipped) * engine.config.layer_weights
         rates.append((rate + machine.matrix_rate(engine)) / 2)  # before and after: shared machines drift
         cache = decoder.cache.nbytes if engine.device.type == "cuda" and decoder.cache is not None else 0
+        peer.forget()
         theirs.append(machine.measure(partial(work.theirs, peer), engine.device))
         near_ties = max(near_ties, work.check(ours[-1].output, theirs[-1].output))
         progress.advance(1)
@@ -71,6 +74,7 @@ def time_workload(work: Generation, peer: Peer, rounds: int, progress: Progress)
         "ratio": median(ratios),
         "ratio_range": [min(ratios), max(ratios)],
         "near_ties": near_ties,
+        **work.details(ours[0].output, theirs[0].output),
     }
 
 

@@ -41,6 +41,9 @@ class Peer(Protocol):
         self, prompts: Sequence[Indices], max_new_tokens: int, gains: Tensor | None
     ) -> list[list[int]]: ...
 
+    def forget(self) -> None:
+        """Drop whatever is kept of earlier prompts, so that the next run starts cold."""
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -110,6 +113,10 @@ class Generation:
             if not abs(mine - other) <= self.near_tie:
                 raise disagreement(f"token {at} of response {index}")
         return len(differing)
+
+    def details(self, ours: Any, theirs: Any) -> dict[str, Any]:
+        """Return what else is recorded of this work and its outputs."""
+        return {}
 
     def tokens(self, ours: Any) -> int:
         return sum(map(len, [*self.prompts, *ours]))

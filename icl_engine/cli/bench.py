@@ -8,7 +8,17 @@ from icl_engine.errors import ArgumentError
 from icl_engine.options import Option
 
 _SWEEPS = ("patch-layers", "patch-heads", "knock-out")
-_WORKLOADS = ("grid", "shared", "retrieved", "scoring", "generation", "likelihood", *_SWEEPS)
+_WORKLOADS = (
+    "grid",
+    "shared",
+    "retrieved",
+    "many-shot",
+    "reused",
+    "scoring",
+    "generation",
+    "likelihood",
+    *_SWEEPS,
+)
 _option = partial(Option, group="benchmark")
 _OPTIONS = {
     "shape": _option(None, "random weights in place of --model: llama-2-7b, llama-2-13b, mistral-7b or tiny"),

@@ -29,12 +29,6 @@ class Outputs(NamedTuple):
     rankings: tuple[Offsets, ...] = ()  # as in `Ask`, and only where labels are dropped
     reuses: bool = False  # prompts with reused tokens get batches of their own
 
-    @property
-    def label_rows(self) -> int:
-        """About how many tokens the labels add to a prompt. Offsets let few of them be dropped."""
-        are_few = self.rankings and not any(map(any, self.rankings))
-        return min(self.labels.rows, 2 * len(self.labels.by_label)) if are_few else self.labels.rows
-
 
 class Backlog:
     """Holds one prompt for each key, either as an engine's tokens or as a remote model's text."""
@@ -73,7 +67,7 @@ class Backlog:
         """
         changes = list(self.changes)
         for outputs, rows in self._grouped("gain_row, prompt, changes"):
-            extra = min(outputs.decoding.max_new_tokens, EXPECTED_TOKENS) + outputs.label_rows
+            extra = min(outputs.decoding.max_new_tokens, EXPECTED_TOKENS) + outputs.labels.rows
             keys: list[str] = []
             prompts: list[MaskedPrompt] = []
             while True:

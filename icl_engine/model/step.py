@@ -18,9 +18,10 @@ def indices(values: npt.ArrayLike) -> Indices:
 
 def common_length(first: npt.NDArray[np.integer], second: npt.NDArray[np.integer]) -> int:
     """Return how many tokens two sequences share at their start."""
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length
+    if not (length := min(len(first), len(second))):
+        return 0
+    differs = first[:length] != second[:length]
+    return int(at) if differs[at := differs.argmax()] else length
 
 
 def ranges(starts: Indices, lengths: Indices) -> Indices:

@@ -82,6 +82,13 @@ def print_speed(data: dict[str, Any]) -> None:
         if ties
         else "The outputs agree."
     )
+    blocks += [
+        f"{row['workload']} is an approximation, and is checked against transformers doing the same. "
+        f"{row['same_responses']:.0%} of its responses are the exact ones, and its accuracy is "
+        f"{row['accuracy']:.0%} against {row['peer_accuracy']:.0%}."
+        for row in data["results"]
+        if "same_responses" in row
+    ]
     print("\n".join(blocks))
 
 

@@ -26,6 +26,9 @@ _CONDITIONS = {
     "wrong-labels": "Each demonstration is given a wrong label on purpose.",
     "random": "Demonstrations drawn at random from the training rows.",
     "retrieval": "The training rows most like the input serve as its demonstrations.",
+    "retrieval-reused": "An approximation of retrieval: each training row is encoded once, and reused in every prompt.",
+    "clustered": "The training rows are cut into blocks of similar ones, and the block most like the input is shown.",
+    "selected": "One set of demonstrations for all inputs: the best of many random sets on training rows.",
     "balanced": "Demonstrations drawn at random, with each label as often as the others.",
     "bm25": "The training rows that share the most telling words with the input serve as its demonstrations.",
     "diverse": "Demonstrations that are like the input, and unlike each other.",
@@ -233,6 +236,7 @@ def _named_in(rows: Iterable[Row]) -> Terms:
     for row in rows:
         words |= {
             *str(row.setting).split("+"),
+            row.demos,
             *str(row.demos).split("-"),
             row.style,
             row.label_words,

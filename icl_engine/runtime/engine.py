@@ -148,11 +148,15 @@ class Engine:
             self._other_decoders[dtype] = decoder_for(Transformer(self.checkpoint, ops))
         return self._other_decoders[dtype]
 
+    @property
+    def decoders(self) -> list[Decoder]:
+        """The decoder of each type whose weights are in memory."""
+        return [*([self.decoder] if self.holds(self.dtype) else []), *self._other_decoders.values()]
+
     def forget(self) -> None:
-        """Drop the prefixes that are kept between calls, and give their memory back. No answer changes."""
+        """Drop the prefixes that are kept between calls, and give their memory back."""
         with self.using_device():
-            own = [self.decoder] if self.holds(self.dtype) else []
-            for decoder in (*own, *self._other_decoders.values()):
+            for decoder in self.decoders:
                 decoder.release()
 
     @contextmanager

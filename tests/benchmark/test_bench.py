@@ -33,7 +33,7 @@ def test_every_workload_on_a_shape(capsys):
     assert main(["bench", *TINY, "--prompts", "4", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["results"]
     assert [row["workload"] for row in rows] == [name for name in WORKLOADS if name != "screened"]
-    assert [row["examples"] for row in rows] == [4, 4, 4, 2, 2, 4, 2, 1, 1]
+    assert [row["examples"] for row in rows] == [4, 4, 4, 4, 4, 2, 2, 4, 2, 1, 1]
     for row in rows:
         assert row["ratio"] == row["peer_seconds"][0] / row["seconds"][0]
         assert row["near_ties"] == 0
@@ -96,6 +96,23 @@ def test_a_response_cut_short_is_caught(setup):
     work = WORKLOADS["shared"](setup, 2)
     with pytest.raises(icl.Error, match="disagree on token 3"):
         work.check(work.ours(), [response[:3] for response in work.ours()])
+
+
+def test_responses_that_are_not_the_approximations_are_caught(setup):
+    work = WORKLOADS["reused"](setup, 4)
+    assert all(len(prompt.reused) == 8 for prompt in work.reusing)
+    with pytest.raises(icl.Error, match="disagree on response 0"):
+        work.check([[token + 1 for token in response] for response in work.ours()], None)
+
+
+@pytest.mark.parametrize("name", ["many-shot", "reused"])
+def test_every_round_starts_cold(setup, name):
+    work, decoder, rows = WORKLOADS[name](setup, 4), setup.engine.decoder, []
+    for _ in range(2):
+        before = decoder.rows_computed
+        machine.measure_cold(work.ours, setup.engine)
+        rows.append(decoder.rows_computed - before)
+    assert rows[0] == rows[1]
 
 
 def test_other_scores_are_caught(setup):
@@ -206,8 +223,9 @@ def test_int8_and_a_screened_cell_are_timed_beside_float32(capsys):
 @pytest.mark.parametrize(
     ("script", "flags", "count"),
     [
-        ("cpu_kernels", [], 12),
+        ("cpu_kernels", [], 13),
         ("scaling", ["--cases", "masks,ten-times,bfloat16,limit,mixed,top-p"], 6),
+        ("scaling", ["--cases", "next-call,longer-prefix,ranked,calibrated"], 4),
         ("decoding", ["--peers", "none"], 4),
         ("race", ["--loss"], 1),
         ("grid_profile", [], 1),

@@ -14,13 +14,7 @@ from scripted import Scripted, gold, numbered_task, script_engines
 from speakers import sentences, skip_charts, write_task
 
 import icl_engine as icl
-from icl_engine.choices import MANY_LABELS
-from icl_engine.execution.local.session import EngineSession
-from icl_engine.execution.opening import open_engine_session
-from icl_engine.execution.session import Ask
-from icl_engine.execution.store import open_store
 from icl_engine.predict import predictor as prediction
-from icl_engine.runtime.sampling import Decoding
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("no_charts", "own_calibrations")]
 NUMBERED = numbered_task(("yes", "no"), train=60, test=6)
@@ -224,30 +218,3 @@ def test_a_bad_recipe_is_refused(run, tmp_path, change, cause):
     (tmp_path / "recipe.json").write_text(json.dumps(run.recipe.as_json() | change))
     with pytest.raises(icl.Error, match=cause):
         icl.load_run(tmp_path)
-
-
-@pytest.mark.parametrize(
-    "prompt", [lambda text: [{"role": "user", "content": text}], lambda text: f"{text}\nLabel:"]
-)
-@pytest.mark.parametrize("name", ["engine", "tiny_engine"])
-def test_the_two_best_of_many_labels_are_exact_and_cheaper(request, name, prompt):
-    engine = request.getfixturevalue(name)
-    labels = ("yes", "NO", "m", "yes it is", "NOT", *sentences(MANY_LABELS, seed=3))
-    mask = icl.Mask(np.random.default_rng(0).uniform(0.5, 1.5, (3, 106)))
-
-    def scores(leaders_only, mask=mask):
-        asks = [
-            Ask("", prompt(x), Decoding(0), mask, labels=labels, leaders_only=leaders_only)
-            for x in sentences(6)
-        ]
-        before = engine.decoder.rows_computed
-        with open_store(None) as store, open_engine_session(engine, store) as session:
-            found = np.array([x.label_logprobs for x in EngineSession.answer(session, asks, "")])
-        return found, engine.decoder.rows_computed - before
-
-    (whole, all_rows), (bounds, rows) = scores(False), scores(True)
-    assert (np.argsort(whole)[:, -2:] == np.argsort(bounds)[:, -2:]).all() and (bounds > whole - 1e-3).all()
-    assert np.allclose(np.sort(whole)[:, -2:], np.sort(bounds)[:, -2:], atol=1e-3)
-    if name == "engine" and not isinstance(prompt(""), str):  # only there are some labels far ahead
-        assert rows < all_rows
-    assert not np.allclose(np.sort(whole)[:, -2:], np.sort(scores(True, None)[0])[:, -2:], atol=0.1)

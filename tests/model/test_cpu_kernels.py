@@ -1,5 +1,6 @@
 """Each compiled kernel against plain PyTorch, for every instruction set that this CPU has."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +17,7 @@ from icl_engine.model.backends.cpu import NativeOps
 from icl_engine.model.backends.draws import Sampling
 from icl_engine.model.backends.ops import Gains, Moments
 from icl_engine.model.backends.reference import ReferenceOps
-from icl_engine.model.step import indices
+from icl_engine.model.step import in_slots, indices
 from icl_engine.runtime.scheduling.tree import MaskedPrompt, PrefixTree
 
 CPU = torch.device("cpu")
@@ -288,6 +289,40 @@ def test_attention_in_a_long_step(make_ops, heads, kv_heads, head_dim, window, c
     expected = reference.attention(qkv, cache, reference.plan_attention(spans, positions), spec).output
     cache[:, :, [*range(5), *range(136, 140), *range(250, 260), *range(411, 420)]] = torch.nan
     check(native.attention(qkv, cache, native.plan_attention(spans, positions), spec).output, expected)
+
+
+@pytest.mark.parametrize(("window", "cap"), [(4096, None), (75, 1.5)])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), HEADS)
+def test_attention_has_the_same_bits_however_keys_lie_and_rows_are_grouped(
+    make_ops, heads, kv_heads, head_dim, window, cap
+):
+    native, _ = make_ops(heads=heads, kv_heads=kv_heads, head_dim=head_dim, window=window, score_cap=cap)
+    step, draw = tree_step(), np.random.default_rng(0)
+    rows = len(step.tokens)
+    cache, qkv = torch.randn(2, kv_heads, rows, head_dim), 3 * torch.randn(rows, native.config.qkv_width)
+
+    def attended(step, cache, chosen):
+        part = step.part(indices(chosen), None)
+        plan = native.plan_attention(part.spans, part.positions)
+        return native.attention(qkv[chosen], cache, plan, native.config.specs[0]).output
+
+    expected = attended(step, cache, np.arange(rows))
+    slots = indices(np.concatenate(np.split(np.arange(rows), np.sort(draw.integers(rows, size=12)))[::-1]))
+    moved = torch.empty_like(cache).index_copy_(2, torch.from_numpy(slots).long(), cache)
+    scattered = replace(step, spans=in_slots(step.spans, slots))
+    for count in (1, 3, 9, 60, rows):
+        chosen = np.sort(draw.permutation(rows)[:count])
+        assert attended(scattered, moved, chosen).equal(expected[chosen])
+
+
+@pytest.mark.parametrize(("rows", "head_dim", "pairs"), [(1, 12, 6), (7, 22, 3), (5, 12, 0), (301, 66, 33)])
+def test_keys_and_values_are_moved_and_keys_rotated(make_ops, rows, head_dim, pairs):
+    before, slots = torch.randn(2, 2, 2 * rows + 3, head_dim), torch.randperm(2 * rows + 3).int()
+    rotation, caches = torch.randn(rows, 2 * pairs), [before.clone(), before.clone()]
+    for ops, cache in zip(make_ops(head_dim=head_dim), caches, strict=True):
+        ops.move_keys(cache, slots[torch.arange(rows) // 2], slots[rows : 2 * rows], rotation)
+    check(*caches)
+    assert (caches[0] != before).any(3).sum() == 2 * 2 * rows
 
 
 def test_keys_and_values_go_to_their_slots(make_ops):

@@ -33,6 +33,7 @@ def masks_for(engine, count):
 
 
 def rows_for(engine, call):
+    engine.forget()
     before = engine.decoder.rows_computed
     result = call()
     return engine.decoder.rows_computed - before, result

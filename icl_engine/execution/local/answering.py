@@ -54,7 +54,7 @@ def _with_likely_labels(
 ) -> _Found:
     """Take only as many prompts at a time as stay in the cache from the first round of labels to the last."""
     room = running_room(prompts[0], slots_for(prompts, decoder.budget))
-    extra = max(outputs.label_rows, min(outputs.decoding.max_new_tokens, EXPECTED_TOKENS))
+    extra = max(outputs.labels.rows, min(outputs.decoding.max_new_tokens, EXPECTED_TOKENS))
     for group in in_groups(prompts, room, len(prompts), extra):
         some = [prompts[index] for index in group]
         completions = engine.complete(some, gains, outputs.decoding)

@@ -19,7 +19,12 @@ from icl_engine.runtime.interventions.gains import CallGains
 from icl_engine.runtime.logprobs import TokenScores
 from icl_engine.runtime.scheduling.tree import Branches, MaskedPrompt
 
-PROBABILITY_ERROR = 1e-3  # the open nodes hold at most this share of the labels' total probability
+PROBABILITY_ERROR = (
+    0.01  # the open nodes hold at most this much, as a share of the responses that are scored whole
+)
+_OPEN_SHARE = (
+    0.01  # of an open node's probability, this much is counted: most of it goes to texts that are no label
+)
 _FLOAT_ERROR = 1e-7  # a share of a label's probability that float32 would not show
 _CONTENDING = 3.0  # labels this far below the second, in log-probability, are scored in the same round as it
 
@@ -69,7 +74,7 @@ def bounded_logprobs(
     tree: LabelTree,
     readings: Sequence[Offsets],
 ) -> list[list[float]]:
-    """Return each label's log-probability after each prompt, or an upper bound on it.
+    """Return each label's log-probability after each prompt, or for an unlikely label an estimate of it.
 
     With any reading's offsets taken off, the two likeliest labels are exact, and every label's share of the total is
     within PROBABILITY_ERROR of the truth.
@@ -81,7 +86,7 @@ def bounded_logprobs(
         terms = np.where(tree.is_whole | ~is_closed[:, tree.node], logprobs[:, tree.node], -np.inf)
         matters = np.any([_mattering(tree, terms - np.array(x)[tree.label]) for x in readings], axis=0)
         if not matters.any():
-            return tree.by_label(terms).tolist()
+            return tree.by_label(np.where(tree.is_whole, terms, terms + np.log(_OPEN_SHARE))).tolist()
         _score_children(decoder, prompts, gains, tree, np.argwhere(matters).tolist(), logprobs)
         is_closed |= matters
 
@@ -112,7 +117,8 @@ def _mattering(tree: LabelTree, terms: np.ndarray) -> np.ndarray:
     bounds, open_terms = tree.by_label(terms), np.where(tree.is_whole, -np.inf, terms)
     shares = tree.by_node(np.exp(open_terms - np.logaddexp.reduce(bounds, axis=1, keepdims=True)))
     order, is_heavy = shares.argsort(axis=1), np.zeros(shares.shape, bool)
-    np.put_along_axis(is_heavy, order, np.take_along_axis(shares, order, 1).cumsum(1) > PROBABILITY_ERROR, 1)
+    most = PROBABILITY_ERROR / (1 + PROBABILITY_ERROR)
+    np.put_along_axis(is_heavy, order, np.take_along_axis(shares, order, 1).cumsum(1) > most, 1)
 
     certain = tree.by_label(np.where(tree.is_whole, terms, -np.inf))
     least = np.maximum(np.sort(certain)[:, -2], np.sort(bounds)[:, -2] - _CONTENDING)

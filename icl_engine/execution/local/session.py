@@ -29,6 +29,8 @@ from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.tokenizer.plain import gap_after
 from icl_engine.tokenizer.prompt_tokens import check_pair
 
+JOB_ROWS, JOB_ROWS_ON_GPU = 12288, 131072  # a job of so many tokens takes some seconds
+
 
 class EngineSession(Runner):
     is_paid = False
@@ -185,11 +187,11 @@ class EngineSession(Runner):
         return [Answer(*self.store.get(key)) for key in keys]
 
     def _complete(self, backlog: Backlog, gains: Sequence[Tensor | None], stage: str) -> None:
-        most_rows, sent = 131072 if self.on_gpu else 12288, deque[tuple[list[str], int]]()
+        most_rows, sent = JOB_ROWS_ON_GPU if self.on_gpu else JOB_ROWS, deque[tuple[list[str], int]]()
 
         def work(outputs: Outputs, batch: list[MaskedPrompt]) -> int:
             own = sum(len(b.tokens) - b.shared(a) for a, b in zip([None, *batch], batch, strict=False))
-            return own + len(batch) * (4 + outputs.label_rows)
+            return own + len(batch) * (4 + outputs.labels.rows)
 
         def jobs() -> Iterator[Job]:
             for outputs, keys, batch in backlog.batches(most_rows):

@@ -353,8 +353,8 @@ def _reading_notes(design: Design, race_rows: int, answers: Sequence[Answer]) ->
         )
     if any(treatment.is_approximate for treatment in design.treatments):
         found.append(
-            f"{REUSED} is an approximation of retrieval: each demonstration is encoded once, after a few other "
-            "training rows, and its keys are moved into the prompts."
+            f"{REUSED} is an approximation of retrieval: each demonstration is encoded once, after the training rows "
+            "nearest to it, and its keys are moved into the prompts."
         )
     if race_rows:
         found.append(

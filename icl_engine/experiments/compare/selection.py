@@ -52,7 +52,7 @@ class SetRace(Contest):
     def run(self, to_try: Mapping[int, Sequence[int] | np.ndarray], trials_left: int) -> None:
         """Try candidates, all on the same rows. A row that is too long with any of them counts for none."""
         candidates, asked = [self.candidates[number] for number in to_try], next(iter(to_try.values()))
-        self.outcomes[np.ix_(list(to_try), asked)] = 0
+        self.outcomes[np.array(list(to_try))[:, None], asked] = 0
         fitting = [index for index in asked if self._fit(candidates, self.rows[index])]
         rows = [self.rows[index] for index in fitting]
         passes = evaluate(self.session, candidates, rows, stage="Selecting demonstrations", split="training")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from icl_engine.model.step import Indices, in_slots, indices
-from icl_engine.runtime.scheduling.prefixes import Scope
+from icl_engine.runtime.scheduling.prefixes import NO_SLOTS, Scope
 from icl_engine.runtime.scheduling.slots import Slots
 from icl_engine.runtime.scheduling.tree import MaskedPrompt, Reused
 from icl_engine.runtime.scheduling.waves import Wave
@@ -27,9 +27,9 @@ class Borrowed(NamedTuple):
 
 
 class Prefill:
-    """Gives each row of a wave a slot. The cache gets room for `later` more slots, if it can grow."""
+    """Gives each row of a wave a slot, but none of those `in_use`. The cache grows for `later` more, if it can."""
 
-    def __init__(self, wave: Wave, slots: Slots, later: int = 0) -> None:
+    def __init__(self, wave: Wave, slots: Slots, later: int = 0, in_use: Indices = NO_SLOTS) -> None:
         self.wave, self.slots, tree, prefixes = wave, slots, wave.tree, slots.cache.prefixes
         placed = np.full(tree.rows, -1, np.int32)
         for scope, symbols, rows in wave.prefixes:
@@ -44,7 +44,7 @@ class Prefill:
             prefixes.find(each.scope, each.encoded)  # this marks it as read, before anything has to give way
         if self.borrowed:
             prefixes.favour_encodings()
-        placed[is_new] = slots.take(int(is_new.sum()), placed[~is_new], later)
+        placed[is_new] = slots.take(int(is_new.sum()), np.concatenate([placed[~is_new], in_use]), later)
         for each in self.borrowed:
             is_new[each.rows] = False
         self.rows = indices(np.flatnonzero(is_new))  # those that are computed

@@ -38,13 +38,16 @@ def fill_borrowed(prefill: Prefill, compute: Callable[[Prefill], object], move: 
 
     readers = list(by_source.values())
     sources = [own[0].source for own in readers]
-    for group in in_groups(sources, int(SOURCES_SHARE * slots.limit), MOST_SEQUENCES):
+    in_use = prefill.step.slots  # those of its branches too, which no running sequence holds
+    room = min(int(SOURCES_SHARE * slots.limit), slots.limit - len(in_use))
+    for group in in_groups(sources, room, MOST_SEQUENCES):
         prefixes.favour_encodings()
-        encoded = Prefill(Wave(prefill.wave.call, [Request(index, sources[index]) for index in group]), slots)
+        wave = Wave(prefill.wave.call, [Request(index, sources[index]) for index in group])
+        encoded = Prefill(wave, slots, in_use=in_use)
         compute(encoded)
         computed = [
             (each, encoded.step.slots[rows[each.piece.start :]])
-            for index, rows in zip(group, encoded.wave.tree.paths(), strict=True)
+            for index, rows in zip(group, wave.tree.paths(), strict=True)
             for each in readers[index]
         ]
         for each, encoding in computed:

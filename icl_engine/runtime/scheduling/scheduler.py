@@ -155,7 +155,8 @@ class Scheduler:
         queue, is_held = self.waiting[0], self.slots.is_held
         first = queue[0].to_prefill
         room, shared = running_room(first, self.slots.limit), self._shared_with_running(first, is_held)
-        promised = sum(max(0, self.expected_tokens - len(request.generated)) for request in self.running)
+        # A running request's newest token has no slot yet.
+        promised = sum(max(0, self.expected_tokens + 1 - len(x.generated)) for x in self.running)
         free_slots = room - int(np.count_nonzero(is_held)) - promised
         if self.running and (
             free_slots < share * (room - shared) or self.is_long(first.longest) != self.long
