@@ -19,7 +19,7 @@ from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.scoring.parsing.matching import exact_match
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.demonstrations.selector import Selector
-from icl_engine.tasks.sampling import take
+from icl_engine.tasks.sampling import shuffled
 from icl_engine.tasks.task import unseen_in_test
 from icl_engine.tasks.wording import Wording
 
@@ -78,8 +78,13 @@ class Reuse(Generation):
     """
 
     def __init__(self, setup: Setup, count: int) -> None:
-        queries, pool = setup.queries(count), max(LEAST_POOL, count // QUERIES_A_ROW)
-        task = replace(setup.task, train=take(unseen_in_test(setup.task), pool, 0))
+        pool, rows = max(LEAST_POOL, count // QUERIES_A_ROW), unseen_in_test(setup.task)
+        drawn = [rows[index] for index in shuffled(len(rows), 0, "pool")]
+        # If the test rows are too few, training rows outside the pool follow them as queries.
+        task, queries = (
+            replace(setup.task, train=tuple(drawn[:pool])),
+            [*setup.queries(count), *drawn[pool:]][:count],
+        )
         plan = Selector(task, REUSED_SHOTS, 0, REUSED, setup.retriever or _RandomEmbeddings()).plan(queries)
         format, found = PromptFormat(Wording(task), setup.placement), ReusedTokens(setup.engine)
         super().__init__(setup, list(format.prompts(plan)))

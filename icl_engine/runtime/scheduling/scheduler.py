@@ -100,7 +100,7 @@ class Scheduler:
         if not self.running:  # the first request starts, however long it is
             source = max(map(_longest_source, wave.prompts))
             self.slots.raise_limit(wave.tree.rows + self.expected_tokens * count + source)
-        prefill = Prefill(wave, self.slots, self.response_slots * count)
+        prefill = Prefill(wave, self.slots, self.expected_tokens * count)
         self.slots.add(in_slots(wave.tree.prompt_spans, prefill.step.slots), len(self.running))
         self.long, self.decode_wave = prefill.step.long, None if self.running else wave
         self.running += requests

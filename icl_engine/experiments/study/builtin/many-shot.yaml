@@ -4,7 +4,6 @@ tasks: [sst2, trec, banking77]
 models: [HuggingFaceTB/SmolLM2-135M-Instruct]
 decompose:
   shots: [1, 2, 5, 10, 25, 50, 100, 200]
-  placement: plain
-  reading: [ranked]
+  placement: turns
   seeds: [0, 1, 2]
   test: 100
