@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,7 @@ from estimates import (
 from outcomes import RESULTS, RIGHT, file_of, read_runs
 
 from icl_engine.files import write_file
-from icl_engine.scoring.intervals import mean_of_tasks
+from icl_engine.scoring.intervals import draw_margin, interval, mean_of_tasks, widened
 from icl_engine.scoring.scorers.labels import FACTORS
 
 PAGE = Path(__file__).parents[2] / "docs/results.md"
@@ -223,6 +224,55 @@ def vectors(_: Recorded) -> Lines:
         )
 
 
+def _answers(study: str) -> dict[str, dict[str, Answers]]:
+    """Return a study's answers by the model's size, and by task."""
+    sizes, found = {model: size for size, model in MODELS.items()}, defaultdict[str, dict[str, Answers]](dict)
+    for run in read_runs(file_of(study)):
+        found[sizes[run.model]].setdefault(run.task, Answers()).add(run, None)
+    return found
+
+
+def _accuracy(right: np.ndarray) -> str:
+    """Write the mean of [draws, test rows], with an interval that covers both."""
+    margin = draw_margin(right.mean(axis=1), right.shape[1])
+    low, high = widened(right.mean(), interval(right.mean(axis=0)), margin, least=0)
+    return f"{whole_percent(right.mean())} ({whole_percent(low)} to {whole_percent(high)})"
+
+
+def choices(_: Recorded) -> Lines:
+    rows = {
+        x: f"icl {x} 8-shot" for x in ("random", "selected", "retrieval", "retrieval-reused", "clustered")
+    }
+    by_size = _answers("choices")
+    yield (
+        "Model",
+        "Choice",
+        *(f"`{x}`" for x in by_size["135M"]),
+        "Mean",
+        "Minus `random`",
+        "Minus `retrieval`",
+    )
+    for size, tasks in by_size.items():
+        for name, row in rows.items():
+            right = [each.right(row) for each in tasks.values()]
+            differences = (
+                ""
+                if over == name
+                else str(mean_difference([x.gain(row, rows[over]) for x in tasks.values()]))
+                for over in ("random", "retrieval")
+            )
+            mean = percent(fmean(x.mean() for x in right))
+            yield size if name == "random" else "", f"`{name}`", *map(_accuracy, right), mean, *differences
+
+
+def many_shot(_: Recorded) -> Lines:
+    tasks = _answers("many-shot")["135M"]
+    yield "Shots", *(f"`{task}`" for task in tasks)
+    for row in next(iter(tasks.values())).letters:
+        shots = "0" if row == ZERO_SHOT else row.split()[-1].removesuffix("-shot")
+        yield shots, *(_accuracy(each.right(row)) for each in tasks.values())
+
+
 TABLES: dict[str, Callable[[Recorded], Lines]] = {
     "claims": claim_table,
     "nine-tasks": nine_tasks,
@@ -234,6 +284,8 @@ TABLES: dict[str, Callable[[Recorded], Lines]] = {
     "unknown-intents": unknown_intents,
     "mmlu": mmlu,
     "vectors": vectors,
+    "choices": choices,
+    "many-shot": many_shot,
 }
 
 

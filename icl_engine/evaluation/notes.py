@@ -3,11 +3,14 @@
 import warnings
 from collections.abc import Iterable, Sequence
 
+from icl_engine.choices import REUSED
+from icl_engine.evaluation.condition import Condition
 from icl_engine.execution.session import Session
 from icl_engine.results.responses import Response
 from icl_engine.results.row import Row
 from icl_engine.scoring.label_errors import Conflict
 from icl_engine.scoring.parsing.labels import OOS
+from icl_engine.tasks.demonstrations.contexts import CONTEXT_ROWS
 from icl_engine.tasks.task import Example, Task, text_key
 
 CHECK_THE_TASK = "Check the instruction and the label words."
@@ -90,6 +93,19 @@ def few_labels_given(
     if not task.scorer.classifies or shares.get(worst, 0) <= 0.5:
         return None
     return f"Under {worst}, {shares[worst]:.0%} of the responses hold no label. {advice}"
+
+
+def little_reuse(condition: Condition, test: Sequence[Example]) -> str | None:
+    """Say if encoding the demonstrations of `retrieval-reused` costs more than computing them in every prompt."""
+    if condition.selector.choice != REUSED:
+        return None
+    shown = [example for own in condition.selector.plan(test).shown for example in own]
+    if not shown or len(shown) > (1 + CONTEXT_ROWS) * len(set(shown)):
+        return None
+    return (
+        f"Under {REUSED}, a demonstration serves {len(shown) / len(set(shown)):.1f} queries on average, so exact "
+        "retrieval would be faster. Reuse pays with more test rows, or a smaller --train."
+    )
 
 
 def unfinished_thinking(rows: Iterable[Row]) -> str | None:

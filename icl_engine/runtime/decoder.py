@@ -25,6 +25,7 @@ from icl_engine.runtime.scheduling.prefixes import PrefixCache
 from icl_engine.runtime.scheduling.request import Request
 from icl_engine.runtime.scheduling.reuse import fill_borrowed
 from icl_engine.runtime.scheduling.scheduler import Decode, Scheduler
+from icl_engine.runtime.scheduling.slots import GROWING_SHARE
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.runtime.scheduling.waves import Call, Wave
 
@@ -45,7 +46,7 @@ class Decoder:
     def __init__(self, model: Transformer) -> None:
         self.model = model
         self.cache: Tensor | None = None
-        self.prefixes = PrefixCache()
+        self.prefixes, self._budget = PrefixCache(), 0
         self._is_unfinished = False  # whether a call has begun, and has not come to its end
         self.rows_computed = self.outputs_computed = 0
         self.layers_skipped = 0  # how often one of those rows took a layer's result from another row
@@ -72,9 +73,11 @@ class Decoder:
 
     @property
     def budget(self) -> int:
-        """The most slots that a call may use. Free memory is not measured again while a cache holds it."""
-        if self.cache is None:
-            self._budget = memory.cache_slots(self.model.ops)
+        """The most slots that a call may use. Free memory is measured anew for as long as the cache can grow."""
+        if self.capacity <= GROWING_SHARE * self._budget or not self._budget:
+            ops = self.model.ops
+            own = memory.GPU_SHARE * self.capacity if ops.device.type == "cuda" else 0  # which is not free
+            self._budget = memory.cache_slots(ops) + int(own)
         return self._budget
 
     @contextmanager

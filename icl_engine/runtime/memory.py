@@ -11,6 +11,7 @@ from icl_engine.model.backends.torch_ops import TorchOps
 
 MIB = 2**20
 MOST_SEQUENCES = 256  # so many run at once, which bounds the logits and the table of gains
+GPU_SHARE = 0.7  # of a card's free memory
 MOST_IN_INT8 = 1536 * MIB  # of working memory, so that a 13B model runs in 16 GB
 
 
@@ -37,7 +38,7 @@ def free_host_bytes(root: Path = Path("/")) -> int:
 def working_bytes(ops: Ops) -> int:
     """Return the budget for keys and values, or for what scoring keeps. One prompt may exceed it."""
     if ops.device.type == "cuda":
-        return int(0.7 * free_bytes(ops.device))
+        return int(GPU_SHARE * free_bytes(ops.device))
     weights = ops.config.layers * ops.config.layer_weights
     return max(640 * MIB, min(weights, MOST_IN_INT8) if ops.is_int8 else weights)
 

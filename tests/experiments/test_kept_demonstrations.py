@@ -18,7 +18,10 @@ from icl_engine.evaluation.condition import Condition
 from icl_engine.evaluation.prompt_format import PromptFormat
 from icl_engine.execution.local import session as local
 from icl_engine.execution.local.reusing import ReusedTokens
-from icl_engine.experiments.compare.selection import CANDIDATES
+from icl_engine.execution.opening import open_session
+from icl_engine.execution.session import fits
+from icl_engine.execution.store import open_store
+from icl_engine.experiments.compare.selection import CANDIDATES, SetRace
 from icl_engine.report.terminal import results_text
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.demonstrations.selector import Selector
@@ -131,6 +134,13 @@ def test_reuse_computes_far_fewer_rows_and_is_named_an_approximation(tiny_engine
     assert [x["ranked"] for x in again.responses] == [x["ranked"] for x in exact.responses]
 
 
+def test_a_run_says_where_reuse_cannot_pay(tiny_engine):
+    def notes(test):
+        return " ".join(icl.compare(tiny_engine, TASK, demos="retrieval-reused", test=test, **ONE_RUN).notes)
+
+    assert "would be faster" in notes(2) and "would be faster" not in notes(40)
+
+
 def test_a_query_among_the_training_rows_learns_nothing_from_its_own_label(tiny_engine):
     def ranked(label):
         task = replace(
@@ -215,9 +225,21 @@ def test_the_race_finds_the_set_that_helps_on_training_rows_alone():
 def test_a_race_needs_a_row_to_spare_and_leaves_out_what_is_too_long(tmp_path):
     with pytest.raises(icl.Error, match="selected demonstrations are chosen"):
         icl.compare(Scripted(), TASK, demos="selected", shots=14)
+    copies = replace(TASK, train=(*TASK.train[:3], *TASK.train[3:4] * 5))
+    assert icl.compare(Scripted(), copies, demos="selected", shots=4, seeds=0).results
     engine = icl.Engine.load(make_family(tmp_path, "olmo2", max_position_embeddings=120), "cpu")
     task = replace(TASK, train=(*TASK.train[:6], icl.Example("1" * 200, "yes")))
     assert "111" not in str(icl.compare(engine, task, demos="selected", shots=2, **ONE_RUN).prompt("new"))
+
+
+def test_a_set_that_leaves_room_only_for_short_rows_does_not_start(tmp_path):
+    engine = icl.Engine.load(make_family(tmp_path, "olmo2", max_position_embeddings=120), "cpu")
+    task = replace(TASK, train=(*TASK.train, *(icl.Example(digit * 40, "yes") for digit in "123")))
+    condition = Condition("", PromptFormat(Wording(task), "turns"), Selector(task, 2, 0, "selected"))
+    with open_store(None) as store, open_session(engine, store) as session:
+        started = SetRace(session, condition, task.train).candidates
+        assert 4 < len(started) < CANDIDATES
+        assert all(fits(session, ask) for each in started for ask in each.asks(task.train[-1:], None))
 
 
 @pytest.mark.parametrize("choice", ["retrieval-reused", "clustered", "selected"])

@@ -113,6 +113,7 @@ def test_a_run_has_the_winners_of_exact_ranking_in_fewer_rows(tiny_engine, monke
         found = icl.compare(
             tiny_engine, task, shots=2, seeds=0, reading=reading, placement="turns", max_new_tokens=3
         )
+        assert any("within 0.01" in note for note in found.notes) == (len(LABELS) >= condition.MANY_LABELS)
         return found.responses, tiny_engine.decoder.rows_computed - before
 
     found, rows = run()

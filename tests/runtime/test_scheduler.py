@@ -175,10 +175,25 @@ def rows_for(model, *prompts):
 
 
 def test_what_was_read_least_lately_gives_way_from_its_end():
-    model = Model(64)
-    first, second, third = (MaskedPrompt(0, indices([token] * 25)) for token in (1, 2, 3))
-    assert [rows_for(model, x) for x in (first, second, first, third, first)] == [25, 25, 1, 25, 1]
-    assert rows_for(model, second) == 25 + 25 + 25 + 1 - 64 and model.capacity == 64
+    model = Model(256)
+    first, second, third = (MaskedPrompt(0, indices([token] * 100)) for token in (1, 2, 3))
+    assert [rows_for(model, x) for x in (first, second, first, third, first)] == [100, 100, 1, 100, 1]
+    assert rows_for(model, second) == 3 * 100 - 256 + 256 // 16 and model.capacity == 256
+
+
+def test_a_long_prompt_gets_long_runs_of_slots_after_many_short_ones():
+    model, draw = Model(2048), random.Random(0)
+    model.compute = lambda *_: None
+
+    def prefill(length):
+        prompt = MaskedPrompt(0, indices([0, *draw.choices(range(50), k=length)]))
+        (only,) = Scheduler(Call(model.ops, [None]), model, [Request(0, prompt)]).prefills()
+        only.keep()
+        return only
+
+    for _ in range(1500):
+        prefill(draw.randint(5, 40))
+    assert len(prefill(800).step.spans) < 800 / 16
 
 
 @pytest.mark.parametrize(("budget", "fits"), [(480, True), (200, False)])

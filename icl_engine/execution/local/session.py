@@ -13,6 +13,7 @@ from icl_engine.errors import PromptError
 from icl_engine.execution.backlog import Backlog, Outputs
 from icl_engine.execution.labels import LabelTokens
 from icl_engine.execution.local.answering import complete
+from icl_engine.execution.local.ranking import PROBABILITY_ERROR
 from icl_engine.execution.local.reusing import ReusedTokens, check_reuse
 from icl_engine.execution.partials import StateFiles, drop_on_worker, fold_on_worker
 from icl_engine.execution.progress import Progress
@@ -30,6 +31,10 @@ from icl_engine.tokenizer.plain import gap_after
 from icl_engine.tokenizer.prompt_tokens import check_pair
 
 JOB_ROWS, JOB_ROWS_ON_GPU = 12288, 131072  # a job of so many tokens takes some seconds
+_DROPPED = (
+    "Unlikely labels were not scored to their ends. The two best are exact, and each label's recorded probability is "
+    f"within {PROBABILITY_ERROR} of the true one."
+)
 
 
 class EngineSession(Runner):
@@ -42,7 +47,7 @@ class EngineSession(Runner):
         self.store, self.progress, self.workers, self.name = store, progress, workers, engine.name
         self.folder, self._code = store.folder, (code_version(), build_digest())
         self.on_gpu = workers.device == "cuda" if workers else self.on_gpu
-        self._label_tokens = cache(partial(LabelTokens.of, engine))
+        self._label_tokens, self._dropped_labels = cache(partial(LabelTokens.of, engine)), False
 
     @property
     def takes_chats(self) -> bool:
@@ -57,7 +62,7 @@ class EngineSession(Runner):
 
     @property
     def notes(self) -> Sequence[str]:
-        return self._checked_backend().notes
+        return [*self._checked_backend().notes, *[_DROPPED] * self._dropped_labels]
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -147,6 +152,7 @@ class EngineSession(Runner):
         # Under LongRoPE a label that makes its prompt long has other likelihoods than its own first tokens have.
         if rankings and is_long(len(prompt.tokens)) != is_long(len(prompt.tokens) + labels.longest):
             rankings = ()
+        self._dropped_labels |= bool(rankings)
         return Outputs(effective(ask.decoding), labels, rankings, bool(prompt.reused))
 
     def check_reuse(self) -> None:

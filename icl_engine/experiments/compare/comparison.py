@@ -265,6 +265,7 @@ class Comparison:
         conditions = [
             x for each in design.treatments for x in self.conditions(each, placement, limit, rewrites)
         ]
+        said += notes.warned(*dict.fromkeys(notes.little_reuse(x, self.test) for x in conditions))
         passes = evaluate(session, conditions, self.test, self.reference)
         remaining = iter(passes)
         evaluated = {

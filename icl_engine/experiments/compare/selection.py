@@ -1,7 +1,9 @@
 """`selected` demonstrations: the best of many random sets, found by a race on training rows."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -11,40 +13,66 @@ from icl_engine.evaluation.evaluate import evaluate
 from icl_engine.execution.session import Ask, Session, fits
 from icl_engine.methods.search.searches import race, race_rounds
 from icl_engine.methods.search.trials import UNTRIED, Contest
+from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
 from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.sampling import take
-from icl_engine.tasks.task import Example, Task, by_category, category_of, unseen_in_test
+from icl_engine.tasks.task import Example, Task, by_category, category_of, text_key, unseen_in_test
 
-CANDIDATES, RACE_ROWS = 32, 96
+CANDIDATES, LEAST_STARTERS, RACE_ROWS = 32, 4, 96
 
 
 def race_rows(task: Task, test: Sequence[Example], shots: int, seed: int) -> tuple[Example, ...]:
     """Draw the training rows on which sets of up to `shots` are raced. None repeats a test text."""
     tested = by_category(task, test)
-    rows = take([x for x in unseen_in_test(task) if category_of(task, x) in tested], RACE_ROWS, seed)
-    if not rows:
+    copies = {name: Counter(map(text_key, rows)) for name, rows in by_category(task, task.train).items()}
+    totals = {name: counts.total() for name, counts in copies.items()}
+
+    def can_be_asked(row: Example) -> bool:
+        name = category_of(task, row)
+        return name in tested and totals[name] - copies[name][text_key(row)] >= shots
+
+    if not (rows := take(list(filter(can_be_asked, unseen_in_test(task))), RACE_ROWS, seed)):
         raise TaskError(
-            f"selected demonstrations are chosen on training rows, and {task.name} has none to spare"
+            f"selected demonstrations are chosen with training rows as queries, and {task.name} has none besides "
+            f"its {shots} shots"
         )
-    try:
-        Selector(task, shots).plan(rows)
-    except TaskError as error:
-        raise TaskError(
-            f"selected demonstrations are chosen with training rows as queries: {error}"
-        ) from error
     return rows
 
 
+@dataclass(frozen=True, eq=False)
+class _Planned(Selector):
+    """A selector that has chosen for all its queries at once, since each choice reads the whole pool."""
+
+    chosen: Mapping[Example, tuple[Example, ...]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, selector: Selector, candidate: int, queries: Sequence[Example]) -> Self:
+        shown = replace(selector, candidate=candidate).plan(queries).shown
+        return cls(selector.task, candidate=candidate, chosen=dict(zip(queries, shown, strict=True)))
+
+    def plan(self, queries: Sequence[Example]) -> DemonstrationPlan:
+        return DemonstrationPlan(queries, [self.chosen[query] for query in queries])
+
+
 class SetRace(Contest):
-    """A race between the candidates of one condition. A set that is too long for the model does not start."""
+    """A race between the candidates of one condition."""
 
     def __init__(self, session: Session, condition: Condition, rows: Sequence[Example]) -> None:
-        self.session, self.rows, shortest = session, rows, min(rows, key=lambda row: len(row.text))
+        self.session, self.rows = session, rows
         every = [
-            replace(condition, selector=replace(condition.selector, candidate=x)) for x in range(CANDIDATES)
+            replace(condition, selector=_Planned.of(condition.selector, x, rows)) for x in range(CANDIDATES)
         ]
-        self.candidates = [x for x in every if self._fit([x], shortest)] or every[:1]
+        self.candidates = self._short_enough(every)
         self.outcomes = np.full((len(self.candidates), len(rows)), UNTRIED, float)
+
+    def _short_enough(self, every: list[Condition]) -> list[Condition]:
+        """Return the sets that leave room for the longest row, or if few do, for the longest of the shorter rows."""
+        by_length = sorted(self.rows, key=lambda row: len(row.text))
+        fitting: list[Condition] = []
+        while by_length and len(fitting) < LEAST_STARTERS:
+            fitting = [each for each in every if self._fit([each], by_length[-1])]
+            by_length = by_length[: len(by_length) * 3 // 4]
+        return fitting or every[:1]
 
     def _fit(self, candidates: Sequence[Condition], row: Example) -> bool:
         return all(fits(self.session, next(each.asks([row], "training"))) for each in candidates)

@@ -75,14 +75,24 @@ class PrefixCache:
         for node in [node for node in self._by_use if node.is_encoding]:
             self._by_use.move_to_end(node)
 
-    def drop(self, most: int) -> Indices:
-        """Drop up to `most` tokens of the node that was read least lately. Return the slots that no node holds now."""
-        node = next(iter(self._by_use))
-        dropped, node.slots, node.symbols = node.slots[-most:], node.slots[:-most], node.symbols[:-most]
-        if not len(node.slots):
-            del self._by_use[node], node.siblings[node.name]
-        self._holders[dropped] -= 1
-        return dropped[self._holders[dropped] == 0]
+    def free(self, count: int, spare: int, is_held: np.ndarray) -> Indices:
+        """Drop prefixes until `count` slots are free that are not held, and return those slots.
+
+        Up to `spare` more are freed, for as long as that costs no encoding and nothing that is running.
+        """
+        freed, total = [NO_SLOTS], 0
+        while total < count + spare and (node := next(iter(self._by_use), None)):
+            is_needed = node.is_encoding or is_held[node.slots[-1]]
+            if is_needed and total >= count:
+                break
+            most = count - total + (0 if is_needed else spare)
+            dropped, node.slots, node.symbols = node.slots[-most:], node.slots[:-most], node.symbols[:-most]
+            if not len(node.slots):
+                del self._by_use[node], node.siblings[node.name]
+            self._holders[dropped] -= 1
+            freed.append(dropped[(self._holders[dropped] == 0) & ~is_held[dropped]])
+            total += len(freed[-1])
+        return np.concatenate(freed)
 
     def _path(self, scope: Scope, symbols: Symbols) -> list[_Node]:
         """Return the nodes of the longest prefix that is kept. A node in which it ends is split there."""

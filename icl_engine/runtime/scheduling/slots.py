@@ -20,6 +20,12 @@ from icl_engine.runtime.scheduling.prefixes import NO_SLOTS, PrefixCache
 
 # A cache doubles up to this share of the budget, and then takes all of it. Its copy costs little memory that way.
 GROWING_SHARE = 1 / 4
+MOST_KEPT = (
+    2**18 - 1
+)  # a cache grows no further for the sake of kept prefixes, since its slots are often scanned
+# Attention reads long runs of slots faster. So old prefixes give way before shorter runs than this are used,
+# and a share of the cache is freed at once, in which neighbouring gaps join.
+SHORT_RUN, SPARE_SHARE = 32, 1 / 16
 
 
 class Cache(Protocol):
@@ -70,19 +76,26 @@ class Slots:
         """
         cache, is_held = self.cache, self.is_held
         is_held[beside] = True
-        wanted = int(np.count_nonzero(is_held | cache.prefixes.is_kept(cache.capacity))) + count + later
-        if cache.capacity < min(wanted, self.limit):
+        needed = int(np.count_nonzero(is_held)) + count + later
+        kept = int(np.count_nonzero(cache.prefixes.is_kept(cache.capacity) & ~is_held))
+        if cache.capacity < min(wanted := max(needed, min(needed + kept, MOST_KEPT)), self.limit):
             # The size is a power of two, so that calls of about one size keep one cache, and the graphs that read it.
             size = 1 << wanted.bit_length()
             cache.reserve(size if size <= GROWING_SHARE * self.budget else self.limit)
             is_held = np.pad(is_held, (0, cache.capacity - len(is_held)))
         is_free = ~is_held & ~cache.prefixes.is_kept(cache.capacity)
-        missing = count - int(np.count_nonzero(is_free))
-        while missing > 0:
-            dropped = cache.prefixes.drop(missing)
-            is_free[freed := dropped[~is_held[dropped]]] = True
-            missing -= len(freed)
-        return indices(np.flatnonzero(is_free)[:count])
+        starts, lengths = _runs(is_free)
+        if (in_long_runs := int(lengths[lengths >= min(count, SHORT_RUN)].sum())) < count:
+            missing = max(0, count - int(lengths.sum()))
+            spare = count - in_long_runs - missing + int(SPARE_SHARE * cache.capacity)
+            is_free[cache.prefixes.free(missing, spare if cache.capacity >= self.limit else 0, is_held)] = (
+                True
+            )
+            starts, lengths = _runs(is_free)
+        # The first run that holds them all is taken, or else the longest runs.
+        order = np.argsort(-(lengths := np.minimum(lengths, count)), kind="stable")
+        taken = order[: np.searchsorted(np.cumsum(lengths[order]), count) + 1]
+        return ranges(starts[taken], lengths[taken])[:count]
 
     def add(self, spans: Indices, first_row: int) -> None:
         """Add the spans of sequences that start to run. A prefix that they share with running ones stays one span."""
@@ -101,3 +114,9 @@ class Slots:
         is_open, slots = (offsets >= 0) & (offsets < self.spans[:, LENGTH]), np.full_like(positions, -1)
         slots[self.spans[is_open, ROW_BEGIN]] = (self.spans[:, SLOT] + offsets)[is_open]
         return slots
+
+
+def _runs(is_free: np.ndarray) -> tuple[Indices, Indices]:
+    """Return the first slot and the length of each run of free slots."""
+    edges = indices(np.flatnonzero(np.diff(is_free, prepend=False, append=False)))
+    return edges[::2], edges[1::2] - edges[::2]
