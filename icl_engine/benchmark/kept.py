@@ -81,10 +81,8 @@ class Reuse(Generation):
         pool, rows = max(LEAST_POOL, count // QUERIES_A_ROW), unseen_in_test(setup.task)
         drawn = [rows[index] for index in shuffled(len(rows), 0, "pool")]
         # If the test rows are too few, training rows outside the pool follow them as queries.
-        task, queries = (
-            replace(setup.task, train=tuple(drawn[:pool])),
-            [*setup.queries(count), *drawn[pool:]][:count],
-        )
+        queries = [*setup.queries(count), *drawn[pool:]][:count]
+        task = replace(setup.task, train=tuple(drawn[:pool]))
         plan = Selector(task, REUSED_SHOTS, 0, REUSED, setup.retriever or _RandomEmbeddings()).plan(queries)
         format, found = PromptFormat(Wording(task), setup.placement), ReusedTokens(setup.engine)
         super().__init__(setup, list(format.prompts(plan)))

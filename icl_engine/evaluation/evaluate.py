@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
 from statistics import fmean
 
 from icl_engine.choices import ReadingName
@@ -42,12 +41,7 @@ def evaluate(
     All the requests go to the session together, so that they share their prefixes. `reference` holds the training
     rows on which a condition that ranks labels is calibrated. `stage` names the progress bar.
     """
-    # Labels can be dropped in a calibrated reading only once its offsets are known, so those rows go ahead.
-    ahead = [x for x in conditions if x.drops_labels and "calibrated" in x.readings and reference]
-    given = iter(
-        session.answer(chain(*(_reference_asks(x, reference) for x in ahead)), "Calibrating") if ahead else ()
-    )
-    calibrating = {x: x.read(reference, given) for x in ahead}
+    calibrating = _answered_ahead(session, conditions, reference)
     ready = [_calibrated(x, reference, calibrating[x]) if x in calibrating else x for x in conditions]
     later = [reference if x.ranks and x not in calibrating else () for x in conditions]
     asks = (ask for x, rows in zip(ready, later, strict=True) for ask in requests(x, examples, rows, split))
@@ -57,6 +51,17 @@ def evaluate(
         on_reference = condition.read(rows, given) if rows else calibrating.get(condition, [])
         passes.append(_judged(condition, examples, answers, reference, on_reference))
     return passes
+
+
+def _answered_ahead(
+    session: Session, conditions: Sequence[Condition], reference: Sequence[Example]
+) -> dict[Condition, list[Answer]]:
+    """Answer the `reference` rows of the conditions that need their offsets before they can drop any label."""
+    ahead = [x for x in conditions if x.drops_labels and "calibrated" in x.readings]
+    if not (ahead and reference):
+        return {}
+    given = iter(session.answer((ask for x in ahead for ask in _reference_asks(x, reference)), "Calibrating"))
+    return {condition: condition.read(reference, given) for condition in ahead}
 
 
 def _calibrated(condition: Condition, reference: Sequence[Example], answers: Sequence[Answer]) -> Condition:

@@ -169,10 +169,7 @@ class Decoder:
         with self._scheduling(_requests(prompts), gains) as scheduler:
             for prefill in scheduler.prefills():
                 wave = prefill.wave
-                places, outputs = (
-                    indices([request.index for request in wave.requests]),
-                    wave.tree.last_outputs,
-                )
+                places, outputs = indices([x.index for x in wave.requests]), wave.tree.last_outputs
                 hidden[ops.upload(places)] = self._prefill(prefill)[ops.upload(outputs)]
             if not (logits := self._logits_on_host(hidden)).amax(-1).isfinite().all():
                 raise not_finite()

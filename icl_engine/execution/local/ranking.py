@@ -19,12 +19,10 @@ from icl_engine.runtime.interventions.gains import CallGains
 from icl_engine.runtime.logprobs import TokenScores
 from icl_engine.runtime.scheduling.tree import Branches, MaskedPrompt
 
-PROBABILITY_ERROR = (
-    0.01  # the open nodes hold at most this much, as a share of the responses that are scored whole
-)
-_OPEN_SHARE = (
-    0.01  # of an open node's probability, this much is counted: most of it goes to texts that are no label
-)
+# The open nodes hold at most this much, as a share of the responses that are scored whole.
+PROBABILITY_ERROR = 0.01
+# So much of an open node's probability is counted, since most of it goes to texts that are no label.
+_OPEN_SHARE = 0.01
 _FLOAT_ERROR = 1e-7  # a share of a label's probability that float32 would not show
 _CONTENDING = 3.0  # labels this far below the second, in log-probability, are scored in the same round as it
 

@@ -29,7 +29,7 @@ MOST_IN_A_SWEEP = 4096
 # A page has this many slots, or a quarter of those that its response has filled if that is more.
 LEAST_PAGE = 32
 EXPECTED_TOKENS = 128  # the length that is assumed for a response, until longer ones use the memory up
-# How much of the batch and of the slots must be free for a wave to join others. A sweep shares only within a wave.
+# How much of the batch and of the slots must be free for a wave to join others. A sweep shares layers only in a wave.
 REFILL_SHARE, SWEEP_REFILL_SHARE = 0.25, 0.75
 REUSING_SHARE = 0.25  # of the slots, for prompts with reused tokens; the rest is left to their encodings
 
@@ -49,7 +49,7 @@ def running_room(prompt: MaskedPrompt, slots: int) -> int:
 
 
 def _longest_source(prompt: MaskedPrompt) -> int:
-    return max((len(piece.source_tokens) for piece in prompt.reused), default=0) if prompt.reused else 0
+    return max((len(piece.source_tokens) for piece in prompt.reused), default=0)
 
 
 class Decode(NamedTuple):
@@ -97,9 +97,9 @@ class Scheduler:
         if not (requests := self._take_waiting()):
             return None
         wave, count = Wave(self.call, requests), len(requests)
-        if not self.running:  # the first request starts, however long it is
-            source = max(map(_longest_source, wave.prompts))
-            self.slots.raise_limit(wave.tree.rows + self.expected_tokens * count + source)
+        needed = wave.tree.rows + self.expected_tokens * count + max(map(_longest_source, wave.prompts))
+        if not self.running and needed > self.slots.limit:  # the first request starts, however long it is
+            self.slots.raise_limit(needed + self.slots.budget // 16)  # a slightly longer one then fits too
         prefill = Prefill(wave, self.slots, self.expected_tokens * count)
         self.slots.add(in_slots(wave.tree.prompt_spans, prefill.step.slots), len(self.running))
         self.long, self.decode_wave = prefill.step.long, None if self.running else wave

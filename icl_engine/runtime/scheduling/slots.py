@@ -20,9 +20,8 @@ from icl_engine.runtime.scheduling.prefixes import NO_SLOTS, PrefixCache
 
 # A cache doubles up to this share of the budget, and then takes all of it. Its copy costs little memory that way.
 GROWING_SHARE = 1 / 4
-MOST_KEPT = (
-    2**18 - 1
-)  # a cache grows no further for the sake of kept prefixes, since its slots are often scanned
+# A cache grows no further than this for the sake of kept prefixes, since its slots are often scanned.
+MOST_KEPT = 2**18 - 1
 # Attention reads long runs of slots faster. So old prefixes give way before shorter runs than this are used,
 # and a share of the cache is freed at once, in which neighbouring gaps join.
 SHORT_RUN, SPARE_SHARE = 32, 1 / 16
@@ -88,9 +87,8 @@ class Slots:
         if (in_long_runs := int(lengths[lengths >= min(count, SHORT_RUN)].sum())) < count:
             missing = max(0, count - int(lengths.sum()))
             spare = count - in_long_runs - missing + int(SPARE_SHARE * cache.capacity)
-            is_free[cache.prefixes.free(missing, spare if cache.capacity >= self.limit else 0, is_held)] = (
-                True
-            )
+            is_full = cache.capacity >= self.limit
+            is_free[cache.prefixes.free(missing, spare if is_full else 0, is_held)] = True
             starts, lengths = _runs(is_free)
         # The first run that holds them all is taken, or else the longest runs.
         order = np.argsort(-(lengths := np.minimum(lengths, count)), kind="stable")
