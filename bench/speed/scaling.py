@@ -20,7 +20,7 @@ from icl_engine.benchmark.workloads import Setup, long_responses
 from icl_engine.choices import ReadingName
 from icl_engine.cli.flags import comma_list
 from icl_engine.evaluation.condition import Condition
-from icl_engine.evaluation.evaluate import evaluate
+from icl_engine.evaluation.evaluate import Pass, evaluate
 from icl_engine.evaluation.prompt_format import PromptFormat
 from icl_engine.execution.local.session import JOB_ROWS
 from icl_engine.execution.opening import open_session
@@ -176,10 +176,14 @@ def next_call(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
 
 def _answered(
     engine: Engine, condition: Condition, queries: Sequence[Example], reference: Sequence[Example] = ()
-) -> Any:
+) -> Pass:
     """Answer the queries as a run does, in jobs."""
     with open_store(None) as store, open_session(engine, store) as session:
-        return evaluate(session, [condition], queries, reference)[0].responses
+        return evaluate(session, [condition], queries, reference)[0]
+
+
+def _responses(engine: Engine, condition: Condition, queries: Sequence[Example]) -> Any:
+    return _answered(engine, condition, queries).responses
 
 
 def _condition(setup: Setup, shots: int, reading: ReadingName = "free") -> Condition:
@@ -201,18 +205,22 @@ def longer_prefix(setup: Setup, prompts: int, rounds: int) -> dict[str, Any]:
         bisect(range(min(1000, len(setup.task.train))), share * JOB_ROWS, key=length)
         for share in (11 / 12, 1.1)
     ]
-    works = (partial(_answered, engine, _condition(setup, each), queries) for each in shots)
+    works = (partial(_responses, engine, _condition(setup, each), queries) for each in shots)
     timed = alternate(engine, rounds, *works) | {"outputs_changed": None}
     return {"prompts": len(queries), "tokens": list(map(length, shots))} | timed
 
 
-def ranking(setup: Setup, prompts: int, rounds: int, shots: int, reading: ReadingName) -> dict[str, Any]:
-    """Time ranking the labels, against writing the answer. Calibration's rows are counted in."""
-    engine, queries = setup.engine, setup.queries(prompts)
-    reference = take(setup.task.train, min(prompts, CALIBRATION_ROWS), 0) if reading == "calibrated" else ()
-    works = (
-        partial(_answered, engine, _condition(setup, shots, x), queries, reference) for x in ("free", reading)
-    )
+def ranking(
+    setup: Setup, prompts: int, rounds: int, shots: int, reading: ReadingName, rows: int = 0
+) -> dict[str, Any]:
+    """Time ranking the labels, against writing the answer.
+
+    Calibration is done beforehand, on so many training `rows`. Without any, it drops no label.
+    """
+    engine, queries, condition = setup.engine, setup.queries(prompts), _condition(setup, shots, reading)
+    if reference := setup.task.train[: min(prompts, rows)]:
+        condition = _answered(engine, condition, queries[:1], reference).condition
+    works = (partial(_responses, engine, each, queries) for each in (_condition(setup, shots), condition))
     timed = alternate(engine, rounds, *works) | {"outputs_changed": None}
     return {"prompts": len(queries), "labels": len(setup.task.labels)} | timed
 
@@ -229,7 +237,8 @@ CASES = {
     "longer-prefix": longer_prefix,
     "ranked": partial(ranking, shots=5, reading="ranked"),
     "ranked-zero-shot": partial(ranking, shots=0, reading="ranked"),
-    "calibrated": partial(ranking, shots=5, reading="calibrated"),
+    "calibrated": partial(ranking, shots=5, reading="calibrated", rows=CALIBRATION_ROWS),
+    "every-label": partial(ranking, shots=5, reading="calibrated"),
 }
 
 

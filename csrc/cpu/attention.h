@@ -52,7 +52,7 @@ ICL_INLINE void attend_together(const Attention& call, const Chunk* chunks, Team
     peak = rounded(peak), keep[v] = power_of_two(team.peak[member], peak);
     Floats total = team.total[member] * keep[v];
     for (int key = 0; key < length; ++key) {
-      if (V == 1 || v < 2)
+      if (v < 2)
         for (int64_t d = 0; d < dim; d += 16) __builtin_prefetch(read_next[v] + key * dim + d, 0, 2);
       total += weights[key] = power_of_two(weights[key], peak);
     }
@@ -144,21 +144,24 @@ void finish(const Attention& call, Team& team, int member) {
 
 ICL_INLINE bool all_read(const Team& team, const Span& span) {
   const Lanes& last = team.lanes[team.size - 1];
-  return team.size == kTeam && span.row_begin <= team.lanes[0].row[0] && span.row_end > last.row[last.count - 1];
+  return team.size > 1 && span.row_begin <= team.lanes[0].row[0] && span.row_end > last.row[last.count - 1];
 }
 
+template <int V = kTeam>
 ICL_INLINE void attend_as_a_team(const Attention& call, const Span& span, Team& team) {
-  View views[kTeam];
+  if constexpr (V > 2)
+    if (team.size < V) return attend_as_a_team<V - 1>(call, span, team);
+  View views[V];
   int64_t begin = span.length, end = 0;
-  for (int v = 0; v < kTeam; ++v) {
+  for (int v = 0; v < V; ++v) {
     views[v] = view_of(call, team.lanes[v], span);
     begin = min(begin, views[v].begin), end = max(end, views[v].end);
     for (int lane = 0; lane < kLanes; ++lane) team.set_alone(v, lane, false, call.heads.dim);
   }
   for (int32_t key = begin; key < end; key += kKeyChunk) {
-    Chunk chunks[kTeam];
-    for (int v = 0; v < kTeam; ++v) chunks[v] = views[v].keys.part(key, end, call.heads.dim);
-    attend_together<kTeam>(call, chunks, team, 0);
+    Chunk chunks[V];
+    for (int v = 0; v < V; ++v) chunks[v] = views[v].keys.part(key, end, call.heads.dim);
+    attend_together<V>(call, chunks, team, 0);
   }
 }
 
