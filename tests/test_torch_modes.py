@@ -100,4 +100,5 @@ def test_logits_do_not_move(tiny, backend):
     engine, prompts = icl.Engine.load(tiny, "cpu", backend=backend), [list(range(5, 200))]
     exact = engine.next_token_logits(prompts)
     torch.set_float32_matmul_precision("medium")
+    engine.forget()
     assert engine.next_token_logits(prompts).equal(exact)

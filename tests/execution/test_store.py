@@ -116,7 +116,7 @@ def modules_of_job_functions(graph):
 def test_the_version_covers_all_that_a_job_imports():
     graph = grimp.build_graph("icl_engine", cache_dir=None, exclude_type_checking_imports=True)
     jobs = set(modules_of_job_functions(graph))
-    assert {"icl_engine.execution.local.session", "icl_engine.methods.variance"} <= jobs
+    assert {"icl_engine.execution.local.answering", "icl_engine.methods.variance"} <= jobs
     needed = {
         Path(find_spec(name).origin) for job in jobs for name in (job, *graph.find_upstream_modules(job))
     }

@@ -102,6 +102,7 @@ def test_graphs_follow_new_masks_a_larger_table_and_a_larger_cache(target, shall
     decoder.recorder = decoder.recorder or Rerun()
 
     def graphs_after(prompts, masks, count=2):
+        decoder.forget()  # or kept prefixes would make the cache grow
         check_greedy(target, engine, reference, prompts, masks, count)
         return {key: id(graph) for key, graph in decoder.graphs.items()}
 

@@ -188,10 +188,8 @@ def test_a_program():
     assert found.masks == {"": found.mask} and found.data["masks"] == stored["masks"]
     assert found.accuracy["amplified"] == found["results"][2]["accuracy"] == stored["accuracy"]["amplified"]
     for new, old in zip(found.responses[:12], responses_in("amplify")[:12], strict=True):
-        for reading in {
-            "ranked",
-            "calibrated",
-        } & old.keys():  # the order of attention's sums moves the last digits
+        # The order of attention's sums moves the probabilities' last digits.
+        for reading in {"ranked", "calibrated"} & old.keys():
             old[reading]["probabilities"] = pytest.approx(old[reading]["probabilities"], abs=1e-4)
         assert all(new[key] == value for key, value in old.items())
     assert stored["config"].items() <= found.config.items()
