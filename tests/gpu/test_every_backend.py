@@ -90,7 +90,7 @@ def test_inference_mode_and_autocast(target, load):
 
 
 def test_a_cache_full_of_nan(load, monkeypatch):
-    """The cache is filled again between calls, since one that is kept holds the last call's keys."""
+    """Between calls, every slot that holds no kept prefix is filled again, since it has the last call's keys."""
     new_cache = Transformer.new_cache
 
     def results(filling):
@@ -104,7 +104,8 @@ def test_a_cache_full_of_nan(load, monkeypatch):
         for result in chain(from_the_cache(engine, *edits(engine)), islice(from_tapes(engine), 1)):
             found.append(result)
             for cache in caches:
-                cache.fill_(filling)
+                is_kept = engine.decoder.prefixes.is_kept(cache.shape[3]) & (cache is engine.decoder.cache)
+                cache[:, :, :, torch.from_numpy(~is_kept).to(cache.device)] = filling
         assert caches
         return found
 
