@@ -62,12 +62,9 @@ class Condition:
         """Return the offsets of each reading that ranks. Until calibration has its offsets, it needs every label."""
         if not self.drops_labels or ("calibrated" in self.readings and not self.offsets):
             return ()
-        ranked = (0.0,) * len(self.task.labels)
-        by_reading = {
-            "ranked": ranked,
-            "calibrated": tuple(self.offsets[category]) if self.offsets else ranked,
-        }
-        return tuple(by_reading[reading] for reading in self.readings if reading != "free")
+        ranked = [(0.0,) * len(self.task.labels)] if "ranked" in self.readings else []
+        calibrated = [tuple(self.offsets[category])] if self.offsets and "calibrated" in self.readings else []
+        return (*ranked, *calibrated)
 
     def prompts(self, queries: Sequence[Example]) -> Iterator[Messages | str]:
         return self.format.prompts(self.selector.plan(queries))

@@ -18,9 +18,8 @@ from icl_engine.runtime.scheduling.scheduler import EXPECTED_TOKENS, running_roo
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 
 Gains = Sequence[Tensor | None]
-_Found = Iterator[
-    tuple[int, Completion, list[float]]
-]  # a prompt's index, its response and its labels' likelihoods
+# Each is a prompt's index, its response and its labels' likelihoods.
+_Found = Iterator[tuple[int, Completion, list[float]]]
 
 
 def complete(engine: Engine, prompts: Sequence[MaskedPrompt], gains: Gains, outputs: Outputs) -> list[Any]:
@@ -30,9 +29,8 @@ def complete(engine: Engine, prompts: Sequence[MaskedPrompt], gains: Gains, outp
         find = _with_likely_labels if outputs.rankings else _with_all_labels
         for index, completion, logprobs in find(engine, decoder, prompts, gains, outputs):
             tokens, text, ids = prompts[index].tokens, completion.text, completion.token_ids
-            if not (
-                outputs.decoding.stop or engine.end_texts
-            ):  # a stop within a token would not show in the ids
+            # A stop within a token would not show in the ids.
+            if not (outputs.decoding.stop or engine.end_texts):
                 text = response_text(engine, tokens, ids)
             answers[index] = [text, completion.finish_reason, len(tokens), len(ids), ids, logprobs]
     return answers
