@@ -91,6 +91,7 @@ def patched(model, patches, last, gains=None):
     def changer(patch):
         def change(values):
             vector, values = patch.vector.to(values), values.clone()
+            vector = vector if vector.ndim else vector.expand(values.shape[-1])
             first, tokens = (patch.head or 0) * vector.shape[-1], tokens_at(patch.at, last, values.shape[1])
             part = slice(None), tokens, slice(first, first + vector.shape[-1])
             if patch.mode != "replace":

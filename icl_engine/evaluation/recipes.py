@@ -13,7 +13,7 @@ from icl_engine.evaluation.prompt_format import PromptFormat
 from icl_engine.evaluation.same_model import signature_of
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.remote.session import RemoteSession
-from icl_engine.execution.session import Session
+from icl_engine.execution.session import Patching, Session
 from icl_engine.results.recipe import (
     RECIPE_VERSION,
     Recipe,
@@ -135,12 +135,19 @@ def load_condition(recipe: Recipe, name: str, placement: str, retriever: Retriev
     )
 
 
-def stored_vector(patch: Patch, fingerprint: str) -> StoredVector:
-    stored = {"layer": patch.layer, "mode": patch.mode, "vector": patch.vector.tolist()}
-    return StoredVector.model_validate(stored | {"fingerprint": fingerprint})
+def stored_vector(given: Patching, fingerprint: str) -> StoredVector | list[StoredVector]:
+    def stored(patch: Patch) -> StoredVector:
+        own = vars(patch) | {"vector": patch.vector.tolist(), "fingerprint": fingerprint}
+        return StoredVector.model_validate({name: own[name] for name in StoredVector.model_fields})
+
+    return stored(given) if isinstance(given, Patch) else list(map(stored, given))
 
 
-def patches_in(recipe: Recipe | None) -> dict[str, Patch]:
-    """Return the patch of a vector method for each category."""
+def patches_in(recipe: Recipe | None) -> dict[str, Patching]:
+    """Return the patch or the patches of a vector method for each category."""
+
+    def loaded(x: StoredVector) -> Patch:
+        return Patch(x.layer, torch.tensor(x.vector), x.site, x.mode, x.at)
+
     stored = recipe.vectors if recipe else {}
-    return {name: Patch(x.layer, torch.tensor(x.vector), mode=x.mode) for name, x in stored.items()}
+    return {name: tuple(map(loaded, x)) if isinstance(x, list) else loaded(x) for name, x in stored.items()}

@@ -11,7 +11,7 @@ from icl_engine.execution.store import key_of
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.model.checkpoint.configs import read_config
 from icl_engine.model.checkpoint.folder import read_json, write_json
-from icl_engine.results.recipe import ModelSignature, Recipe
+from icl_engine.results.recipe import ModelSignature, Recipe, StoredVector
 from icl_engine.results.run import RunResults
 from icl_engine.revisions import model_label
 from icl_engine.runtime.engine import Engine
@@ -52,7 +52,8 @@ def check_same_model(record: RunResults, recipe: Recipe, masks: Iterable[Mask], 
         if recipe.model and (now := signature_of(engine)):
             changes += _changes(recipe.model, now)
         else:
-            fingerprints = [x.fingerprint for x in masks] + [x.fingerprint for x in recipe.vectors.values()]
+            vectors = [x for x in recipe.vectors.values() if isinstance(x, StoredVector)]
+            fingerprints = [x.fingerprint for x in masks] + [x.fingerprint for x in vectors]
             changes.append(_likely_change(fingerprints, engine))
     if identity.get("template_options", {}) != engine.tokenizer.template_options:
         changes.append("template options")

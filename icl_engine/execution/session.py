@@ -10,7 +10,8 @@ from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.runtime.interventions.patches import Patch
 from icl_engine.runtime.sampling import Decoding
 
-Intervention = Mask | Patch
+Patching = Patch | tuple[Patch, ...]  # one patch, or several that apply together
+Intervention = Mask | Patching
 Prompt = str | list[dict[str, str]]  # a string is all data: no control token is read in it
 Offsets = tuple[float, ...]  # what a reading takes off each label's log-probability
 

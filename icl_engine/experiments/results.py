@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from icl_engine.errors import ArgumentError
 from icl_engine.evaluation.recipes import patches_in
+from icl_engine.execution.session import Patching
 from icl_engine.files import PathLike
 from icl_engine.results.folder import (
     PAGE,
@@ -23,7 +24,6 @@ from icl_engine.results.responses import Response
 from icl_engine.results.run import RunResults
 from icl_engine.results.study import StudyResults
 from icl_engine.runtime.interventions.mask import Mask
-from icl_engine.runtime.interventions.patches import Patch
 
 if TYPE_CHECKING:
     import pandas
@@ -72,13 +72,13 @@ class Results:
         return self.masks.get("")
 
     @cached_property
-    def patches(self) -> dict[str, Patch]:
-        """The patches that `task-vector` or `function-vector` found, by category."""
+    def patches(self) -> dict[str, Patching]:
+        """The patch that a vector method found, by category. `i2cl` finds a tuple of them, which apply together."""
         return patches_in(self.recipe)
 
     @property
-    def patch(self) -> Patch | None:
-        """The patch that a vector method found, on a task with no categories."""
+    def patch(self) -> Patching | None:
+        """What `patches` holds, on a task with no categories."""
         return self.patches.get("")
 
     def __getitem__(self, key: str) -> Any:

@@ -28,6 +28,7 @@ class Labels(Enum):
 
     NONE = auto()
     DEMONSTRATIONS = auto()  # only the k demonstrations of a few-shot prompt
+    OF_EACH_LABEL = auto()  # k training rows of each label
     ROWS = auto()  # every training row, and any demonstrations in its prompts
 
 
@@ -135,6 +136,13 @@ _BUILT_IN = (
         own_options=("layers", "heads"),
         prompts=Prompts.REDRAWN,
         least_shots=2,  # it shuffles the demonstrations' answers
+    ),
+    Method(
+        "i2cl",
+        "The demonstrations' mean output of each sublayer is mixed into that sublayer, with trained strengths.",
+        "icl_engine.methods.i2cl:i2cl",
+        own_options=("passes",),
+        labels=Labels.OF_EACH_LABEL,
     ),
     Method(
         "random-fixed",

@@ -19,7 +19,10 @@ def controls(
     """Draw random masks or vectors like the one `found`. If none was, they are the paper's random baseline."""
     seeds = range(seed * CONTROL_DRAWS, (seed + 1) * CONTROL_DRAWS)
     if isinstance(found, Patch):
-        return [_turned(found, each) for each in seeds]
+        return [_turned(found, torch.Generator().manual_seed(each)) for each in seeds]
+    if isinstance(found, tuple):
+        generators = (torch.Generator().manual_seed(each) for each in seeds)
+        return [tuple(_turned(patch, generator) for patch in found) for generator in generators]
     return [
         _shuffled(found, each, layers) if found else fixed_random_mask(session, each, layers)
         for each in seeds
@@ -34,7 +37,9 @@ def _shuffled(mask: Mask, seed: int, layers: Sequence[int] | None) -> Mask:
     return Mask(gains)
 
 
-def _turned(patch: Patch, seed: int) -> Patch:
-    """Turn the vector in a random direction, keeping its norm."""
-    direction = torch.randn(len(patch.vector), generator=torch.Generator().manual_seed(seed))
+def _turned(patch: Patch, generator: torch.Generator) -> Patch:
+    """Turn the vector in a random direction, keeping its norm. A scale has no direction, and stays as it is."""
+    if patch.mode == "scale":
+        return patch
+    direction = torch.randn(len(patch.vector), generator=generator)
     return replace(patch, vector=direction * (patch.vector.norm() / direction.norm()))

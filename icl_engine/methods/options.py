@@ -26,6 +26,7 @@ SEED_COUNT = 5
 LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL = 48, 2
 TAUGHT_A_LABEL, DISTILLED_INPUTS = 20, 96
 LEAST_HEADS, ONE_HEAD_IN = 10, 50
+I2CL_PASSES = 100
 _CONDITIONS, _DECODING, _STYLES = "conditions", "decoding", "styles, for generation tasks"
 _condition = partial(Option, group=_CONDITIONS)
 _TOKEN_LIMIT = Option(
@@ -99,6 +100,12 @@ class AmplifyOptions:
         int,
         unset=f"{LEAST_HEADS}, or one in {ONE_HEAD_IN} if that is more",
     ).field()
+    passes: int | None = Option(
+        None,
+        _for_methods("passes", "how often it learns from each demonstration"),
+        int,
+        unset=str(I2CL_PASSES),
+    ).field()
     placement: str | None = Option(
         None,
         "the form of the prompt",
@@ -149,6 +156,10 @@ class AmplifyOptions:
 
     def training_rows(self, labels: int) -> int | None:
         return max(LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL * labels) if self.train == AUTO else self.train
+
+    @property
+    def i2cl_passes(self) -> int:
+        return self.passes or I2CL_PASSES
 
     def top_heads(self, head_count: int) -> int:
         if self.heads and self.heads > head_count:

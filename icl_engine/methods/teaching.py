@@ -29,14 +29,14 @@ def tuned(session: EngineSession, training: TrainingSet) -> Found:
     inputs = _unlabelled(session, training, shown=())
     note = training.retriever.unavailable([row.text for row in training.rows]) if inputs else None
     taught = _taught_by_embeddings(training, inputs) if inputs and not note else []
-    examples, extra = (_examples(session, training, rows) for rows in (training.rows, taught))
+    examples, extra = (training_examples(session, training, rows) for rows in (training.rows, taught))
     note = note and f"The mask learns from no unlabelled input, which costs accuracy: {note}"
     return replace(_tuned_on(session, training, examples, extra, unlabelled=len(extra)), note=note)
 
 
 def distilled(session: EngineSession, training: TrainingSet) -> Found:
     """Train a mask on the model's own few-shot answers. No gold answer is read but the demonstrations'."""
-    shown = _examples(session, training, training.demonstrations)
+    shown = training_examples(session, training, training.demonstrations)
     texts = {example.text for example in training.demonstrations}
     further = _unlabelled(session, training, training.demonstrations)
     inputs = [row for row in (*training.rows, *further) if row.text not in texts]
@@ -46,7 +46,9 @@ def distilled(session: EngineSession, training: TrainingSet) -> Found:
         )
     note = training.retriever.unavailable([row.text for row in inputs])
     taught = _taught_by_ranking(session, training, inputs, with_neighbours=not note)
-    found = _tuned_on(session, training, shown + _examples(session, training, taught), unlabelled=len(inputs))
+    found = _tuned_on(
+        session, training, shown + training_examples(session, training, taught), unlabelled=len(inputs)
+    )
     return replace(found, note=note and f"Few-shot's labels are not averaged over similar inputs: {note}")
 
 
@@ -65,7 +67,7 @@ def _tuned_on(
     return Found(Mask(tuning.gains), tuning=record)
 
 
-def _examples(
+def training_examples(
     session: EngineSession, training: TrainingSet, rows: Sequence[Example]
 ) -> list[TrainingExample]:
     """Make a training example of each row: its zero-shot prompt, followed by its first answer."""
@@ -118,7 +120,9 @@ def _taught_by_writing(
     engine, answers = session.engine, _few_shot_answers(session, training, inputs)
     line_end = training.format(session).end_of_answer
     # The template's end of the turn, which need not be the tokenizer's EOS.
-    end_of_turn = _examples(session, training, training.demonstrations[:1])[0].target.tokens[-1:].tolist()
+    end_of_turn = (
+        training_examples(session, training, training.demonstrations[:1])[0].target.tokens[-1:].tolist()
+    )
     prompts, examples = training.prompts(session, Selector(training.task).plan(inputs)), []
     for index, tokens in enumerate(engine.tokenise(prompts)):
         prompt, answer = prompts[index], answers[index]

@@ -1,5 +1,6 @@
 """The training rows that a mask is found on, and what a method reads of them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -56,6 +57,18 @@ class TrainingSet:
             spare[index] for index in shuffled(len(spare), options.seed, "unlabelled")[spared:][:count]
         )
 
+    @cached_property
+    def of_each_label(self) -> tuple[Example, ...]:
+        """Up to `shots` of the rows for each label, or so many in all on a task with no labels."""
+        counts, taken = Counter[str](), []
+        for index in shuffled(len(self.rows), self.options.seed, "each label"):
+            row = self.rows[index]
+            labels = (self.task.scorer.classifies and self.task.scorer.labels_of(row)) or [""]
+            if any(counts[label] < self.options.shots for label in labels):
+                counts.update(labels)
+                taken.append(row)
+        return tuple(taken)
+
     @property
     def reads_few_shot(self) -> bool:
         return self.method.prompts in (Prompts.FEW_SHOT, Prompts.REDRAWN)
@@ -67,6 +80,8 @@ class TrainingSet:
             return frozenset()
         if self.method.labels is Labels.DEMONSTRATIONS:
             return frozenset(self.demonstrations)
+        if self.method.labels is Labels.OF_EACH_LABEL:
+            return frozenset(self.of_each_label)
         return self._demonstrated.union(self.rows) if self.reads_few_shot else frozenset(self.rows)
 
     def format(self, session: Session) -> PromptFormat:

@@ -1,9 +1,9 @@
 """Training a gain for every neuron while the weights stay frozen, which is IA3 on the FFN."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,6 +46,32 @@ def initial_state(config: Config) -> State:
     return {"gains": ones, "first": ones * 0, "second": ones * 0, "losses": torch.zeros(0)}
 
 
+def adam_step(
+    gradient: Tensor, first: Tensor, second: Tensor, step: int, betas: tuple[float, float]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return what Adam takes off the values at a rate of 1, and its two moments after the step, which counts from 1."""
+    first, second = first.lerp(gradient, 1 - betas[0]), second.lerp(gradient.square(), 1 - betas[1])
+    spread = (second / (1 - betas[1] ** step)).sqrt() + 1e-8
+    return first / (1 - betas[0] ** step) / spread, first, second
+
+
+def in_jobs(
+    runner: Runner,
+    stage: str,
+    take_steps: Callable[..., State],
+    state: State,
+    updates: Sequence[Update],
+    *arguments: Any,
+) -> State:
+    """Run `take_steps(engine, state, updates, *arguments)` on a few updates at a time, so that a stopped run goes on."""
+    runner.stage(stage, len(updates))
+    size = max(LEAST_STEPS_A_JOB, -(-len(updates) // MOST_JOBS))
+    for done in range(0, len(updates), size):
+        some = updates[done : done + size]
+        state = runner.run(Job(take_steps, (state, some, *arguments), len(some)))
+    return state
+
+
 def tune_steps(engine: Engine, state: State, updates: Sequence[Update], betas: tuple[float, float]) -> State:
     """Take a step of Adam for each update, on the gradient scaled to length 1.
 
@@ -59,9 +85,8 @@ def tune_steps(engine: Engine, state: State, updates: Sequence[Update], betas: t
             total, gradient = gradients.of(batch, gains)
             totals.append(total)
             gradient = gradient / gradient.norm().clamp(min=1e-20)
-            first, second = first.lerp(gradient, 1 - betas[0]), second.lerp(gradient.square(), 1 - betas[1])
-            spread = (second / (1 - betas[1] ** step)).sqrt() + 1e-8
-            gains = gains - rate * first / (1 - betas[0] ** step) / spread
+            change, first, second = adam_step(gradient, first, second, step, betas)
+            gains = gains - rate * change
         read = read_losses(torch.stack(totals))
         losses = torch.tensor(
             earlier + [total / len(each.batch) for total, each in zip(read, updates, strict=True)]
@@ -69,8 +94,10 @@ def tune_steps(engine: Engine, state: State, updates: Sequence[Update], betas: t
         return {"gains": gains.cpu(), "first": first.cpu(), "second": second.cpu(), "losses": losses}
 
 
-def _balanced(examples: Sequence[TrainingExample], generator: np.random.Generator) -> list[Target]:
-    """Shuffle the targets with each label spread evenly, so that no batch pulls the model towards one."""
+def shuffled_batches(
+    examples: Sequence[TrainingExample], size: int, generator: np.random.Generator
+) -> list[list[Target]]:
+    """Cut the targets into batches of up to `size`. Each label is spread evenly, so that no batch favours one."""
     by_label = defaultdict(list)
     for index in generator.permutation(len(examples)):
         by_label[examples[index].label].append(examples[index].target)
@@ -78,7 +105,9 @@ def _balanced(examples: Sequence[TrainingExample], generator: np.random.Generato
     for targets in by_label.values():
         shift = generator.random()
         placed += [((shift + index) / len(targets), target) for index, target in enumerate(targets)]
-    return [target for _, target in sorted(placed, key=lambda pair: pair[0])]
+    placed.sort(key=lambda pair: pair[0])
+    parts = np.array_split(np.arange(len(placed)), -(-len(placed) // size))
+    return [[placed[index][1] for index in part] for part in parts]
 
 
 def passes_over(
@@ -90,9 +119,7 @@ def passes_over(
     size = BATCH if count * len(examples) + len(extra) < MANY_DRAWS // 2 else 2 * BATCH
     passes: list[list[list[Target]]] = []
     while len(passes) < count or sum(map(len, passes)) < LEAST_STEPS:
-        targets = _balanced([*examples, *extra[len(passes) % count :: count]], generator)
-        parts = np.array_split(np.arange(len(targets)), -(-len(targets) // size))
-        passes.append([[targets[index] for index in part] for part in parts])
+        passes.append(shuffled_batches([*examples, *extra[len(passes) % count :: count]], size, generator))
     return passes
 
 
@@ -109,10 +136,6 @@ def tune(
     if len(examples) + len(extra) < 2:
         raise ArgumentError("tuning needs at least 2 training rows")
     passes = passes_over(examples, extra, seed)
-    updates, state = updates_of(passes), initial_state(runner.engine.config)
-    runner.stage("Tuning gains", len(updates))
-    size = max(LEAST_STEPS_A_JOB, -(-len(updates) // MOST_JOBS))
-    for done in range(0, len(updates), size):
-        some = updates[done : done + size]
-        state = runner.run(Job(tune_steps, (state, some, BETAS), len(some)))
+    updates = updates_of(passes)
+    state = in_jobs(runner, "Tuning gains", tune_steps, initial_state(runner.engine.config), updates, BETAS)
     return Tuning(state["gains"], len(updates), state["losses"][: len(passes[0])].tolist())

@@ -36,7 +36,7 @@ def function_vector(session: EngineSession, training: TrainingSet) -> Found:
     means = mean_activations(session, session.engine.tokenise(training.prompts(session, shown)), "heads")
     some = shuffled(len(shown.queries), options.seed, "heads")[:SHUFFLED_PROMPTS]
     misled = replace(shown, queries=[shown.queries[i] for i in some], shown=[shown.shown[i] for i in some])
-    questions = _questions(session, training, misled.with_shuffled_answers(options.seed), ended=False)
+    questions = questions_of(session, training, misled.with_shuffled_answers(options.seed), ended=False)
     effects = head_effects(session, questions, means)
     strongest = effects.flatten().argsort(descending=True, stable=True)[: options.top_heads(effects.numel())]
     heads = [divmod(place, config.heads) for place in strongest.tolist()]
@@ -47,7 +47,7 @@ def function_vector(session: EngineSession, training: TrainingSet) -> Found:
     return replace(found, vector=record)
 
 
-def _questions(
+def questions_of(
     session: EngineSession, training: TrainingSet, plan: DemonstrationPlan, ended: bool
 ) -> list[Question]:
     """Tokenise each prompt and its answer. With `ended`, the end of the turn or of the line is part of an answer."""
@@ -66,7 +66,7 @@ def _at_best_layer(session: EngineSession, training: TrainingSet, patch_at: Call
     """Pick the layer whose patch gets most training rows exactly right, and among equals the likeliest answers."""
     patches = list(map(patch_at, chosen_layers(training.options.each_layer, session.engine.config.layers)))
     decoding = training.decoding(session)
-    questions = _questions(session, training, training.zero_shot, ended=True)
+    questions = questions_of(session, training, training.zero_shot, ended=True)
     tried = try_patches(session, questions, patches, decoding)
     best = patches[tried.index(max(tried))]
     record = VectorRecord(

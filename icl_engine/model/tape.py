@@ -1,6 +1,6 @@
 """A forward pass that is kept, and the backward passes over it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from icl_engine.model.backends.ops import Gains
 from icl_engine.model.config import Config
-from icl_engine.model.layers.batch import Saved, Tap, no_hook
+from icl_engine.model.layers.batch import LayerHook, Saved, no_hook
 from icl_engine.model.step import Indices, Step, indices
 from icl_engine.model.transformer import Transformer
 
@@ -33,9 +33,14 @@ def saved_per_row(config: Config) -> int:
 
 
 class Tape:
-    """A forward pass over a whole prefix tree (row i has slot i), kept for backward passes."""
+    """A forward pass over a whole prefix tree (row i has slot i), kept for backward passes.
 
-    def __init__(self, model: Transformer, step: Step, gains: Tensor | None = None) -> None:
+    A `hook` may scale and shift the sublayers' outputs. `backward` must then be given the scales.
+    """
+
+    def __init__(
+        self, model: Transformer, step: Step, gains: Tensor | None = None, hook: LayerHook | None = None
+    ) -> None:
         self.model, self.step, self.gains = model, step, gains  # gains: [layers, neurons]
         self.cache = model.new_cache(len(step.tokens))
         self.saved: list[Saved] = [{} for _ in model.layers]
@@ -44,7 +49,7 @@ class Tape:
         batch = model.prepare(replace(step, gain_rows=np.zeros_like(step.gain_rows), outputs=step.slots))
         self.gain_rows = batch.gain_rows
         table = None if gains is None else gains[:, None]
-        self.hidden = model.forward(batch, self.cache, table, [*self.saved, self.saved_by_norm])
+        self.hidden = model.forward(batch, self.cache, table, [*self.saved, self.saved_by_norm], hook)
 
     def logits(self, rows: Indices) -> Tensor:
         return self.model.logits(self.hidden[self.model.ops.upload(rows)])
@@ -59,13 +64,15 @@ class Tape:
         grad_read: Tensor,
         path: Indices | None = None,
         in_16_bits: bool = False,
-        hook: Callable[[int, Tap, Tensor], None] | None = None,
+        hook: LayerHook | None = None,
+        scales: Tensor | None = None,
     ) -> Iterator[FfnGradient]:
         """Yield each FFN's gradients, last layer first, given the gradient of `hidden[rows]`. It can be left early.
 
         `path` is the rows of one prompt: the pass then covers that prompt alone. Prompts must come in the tree's
         order, and no pass over the whole tree after them. `in_16_bits` lets the products round their operands.
         `hook` is called with a layer, a site and its gradient. Attention's sites come after the layer is yielded.
+        `scales` [layers, 2] is what the forward pass multiplied attention's and the FFN's outputs by.
         """
         model, ops, spans, positions = self.model, self.model.ops, self.step.spans, self.step.positions
         self._bring_to_front(self.step.slots if path is None else path)
@@ -90,11 +97,12 @@ class Tape:
             # The last FFN has a gradient in only a few rows, too few for rounding errors to average out.
             to_gates = ops.linear_backward if block is model.layers[-1] else product
             in_layer = partial(hook, index) if hook else no_hook
-            grad_gate_up, grad_gains = block.backward_to_gates(grad, saved, gains, to_gates, in_layer)
+            of_attention, of_ffn = (None, None) if scales is None else scales[index]
+            grad_gate_up, grad_gains = block.backward_to_gates(grad, saved, gains, to_gates, in_layer, of_ffn)
             yield FfnGradient(index, grad_gate_up, grad_gains, saved[block.ffn_norm.input_name])
             if index or hook:
                 block.backward_to_input(
-                    grad, grad_gate_up, saved, plan, rotations[index], cache, product, in_layer
+                    grad, grad_gate_up, saved, plan, rotations[index], cache, product, in_layer, of_attention
                 )
 
     def _bring_to_front(self, path: Indices) -> None:

@@ -1,5 +1,7 @@
 """The whole model: the embedding, the blocks, the final norm and the head."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Generic
 
 import torch
@@ -7,7 +9,7 @@ from torch import Tensor
 
 from icl_engine.model.backends.ops import BackwardPlan, Ops, Plan, Weight
 from icl_engine.model.config import HEAD, HEAD_BIAS
-from icl_engine.model.layers.batch import Batch, Saved
+from icl_engine.model.layers.batch import Batch, LayerHook, Saved
 from icl_engine.model.layers.block import Block
 from icl_engine.model.layers.norm import read_norm
 from icl_engine.model.layers.weights import Tensors, WeightReader
@@ -79,7 +81,12 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
         return embedded if self.embedding_scale == 1 else embedded.mul_(self.embedding_scale)
 
     def forward(
-        self, batch: Batch[Plan], cache: Tensor, table: Tensor | None, saved: list[Saved] | None = None
+        self,
+        batch: Batch[Plan],
+        cache: Tensor,
+        table: Tensor | None,
+        saved: list[Saved] | None = None,
+        hook: LayerHook | None = None,
     ) -> Tensor:
         """Return the final hidden state of the output rows. `table` is the gains, [layers, masks, neurons].
 
@@ -87,7 +94,7 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
         """
         embedded = self.embed(batch.tokens, batch.positions)
         rotations = self.rotations(batch.positions, batch.long)
-        return self.forward_from(embedded, rotations, batch, cache, table, saved)
+        return self.forward_from(embedded, rotations, batch, cache, table, saved, hook)
 
     def forward_from(
         self,
@@ -97,6 +104,7 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
         cache: Tensor,
         table: Tensor | None,
         saved: list[Saved] | None = None,
+        hook: LayerHook | None = None,
     ) -> Tensor:
         """Do the rest of `forward`, given the embedded tokens, which may be written over."""
         update = None
@@ -104,6 +112,8 @@ class Transformer(Generic[Weight, Plan, BackwardPlan]):
         caches, last = cache.unbind(), self.layers[-1]
         for i, block in enumerate(self.layers):
             kept = saved[i] if saved else None
+            if hook:
+                batch = replace(batch, hook=partial(hook, i))
             residual, update = block.forward(
                 residual, update, batch, rotations[i], caches[i], tables[i], block is last, kept
             )

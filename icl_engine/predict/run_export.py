@@ -54,7 +54,7 @@ def export_run(chosen: Chosen, engine: Engine, group: str | None, out: Path, for
     wording = condition.format.wording
     if chosen.recipe.vectors and condition.interventions:
         raise ArgumentError(
-            "the run's vector is a patch at the prompt's last token, which cannot be folded into weights: "
+            "the run's vector is a patch of the model's activations, which a checkpoint cannot hold: "
             "use `icl-engine predict`, or export another --condition"
         )
     if (

@@ -52,7 +52,7 @@ _INTERVENTIONS = {
         "random": "The same multipliers, on neurons drawn at random. A mask that found something must beat such draws.",
     },
     "vector": {
-        "amplified": "The zero-shot prompt, with a vector patched into the model's state at its last token.",
+        "amplified": "The zero-shot prompt, with a vector from the demonstrations patched into the model's state.",
         "random": "A vector as long, in a random direction. One that found something must beat such draws.",
     },
 }

@@ -149,7 +149,11 @@ def _sections(run: Run, prefix: str) -> list[Section]:
         ),
         Section(
             "The vector",
-            named(vector_charts.layer_chart(vectors) + vector_charts.head_charts(vectors)),
+            named(
+                vector_charts.layer_chart(vectors)
+                + vector_charts.head_charts(vectors)
+                + vector_charts.mixing_charts(vectors)
+            ),
             terms=terms["mask"],
         ),
         Section("Number of demonstrations", named(shot_charts.run_charts([run]))),

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
+from icl_engine.model.config import Site
 from icl_engine.records import Record
 from icl_engine.results.run import TaskRecord
 
@@ -31,11 +32,13 @@ class StoredExample(Record):
 
 
 class StoredVector(Record):
-    """A patch of the residual, at the last token."""
+    """A `Patch`."""
 
     layer: NonNegativeInt
-    mode: Literal["replace", "add"]
-    vector: list[float]
+    mode: Literal["replace", "add", "scale"]
+    vector: list[float] | float
+    site: Site = "residual"
+    at: Literal["last", "all"] = "last"
     fingerprint: str  # of the model's weights
 
 
@@ -93,7 +96,7 @@ class Recipe(Record):
     witnesses: list[Witness] = Field(default_factory=list)  # of a remote one
     encoder: list[float] | None = None  # its embedding of a fixed text, if a condition uses the encoder
     ways: dict[str, StoredCondition]  # by the condition's name
-    vectors: dict[str, StoredVector] = Field(default_factory=dict)  # by category
+    vectors: dict[str, StoredVector | list[StoredVector]] = Field(default_factory=dict)  # by category
     held_out: Rows  # what confidence is calibrated on
     rows: list[StoredExample]
 

@@ -76,13 +76,22 @@ class LayerScore(Record):
     logprob: float  # of the right answer, on average
 
 
+class MixingRecord(Record):
+    """I2CL's coefficients, by layer and then for attention and the FFN."""
+
+    steps: int
+    strengths: list[tuple[float, float]]  # of the demonstrations' mean output
+    scales: list[tuple[float, float]]  # of the sublayer's own output
+
+
 class VectorRecord(Record):
     category: str
-    layer: int
+    layer: int | None  # None under I2CL, which has a vector in every sublayer
     mode: str
     norm: float
     train_rows: int
-    layers: Annotated[list[LayerScore], Field(min_length=1)]  # on the training rows
+    layers: list[LayerScore]  # on the training rows
+    mixing: MixingRecord | None = None
     heads: list[tuple[int, int]] | None = None  # each as layer and head, the strongest first
     head_effects: list[list[float]] | None = None  # by layer and head
 
@@ -195,7 +204,7 @@ class RunResults(Stored):
             raise ValueError("a row lacks its gain")
         if not (self.masks or self.vectors):
             raise ValueError("it has no mask and no vector")
-        if any(x.layer not in {each.layer for each in x.layers} for x in self.vectors):
+        if any(x.layer not in {each.layer for each in x.layers} for x in self.vectors if not x.mixing):
             raise ValueError("a vector's layer has no score")
         if not isinstance(self.config.get("shots"), int):
             raise ValueError("its config lacks the shots")

@@ -25,7 +25,6 @@ from icl_engine.model.step import Indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.edits import edits_by_prompt
 from icl_engine.runtime.interventions.mask import Mask
-from icl_engine.runtime.interventions.patches import Patch
 from icl_engine.runtime.runner import Fold, Job, Runner, State
 from icl_engine.runtime.scheduling.tree import MaskedPrompt
 from icl_engine.tokenizer.plain import gap_after
@@ -179,7 +178,7 @@ class EngineSession(Runner):
         with closing(Backlog()) as backlog:
             for ask in asks:
                 given = ask.intervention
-                mask, patches = (None, [given]) if isinstance(given, Patch) else (given, [])
+                mask, patches = (given, None) if isinstance(given, Mask | None) else (None, given)
                 if mask not in rows:
                     rows[mask] = len(gains)
                     gains.append(self.engine.gains_of(mask))

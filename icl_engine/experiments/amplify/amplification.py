@@ -40,7 +40,6 @@ from icl_engine.results.folder import mask_file
 from icl_engine.results.recipe import Recipe
 from icl_engine.results.run import MaskRecord, RunResults
 from icl_engine.runtime.interventions.mask import Mask, chosen_layers
-from icl_engine.runtime.interventions.patches import Patch
 from icl_engine.runtime.targets import Texts
 from icl_engine.scoring.parsing.matching import majority_rate
 from icl_engine.tasks.conflicts import conflicts_in
@@ -149,7 +148,11 @@ class Amplification:
 
     def _training(self, pool: Sequence[Example], test: Sequence[Example]) -> TrainingSet:
         rows = take(pool, self.train_rows, self.options.seed)
-        if self.task.scorer.classifies and self.method.labels is Labels.ROWS:  # else no label may have a say
+        reads_labels = self.method.labels in (
+            Labels.ROWS,
+            Labels.OF_EACH_LABEL,
+        )  # if not, none may have a say
+        if self.task.scorer.classifies and reads_labels:
             rows = take_each_label(self.task, pool, self.train_rows, self.options.seed)
             self.notes += notes.warned(notes.missing_labels(self.task, rows, pool, test))
         return TrainingSet(self.task, rows, self.options, self.retriever)
@@ -229,7 +232,9 @@ class Amplification:
         )
         found = evaluated["amplified"].condition.interventions
         fingerprint = session.engine.checkpoint.fingerprint
-        vectors = {name: stored_vector(x, fingerprint) for name, x in found.items() if isinstance(x, Patch)}
+        vectors = {
+            name: stored_vector(x, fingerprint) for name, x in found.items() if x and not isinstance(x, Mask)
+        }
         return recipe.model_copy(update={"vectors": vectors})
 
     def _config(self, session: EngineSession, others: Sequence["Amplification"]) -> dict[str, Any]:

@@ -14,6 +14,8 @@ Tap = Site | Literal["queries"]
 # A hook is called with the activations of each tap inside a block. It may read them, or edit a site's in place.
 # In a backward pass it is called with each site's gradient, which it may only read.
 Hook = Callable[[Tap, Tensor], None]
+LayerHook = Callable[[int, Tap, Tensor], None]  # a hook of the whole model, which is also told the layer
+SUBLAYERS: tuple[Site, Site] = ("attention_output", "ffn_output")  # what a block adds to the residual
 # The activations that a block keeps for its backward pass, by name. Each has a row for each row of the step.
 # The tape moves rows in place, so no tensor may be saved under two names.
 Saved = dict[str, Tensor]

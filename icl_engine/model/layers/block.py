@@ -60,12 +60,21 @@ class Block(Generic[Weight, Plan, BackwardPlan]):
         return residual, update.add_(attended) if self.is_parallel else update
 
     def backward_to_gates(
-        self, grad: Tensor, saved: Saved, gains: Gains | None, product: Product[Weight], hook: Hook
+        self,
+        grad: Tensor,
+        saved: Saved,
+        gains: Gains | None,
+        product: Product[Weight],
+        hook: Hook,
+        scale: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Return the gradients of the FFN's `gate_up` and of the gains, given that of the block's output."""
+        """Return the gradients of the FFN's `gate_up` and of the gains, given that of the block's output.
+
+        `scale` is what a hook multiplied the sublayer's output by, here and in `backward_to_input`.
+        """
         hook("residual", grad)
         hook("ffn_output", grad)
-        grad_x = self.ffn_output_norm.backward(grad, saved)
+        grad_x = self.ffn_output_norm.backward(grad if scale is None else grad * scale, saved)
         return self.ffn.backward_to_gates(grad_x, saved, gains, product, hook)
 
     def backward_to_input(
@@ -78,13 +87,14 @@ class Block(Generic[Weight, Plan, BackwardPlan]):
         cache: Tensor,
         product: Product[Weight],
         hook: Hook,
+        scale: Tensor | None = None,
     ) -> None:
         """Finish the backward pass: `grad` becomes the gradient of the block's input, in place."""
         grad_ffn_input = self.ffn.backward_to_input(grad_gate_up, product)
         if not self.is_parallel:
             self.ffn_norm.add_backward(grad_ffn_input, saved, grad)
         hook("attention_output", grad)
-        grad_x = self.attention_output_norm.backward(grad, saved)
+        grad_x = self.attention_output_norm.backward(grad if scale is None else grad * scale, saved)
         grad_x = self.attention.backward(grad_x, saved, plan, rotation, cache, product, hook)
         self.attention_norm.add_backward(grad_x, saved, grad)
         if self.is_parallel:

@@ -1,4 +1,4 @@
-"""Charts of a vector: its accuracy at each layer, and the heads that it is made of."""
+"""Charts of a vector: its accuracy at each layer, the heads that it is made of, and I2CL's coefficients."""
 
 from collections.abc import Sequence
 
@@ -7,14 +7,17 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from icl_engine.report.charts.canvas import INK, PALETTE, RED, Chart, chart, frame_cell, heat_map, legend
-from icl_engine.results.run import VectorRecord
+from icl_engine.results.run import MixingRecord, VectorRecord
 
 
 def layer_chart(vectors: Sequence[VectorRecord]) -> list[Chart]:
+    vectors = [vector for vector in vectors if vector.layers]
+
     def draw(axes: Axes) -> None:
         entries = {}
         for number, vector in enumerate(vectors):
             scores = {each.layer: 100 * each.accuracy for each in vector.layers}
+            assert vector.layer is not None
             colour = PALETTE[number % len(PALETTE)]
             (line,) = axes.plot(list(scores), list(scores.values()), "o-", color=colour, ms=3, clip_on=False)
             (chosen,) = axes.plot(
@@ -28,6 +31,29 @@ def layer_chart(vectors: Sequence[VectorRecord]) -> list[Chart]:
 
     title = "Accuracy on the training rows, by the layer at which the vector is patched in."
     return [chart("vector-layers", title, (5.8, 1.9), draw, 3)] if vectors else []
+
+
+def mixing_charts(vectors: Sequence[VectorRecord]) -> list[Chart]:
+    return [_mixing_chart(vector.category, vector.mixing) for vector in vectors if vector.mixing]
+
+
+def _mixing_chart(category: str, mixing: MixingRecord) -> Chart:
+    def draw(axes: Axes) -> None:
+        entries = {}
+        for name, values, style in (("own", mixing.scales, "-"), ("mean", mixing.strengths, "--")):
+            for sublayer, by_layer, colour in zip(
+                ("Attention", "FFN"), np.array(values).T, PALETTE, strict=False
+            ):
+                (entries[f"{sublayer} {name}"],) = axes.plot(by_layer, style, color=colour)
+        axes.set(xlabel="Layer", ylabel="Coefficient")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        legend(axes, entries)
+
+    of = f" on {category}" if category else ""
+    title = (
+        f"What multiplies each sublayer's own output{of}, and the demonstrations' mean that is added to it."
+    )
+    return chart(f"mixing-{category}", title, (5.8, 1.9), draw, 3)
 
 
 def head_charts(vectors: Sequence[VectorRecord]) -> list[Chart]:

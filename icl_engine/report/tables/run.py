@@ -246,9 +246,15 @@ def _amplify_facts(data: RunResults) -> Iterator[tuple[str, str]]:
         yield "Random masks", "1, so the intervals leave out how much they differ"
     yield "Prompt tokens saved", f"{percent(data.prompt_tokens_saved)}% against few-shot"
     for vector in data.vectors:
+        name, rows = (
+            f"Vector for {vector.category}" if vector.category else "Vector",
+            f"{vector.train_rows:,} training rows",
+        )
+        if vector.mixing:
+            yield name, f"{data.method}, in every sublayer, {vector.mixing.steps:,} steps on {rows}"
+            continue
         heads = f" from {len(vector.heads)} heads" if vector.heads else ""
-        chosen_on = f"the best of {len(vector.layers)} on {vector.train_rows:,} training rows"
-        name = f"Vector for {vector.category}" if vector.category else "Vector"
+        chosen_on = f"the best of {len(vector.layers)} on {rows}"
         yield name, f"{data.method}{heads}, of norm {vector.norm:,.1f}, at layer {vector.layer}, {chosen_on}"
     for mask in data.masks:
         parts, grid = [data.method], mask.grid
