@@ -3,6 +3,7 @@
 from .errors import Error as Error
 from .evaluation.decomposition import decompose as decompose
 from .execution.remote.model import RemoteModel as RemoteModel
+from .experiments.amplify.again import amplify_from as amplify_from
 from .experiments.amplify.amplification import amplify as amplify
 from .experiments.compare.comparison import compare as compare
 from .experiments.results import Results as Results

@@ -11,7 +11,7 @@ from icl_engine.revisions import revision_to_reopen
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("mask", type=Path, metavar="RUN|MASK", help="a run folder, whose prompt goes along, or a mask file")
-    add("--condition", help=options.CONDITION_HELP)
+    add("--condition", help="a row of the run's table (default: amplified, or the one that scored highest)")
     add("--group", metavar="NAME", help="where the run's task has groups")
     add("--format", default="checkpoint", help="checkpoint (default) or ia3")
     add("--model", help="a Hub id or a folder (default: the model that the mask was made for)")
@@ -31,27 +31,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    model, folder = _export_run(args) if args.mask.is_dir() else _export_mask(args)
+    model, folder, note = _export_run(args) if args.mask.is_dir() else (*_export_mask(args), None)
     files = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
     if args.json:
-        options.print_json({"format": args.format, "model": model, "out": str(folder), "files": files})
+        options.print_json(
+            {"format": args.format, "model": model, "out": str(folder), "files": files, "note": note}
+        )
     else:
-        print(f"Wrote {folder} ({sum(files.values()) / 1e6:,.1f} MB)")
+        print(f"Wrote {folder} ({sum(files.values()) / 1e6:,.1f} MB)", *filter(None, [note]), sep="\n")
 
 
-def _export_run(args: argparse.Namespace) -> tuple[str, Path]:
-    from icl_engine.experiments.results import chosen_of, load_run
+def _export_run(args: argparse.Namespace) -> tuple[str, Path, str | None]:
+    from icl_engine.experiments.results import chosen_of, load_run, or_the_mask
     from icl_engine.predict.predictor import engine_of
     from icl_engine.predict.run_export import export_run
+    from icl_engine.report.findings.predictions import not_the_best
 
-    chosen = chosen_of(load_run(args.mask), args.condition)
+    finished = load_run(args.mask)
+    chosen = chosen_of(finished, or_the_mask(finished, args.condition))
     if chosen.record.backend == "remote" and not args.model:
         raise ArgumentError(
             f"the run asked the remote model {chosen.record.model}: name its weights with --model"
         )
     engine = engine_of(chosen, args.model, "cpu", revision=args.revision)
     out = args.out or args.mask / args.format
-    return engine.name, export_run(chosen, engine, args.group, out, args.format, args.dtype)
+    folder = export_run(chosen, engine, args.group, out, args.format, args.dtype)
+    return engine.name, folder, not_the_best(chosen.record, chosen.row)
 
 
 def _export_mask(args: argparse.Namespace) -> tuple[str, Path]:

@@ -13,6 +13,7 @@ from icl_engine.cli.flags import json_object
 
 if TYPE_CHECKING:
     from icl_engine.execution.ray.cluster import Cluster
+    from icl_engine.model.checkpoint.checkpoint import Checkpoint
     from icl_engine.results.folder import AnyResults
     from icl_engine.results.study import DryRun
     from icl_engine.runtime.engine import Engine
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DATA_DIR_HELP = "the publishers' files; without it built-in tasks download"
-CONDITION_HELP = "a row of the run's table (default: amplified, or the one that scored highest)"
 MODEL_HELP = f"a Hub id or a folder (default: {DEFAULT_MODEL})"
 REVISION_HELP = "a branch, a tag or a commit of a model on the Hub"
 DELIMITER_HELP = "between a text file's cells, or the word tab (default: the one that its header has)"
@@ -134,9 +134,13 @@ def engine_from(args: argparse.Namespace, name: str | None = None) -> "Engine":
     `name` is another model than --model, so --revision does not apply to it.
     """
     from icl_engine.model.checkpoint.checkpoint import Checkpoint
+
+    return engine_on(Checkpoint(name) if name else Checkpoint(args.model, args.revision), args)
+
+
+def engine_on(checkpoint: "Checkpoint", args: argparse.Namespace) -> "Engine":
     from icl_engine.runtime.engine import Engine
 
-    checkpoint = Checkpoint(name) if name else Checkpoint(args.model, args.revision)
     # Under Ray this engine only tokenises, and the device, dtype and backend are the workers'.
     if getattr(args, "ray", None):
         return Engine(checkpoint, "cpu", template_options=args.template_options)

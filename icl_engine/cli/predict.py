@@ -1,4 +1,4 @@
-"""Label the rows of a table with a run's mask, or with another of its conditions."""
+"""Label the rows of a table with a run's best condition, or with another."""
 
 import argparse
 import json
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from icl_engine.execution.opening import Model
     from icl_engine.predict.choosing import Chosen
     from icl_engine.predict.tables import Labelled
+    from icl_engine.results.run import RunResults
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="its ending sets the format (default: TABLE-predictions, beside it)",
     )
-    add("--condition", help=options.CONDITION_HELP)
+    add(
+        "--condition",
+        help="a row of the run's table (default: the best; after amplify, on held-out training rows)",
+    )
     add("--min-confidence", type=float, default=0.0, metavar="P", help="leave less sure predictions empty")
+    add("--no-confidence", action="store_true", help="leave the confidence empty, and skip any calibration")
     add("--group", metavar="COL", help="the column of each row's group, where the task has groups")
     add("--sheet", metavar="NAME", help="of an Excel workbook (default: the first)")
     add("--encoding", default="utf-8", help="of the table (default: utf-8)")
@@ -68,11 +73,18 @@ def run(args: argparse.Namespace) -> None:
     out = args.out or path.with_name(f"{path.stem}-predictions{written_suffix(path)}")
     table = NewRows(path, files, args.input or (), args.group)
     predictor = Predictor(chosen, _model(args, chosen))
-    done = label_table(predictor, table, out.expanduser(), args.min_confidence, progress=True)
+    done = label_table(
+        predictor,
+        table,
+        out.expanduser(),
+        args.min_confidence,
+        progress=True,
+        confidence=not args.no_confidence,
+    )
     if args.json:
         options.print_json(done.as_json())
     else:
-        print("\n".join(_summary(done)))
+        print("\n".join(_summary(done, chosen.record if args.condition is None else None)))
 
 
 def _model(args: argparse.Namespace, chosen: "Chosen") -> "Model | None":
@@ -92,10 +104,15 @@ def _model(args: argparse.Namespace, chosen: "Chosen") -> "Model | None":
     return engine_of(chosen, args.model, args.device, args.dtype, args.backend, args.revision)
 
 
-def _summary(done: "Labelled") -> list[str]:
+def _summary(done: "Labelled", chose: "RunResults | None") -> list[str]:
+    """Say what was written. `chose` is the run, if it chose the condition."""
     lines = [
         f"Wrote {done.out}: {done.predicted:,} of {done.rows:,} rows have a prediction, by {done.condition}."
     ]
+    if chose and chose.held_out:
+        lines.append(
+            f"That row did best on {chose.held_out.rows:,} held-out training rows; --condition names another."
+        )
     unanswered = done.rows - done.predicted - done.empty_texts - done.below_min_confidence - done.unreadable
     causes = {
         "with no text": done.empty_texts,

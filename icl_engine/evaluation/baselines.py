@@ -10,9 +10,10 @@ from icl_engine.errors import ArgumentError
 from icl_engine.evaluation.condition import Condition
 from icl_engine.execution.session import Answer, Ask
 from icl_engine.scoring.classifier import Classifier, fit
+from icl_engine.scoring.confidence import Familiarity
 from icl_engine.scoring.parsing.matching import commonest_answer
 from icl_engine.tasks.parts import Turn
-from icl_engine.tasks.task import Example, by_category, category_of
+from icl_engine.tasks.task import Example, by_category, category_of, text_key
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +38,30 @@ class Embeddings(_WithoutModel):
     """Classifies sentence embeddings, with a logistic regression on the `fitted` rows of each category."""
 
     @cached_property
-    def _classifiers(self) -> dict[str, Classifier]:
+    def _vectors(self) -> np.ndarray:
         assert self.selector.retriever
-        vectors = dict(
-            zip(self.fitted, self.selector.retriever.embed([x.text for x in self.fitted]), strict=True)
+        return self.selector.retriever.embed([x.text for x in self.fitted])
+
+    def _cosines(self, queries: Sequence[Example]) -> np.ndarray:
+        assert self.selector.retriever
+        return self.selector.retriever.embed_queries([x.text for x in queries]) @ self._vectors.T
+
+    def familiarities(self, queries: Sequence[Example]) -> list[float]:
+        """Return the cosine of each new text to the nearest of the `fitted` rows."""
+        return self._cosines(queries).max(axis=1).tolist()
+
+    def held_out_familiarity(self, rows: Sequence[Example]) -> Familiarity:
+        """Return the familiarity of training rows, none of which counts as near to itself."""
+        texts, labels = (
+            np.equal.outer(*(np.array(list(map(key, each)), object) for each in (rows, self.fitted)))
+            for key in (text_key, lambda row: row.answers[0])
         )
+        cosines = self._cosines(rows)
+        return Familiarity(*(np.where(x, 0, cosines).max(axis=1).tolist() for x in (texts, texts | labels)))
+
+    @cached_property
+    def _classifiers(self) -> dict[str, Classifier]:
+        vectors = dict(zip(self.fitted, self._vectors, strict=True))
         return {
             category: fit(np.stack([vectors[row] for row in rows]), [row.answers[0] for row in rows])
             for category, rows in by_category(self.task, self.fitted).items()

@@ -11,6 +11,7 @@ from icl_engine.choices import MANY_LABELS, ReadingName
 from icl_engine.evaluation.prompt_format import PromptFormat
 from icl_engine.execution.session import Answer, Ask, Intervention, Offsets
 from icl_engine.runtime.sampling import Decoding
+from icl_engine.scoring.confidence import Lead
 from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.parts import Turn
 from icl_engine.tasks.prompts import Messages, join_turns, labels_as_written
@@ -39,6 +40,7 @@ class Condition:
         None  # what calibrated reading takes off each label, by category
     )
     chooses_reading: bool = False  # whether every reading is scored on the training rows too
+    keeps_labels: bool = False  # whether every label is scored to its end, however many there are
     seed: int | None = None  # as responses.jsonl records it
     order: int | None = None
 
@@ -55,13 +57,18 @@ class Condition:
         return self.readings != ("free",)
 
     @property
+    def asks_labels(self) -> bool:
+        """Whether a request asks for the likelihoods of the labels."""
+        return self.ranks
+
+    @property
     def drops_labels(self) -> bool:
         """Whether unlikely labels are dropped. A few labels cost less in one pass than in a round for each token."""
-        return self.ranks and len(self.task.labels) >= MANY_LABELS
+        return self.asks_labels and len(self.task.labels) >= MANY_LABELS
 
-    def _rankings(self, category: str) -> tuple[Offsets, ...]:
+    def rankings(self, category: str) -> tuple[Offsets, ...]:
         """Return the offsets of each reading that ranks. Until calibration has its offsets, it needs every label."""
-        if not self.drops_labels or ("calibrated" in self.readings and not self.offsets):
+        if self.keeps_labels or not self.drops_labels or ("calibrated" in self.readings and not self.offsets):
             return ()
         ranked = [(0.0,) * len(self.task.labels)] if "ranked" in self.readings else []
         calibrated = [tuple(self.offsets[category])] if self.offsets and "calibrated" in self.readings else []
@@ -77,19 +84,23 @@ class Condition:
     def asks(self, queries: Sequence[Example], split: str | None, writes: bool = True) -> Iterator[Ask]:
         """Make a request for each query. Errors name a query by its `split`, or without one by its place."""
         decoding = self.decoding if writes and "free" in self.readings else NO_WRITING
-        labels = labels_as_written(self.task) if self.ranks else ()
+        labels = labels_as_written(self.task) if self.asks_labels else ()
         plan = self.selector.plan(queries)
         each = zip(queries, self.format.prompts(plan), self.format.reuses(plan), strict=True)
         for index, (query, prompt, reuse) in enumerate(each):
             name, category = query.place or repr(query.text[:40]), category_of(self.task, query)
             if split:
                 name = ", ".join(filter(None, [f"{split} example {index} ({query.text[:40]!r})", self.name]))
-            intervention, rankings = self.interventions.get(category), self._rankings(category)
+            intervention, rankings = self.interventions.get(category), self.rankings(category)
             yield Ask(name, prompt, decoding, intervention, self.usual_limit, labels, rankings, reuse)
 
     def read(self, queries: Sequence[Example], given: Iterator[Answer]) -> list[Answer]:
         """Take the answers to `asks(queries)` from `given`, each without what follows the answer itself."""
         return [self.format.trimmed(each, bool(self.decoding.stop)) for each in islice(given, len(queries))]
+
+    def lead(self, query: Example, answer: Answer) -> Lead:
+        """Return the two best labels, in the condition's first reading."""
+        return Lead.of(self.label_scores(query, answer, self.readings[0]))
 
     def label_scores(self, query: Example, answer: Answer, reading: ReadingName) -> np.ndarray:
         """Return each label's log-probability in a ranked or calibrated reading, but for a constant."""

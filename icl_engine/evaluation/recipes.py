@@ -1,13 +1,15 @@
 """Saving a run's conditions as its recipe, and loading one of them for new texts."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from icl_engine.evaluation.baselines import Embeddings
+from icl_engine.evaluation.combined import Combined
 from icl_engine.evaluation.condition import Condition
 from icl_engine.evaluation.prompt_format import PromptFormat
 from icl_engine.evaluation.same_model import signature_of
@@ -23,11 +25,9 @@ from icl_engine.results.recipe import (
     WholeTask,
 )
 from icl_engine.runtime.interventions.patches import Patch
-from icl_engine.scoring.confidence import LEAST_HELD_OUT, MOST_HELD_OUT
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.demonstrations.selector import Selector
-from icl_engine.tasks.sampling import shuffled
-from icl_engine.tasks.task import Example, Task, by_category, category_of, end_of_answer, text_key
+from icl_engine.tasks.task import Example, Task, by_category, end_of_answer
 from icl_engine.tasks.wording import Wording
 
 
@@ -36,11 +36,10 @@ def save_conditions(
     task: Task,
     conditions: Sequence[Condition],
     test: Sequence[Example],
-    spare: Sequence[Example],
-    seed: int,
+    held_out: Sequence[Example],
     retriever: Retriever,
 ) -> Recipe:
-    """Make the recipe of a run. `spare` holds the training rows that may calibrate confidence."""
+    """Make the recipe of a run. `held_out` has the training rows that calibrate confidence."""
     numbers: dict[Example, int] = {}
 
     def numbered(examples: Iterable[Example]) -> list[int]:
@@ -49,6 +48,7 @@ def save_conditions(
     def stored(condition: Condition) -> StoredCondition:
         selector, wording = condition.selector.for_new_texts(test), condition.format.wording
         retrieves = selector.fixed is None
+        own = {"combination": condition.combination} if isinstance(condition, Combined) else {}
         return StoredCondition(
             lists_labels=condition.format.lists_labels,
             shown={category: numbered(shown) for category, shown in (selector.fixed or {}).items()},
@@ -61,10 +61,9 @@ def save_conditions(
             template=wording.template.text if wording.template else None,
             label_words=list(wording.words) if wording.is_relabelled else None,
             mask=condition.mask_name,
-        )
+        ).model_copy(update=own)
 
     ways, categories = {each.name: stored(each) for each in conditions}, list(by_category(task, test))
-    held_out = numbered(_held_out(replace(task, train=tuple(spare)), categories, conditions, seed))
     folder = Path(session.name).expanduser()
     embeds = "embeddings" in ways or any(each.retrieves_by_embedding for each in ways.values())
     return Recipe(
@@ -77,27 +76,9 @@ def save_conditions(
         witnesses=session.witnesses if isinstance(session, RemoteSession) else [],
         encoder=retriever.signature() if embeds else None,
         ways=ways,
-        held_out=held_out,
+        held_out=numbered(held_out if task.scorer.ranks else ()),
         rows=[StoredExample(text=x.text, answers=list(x.answers), group=x.group) for x in numbers],
     )
-
-
-def _held_out(
-    task: Task, categories: Sequence[str], conditions: Iterable[Condition], seed: int
-) -> list[Example]:
-    """Draw rows that no condition was fitted to. Where those are few, the others follow, to be cross-validated."""
-    if not task.scorer.ranks:
-        return []
-    fitted = {text_key(example) for each in conditions for example in each.fitted}
-    drawn = (task.train[index] for index in shuffled(len(task.train), seed, "confidence"))
-    spare: dict[str, Example] = {}
-    used: dict[str, Example] = {}
-    for example in drawn:
-        if category_of(task, example) in categories:
-            (used if text_key(example) in fitted else spare).setdefault(text_key(example), example)
-        if len(spare) == MOST_HELD_OUT:
-            break
-    return [*spare.values(), *(used.values() if len(spare) < LEAST_HELD_OUT else ())][:MOST_HELD_OUT]
 
 
 def task_in(recipe: Recipe) -> Task:
@@ -119,7 +100,10 @@ def load_condition(recipe: Recipe, name: str, placement: str, retriever: Retriev
         return tuple(task.train[row] for row in rows)
 
     fixed = None if stored.shots else {category: examples(rows) for category, rows in stored.shown.items()}
-    return (Embeddings if name == "embeddings" else Condition)(
+    kind: Callable[..., Condition] = Embeddings if name == "embeddings" else Condition
+    if stored.combination:
+        kind = partial(Combined, combination=stored.combination)
+    return kind(
         name,
         PromptFormat(
             Wording(task, stored.template, stored.label_words),

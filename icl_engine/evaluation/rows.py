@@ -14,6 +14,7 @@ from icl_engine.results.row import Row
 from icl_engine.results.run import TaskRecord, stamp
 from icl_engine.scoring.draws import Draws
 from icl_engine.scoring.parsing.thinking import is_unfinished
+from icl_engine.scoring.rarity import rare_labels
 from icl_engine.scoring.summary import Gain, gain_between, summarise
 from icl_engine.tasks.task import Task
 
@@ -66,6 +67,11 @@ class Evaluated:
         )
 
 
+def rare_labels_of(task: Task) -> list[str]:
+    """Return the labels that are rare among a task's training rows, if each row has one label."""
+    return rare_labels(row.answers[0] for row in task.train) if task.scorer.ranks else []
+
+
 def run_header(session: Session, task: Task, options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the fields of `RunResults` that say what was run."""
     config = {"model": session.name, "task": task.name, **options, "model_identity": session.identity}
@@ -76,5 +82,6 @@ def run_header(session: Session, task: Task, options: Mapping[str, Any]) -> dict
         "commit": session.commit,
         "backend": session.backend,
         "task": TaskRecord.model_validate({name: getattr(task, name) for name in TaskRecord.model_fields}),
+        "rare_labels": rare_labels_of(task),
         "config": json.loads(json.dumps(config, default=str)),
     }

@@ -113,6 +113,7 @@ class Results:
         condition: str | None = None,
         *,
         min_confidence: float = 0.0,
+        confidence: bool = True,
         groups: Iterable[str] | None = None,
         model: "Model | None" = None,
         progress: bool = False,
@@ -121,24 +122,52 @@ class Results:
 
         Args:
             texts: The texts. An empty one gets no prediction.
-            condition: A row of the run's table; by default the mask, or the condition that scored highest.
+            condition: A row of the run's table; by default the best, after `amplify` on held-out training rows.
             min_confidence: Leave the label out where the confidence is lower than this.
+            confidence: False gives no confidence, and so skips any calibration that it would need.
             groups: The group of each text, on a task with groups.
             model: An engine or a `RemoteModel` to use, or the place where the run's model is now.
             progress: Show progress bars.
         """
-        from icl_engine.predict.predictor import predict_texts
+        from icl_engine.predict.texts import predictions_of, queries_of
 
-        return predict_texts(self._predictor(condition, model), texts, groups, min_confidence, progress)
+        predictor = self._predictor(condition, model)
+        return predictions_of(
+            predictor, queries_of(predictor.chosen, texts, groups), min_confidence, confidence, progress
+        )
+
+    def probabilities(
+        self,
+        texts: Iterable[str | None],
+        condition: str | None = None,
+        *,
+        confidence: bool = True,
+        groups: Iterable[str] | None = None,
+        model: "Model | None" = None,
+        progress: bool = False,
+    ) -> "pandas.DataFrame":
+        """Return a table with a row for each text, and each label's probability in a column.
+
+        The highest is that of the label which `predict` gives, and equals its confidence. With `confidence=False`
+        the probabilities are the condition's own, and not calibrated. A text with no prediction has NaN, and a
+        pandas Series of texts keeps its index. The other arguments are those of `predict`.
+        """
+        import pandas
+
+        from icl_engine.predict.texts import probabilities_of, queries_of
+
+        predictor = self._predictor(condition, model)
+        table = probabilities_of(predictor, queries_of(predictor.chosen, texts, groups), confidence, progress)
+        return table.set_axis(texts.index) if isinstance(texts, pandas.Series) else table
 
     def prompt(
         self, text: str, condition: str | None = None, *, group: str | None = None
     ) -> "Messages | str":
         """Return exactly what the model is given for `text`: chat messages, or a string under the placement `plain`.
 
-        `condition` and the text's `group` are as in `predict`.
+        `condition` and the text's `group` are as in `predict`, but after `amplify` the default is `amplified`.
         """
-        chosen = self._predictor(condition, None).chosen
+        chosen = self._predictor(or_the_mask(self, condition), None).chosen
         return chosen.prompt(text, group)
 
     def positions(
@@ -153,12 +182,12 @@ class Results:
             text: The new text.
             part: "instruction", the demonstrations' "inputs" or "labels", or "query". One that the prompt lacks
                 has no positions.
-            condition: A row of the run's table, as in `predict`.
+            condition: A row of the run's table, as in `prompt`.
             group: The text's group, on a task with groups.
         """
         from icl_engine.predict.positions import positions_of
 
-        return positions_of(self._predictor(condition, None), text, part, group)
+        return positions_of(self._predictor(or_the_mask(self, condition), None), text, part, group)
 
     def to_pandas(self, each_run: bool = False) -> "pandas.DataFrame":
         """Return a table with a row for each condition, or with `each_run` for each of its seeds and orders."""
@@ -187,6 +216,11 @@ def save_run(run: Results, folder: Path, study: "Study | None" = None) -> None:
     masks = {category: mask.to_bytes() for category, mask in run.masks.items()}
     write_run(folder, run.data, run.response_records, masks, run.recipe)
     write_report([folder], folder / PAGE, study=study)
+
+
+def or_the_mask(run: Results, condition: str | None) -> str | None:
+    """Return the `condition`, or without one the row of the mask that the run found."""
+    return "amplified" if condition is None and run.run.is_amplify else condition
 
 
 def chosen_of(run: Results, condition: str | None) -> "Chosen":

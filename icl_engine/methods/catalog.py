@@ -48,6 +48,9 @@ class Method:
     labels: Labels = Labels.ROWS
     contrasts_tasks: bool = False  # in a study, it also reads the other tasks' prompts
     least_shots: int = 1
+    is_quick: bool = (
+        False  # whether it can afford more rows by default, and to be cross-validated on any table
+    )
 
     @property
     def options(self) -> tuple[str, ...]:
@@ -76,6 +79,7 @@ _BUILT_IN = (
         "The mask is trained on labelled rows, while the model's weights stay frozen.",
         "icl_engine.methods.teaching:tuned",
         own_options=("unlabelled",),
+        is_quick=True,
     ),
     Method(
         "distilled",

@@ -1,17 +1,21 @@
 """From training rows to a mask or a vector: by scores and a search, or by a method's own function."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from icl_engine.evaluation.condition import Condition
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.session import Intervention
 from icl_engine.methods.catalog import METHODS, Axes
+from icl_engine.methods.options import AmplifyOptions
 from icl_engine.methods.scores import ScoringInputs, score
 from icl_engine.methods.search.grid import search_grid
 from icl_engine.methods.training import TrainingSet
 from icl_engine.results.run import CellRecord, GridRecord, TuningRecord, VectorRecord
 from icl_engine.runtime.interventions.mask import Mask, ranks, tie_at_cut, top_gains
 from icl_engine.runtime.targets import Texts
+from icl_engine.tasks.demonstrations.retrieval import Retriever
+from icl_engine.tasks.task import Example, by_category
 
 FIXED_CELL = (0.25, 1.7)  # the paper's random baseline
 Groups = Sequence[Texts]  # other tasks' prompts, for a method that contrasts tasks
@@ -34,6 +38,28 @@ def find(session: EngineSession, training: TrainingSet, others: Groups | None = 
     if axes := training.options.grid:
         return _searched(session, training, axes, others)
     return training.method.load()(session, training)
+
+
+def found_again(
+    session: EngineSession,
+    condition: Condition,
+    rows: Sequence[Example],
+    options: AmplifyOptions,
+    retriever: Retriever,
+    others: Groups | None = None,
+) -> Condition | None:
+    """Return the condition of a mask or a vector that is found on these rows alone, or None if they are too few."""
+    task = replace(condition.format.wording.original, train=tuple(rows))
+    grouped = by_category(task, rows)
+    own = {category: grouped.get(category, []) for category in condition.interventions}
+    if (fewest := min(map(len, own.values()))) <= options.chosen_method.least_shots:
+        return None
+    options, share = replace(options, shots=min(options.shots, fewest - 1)), len(rows) / len(condition.fitted)
+    found = {
+        category: find(session, TrainingSet(task, each, options, retriever, share), others).intervention
+        for category, each in own.items()
+    }
+    return replace(condition, interventions=found, fitted=rows)
 
 
 def _searched(session: EngineSession, training: TrainingSet, axes: Axes, others: Groups | None) -> Found:

@@ -1,4 +1,4 @@
-"""Implicit in-context learning (I2CL; Li et al. 2024), which mixes the demonstrations' mean outputs into every sublayer.
+"""Implicit in-context learning (I2CL; Li et al. 2024): the demonstrations' means, mixed into every sublayer.
 
 At every position, a sublayer's output `a` becomes `strength * mean + scale * a`. A tensor of *coefficients* is
 [layers, sublayers, 2], with the strength before the scale, and one of means is [layers, sublayers, hidden].

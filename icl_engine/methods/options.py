@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from icl_engine import choices
 from icl_engine.arguments import check_count
@@ -19,11 +19,20 @@ if TYPE_CHECKING:
 
     from icl_engine.runtime.interventions.mask import Mask
 
+
+class RowCount(NamedTuple):
+    least: int
+    a_label: int
+
+    def __str__(self) -> str:
+        return f"{self.least}, or {self.a_label} for each label if that is more"
+
+
 Scores: TypeAlias = "Tensor | NDArray[Any]"
 Demos: TypeAlias = str | Callable[..., Iterable[Any]]
 Words: TypeAlias = str | Sequence[str] | Mapping[str, str]
 SEED_COUNT = 5
-LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL = 48, 2
+AUTO_ROWS, QUICK_AUTO_ROWS = RowCount(48, 2), RowCount(240, 20)
 TAUGHT_A_LABEL, DISTILLED_INPUTS = 20, 96
 LEAST_HEADS, ONE_HEAD_IN = 10, 50
 I2CL_PASSES = 100
@@ -64,7 +73,7 @@ class AmplifyOptions:
         int,
         least=2,
         rows=True,
-        unset=f"{LEAST_AUTO_ROWS}, or {AUTO_ROWS_A_LABEL} for each label if that is more",
+        unset=f"for tuned {QUICK_AUTO_ROWS}; for the others {AUTO_ROWS}",
     ).field()
     unlabelled: int | Literal["auto"] | None = Option(
         AUTO,
@@ -72,7 +81,8 @@ class AmplifyOptions:
         int,
         least=0,
         rows=True,
-        unset=f"for tuned {TAUGHT_A_LABEL} a label from {MANY_LABELS} labels on, for distilled {DISTILLED_INPUTS}",
+        unset=f"for tuned with a given --train, {TAUGHT_A_LABEL} a label from {MANY_LABELS} labels on; "
+        f"for distilled {DISTILLED_INPUTS}",
     ).field()
     test: int | None = Option(200, "test rows", int, rows=True).field()
     seed: int = Option(0, "for samples and demonstrations", int, least=0, swept_as="seeds").field()
@@ -142,6 +152,11 @@ class AmplifyOptions:
 
             grid_cells(*self.grid)
 
+    @classmethod
+    def recorded(cls, config: Mapping[str, Any]) -> "AmplifyOptions":
+        """Return the options that a run's `config` records."""
+        return cls(**{name: config[name] for name in options_of(cls) if name in config})
+
     @property
     def chosen_method(self) -> Method:
         return self.method if isinstance(self.method, Method) else METHODS[str(self.method)]
@@ -154,8 +169,10 @@ class AmplifyOptions:
     def each_reading(self) -> tuple[choices.ReadingName, ...]:
         return _in_order(["free", *listed(self.reading)])
 
-    def training_rows(self, labels: int) -> int | None:
-        return max(LEAST_AUTO_ROWS, AUTO_ROWS_A_LABEL * labels) if self.train == AUTO else self.train
+    def training_rows(self, labels: int, least: int = 0) -> int | None:
+        """Return how many rows to train on, or None for all. `least` applies unless a number was given."""
+        usual = QUICK_AUTO_ROWS if self.chosen_method.is_quick else AUTO_ROWS
+        return max(least, usual.least, usual.a_label * labels) if self.train == AUTO else self.train
 
     @property
     def i2cl_passes(self) -> int:
@@ -174,7 +191,7 @@ class AmplifyOptions:
             return self.unlabelled
         if method.labels is Labels.DEMONSTRATIONS:
             return DISTILLED_INPUTS if 0 < labels < MANY_LABELS else 0
-        return TAUGHT_A_LABEL * labels if labels >= MANY_LABELS else 0
+        return TAUGHT_A_LABEL * labels if labels >= MANY_LABELS and self.train != AUTO else 0
 
     @property
     def grid(self) -> Axes | None:

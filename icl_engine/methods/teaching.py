@@ -60,7 +60,7 @@ def _tuned_on(
     *,
     unlabelled: int,
 ) -> Found:
-    tuning = tune(session, examples, training.options.seed, extra)
+    tuning = tune(session, examples, training.options.seed, extra, training.share)
     record = TuningRecord(
         steps=tuning.steps, held_out_losses=tuning.held_out_losses, unlabelled_rows=unlabelled
     )

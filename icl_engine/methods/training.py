@@ -31,8 +31,15 @@ class TrainingSet:
     """The training rows of one category, with the demonstrations that each gets in its prompts."""
 
     def __init__(
-        self, task: Task, rows: Sequence[Example], options: AmplifyOptions, retriever: Retriever | None = None
+        self,
+        task: Task,
+        rows: Sequence[Example],
+        options: AmplifyOptions,
+        retriever: Retriever | None = None,
+        share: float = 1.0,
     ) -> None:
+        """`share` is the part of a run's rows that these are, where they are a fold of cross-validation."""
+        self.share = share
         self.retriever = retriever or Retriever(options.encoder)
         self.task, self.rows, self.options, self.method = task, rows, options, options.chosen_method
         self.category, self.answers = category_of(task, rows[0]), list(map(task.scorer.exact_answers, rows))

@@ -15,10 +15,15 @@ from icl_engine.runtime.backward import Target, read_losses
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job, Runner, State
 from icl_engine.runtime.targets import GainGradients
+from icl_engine.scoring.rarity import label_weights
 
 RATE, BETAS = 0.03, (0.6, 0.999)
 BATCH, LEAST_STEPS = 8, 30
-PASSES, PASSES_WITH_EXTRA = 5, 3
+PASSES, FEWER_PASSES, FEW_ROWS = (
+    5,
+    3,
+    150,
+)  # there are fewer passes with more rows than this, or with extra ones
 # Beyond this many rows over all passes, there are fewer passes. From half as many, batches are doubled.
 MANY_DRAWS = 2000
 LEAST_STEPS_A_JOB, MOST_JOBS = 4, 16  # each job stores the gains and both of Adam's moments
@@ -63,7 +68,7 @@ def in_jobs(
     updates: Sequence[Update],
     *arguments: Any,
 ) -> State:
-    """Run `take_steps(engine, state, updates, *arguments)` on a few updates at a time, so that a stopped run goes on."""
+    """Run `take_steps(engine, state, updates, *arguments)` on a few updates at a time, so that a run can resume."""
     runner.stage(stage, len(updates))
     size = max(LEAST_STEPS_A_JOB, -(-len(updates) // MOST_JOBS))
     for done in range(0, len(updates), size):
@@ -111,14 +116,20 @@ def shuffled_batches(
 
 
 def passes_over(
-    examples: Sequence[TrainingExample], extra: Sequence[TrainingExample], seed: int
+    examples: Sequence[TrainingExample], extra: Sequence[TrainingExample], seed: int, share: float = 1.0
 ) -> list[list[list[Target]]]:
-    """Return the batches of each pass. A pass has all the `examples`, and its own share of the `extra` ones."""
-    generator = np.random.default_rng(seed)
-    count = max(1, min(PASSES_WITH_EXTRA if extra else PASSES, MANY_DRAWS // len(examples)))
-    size = BATCH if count * len(examples) + len(extra) < MANY_DRAWS // 2 else 2 * BATCH
+    """Return the batches of each pass. A pass has all the `examples`, and its own part of the `extra` ones.
+
+    It has those of a rare label several times. A fold of cross-validation has only a `share` of a run's examples,
+    and makes about as many passes over them as the run does.
+    """
+    generator, weights = np.random.default_rng(seed), label_weights(x.label for x in examples)
+    examples = [each for each in examples for _ in range(weights[each.label])]
+    usual = FEWER_PASSES if extra or len(examples) > share * FEW_ROWS else PASSES
+    count = max(1, min(usual, int(share * MANY_DRAWS) // len(examples)))
+    size = BATCH if count * len(examples) + len(extra) < share * MANY_DRAWS // 2 else 2 * BATCH
     passes: list[list[list[Target]]] = []
-    while len(passes) < count or sum(map(len, passes)) < LEAST_STEPS:
+    while len(passes) < count or sum(map(len, passes)) < round(share * LEAST_STEPS):
         passes.append(shuffled_batches([*examples, *extra[len(passes) % count :: count]], size, generator))
     return passes
 
@@ -130,12 +141,16 @@ def updates_of(passes: Sequence[Sequence[list[Target]]]) -> list[Update]:
 
 
 def tune(
-    runner: Runner, examples: Sequence[TrainingExample], seed: int, extra: Sequence[TrainingExample] = ()
+    runner: Runner,
+    examples: Sequence[TrainingExample],
+    seed: int,
+    extra: Sequence[TrainingExample] = (),
+    share: float = 1.0,
 ) -> Tuning:
     """Raise the targets' log-likelihood. The `extra` examples, which a teacher labelled, are not repeated."""
     if len(examples) + len(extra) < 2:
         raise ArgumentError("tuning needs at least 2 training rows")
-    passes = passes_over(examples, extra, seed)
+    passes = passes_over(examples, extra, seed, share)
     updates = updates_of(passes)
     state = in_jobs(runner, "Tuning gains", tune_steps, initial_state(runner.engine.config), updates, BETAS)
     return Tuning(state["gains"], len(updates), state["losses"][: len(passes[0])].tolist())

@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import cast
 
 from icl_engine.arguments import suggestion
 from icl_engine.choices import DEFAULT_ENCODER, DEMOS, READINGS
 from icl_engine.errors import ArgumentError, StorageError
+from icl_engine.evaluation.baselines import Embeddings
+from icl_engine.evaluation.combined import Combined
 from icl_engine.evaluation.condition import Condition
 from icl_engine.evaluation.recipes import load_condition, patches_in
 from icl_engine.execution.session import Intervention
@@ -17,6 +20,7 @@ from icl_engine.results.run import RunResults
 from icl_engine.results.upgrade import recovered_recipe
 from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.runtime.sampling import Decoding
+from icl_engine.scoring.confidence import Calibration
 from icl_engine.scoring.limits import USUAL_LIMIT
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.prompts import Messages
@@ -57,7 +61,20 @@ class Chosen:
 
     @property
     def needs_encoder(self) -> bool:
-        return not self.condition.uses_model or self.recipe.ways[self.row.condition].retrieves_by_embedding
+        classifies = isinstance(self.condition, Embeddings | Combined)
+        return classifies or self.recipe.ways[self.row.condition].retrieves_by_embedding
+
+    @property
+    def stored_calibration(self) -> Calibration | None:
+        """The calibration that the run made for this row. A row predicts alike under its free and its ranked name."""
+        return self.recipe.calibrations.get(self.row.name.removesuffix(", ranked"))
+
+    @cached_property
+    def classifier(self) -> Embeddings | None:
+        """The run's `embeddings`, whose rows tell how familiar a text is."""
+        if "embeddings" not in self.recipe.ways:
+            return None
+        return cast(Embeddings, load_condition(self.recipe, "embeddings", "plain", self.retriever))
 
     @cached_property
     def retriever(self) -> Retriever:
@@ -93,7 +110,7 @@ def choose(
     masks: Mapping[str, Mask],
     name: str | None,
 ) -> Chosen:
-    """Find the row with the given name: by default the mask, or else the condition that scored highest."""
+    """Find the row with the given name: by default the one that did best, after `amplify` on held-out training rows."""
     is_recovered = recipe is None
     if (recipe := recipe or recovered_recipe(record, responses)) is None:
         raise StorageError(_RUN_AGAIN)
@@ -117,7 +134,7 @@ def _has_setting(row: Row, name: str) -> bool:
 
 def _default(record: RunResults, usable: Mapping[str, Row]) -> str:
     if record.is_amplify:
-        return "amplified"
+        return record.best_row.name
     asked = [usable[name] for name in record.asked if name in usable] or list(usable.values())
     if not asked:
         raise ArgumentError("no condition of the run can answer a new text")

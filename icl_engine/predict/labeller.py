@@ -1,7 +1,9 @@
 """Asking a condition about new texts, which have no gold answer to be judged by."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from icl_engine.errors import PromptError
 from icl_engine.evaluation.condition import Condition
@@ -39,13 +41,20 @@ class Labeller:
 
         def lead(query: Example, answer: Answer) -> Lead | None:
             if answer.label_logprobs:
-                return Lead.of(condition.label_scores(query, answer, condition.readings[0]))
+                return condition.lead(query, answer)
             label = task.read(answer.text or "").label
             return None if label is None else Lead(task.labels.index(label), None, 0.0)
 
         return [
             lead(x, y) if y else None for x, y in zip(queries, self._answers(queries, stage), strict=True)
         ]
+
+    def scores(self, queries: Sequence[Example], stage: str) -> list[np.ndarray | None]:
+        """Return the scores of all the labels for each query, or None where the model cannot take it."""
+        exact = replace(self, condition=replace(self.condition, keeps_labels=True))
+        scores_of, reading = self.condition.label_scores, self.condition.readings[0]
+        answers = zip(queries, exact._answers(queries, stage), strict=True)
+        return [scores_of(query, answer, reading) if answer else None for query, answer in answers]
 
     def _answers(self, queries: Sequence[Example], stage: str) -> list[Answer | None]:
         """Answer all the queries but those that the model cannot take, such as one that is too long."""

@@ -1,42 +1,42 @@
 """Answers for new texts, from a finished run."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from icl_engine.digests import code_version
 from icl_engine.errors import ArgumentError, ModelError, Notice
+from icl_engine.evaluation import notes
+from icl_engine.evaluation.condition import Condition
+from icl_engine.evaluation.held_out import answering, confidences_of
 from icl_engine.evaluation.same_model import check_same_model
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.opening import Model, open_session, with_weights
-from icl_engine.execution.progress import bars
 from icl_engine.execution.remote.model import RemoteModel
 from icl_engine.execution.remote.witnesses import check_same_server
-from icl_engine.execution.session import Intervention
-from icl_engine.execution.store import Store, key_of, open_store
+from icl_engine.execution.session import Intervention, Session
+from icl_engine.execution.store import Store, key_of
 from icl_engine.files import PathLike
 from icl_engine.methods.catalog import METHODS
 from icl_engine.methods.controls import controls
-from icl_engine.methods.finders import find
+from icl_engine.methods.finders import found_again
 from icl_engine.methods.options import AmplifyOptions
-from icl_engine.methods.training import TrainingSet
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
-from icl_engine.options import options_of
 from icl_engine.predict.choosing import Chosen
-from icl_engine.predict.confidence import calibration_of
+from icl_engine.predict.confidence import calibration_of, doubt_about
 from icl_engine.predict.labeller import Labeller
 from icl_engine.revisions import revision_to_reopen
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.mask import Mask
-from icl_engine.scoring.confidence import Calibration, Lead
-from icl_engine.tasks.readers.cells import cell_text
-from icl_engine.tasks.readers.frames import is_frame, is_missing
-from icl_engine.tasks.task import Example, category_of
-from icl_engine.tokenizer.prompt_tokens import as_list
+from icl_engine.scoring.confidence import Calibration, Lead, with_confidence
+from icl_engine.scoring.ranking import probabilities
+from icl_engine.tasks.task import Example
 
 CHUNK = 256  # texts at a time
 
@@ -45,7 +45,8 @@ class Prediction(NamedTuple):
     """The answer to one new text.
 
     `label` is the likeliest label, or the written answer on a task without labels; it is None for an empty text.
-    `confidence` is the chance that the label is right, and `runner_up` is the second likeliest label.
+    `confidence` is the chance that the label is right, and `runner_up` is the second likeliest label. Both are
+    None on a task without labels, and `confidence` is if it was not asked for.
     """
 
     label: str | None
@@ -90,9 +91,11 @@ def engine_of(
     return Engine(checkpoint_of(chosen, source, revision), device, dtype, backend, options)
 
 
-def check_min_confidence(chosen: Chosen, least: Any) -> None:
+def check_min_confidence(chosen: Chosen, least: Any, confidence: bool) -> None:
     if isinstance(least, bool) or not isinstance(least, int | float) or not 0 <= least <= 1:
         raise ArgumentError(f"min_confidence is a number from 0 to 1, not {least!r}")
+    if least and not confidence:
+        raise ArgumentError("min_confidence needs the confidence, which was turned off")
     if least and not chosen.task.scorer.ranks:
         raise ArgumentError(
             f"only labels have a confidence, and {chosen.task.name} is of kind {chosen.task.kind}"
@@ -131,17 +134,14 @@ class Predictor:
         with open_session(self.model, store, progress) as session:
             # A remote model may be unable to rank labels, so it does only where the run has shown that it can.
             if chosen.task.scorer.ranks and not (session.is_paid and reading == "free"):
-                reading = "ranked" if reading == "free" else reading
-                condition = replace(condition, readings=(reading,))
+                condition = answering(condition, reading)
             if condition.name == "random" and isinstance(session, EngineSession):
                 condition = replace(condition, interventions=self._first_controls(session))
             yield Labeller(condition, session, self._leave_out)
 
     def _leave_out(self, cause: str) -> None:
-        is_calibrating = self.chosen.task.scorer.ranks and not self.calibration  # on training rows
-        if not is_calibrating:
-            self.unreadable += 1
-            warnings.warn(f"Left without a prediction: {cause}", Notice, stacklevel=1)
+        self.unreadable += 1
+        warnings.warn(f"Left without a prediction: {cause}", Notice, stacklevel=1)
 
     def _first_controls(self, session: EngineSession) -> Mapping[str, Intervention]:
         config, found = self.chosen.record.config, self.chosen.condition.interventions
@@ -165,9 +165,15 @@ class Predictor:
     def calibrate(self, store: Store, progress: bool) -> None:
         if not self.chosen.task.scorer.ranks or self.calibration:
             return
-        with self._labeller(store, progress) as labeller:
-            refit = partial(self._refitted, labeller)
-            self.calibration = calibration_of(self.chosen, labeller, refit, self._key(labeller))
+        if not (calibration := self.chosen.stored_calibration):
+            with self._labeller(store, progress) as labeller:
+                quiet = replace(labeller, left_out=lambda _: None)  # the rows are none of the caller's
+                refit = partial(self._refitted, labeller.session)
+                calibration = calibration_of(self.chosen, quiet, refit, self._key(labeller))
+        if calibration.familiarity_slope:
+            self.chosen.retriever.check_signature()
+        notes.warned(doubt_about(self.chosen, calibration))
+        self.calibration = calibration
 
     def _key(self, labeller: Labeller) -> str:
         chosen = self.chosen
@@ -177,84 +183,60 @@ class Predictor:
             code_version(), chosen.recipe.as_json(), chosen.record.config, chosen.row.name, own, encoder
         )
 
-    def _refitted(self, labeller: Labeller, rows: Sequence[Example]) -> Labeller | None:
-        """Return the labeller as it would be had it learned from these rows alone, or None if it cannot."""
-        if not labeller.session:
-            return replace(labeller, condition=replace(labeller.condition, fitted=rows)) if rows else None
-        chosen, config, session = self.chosen, self.chosen.record.config, labeller.session
-        shares = {
-            name: [x for x in rows if category_of(chosen.task, x) == name]
-            for name in chosen.condition.interventions
-        }
-        method = METHODS.get(config.get("method", ""))
-        if not method or min(map(len, shares.values())) <= method.least_shots:
+    def _refitted(
+        self, session: Session | None, condition: Condition, rows: Sequence[Example]
+    ) -> Condition | None:
+        """Return the mask's condition as it would be had it learned from these rows alone, or None if it cannot."""
+        config = self.chosen.record.config
+        if config.get("method") not in METHODS:
             return None
         assert isinstance(session, EngineSession)
-        options = AmplifyOptions(
-            **{name: config[name] for name in options_of(AmplifyOptions) if name in config}
-        )
-        task = replace(chosen.task, train=tuple(rows))
-        options = replace(options, shots=min(options.shots, *(len(x) - 1 for x in shares.values())))
-        found = {
-            name: find(session, TrainingSet(task, x, options, chosen.retriever)).intervention
-            for name, x in shares.items()
-        }
-        return replace(labeller, condition=replace(labeller.condition, interventions=found))
+        return found_again(session, condition, rows, AmplifyOptions.recorded(config), self.chosen.retriever)
 
     def predict(
-        self, store: Store, queries: Sequence[Example], min_confidence: float = 0.0
+        self, store: Store, queries: Sequence[Example], min_confidence: float = 0.0, confidence: bool = True
     ) -> list[Prediction]:
-        """Answer the queries, once `calibrate` has run. What the model computes is kept in `store`."""
+        """Answer the queries, and keep the model's work in `store`. With `confidence`, `calibrate` must have run."""
         filled = [query for query in queries if query.text]
-        found: list[Prediction] = []
         with self._labeller(store, progress=False) as labeller:
-            if filled and self.calibration:
-                found = [
-                    self._read(lead, self.calibration, min_confidence) for lead in labeller.leads(filled, "")
-                ]
-            elif filled:
+            if not filled:
+                found = []
+            elif self.chosen.task.scorer.ranks:
+                leads = labeller.leads(filled, "")
+                sure = self._confidences(filled, leads, confidence)
+                found = [self._read(*each, min_confidence) for each in zip(leads, sure, strict=True)]
+            else:
                 found = [NOTHING._replace(label=text) for text in labeller.written(filled, "")]
         remaining = iter(found)
         return [next(remaining) if query.text else NOTHING for query in queries]
 
-    def _read(self, lead: Lead | None, calibration: Calibration, least: float) -> Prediction:
+    def probabilities(self, store: Store, queries: Sequence[Example], confidence: bool) -> np.ndarray:
+        """Return each label's probability [queries, labels], or NaN for a query that `predict` leaves empty."""
+        filled = {index: query for index, query in enumerate(queries) if query.text}
+        found = np.full((len(queries), len(self.chosen.task.labels)), np.nan)
+        with self._labeller(store, progress=False) as labeller:
+            scores = labeller.scores(list(filled.values()), "") if filled else []
+        leads = [None if each is None else Lead.of(each) for each in scores]
+        confidences = self._confidences(list(filled.values()), leads, confidence)
+        for index, own, sure in zip(filled, scores, confidences, strict=True):
+            if own is not None:
+                found[index] = probabilities([own])[0] if sure is None else with_confidence(own, sure)
+        return found
+
+    def _confidences(
+        self, queries: Sequence[Example], leads: Sequence[Lead | None], is_wanted: bool
+    ) -> Sequence[float | None]:
+        if not is_wanted:
+            return [None] * len(queries)
+        assert self.calibration
+        given = [
+            lead or Lead(0, None, 0.0) for lead in leads
+        ]  # the confidence of a text with no label is not read
+        return confidences_of(self.calibration, queries, given, self.chosen.classifier)
+
+    def _read(self, lead: Lead | None, confidence: float | None, least: float) -> Prediction:
         if lead is None:
             return NOTHING
-        labels, confidence = self.chosen.task.labels, round(calibration.confidence(lead.margin), 4)
+        labels, is_sure = self.chosen.task.labels, confidence is None or confidence >= least
         runner_up = None if lead.second is None else labels[lead.second]
-        return Prediction(labels[lead.best] if confidence >= least else None, confidence, runner_up)
-
-
-def predict_texts(
-    predictor: Predictor,
-    texts: Iterable[Any],
-    groups: Iterable[str] | None,
-    min_confidence: float,
-    progress: bool,
-) -> list[Prediction]:
-    if is_frame(texts):  # it would give its columns' names, or its rows
-        raise ArgumentError("predict takes a list of texts, such as one column of a table, and not the table")
-    chosen, texts = predictor.chosen, as_list(texts, "text")
-    check_min_confidence(chosen, min_confidence)
-    each_group = [None] * len(texts) if groups is None else as_list(groups, "group")
-    if len(each_group) != len(texts):
-        raise ArgumentError(f"there are {len(each_group)} groups for {len(texts)} texts")
-    queries = [
-        chosen.query(
-            cell_text(f"text {index}", "it", None if is_missing(text) else text), group, f"text {index}"
-        )
-        for index, (text, group) in enumerate(zip(texts, each_group, strict=True))
-    ]
-    if not any(query.text for query in queries):
-        return [NOTHING] * len(queries)
-    predictor.check()
-    with open_store(None) as store:
-        predictor.calibrate(store, progress)
-    found: list[Prediction] = []
-    with bars(progress) as bar:
-        bar.stage("Predicting", len(queries))
-        for start in range(0, len(queries), CHUNK):
-            with open_store(None) as store:
-                found += predictor.predict(store, queries[start : start + CHUNK], min_confidence)
-            bar.advance(len(found) - start)
-    return found
+        return Prediction(labels[lead.best] if is_sure else None, confidence, runner_up)

@@ -2,18 +2,19 @@
 
 import codecs
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
 from icl_engine.errors import ArgumentError, StorageError, TaskError
 from icl_engine.execution.progress import Progress, bars
-from icl_engine.execution.store import Store, open_store
+from icl_engine.execution.store import open_store
 from icl_engine.outputs import make_room
 from icl_engine.predict.choosing import Chosen
-from icl_engine.predict.predictor import CHUNK, Predictor, check_min_confidence
+from icl_engine.predict.predictor import CHUNK, Prediction, Predictor, check_min_confidence
 from icl_engine.records import Record
 from icl_engine.tasks.readers.cells import cell_text
 from icl_engine.tasks.readers.columns import naming_errors, select, spelling
@@ -25,7 +26,8 @@ from icl_engine.tasks.task import Example
 from icl_engine.tasks.task_file import Files
 from icl_engine.tasks.text import Line, encoding_of
 
-ADDED: dict[str, type] = {"prediction": str, "confidence": float, "runner_up": str}
+PREDICTION = "prediction"
+ADDED: dict[str, type] = {PREDICTION: str, "confidence": float, "runner_up": str}
 
 
 class Labelled(Record):
@@ -50,11 +52,11 @@ class NewRows:
 
     def wanted(self, chosen: Chosen) -> list[str]:
         """Return the columns that are read."""
-        inputs = [column for columns in _fields(chosen, self.columns).values() for column in columns]
+        inputs = [column for columns in input_fields(chosen, self.columns).values() for column in columns]
         return [*inputs, self.group] if self.group else inputs
 
     def queries(self, chosen: Chosen, names_errors: bool = False) -> Iterator[tuple[Line, Example]]:
-        fields, wanted = _fields(chosen, self.columns), self.wanted(chosen)
+        fields, wanted = input_fields(chosen, self.columns), self.wanted(chosen)
         lines = read_lines(self.path, self.files, wanted)
         for line in naming_errors(lines, wanted) if names_errors else lines:
             row = select(line, wanted)
@@ -65,7 +67,7 @@ class NewRows:
             yield line, chosen.query(input_text(row, fields), group, row.place)
 
 
-def _fields(chosen: Chosen, given: Sequence[str]) -> Mapping[str, Sequence[str]]:
+def input_fields(chosen: Chosen, given: Sequence[str]) -> Mapping[str, Sequence[str]]:
     """Return the columns of each of the task's inputs: by name if they have the task's names, or else in order."""
     names, own = chosen.task.input_names, chosen.task.input_columns
     if not (columns := given or own):
@@ -84,20 +86,27 @@ def _fields(chosen: Chosen, given: Sequence[str]) -> Mapping[str, Sequence[str]]
 
 
 def label_table(
-    predictor: Predictor, table: NewRows, out: Path, min_confidence: float, progress: bool
+    predictor: Predictor,
+    table: NewRows,
+    out: Path,
+    min_confidence: float,
+    progress: bool,
+    confidence: bool = True,
 ) -> Labelled:
     chosen = predictor.chosen
-    check_min_confidence(chosen, min_confidence)
+    check_min_confidence(chosen, min_confidence, confidence)
     writer = _writer(table, table.wanted(chosen), out)
     _check_free(out, table.path, table.files.delimiter)
     _survey(chosen, table, writer)
     predictor.check()
     work, tally = out.with_name(f".{out.name}.work"), _Tally()
     with open_store(work) as store:
-        predictor.calibrate(store, progress)
+        if confidence:
+            predictor.calibrate(store, progress)
+        answer = partial(predictor.predict, store, min_confidence=min_confidence, confidence=confidence)
         with bars(progress) as bar:
             bar.stage("Predicting", writer.rows)
-            writer.write(work / "table", _predicted(predictor, store, table, min_confidence, tally, bar))
+            writer.write(work / "table", _predicted(chosen, answer, table, tally, bar))
         make_room({out: work / "table"})
         (work / "table").replace(out)
     shutil.rmtree(work)
@@ -122,11 +131,15 @@ class _Tally:
 
 
 def _predicted(
-    predictor: Predictor, store: Store, table: NewRows, min_confidence: float, tally: _Tally, bar: Progress
+    chosen: Chosen,
+    answer: Callable[[list[Example]], list[Prediction]],
+    table: NewRows,
+    tally: _Tally,
+    bar: Progress,
 ) -> Iterator[Extended]:
-    rows = table.queries(predictor.chosen)
+    rows = table.queries(chosen)
     while chunk := list(islice(rows, CHUNK)):
-        found = predictor.predict(store, [query for _, query in chunk], min_confidence)
+        found = answer([query for _, query in chunk])
         for (line, query), prediction in zip(chunk, found, strict=True):
             tally.predicted += prediction.label is not None
             tally.empty_texts += not query.text

@@ -44,6 +44,7 @@ _CONDITIONS = {
 _BASELINES = {
     "retrieval": _CONDITIONS["retrieval"],
     "embeddings": "No language model: a logistic regression on sentence embeddings of the training rows.",
+    "combined": "What the amplified row and embeddings say together, weighed on held-out training rows.",
     "majority": "Always giving the commonest answer of the test examples.",
 }
 _INTERVENTIONS = {
@@ -88,7 +89,7 @@ _FEW_SHOT = ("few-shot", "The prompt also holds solved examples, called demonstr
 _CUT = ("Cut", "The token limit ended the response. It is scored as it stands.")
 _STRONGEST = (
     "Strongest baseline",
-    "The highest score of the other conditions, each prompt in the reading that was best on training rows.",
+    "The highest score with no mask or vector, each prompt in the reading that was best on training rows.",
 )
 _FACTORS: dict[tuple[str, ...], list[tuple[str, str]]] = {  # by a scorer's categories
     LabelScorer.categories: [

@@ -13,6 +13,7 @@ from icl_engine.report.charts import shots as shot_charts
 from icl_engine.report.charts import vectors as vector_charts
 from icl_engine.report.charts.canvas import Chart
 from icl_engine.report.charts.confusion import confusion_chart
+from icl_engine.report.charts.coverage import coverage_chart
 from icl_engine.report.examples import pack_examples
 from icl_engine.report.explanations import explanations
 from icl_engine.report.figures import metric_name
@@ -29,7 +30,7 @@ from icl_engine.report.rescoring import by_own_scores, scored_alike
 from icl_engine.report.runs import Run, read_run, run_names
 from icl_engine.report.sections import Section, filled, run_settings
 from icl_engine.report.study_page import Study, address, study_holding, study_page
-from icl_engine.report.tables import errors
+from icl_engine.report.tables import errors, predictions
 from icl_engine.report.tables import run as tables
 from icl_engine.report.templates import render
 from icl_engine.results.folder import read_results
@@ -128,6 +129,12 @@ def _sections(run: Run, prefix: str) -> list[Section]:
             errors.label_table(data) + errors.mistake_table(data) + errors.macro_f1_table(data),
             errors.TERMS,
             notes=errors.never_predicted(data),
+        ),
+        Section(
+            "Predictions",
+            named(coverage_chart(data)),
+            predictions.coverage_table(data) + predictions.held_out_table(data),
+            predictions.TERMS,
         ),
         Section(
             "Where the gain comes from",

@@ -21,7 +21,7 @@ from icl_engine.report.findings.differences import (
 from icl_engine.report.findings.run import finding
 from icl_engine.report.findings.study import study_finding
 from icl_engine.report.runs import Run
-from icl_engine.report.tables import errors
+from icl_engine.report.tables import errors, predictions
 from icl_engine.report.tables import study as study_tables
 from icl_engine.report.tables.run import (
     Table,
@@ -49,6 +49,7 @@ def results_text(data: AnyResults | DryRun, width: int = WIDTH) -> str:
         *(table_text(table, width) for table in summary_tables(data)),
         *(table_text(table, width) for table in errors.label_table(data, brief=True)),
         *(table_text(table, width) for table in errors.mistake_table(data, brief=True)),
+        *(table_text(table, width) for table in predictions.coverage_table(data)),
         _render(listed, width),
         *(_render(_literal(note), width) for note in errors.never_predicted(data) + notes(data)),
     ]

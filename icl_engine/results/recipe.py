@@ -7,6 +7,8 @@ from pydantic import Field, NonNegativeInt, model_validator
 from icl_engine.model.config import Site
 from icl_engine.records import Record
 from icl_engine.results.run import TaskRecord
+from icl_engine.scoring.combination import Combination
+from icl_engine.scoring.confidence import Calibration
 
 RECIPE_VERSION = 1
 Rows = list[NonNegativeInt]  # indices into the recipe's `rows`
@@ -76,6 +78,7 @@ class StoredCondition(Record):
     label_words: list[str] | None = None  # one for each label
     mask: str | None = None  # the name of one that `compare` was given
     offsets: dict[str, list[float]] | None = None  # calibrated reading's, by category and label
+    combination: Combination | None = None  # the weights of `combined`
 
     @property
     def retrieves_by_embedding(self) -> bool:
@@ -98,6 +101,9 @@ class Recipe(Record):
     ways: dict[str, StoredCondition]  # by the condition's name
     vectors: dict[str, StoredVector | list[StoredVector]] = Field(default_factory=dict)  # by category
     held_out: Rows  # what confidence is calibrated on
+    calibrations: dict[str, Calibration] = Field(
+        default_factory=dict
+    )  # that the run has made, by the row's name
     rows: list[StoredExample]
 
     @model_validator(mode="after")
@@ -105,4 +111,10 @@ class Recipe(Record):
         used = [*self.held_out, *(row for condition in self.ways.values() for row in condition.rows)]
         if max(used, default=-1) >= len(self.rows):
             raise ValueError("a row is missing")
+        if any(
+            x.combination and len(x.combination.favour) != len(self.task.labels) for x in self.ways.values()
+        ):
+            raise ValueError("a combination does not cover the labels")
+        if "embeddings" not in self.ways and any(x.familiarity_slope for x in self.calibrations.values()):
+            raise ValueError("the rows of embeddings are missing")
         return self

@@ -12,7 +12,7 @@ from icl_engine.records import Record
 from icl_engine.scoring.summary import Gain, Summary
 
 AMPLIFY_ROWS = ("zero-shot", "few-shot", "amplified", "random")
-WITH_INTERVENTION = ("amplified", "random")
+WITH_INTERVENTION = ("amplified", "random", "combined")
 WITHOUT_A_MODEL = ("embeddings", "majority")
 
 

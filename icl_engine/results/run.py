@@ -12,6 +12,7 @@ from icl_engine.records import Record
 from icl_engine.results.layout import as_stored
 from icl_engine.results.row import AMPLIFY_ROWS, WITHOUT_A_MODEL, Row, row_name
 from icl_engine.revisions import model_label
+from icl_engine.scoring.combination import Combination
 from icl_engine.scoring.label_errors import Conflict, LabelScore
 from icl_engine.scoring.scorers import SCORERS, Kind
 from icl_engine.scoring.scorers.base import Metric, Scorer
@@ -131,6 +132,33 @@ class Errors(Record):
         return [score.label for score in self.labels if score.n and not score.predicted]
 
 
+class Coverage(Record):
+    """What `predict` gives the test rows under one least confidence."""
+
+    min_confidence: float
+    answered: float  # the share of the rows
+    accuracy: float  # of those
+
+
+class HeldOut(Record):
+    """The scores on training rows that the conditions had not learned from, by which `predict` picks its default."""
+
+    rows: int
+    metric: Literal["accuracy", "macro_f1"]
+    scores: dict[str, float]  # by the name of the row
+    best: str
+    coverage: list[Coverage] = Field(default_factory=list)  # of the best, on a task with labels
+
+
+class VersusEarlier(Gain):
+    """The gain of a run's best row over that of the run that it was trained from, on the test rows that they share."""
+
+    run: str
+    row: str  # of the earlier run, as is the accuracy
+    accuracy: float
+    corrected_rows: int  # that the table had
+
+
 class Stamp(TypedDict):
     format_version: int
     versions: dict[str, str]
@@ -171,6 +199,7 @@ class RunResults(Stored):
     max_new_tokens: int | None = None
     repeated_rows: int | None = None  # training rows that repeat a test text
     conflicts: list[Conflict] = Field(default_factory=list)  # texts under more than one label
+    rare_labels: list[str] = Field(default_factory=list)  # among the task's training rows
     errors: list[Errors] = Field(default_factory=list)  # on a task with labels
     rows: Annotated[
         list[Row], Field(min_length=1)
@@ -186,6 +215,10 @@ class RunResults(Stored):
     masks: list[MaskRecord] = Field(default_factory=list)
     vectors: list[VectorRecord] = Field(default_factory=list)
     prompt_tokens_saved: float | None = None
+    train_is_auto: bool = False  # `config` has the number of rows that this came to
+    combination: Combination | None = None
+    held_out: HeldOut | None = None
+    versus_earlier: VersusEarlier | None = None
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -210,6 +243,8 @@ class RunResults(Stored):
             raise ValueError("its config lacks the shots")
         if (strongest := self.row("amplified").versus_baseline) and strongest.name not in names:
             raise ValueError("its strongest baseline has no row")
+        if self.held_out and not (names >= self.held_out.scores.keys() >= {self.held_out.best}):
+            raise ValueError("a held-out score has no row")
         return self
 
     @property
@@ -222,6 +257,15 @@ class RunResults(Stored):
 
     def row(self, name: str) -> Row:
         return next(row for row in self.rows if row.name == name)
+
+    @property
+    def best_row(self) -> Row:
+        """The row of `amplify` that did best on held-out training rows, or the mask where none were held out."""
+        return self.row(self.held_out.best if self.held_out else "amplified")
+
+    def as_predicted(self, row: Row) -> Row:
+        """Return the row that scores what `predict` does under this one's name: it ranks the labels, if the run did."""
+        return next((x for x in self.rows if x.name == row_name(row.name, "ranked")), row)
 
     def readings_of(self, row: Row) -> list[Row]:
         """Return the rows of the same condition in every reading."""

@@ -7,6 +7,9 @@ from collections.abc import Hashable, Sequence
 from icl_engine.errors import ArgumentError
 from icl_engine.tasks.task import Example, Task, text_key
 
+PLAIN_ROWS = (
+    48  # a sample of up to so many rows is left nearly as it is drawn, as few-shot studies draw theirs
+)
 Split = tuple[tuple[Example, ...], tuple[Example, ...]]  # the training examples, and the test examples
 
 
@@ -17,32 +20,50 @@ def shuffled(size: int, seed: int, purpose: str) -> list[int]:
     return order
 
 
-def take(examples: Sequence[Example], count: int | None, seed: int) -> tuple[Example, ...]:
-    """Return all the examples, or a sample of `count` that every larger sample with the same seed includes."""
+def take(
+    examples: Sequence[Example], count: int | None, seed: int, first: Sequence[Example] = ()
+) -> tuple[Example, ...]:
+    """Return all the examples, or a sample of `count` that every larger sample with the same seed includes.
+
+    Those of the examples that are listed as `first` are taken in that order, before any is drawn.
+    """
     if count is not None and count < 1:
         raise ArgumentError(f"the number of examples must be at least 1, not {count}")
     if count is None or count >= len(examples):
         return tuple(examples)
-    return tuple(examples[index] for index in shuffled(len(examples), seed, "take")[:count])
+    return tuple(_in_drawn_order(examples, seed, first)[:count])
+
+
+def _in_drawn_order(examples: Sequence[Example], seed: int, first: Sequence[Example]) -> list[Example]:
+    drawn = [examples[index] for index in shuffled(len(examples), seed, "take")]
+    places = {example: place for place, example in enumerate(dict.fromkeys(first))}
+    return sorted(drawn, key=lambda example: places.get(example, len(places))) if places else drawn
 
 
 def take_each_label(
-    task: Task, examples: Sequence[Example], count: int | None, seed: int
+    task: Task, examples: Sequence[Example], count: int | None, seed: int, first: Sequence[Example] = ()
 ) -> tuple[Example, ...]:
-    """Sample as `take` does. A row with a label that the sample lacks then replaces the last row that can be spared."""
-    sample, labels_of = list(take(examples, count, seed)), task.scorer.labels_of
+    """Sample as `take` does, and give every label its least number of rows.
+
+    A row with a label that the sample is short of replaces the last row that can be spared. Every label has one row,
+    and half of the rows beyond the first PLAIN_ROWS are shared evenly among the labels.
+    """
+    sample, labels_of = list(take(examples, count, seed, first)), task.scorer.labels_of
+    ordered, count = _in_drawn_order(examples, seed, first), len(sample)
     counts = Counter(label for example in sample for label in labels_of(example))
-    place = len(sample) - 1
-    for index in shuffled(len(examples), seed, "take"):
-        if all(counts[label] for label in labels_of(examples[index])):
-            continue
-        while place >= 0 and any(counts[label] == 1 for label in labels_of(sample[place])):
-            place -= 1
-        if place < 0:
-            break
-        counts.subtract(labels_of(sample[place]))
-        sample[place] = examples[index]
-        counts.update(labels_of(sample[place]))
+    for least in sorted({1, max(1, (count - PLAIN_ROWS) // (2 * max(1, len(task.labels))))}):
+        taken, place = set(sample), count - 1
+        for example in ordered:
+            if example in taken or all(counts[label] >= least for label in labels_of(example)):
+                continue
+            while place >= 0 and any(counts[label] <= least for label in labels_of(sample[place])):
+                place -= 1
+            if place < 0:
+                break
+            counts.subtract(labels_of(sample[place]))
+            sample[place] = example
+            taken.add(example)
+            counts.update(labels_of(example))
     return tuple(sample)
 
 

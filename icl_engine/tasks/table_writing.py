@@ -161,3 +161,9 @@ def _fits_a_sheet(value: Any) -> bool:
 
 def _sheet_text(cell: Any) -> str:
     return _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", _text(cell))
+
+
+def as_before_writing(cell: Any) -> Any:
+    """Return a cell without the apostrophe that a `TableWriter` put before it so that it would be no formula."""
+    is_defused = isinstance(cell, str) and cell.startswith("'") and _OPENS_A_FORMULA.match(cell, 1)
+    return cell[1:] if is_defused else cell

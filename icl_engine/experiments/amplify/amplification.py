@@ -1,7 +1,8 @@
 """The amplification experiment: find a mask or a vector on training rows, then test it beside its baselines."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -9,11 +10,14 @@ import torch
 
 from icl_engine.errors import TaskError
 from icl_engine.evaluation import notes
+from icl_engine.evaluation.combined import Combined
+from icl_engine.evaluation.condition import Condition
 from icl_engine.evaluation.evaluate import evaluate
+from icl_engine.evaluation.held_out import held_out_rows
 from icl_engine.evaluation.mistakes import errors_of
 from icl_engine.evaluation.prompt_format import plain_note
 from icl_engine.evaluation.recipes import save_conditions, stored_vector
-from icl_engine.evaluation.rows import Evaluated, run_header
+from icl_engine.evaluation.rows import Evaluated, rare_labels_of, run_header
 from icl_engine.evaluation.token_limit import TokenLimit, token_limit
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.opening import (
@@ -28,19 +32,21 @@ from icl_engine.execution.session import Session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments.amplify.conditions import AmplifyConditions
 from icl_engine.experiments.amplify.rows import amplify_rows
+from icl_engine.experiments.amplify.validation import Validation
 from icl_engine.experiments.results import Results
 from icl_engine.files import PathLike
 from icl_engine.methods.catalog import Labels
-from icl_engine.methods.finders import Found, find
+from icl_engine.methods.finders import Found, Groups, find, found_again
 from icl_engine.methods.options import AmplifyOptions
 from icl_engine.methods.search.grid import check_screen
 from icl_engine.methods.training import TrainingSet, prompt_format
-from icl_engine.options import called_with, values_of
+from icl_engine.options import AUTO, called_with, values_of
 from icl_engine.results.folder import mask_file
 from icl_engine.results.recipe import Recipe
 from icl_engine.results.run import MaskRecord, RunResults
 from icl_engine.runtime.interventions.mask import Mask, chosen_layers
 from icl_engine.runtime.targets import Texts
+from icl_engine.scoring.confidence import LEAST_HELD_OUT
 from icl_engine.scoring.parsing.matching import majority_rate
 from icl_engine.tasks.conflicts import conflicts_in
 from icl_engine.tasks.demonstrations.retrieval import Retriever
@@ -50,7 +56,7 @@ from icl_engine.tasks.task import Example, Task, by_category, text_key, unseen_i
 
 
 @dataclass(frozen=True)
-class _AmplifyCall(AmplifyOptions):
+class AmplifyCall(AmplifyOptions):
     engine: Model
     task: Task | PathLike = "sample"
     _: KW_ONLY
@@ -60,8 +66,8 @@ class _AmplifyCall(AmplifyOptions):
     ray: Cluster | str | None = None
 
 
-@called_with(_AmplifyCall)
-def amplify(call: _AmplifyCall) -> Results:
+@called_with(AmplifyCall)
+def amplify(call: AmplifyCall) -> Results:
     """Find a mask or a vector on training rows, and test it beside its baselines, as `icl-engine amplify` does.
 
     Args:
@@ -75,15 +81,27 @@ def amplify(call: _AmplifyCall) -> Results:
     `method` may also be your own scores [layers, neurons], or a `function(engine, chats, answers)` that gives them
     from the zero-shot prompts of the training rows. A count of rows may be None, for all.
     """
+    check_takes_revision(with_weights(call.engine), call.revision)
+    return carry_out(call, call.task if isinstance(call.task, Task) else load_task(call.task))
+
+
+def carry_out(
+    call: AmplifyCall,
+    task: Task,
+    first: Sequence[Example] = (),
+    amend: Callable[[Results], Results] | None = None,
+) -> Results:
+    """Run `amplify` on a task, taking the training rows `first`. `amend` changes the results before they are saved."""
     model = with_weights(call.engine)
-    check_takes_revision(model, call.revision)
-    task = call.task if isinstance(call.task, Task) else load_task(call.task)
-    experiment = Amplification(task, call, retriever=Retriever(call.encoder, device_beside(model, call.ray)))
+    experiment = Amplification(
+        task, call, None, Retriever(call.encoder, device_beside(model, call.ray)), first
+    )
     with (
         open_store(call.out) as store,
         open_engine_session(model, store, call.progress, call.ray, call.revision) as session,
     ):
         results = experiment.run(session).results
+        results = amend(results) if amend else results
         if store.folder:
             results.save(store.folder)
     return results
@@ -103,8 +121,12 @@ class Amplification:
         options: AmplifyOptions,
         test_seed: int | None = None,
         retriever: Retriever | None = None,
+        first: Sequence[Example] = (),
     ) -> None:
-        """`test_seed` draws the test rows, where runs with different seeds share them."""
+        """`test_seed` draws the test rows, where runs with different seeds share them.
+
+        The training rows that come `first` are taken before any are drawn.
+        """
         if task.scorer.metrics != ("accuracy",):
             raise TaskError(
                 f"amplify judges by exact match, which does not suit the {task.kind} task {task.name}"
@@ -134,8 +156,8 @@ class Amplification:
             notes.conflicting_labels(self.conflicts),
         )
         self.retriever = retriever or Retriever(options.encoder)
-        self.conditions = AmplifyConditions(self.task, self.test, options, self.retriever)
-        self.train_rows = options.training_rows(len(task.labels))
+        self.conditions = AmplifyConditions(self.task, self.test, options, self.retriever, first)
+        self.train_rows = self.conditions.train_rows
         pools, tested = by_category(task, unseen), by_category(task, self.test)
         self.training = {name: self._training(pools.get(name, ()), test) for name, test in tested.items()}
 
@@ -147,13 +169,13 @@ class Amplification:
         return None
 
     def _training(self, pool: Sequence[Example], test: Sequence[Example]) -> TrainingSet:
-        rows = take(pool, self.train_rows, self.options.seed)
+        rows = take(pool, self.train_rows, self.options.seed, self.conditions.first)
         reads_labels = self.method.labels in (
             Labels.ROWS,
             Labels.OF_EACH_LABEL,
         )  # if not, none may have a say
         if self.task.scorer.classifies and reads_labels:
-            rows = take_each_label(self.task, pool, self.train_rows, self.options.seed)
+            rows = take_each_label(self.task, pool, self.train_rows, self.options.seed, self.conditions.first)
             self.notes += notes.warned(notes.missing_labels(self.task, rows, pool, test))
         return TrainingSet(self.task, rows, self.options, self.retriever)
 
@@ -163,6 +185,33 @@ class Amplification:
 
     def token_limit(self, session: Session) -> TokenLimit:
         return token_limit(session, self.task, self.task.test, self.options.max_new_tokens)
+
+    @cached_property
+    def fitted(self) -> list[Example]:
+        """The training rows of every category."""
+        return [row for each in self.training.values() for row in each.rows]
+
+    def validation(
+        self, session: EngineSession, conditions: Sequence[Condition], others: Groups | None = None
+    ) -> Validation:
+        """Set aside the training rows on which the conditions are compared."""
+        learned = [*self.fitted, *(row for each in conditions for row in each.fitted)]
+        # These are in no fold of cross-validation, so they can never be held out.
+        read = (row for each in self.training.values() for row in (*each.unlabelled, *each.labelled))
+        barred = set(map(text_key, read)) - set(map(text_key, learned))
+        spare = replace(self.task, train=tuple(row for row in self.task.train if text_key(row) not in barred))
+        rows = held_out_rows(spare, list(self.training), learned, self.options.seed)
+        refit = partial(found_again, session, options=self.options, retriever=self.retriever, others=others)
+        # A given `train` is all the labels that `combined` may read, if the method can afford cross-validation.
+        within = self.fitted if self.method.is_quick and self.options.train != AUTO else ()
+        return Validation(session, rows, len(self.fitted) + LEAST_HELD_OUT, refit, within).fitting(conditions)
+
+    def _labels_used(self, validation: Validation, combined: Evaluated | None) -> dict[str, int]:
+        of_mask = {row for each in self.training.values() for row in each.labelled}
+        used = self.conditions.labels_used | {"amplified": len(of_mask)}
+        if combined:
+            used["combined"] = len(of_mask.union(combined.condition.fitted, validation.weighing_rows))
+        return used
 
     def check_options(self, session: EngineSession) -> None:
         config = session.engine.config
@@ -185,15 +234,17 @@ class Amplification:
         said += [_no_winner(category) for category, each in found.items() if not each.intervention]
 
         applied = {category: each.intervention for category, each in found.items()}
-        fitted = [row for each in self.training.values() for row in each.rows]
-        conditions = list(self.conditions.with_interventions(session, conditions, applied, fitted))
+        validation = self.validation(session, conditions, groups)
+        conditions = list(self.conditions.with_interventions(session, conditions, applied, self.fitted))
+        conditions = validation.with_weights(conditions)
         passes = evaluate(session, conditions, self.test, self.conditions.reference, "Testing")
+        validated = validation.validate(
+            {one.condition.name: one for one in passes}, bool(rare_labels_of(self.task))
+        )
         by_name = {name: list(each) for name, each in groupby(passes, lambda one: one.condition.name)}
         evaluated = {name: Evaluated(each, repeats=len(each)) for name, each in by_name.items()}
 
-        used = self.conditions.labels_used | {
-            "amplified": sum(len(x.labelled) for x in self.training.values())
-        }
+        used = self._labels_used(validation, evaluated.get("combined"))
         rows = [
             x.model_copy(update={"labels_used": used.get(x.condition, 0)}) for x in amplify_rows(evaluated)
         ]
@@ -215,21 +266,24 @@ class Amplification:
             conflicts=self.conflicts,
             prompt_tokens_saved=1 - tokens["zero-shot"] / tokens["few-shot"],
             rows=rows,
+            combination=next((x.combination for x in conditions if isinstance(x, Combined)), None),
+            held_out=validated.record,
+            train_is_auto=self.options.train == AUTO,
             asked=[name for name, each in evaluated.items() if each.condition.uses_model],
             masks=[self._mask_record(category, mask, found[category]) for category, mask in masks.items()],
             vectors=[each.vector for each in found.values() if each.vector],
             errors=[errors for row in judged for errors in errors_of(evaluated[row.condition], row.reading)],
             notes=list(dict.fromkeys(said + notes.of_session(session))),
         )
-        return Amplified(Results(record, responses, masks, self._recipe(session, evaluated)), evaluated)
+        recipe = self._recipe(session, evaluated, validation.rows)
+        recipe = recipe.model_copy(update={"calibrations": validated.calibrations})
+        return Amplified(Results(record, responses, masks, recipe), evaluated)
 
-    def _recipe(self, session: EngineSession, evaluated: Mapping[str, Evaluated]) -> Recipe:
+    def _recipe(
+        self, session: EngineSession, evaluated: Mapping[str, Evaluated], held_out: Sequence[Example]
+    ) -> Recipe:
         usable = [each.condition for name, each in evaluated.items() if name != "majority"]
-        taught = {text_key(row) for each in self.training.values() for row in each.unlabelled}
-        spare = [row for row in self.task.train if not taught or text_key(row) not in taught]
-        recipe = save_conditions(
-            session, self.task, usable, self.test, spare, self.options.seed, self.retriever
-        )
+        recipe = save_conditions(session, self.task, usable, self.test, held_out, self.retriever)
         found = evaluated["amplified"].condition.interventions
         fingerprint = session.engine.checkpoint.fingerprint
         vectors = {

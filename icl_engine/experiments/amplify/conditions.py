@@ -6,6 +6,7 @@ from functools import cached_property
 
 from icl_engine.errors import PromptError, TaskError
 from icl_engine.evaluation.baselines import Embeddings, Majority
+from icl_engine.evaluation.combined import Combined
 from icl_engine.evaluation.condition import Condition
 from icl_engine.evaluation.evaluate import reference_rows, requests
 from icl_engine.evaluation.token_limit import TokenLimit
@@ -27,11 +28,18 @@ class AmplifyConditions:
     """Lists the conditions of one run. The baselines get the rows that a tuned mask has, whatever the method."""
 
     def __init__(
-        self, task: Task, test: Sequence[Example], options: AmplifyOptions, retriever: Retriever
+        self,
+        task: Task,
+        test: Sequence[Example],
+        options: AmplifyOptions,
+        retriever: Retriever,
+        first: Sequence[Example] = (),
     ) -> None:
+        """The rows that come `first` are taken before any are drawn."""
+        self.first = first
         self.task, self.test, self.options, self.retriever = task, test, options, retriever
         self.few_shot = Selector(task, options.shots, options.seed, memo={})
-        count = options.training_rows(len(task.labels))
+        self.train_rows = count = options.training_rows(len(task.labels), len(set(first)))
         self.readings = options.each_reading if task.scorer.ranks else ("free",)
         self.reference: Sequence[Example] = ()
         if self.readings != ("free",):
@@ -48,14 +56,16 @@ class AmplifyConditions:
         pools, seed = by_category(self.task, self.task.train), self.options.seed
         tested = by_category(self.task, self.test) if self.task.scorer.classifies else ()
         return tuple(
-            row for name in tested for row in take_each_label(self.task, pools.get(name, ()), count, seed)
+            row
+            for name in tested
+            for row in take_each_label(self.task, pools.get(name, ()), count, seed, self.first)
         )
 
     @cached_property
     def _encoder_note(self) -> str | None:
         """A mask needs no encoder, so a run goes on without the default one."""
         cause = self.retriever.unavailable([row.text for row in self._rows])
-        return cause and f"The baselines retrieval and embeddings are left out: {cause}"
+        return cause and f"The rows retrieval, embeddings and combined are left out: {cause}"
 
     def _prompted(self, session: Session, limit: TokenLimit, name: str, selector: Selector) -> Condition:
         format = prompt_format(session, self.task, self.options)
@@ -89,7 +99,21 @@ class AmplifyConditions:
         majority = Majority("majority", zero_shot.format, plain, strict=True)
         if retrieve and self._encoder_note:
             return [*conditions, majority], self._encoder_note
-        beside = [Embeddings("embeddings", zero_shot.format, plain, strict=True, fitted=self._rows), majority]
+        beside: list[Condition] = [
+            Embeddings("embeddings", zero_shot.format, plain, strict=True, fitted=self._rows),
+            majority,
+        ]
+        if self.task.scorer.ranks:
+            combined = Combined(
+                "combined",
+                masked.format,
+                plain,
+                masked.decoding,
+                readings=self.readings,
+                strict=True,
+                fitted=self._rows,
+            )
+            beside.insert(0, combined)
         pool, choice = replace(self.task, train=self._pool), "retrieval" if retrieve else "random"
         selector = Selector(pool, self.options.shots, 0, choice, self.retriever, memo={})
         retrieval = self._prompted(session, limit, "retrieval", selector)
@@ -112,6 +136,8 @@ class AmplifyConditions:
         for condition in conditions:
             if condition.name == "amplified":
                 condition = replace(condition, interventions=found, fitted=fitted)
+            elif condition.name == "combined":
+                condition = replace(condition, interventions=found)
             elif condition.name == "random":
                 draw = {category: each[condition.seed or 0] for category, each in drawn.items()}
                 condition = replace(condition, interventions=draw)

@@ -10,6 +10,7 @@ from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.evaluation import notes
 from icl_engine.evaluation.condition import Condition
 from icl_engine.evaluation.evaluate import evaluate, reference_rows, requests
+from icl_engine.evaluation.held_out import held_out_rows
 from icl_engine.evaluation.mistakes import errors_of
 from icl_engine.evaluation.prompt_format import PromptFormat, placement_for, plain_note
 from icl_engine.evaluation.recipes import save_conditions
@@ -310,9 +311,12 @@ class Comparison:
             notes=_reading_notes(design, len(self.race_rows), answers) + said + notes.of_session(session),
         )
         usable = [each.condition for treatment, each in evaluated.items() if treatment.suits_new_texts]
-        recipe = save_conditions(
-            session, task, usable, self.test, unseen_in_test(task), self.options.seed, self.retriever
+        spare, selected_on = (
+            replace(task, train=unseen_in_test(task)),
+            [x for each in usable for x in each.fitted],
         )
+        held_out = held_out_rows(spare, list(by_category(task, self.test)), selected_on, self.options.seed)
+        recipe = save_conditions(session, task, usable, self.test, held_out, self.retriever)
         return Results(record, responses, self.masks, recipe)
 
     def _row(self, treatment: Treatment, reading: ReadingName, evaluated: dict[Treatment, Evaluated]) -> Row:

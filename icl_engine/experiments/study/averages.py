@@ -44,7 +44,7 @@ def _in_a_study(row: str, method: str, shots: int) -> dict[str, Any]:
     if row in ("zero-shot", *WITHOUT_A_MODEL):
         return {"condition": row, "row": row, "method": None, "shots": 0}
     own = method if row in WITH_INTERVENTION else None
-    name = f"{own or row} k={shots}{' control' if row == 'random' else ''}"
+    name = f"{own or row} k={shots}" + {"random": " control", "combined": " combined"}.get(row, "")
     return {"condition": name, "row": row, "method": own, "shots": shots}
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 from icl_engine.choices import ORIGINAL
 from icl_engine.errors import ArgumentError, Error
@@ -66,13 +67,14 @@ def _asks(session: Session, runs: Runs, retrieve: bool) -> Iterator[tuple[Hashab
     for number, run in enumerate(runs.amplify):
         assert isinstance(session, EngineSession)
         run.check_options(session)
-        for condition in run.conditions.listed(session, run.token_limit(session), retrieve)[0]:
-            apart: Hashable = (
-                (number, condition.name, condition.seed) if condition.name in WITH_INTERVENTION else None
-            )
+        conditions = run.conditions.listed(session, run.token_limit(session), retrieve)[0]
+        tested = ((x, ask) for x in conditions for ask in requests(x, run.test, run.conditions.reference))
+        for condition, ask in chain(tested, run.validation(session, conditions).asks(conditions)):
+            # The mask and `combined` share their requests.
+            apart: Hashable = (number, condition.seed) if condition.name in WITH_INTERVENTION else None
             if condition.name == "retrieval":  # random demonstrations may stand in for the retrieved ones
                 apart = (condition.name, run.options.seed)
-            yield from ((apart, ask) for ask in requests(condition, run.test, run.conditions.reference))
+            yield apart, ask
         for training in run.training.values():
             yield from ((_TRAINING, ask) for ask in training.few_shot_asks(session))
     if comparison := runs.decompose:

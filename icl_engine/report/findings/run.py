@@ -13,6 +13,7 @@ from icl_engine.report.figures import (
     points,
     verdict,
 )
+from icl_engine.report.findings.predictions import best_row, by_label
 from icl_engine.results.row import Row, VersusBaseline, row_name
 from icl_engine.results.run import RunResults
 from icl_engine.scoring.intervals import mean_of_tasks
@@ -39,7 +40,17 @@ def finding(data: RunResults) -> list[str]:
     """Return the finding in one sentence, and then the sentences that back it."""
     first, *rest = _of_a_mask(data) if data.is_amplify else _of_demonstrations(data)
     row = leading_row(data)
-    return [f"On {data.task.name}, {first}{one_draw([row, data.row(row.baseline_name)])}.", *rest]
+    first += f"{one_draw([row, data.row(row.baseline_name)])}."
+    if not (labels := by_label(data, row)):
+        return [f"On {data.task.name}, {first}", *rest, *best_row(data)]
+    uneven = f"On {data.task.name}, whose labels are uneven, {_subject(data, row)} {labels}."
+    return [uneven, f"By accuracy, {first}", *rest, *best_row(data)]
+
+
+def _subject(data: RunResults, row: Row) -> str:
+    if data.is_amplify:
+        return f"the {data.method.removesuffix('-vector')} {data.subject}"
+    return row.condition if row.reading == "free" else f"{READ_BY[row.reading]}, {row.condition}"
 
 
 def one_draw(rows: Iterable[Row]) -> str:
@@ -56,7 +67,7 @@ def one_draw(rows: Iterable[Row]) -> str:
 
 def _of_demonstrations(data: RunResults) -> list[str]:
     row = leading_row(data)
-    subject = row.condition if row.reading == "free" else f"{READ_BY[row.reading]}, {row.condition}"
+    subject = _subject(data, row)
     if not row.is_baseline:
         return [*_gain(data, row, subject), *_decompose_context(data, row)]
     if compared(data) or row.accuracy is None:
@@ -68,7 +79,8 @@ def _of_demonstrations(data: RunResults) -> list[str]:
 
 
 def _of_a_mask(data: RunResults) -> list[str]:
-    row, subject = data.row("amplified"), f"the {data.method.removesuffix('-vector')} {data.subject}"
+    row = data.row("amplified")
+    subject = _subject(data, row)
     versus, context = row.versus_baseline, _amplify_context(data, row)
     if data.masks and all(mask.grid and mask.p is None for mask in data.masks):
         stays = (

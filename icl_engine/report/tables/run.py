@@ -244,6 +244,11 @@ def _amplify_facts(data: RunResults) -> Iterator[tuple[str, str]]:
         )
     else:
         yield "Random masks", "1, so the intervals leave out how much they differ"
+    if weights := data.combination:
+        yield (
+            "Weights in combined",
+            f"{weights.mask:.2f} for the {data.subject}, {weights.embeddings:.2f} for embeddings",
+        )
     yield "Prompt tokens saved", f"{percent(data.prompt_tokens_saved)}% against few-shot"
     for vector in data.vectors:
         name, rows = (

@@ -42,6 +42,7 @@ class Retriever:
         self.encoder = str(encoder)
         self.device, self.caches_queries, self._unchecked_signature = device, caches_queries, signature
         self._has_embedded = False
+        self._last_queries: dict[tuple[str, ...], np.ndarray] = {}
         self._blocks: dict[tuple[bytes, int], list[tuple[int, ...]]] = {}
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
@@ -100,7 +101,13 @@ class Retriever:
 
     def embed_queries(self, texts: Sequence[str]) -> np.ndarray:
         self.check_signature()
-        return self.embed(texts) if self.caches_queries else self._encode(texts)
+        if self.caches_queries:
+            return self.embed(texts)
+        if (
+            key := tuple(texts)
+        ) not in self._last_queries:  # a classifier and its confidence read the same ones
+            self._last_queries = {key: self._encode(texts)}
+        return self._last_queries[key]
 
     def _encode(self, texts: Sequence[str]) -> np.ndarray:
         import torch

@@ -1,0 +1,187 @@
+"""Training again from a finished run, on a table in which people have corrected its predictions."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from icl_engine.arguments import suggestion
+from icl_engine.errors import ArgumentError, KeywordError
+from icl_engine.evaluation import notes
+from icl_engine.execution.opening import Model, with_weights
+from icl_engine.execution.ray.cluster import Cluster
+from icl_engine.experiments.amplify.amplification import AmplifyCall, carry_out
+from icl_engine.experiments.amplify.corrections import Answered, CorrectedTable
+from icl_engine.experiments.results import Results, chosen_of, load_run
+from icl_engine.files import PathLike
+from icl_engine.methods.catalog import METHOD_OPTIONS
+from icl_engine.methods.options import AmplifyOptions
+from icl_engine.options import AUTO, listed, options_of
+from icl_engine.predict.choosing import Chosen
+from icl_engine.predict.predictor import Predictor, engine_of
+from icl_engine.predict.texts import predictions_of
+from icl_engine.report.rescoring import MEAN_SCORE
+from icl_engine.results.run import RunResults, VersusEarlier
+from icl_engine.runtime.engine import Engine
+from icl_engine.scoring.draws import Draws
+from icl_engine.scoring.scorers.base import Judgement
+from icl_engine.scoring.summary import gain_between
+from icl_engine.tasks.readers.columns import listing
+from icl_engine.tasks.readers.frames import Frame, frame_name, is_frame
+from icl_engine.tasks.readers.tables import InMemory, table_file
+from icl_engine.tasks.task import Example, Task, text_key, unseen_in_test
+from icl_engine.tasks.task_file import Files, checked_delimiter
+
+
+def amplify_from(
+    run: Results | PathLike,
+    table: "PathLike | Frame",
+    *,
+    model: Model | None = None,
+    input: str | Sequence[str] | None = None,
+    answer: str | None = None,
+    instruction: str | None = None,
+    encoding: str = "utf-8",
+    sheet: str | None = None,
+    delimiter: str | None = None,
+    out: PathLike | None = None,
+    progress: bool = False,
+    ray: Cluster | str | None = None,
+    **options: Any,
+) -> Results:
+    """Train again on a table of corrected predictions, as `icl-engine amplify TABLE --from RUN` does.
+
+    The new run has the earlier one's settings and test rows, and its `versus_earlier` compares the two.
+
+    Args:
+        run: The results of `amplify`, or their folder.
+        table: A table's file, a DataFrame or a `datasets.Dataset`. A row with no answer is left out.
+        model: An engine, or the Hub id or folder of a model; by default the run's.
+        input: The table's column of inputs, or several; by default the run's.
+        answer: Its column of answers; by default the run's, or else `prediction`.
+        instruction: The text that opens every prompt, in place of the run's.
+        options: Any options of `amplify` but `test`, in place of the run's.
+
+    The other arguments are those of `load_task` and of `amplify`.
+    """
+    earlier = earlier_run(run)
+    chosen, settings = chosen_of(earlier, None), _settings(earlier.run, options)
+    source = InMemory(frame_name(table), table) if is_frame(table) else table_file(table)
+    files = Files(
+        train=source.name, encoding=encoding, sheet=sheet or None, delimiter=checked_delimiter(delimiter)
+    )
+    answered = CorrectedTable(source, files, listed(input or ()), answer).read(chosen)
+    task = _task(earlier, chosen, answered, instruction)
+    local = None if model is None else with_weights(model)
+    engine = local if isinstance(local, Engine) else engine_of(chosen, local)
+    call = AmplifyCall(engine, task, out=out, progress=progress, ray=ray, **settings)
+
+    corrected = _corrected(chosen, engine, replace(task, train=task.train[: len(answered.rows)]), progress)
+    learned = {text_key(chosen.task.train[row]) for row in chosen.recipe.ways["amplified"].fitted}
+    name = "the earlier run" if isinstance(run, Results) else Path(run).expanduser().resolve().name
+
+    def compared(results: Results) -> Results:
+        versus = _versus(earlier, results, name, len(corrected))
+        said = [*results.run.notes, *_notes(source.name, answered, corrected, results)]
+        return replace(
+            results, record=results.run.model_copy(update={"versus_earlier": versus, "notes": said})
+        )
+
+    return carry_out(call, task, [*corrected, *(x for x in task.train if text_key(x) in learned)], compared)
+
+
+def earlier_run(run: Results | PathLike) -> Results:
+    earlier = run if isinstance(run, Results) else load_run(run)
+    if not earlier.run.is_amplify or not earlier.recipe:
+        raise ArgumentError("only a run of amplify, from release 0.5 or later, can be trained again")
+    return earlier
+
+
+def _settings(earlier: RunResults, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the earlier run's options, with the `given` ones in their place."""
+    declared = options_of(AmplifyOptions)
+    if unknown := next((name for name in given if name not in declared), None):
+        raise KeywordError(f"amplify_from has no option {unknown!r}; {suggestion(unknown, declared)}")
+    if "test" in given:
+        raise ArgumentError("the test rows are those of the earlier run, so their number cannot be set")
+    settings = {name: value for name, value in earlier.config.items() if name in declared}
+    if "method" in given and not (isinstance(given["method"], str) and given["method"] == earlier.method):
+        settings = {name: value for name, value in settings.items() if name not in METHOD_OPTIONS}
+    return settings | {"test": None} | ({"train": AUTO} if earlier.train_is_auto else {}) | dict(given)
+
+
+def _task(earlier: Results, chosen: Chosen, answered: Answered, instruction: str | None) -> Task:
+    """Make the task that trains on the table's rows and then the run's own, and that tests on the run's test rows."""
+    task, labels = chosen.task, (*chosen.task.labels, *answered.new_labels)
+    if instruction is None:
+        was_default = task.instruction == task.scorer.default_instruction(task.labels, task.answer_name)
+        instruction = (
+            task.scorer.default_instruction(labels, task.answer_name) if was_default else task.instruction
+        )
+    in_table = set(map(text_key, answered.rows))
+    tested = (x for x in earlier.response_records if x.condition == "zero-shot")
+    return replace(
+        task,
+        labels=labels,
+        instruction=instruction.strip(),
+        train=(*answered.rows, *(row for row in task.train if text_key(row) not in in_table)),
+        test=tuple(Example(x.text, tuple(x.answers), x.group) for x in tested),
+        max_new_tokens=earlier.run.max_new_tokens or task.max_new_tokens,
+    )
+
+
+def _corrected(chosen: Chosen, engine: Engine, table: Task, progress: bool) -> list[Example]:
+    """Find the `table`'s training rows whose answer is not the earlier run's: the one that it learned, or predicts."""
+    learned = {
+        text_key(x): x.answers for x in (chosen.task.train[i] for i in chosen.recipe.ways["amplified"].fitted)
+    }
+    rows = unseen_in_test(table)
+    asked, identity = [x for x in rows if text_key(x) not in learned], chosen.record.config["model_identity"]
+    is_same = engine.checkpoint.digest == identity["digest"] and (
+        engine.tokenizer.template_options == identity.get("template_options", {})
+    )
+    predictions = predictions_of(Predictor(chosen, engine if is_same else None), asked, 0.0, False, progress)
+    wrong = {
+        row
+        for row, (label, *_) in zip(asked, predictions, strict=True)
+        if not table.scorer.judge(row, label or "", True).score
+    }
+    return [row for row in rows if row in wrong or learned.get(text_key(row), row.answers) != row.answers]
+
+
+def _versus(earlier: Results, results: Results, name: str, corrected: int) -> VersusEarlier:
+    def draws(run: Results) -> Draws:
+        row = run.run.as_predicted(run.run.best_row)
+        own = (
+            x.read_as(row.reading).score or 0.0 for x in run.response_records if x.condition == row.condition
+        )
+        return Draws([[Judgement(score, (score,)) for score in own]])
+
+    tested = [
+        Example(x.text, tuple(x.answers)) for x in earlier.response_records if x.condition == "zero-shot"
+    ]
+    best, gain = earlier.run.best_row, gain_between(MEAN_SCORE, tested, draws(results), draws(earlier))
+    accuracy = earlier.run.as_predicted(best).accuracy or 0.0
+    return VersusEarlier(**dict(gain), run=name, row=best.name, accuracy=accuracy, corrected_rows=corrected)
+
+
+def _notes(table: str, answered: Answered, corrected: Sequence[Example], results: Results) -> list[str]:
+    assert results.recipe
+    fitted = [results.recipe.rows[row].text for row in results.recipe.ways["amplified"].fitted]
+    taken = len({row.text for row in corrected}.intersection(fitted))
+    read = (
+        f"Rows of {table} with an answer in {listing(answered.columns)}: {len(answered.rows):,}. "
+        f"Corrected: {len(corrected):,}. Left out for having no answer: {answered.unanswered:,}."
+    )
+    crowded = (
+        f"The {len(fitted):,} training rows have room for {taken:,} of the corrected ones. Raise --train."
+    )
+    return [
+        read,
+        *notes.warned(
+            f"Labels that the earlier run did not have: {listing(answered.new_labels)}."
+            if answered.new_labels
+            else None,
+            crowded if taken < len({row.text for row in corrected}) else None,
+        ),
+    ]
