@@ -1,7 +1,7 @@
 """A condition: everything that decides how a model is asked about an example, and how its answer is read."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import ClassVar
 
@@ -39,6 +39,8 @@ class Condition:
     offsets: Mapping[str, list[float]] | None = (
         None  # what calibrated reading takes off each label, by category
     )
+    # What is added to each label's log-probability, in the categories that have a rare label.
+    favour: Mapping[str, list[float]] = field(default_factory=dict)
     chooses_reading: bool = False  # whether every reading is scored on the training rows too
     keeps_labels: bool = False  # whether every label is scored to its end, however many there are
     seed: int | None = None  # as responses.jsonl records it
@@ -96,7 +98,15 @@ class Condition:
 
     def read(self, queries: Sequence[Example], given: Iterator[Answer]) -> list[Answer]:
         """Take the answers to `asks(queries)` from `given`, each without what follows the answer itself."""
-        return [self.format.trimmed(each, bool(self.decoding.stop)) for each in islice(given, len(queries))]
+        answers = (
+            self.format.trimmed(each, bool(self.decoding.stop)) for each in islice(given, len(queries))
+        )
+        return list(map(self._favoured, queries, answers))
+
+    def _favoured(self, query: Example, answer: Answer) -> Answer:
+        if not answer.label_logprobs or not (favour := self.favour.get(category_of(self.task, query))):
+            return answer
+        return replace(answer, label_logprobs=np.add(answer.label_logprobs, favour).tolist())
 
     def lead(self, query: Example, answer: Answer) -> Lead:
         """Return the two best labels, in the condition's first reading."""

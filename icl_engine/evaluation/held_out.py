@@ -1,6 +1,7 @@
 """Answers to training rows that a condition has not learned from, and the confidence that is calibrated on them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -43,13 +44,19 @@ def folds_of(condition: Condition, rows: Sequence[Example], refit: Refit) -> Ite
     """Divide the rows among conditions that have not learned from them.
 
     The condition itself takes those that are new to it. For the others it is made again, each time without a third
-    of its rows at most.
+    of any label's rows at most.
     """
+
+    def labels_of(row: Example) -> tuple[str, ...]:
+        return row.answers if condition.task.scorer.ranks else ()
+
     learned = set(map(text_key, condition.fitted))
     if unseen := [x for x in rows if text_key(x) not in learned]:
         yield Fold(condition, unseen, True)
     seen = sorted((x for x in rows if text_key(x) in learned), key=lambda x: (x.answers, x.text))
-    count = min(len(seen), FOLDS, math.ceil(FOLDS * len(seen) / max(1, len(learned))))
+    in_all = Counter(map(labels_of, condition.fitted))
+    shares = [count / max(count, in_all[labels]) for labels, count in Counter(map(labels_of, seen)).items()]
+    count = min(len(seen), math.ceil(FOLDS * max(shares, default=0)))
     for fold in (seen[start::count] for start in range(count)):
         left_out = set(map(text_key, fold))
         rest = [x for x in condition.fitted if text_key(x) not in left_out]

@@ -48,7 +48,10 @@ def save_conditions(
     def stored(condition: Condition) -> StoredCondition:
         selector, wording = condition.selector.for_new_texts(test), condition.format.wording
         retrieves = selector.fixed is None
-        own = {"combination": condition.combination} if isinstance(condition, Combined) else {}
+        own: dict[str, Any] = (
+            {"combination": condition.combination} if isinstance(condition, Combined) else {}
+        )
+        own |= {"favour": dict(condition.favour)} if condition.favour else {}
         return StoredCondition(
             lists_labels=condition.format.lists_labels,
             shown={category: numbered(shown) for category, shown in (selector.fixed or {}).items()},
@@ -116,6 +119,7 @@ def load_condition(recipe: Recipe, name: str, placement: str, retriever: Retriev
         mask_name=stored.mask,
         fitted=examples(stored.fitted),
         offsets=stored.offsets,
+        favour=stored.favour,
     )
 
 

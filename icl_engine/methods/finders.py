@@ -7,6 +7,7 @@ from icl_engine.evaluation.condition import Condition
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.session import Intervention
 from icl_engine.methods.catalog import METHODS, Axes
+from icl_engine.methods.favouring import favoured
 from icl_engine.methods.options import AmplifyOptions
 from icl_engine.methods.scores import ScoringInputs, score
 from icl_engine.methods.search.grid import search_grid
@@ -48,18 +49,24 @@ def found_again(
     retriever: Retriever,
     others: Groups | None = None,
 ) -> Condition | None:
-    """Return the condition of a mask or a vector that is found on these rows alone, or None if they are too few."""
+    """Return the condition of a mask or a vector that is found on these rows alone, or None if they are too few.
+
+    Any search is a race, since this mask only stands in for the run's own on held-out rows.
+    """
     task = replace(condition.format.wording.original, train=tuple(rows))
     grouped = by_category(task, rows)
     own = {category: grouped.get(category, []) for category in condition.interventions}
     if (fewest := min(map(len, own.values()))) <= options.chosen_method.least_shots:
         return None
     options, share = replace(options, shots=min(options.shots, fewest - 1)), len(rows) / len(condition.fitted)
+    if options.grid and options.search != "race":
+        options = replace(options, search="race", screen=bool(options.screen))
     found = {
         category: find(session, TrainingSet(task, each, options, retriever, share), others).intervention
         for category, each in own.items()
     }
-    return replace(condition, interventions=found, fitted=rows)
+    again = replace(condition, interventions=found, fitted=rows)
+    return favoured(session, again) if condition.favour else again
 
 
 def _searched(session: EngineSession, training: TrainingSet, axes: Axes, others: Groups | None) -> Found:

@@ -15,7 +15,15 @@ from icl_engine.execution.local.session import EngineSession
 from icl_engine.methods.finders import Found
 from icl_engine.methods.teaching import training_examples
 from icl_engine.methods.training import TrainingSet
-from icl_engine.methods.tuning import BATCH, TrainingExample, Update, adam_step, in_jobs, shuffled_batches
+from icl_engine.methods.tuning import (
+    BATCH,
+    TrainingExample,
+    Update,
+    adam_step,
+    in_jobs,
+    shuffled_batches,
+    trains_in_16_bits,
+)
 from icl_engine.methods.vector_jobs import mean_activations
 from icl_engine.methods.vectors import questions_of
 from icl_engine.model.layers.batch import SUBLAYERS, Tap
@@ -136,6 +144,6 @@ def loss_and_gradient(
 
     tape = Tape(model, tree.step, hook=mix)
     rows, loss, grad_read = output_gradients(tape, tree, targets)
-    for _ in tape.backward(rows, grad_read, hook=read, scales=coefficients[..., 1]):
+    for _ in tape.backward(rows, grad_read, None, trains_in_16_bits(model.ops), read, coefficients[..., 1]):
         pass
     return loss, gradient

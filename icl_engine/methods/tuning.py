@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from icl_engine.errors import ArgumentError
+from icl_engine.model.backends.ops import Ops
 from icl_engine.model.config import Config
 from icl_engine.runtime.backward import Target, read_losses
 from icl_engine.runtime.engine import Engine
@@ -51,6 +52,11 @@ def initial_state(config: Config) -> State:
     return {"gains": ones, "first": ones * 0, "second": ones * 0, "losses": torch.zeros(0)}
 
 
+def trains_in_16_bits(ops: Ops) -> bool:
+    """Tell whether the backward pass may multiply 16-bit integers, which are faster and finer than bfloat16."""
+    return ops.dtype == torch.bfloat16
+
+
 def adam_step(
     gradient: Tensor, first: Tensor, second: Tensor, step: int, betas: tuple[float, float]
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -84,7 +90,7 @@ def tune_steps(engine: Engine, state: State, updates: Sequence[Update], betas: t
     """
     earlier, totals = state["losses"].tolist(), []
     with engine.computing() as decoder:
-        gradients = GainGradients(engine, decoder)
+        gradients = GainGradients(engine, decoder, trains_in_16_bits(engine.ops))
         gains, first, second = (state[name].to(engine.device) for name in ("gains", "first", "second"))
         for step, (batch, rate) in enumerate(updates, len(earlier) + 1):
             total, gradient = gradients.of(batch, gains)

@@ -60,7 +60,7 @@ def export_run(chosen: Chosen, engine: Engine, group: str | None, out: Path, for
     if (
         condition.selector.shots
         or not condition.uses_model
-        or row.condition == "random"
+        or row.condition in ("random", "combined")
         or row.reading != "free"
     ):
         raise ArgumentError(

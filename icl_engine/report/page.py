@@ -126,7 +126,7 @@ def _sections(run: Run, prefix: str) -> list[Section]:
         Section(
             "The errors",
             named(confusion_chart(data)),
-            errors.label_table(data) + errors.mistake_table(data) + errors.macro_f1_table(data),
+            errors.label_tables(data) + errors.mistake_table(data) + errors.macro_f1_table(data),
             errors.TERMS,
             notes=errors.never_predicted(data),
         ),

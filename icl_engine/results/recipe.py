@@ -78,6 +78,7 @@ class StoredCondition(Record):
     label_words: list[str] | None = None  # one for each label
     mask: str | None = None  # the name of one that `compare` was given
     offsets: dict[str, list[float]] | None = None  # calibrated reading's, by category and label
+    favour: dict[str, list[float]] = Field(default_factory=dict)  # of a mask's rare labels, likewise
     combination: Combination | None = None  # the weights of `combined`
 
     @property

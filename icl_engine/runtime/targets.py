@@ -82,8 +82,9 @@ def template_targets(engine: Engine, chats: Texts, final_only: bool) -> list[Tar
 class GainGradients:
     """Computes the gradients of the gains for one job. They stay on the device, so the host never waits."""
 
-    def __init__(self, engine: Engine, decoder: Decoder) -> None:
+    def __init__(self, engine: Engine, decoder: Decoder, in_16_bits: bool = False) -> None:
         decoder.release()
+        self.in_16_bits = in_16_bits
         self.engine, self.model, self.room = engine, decoder.model, memory.tuning_bytes(engine.ops)
 
     def of(self, targets: Sequence[Target], gains: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -102,7 +103,7 @@ class GainGradients:
     ) -> tuple[Tensor, Tensor]:
         tape = Tape(self.model, tree.step, gains)
         rows, loss, grad_read = output_gradients(tape, tree, targets)
-        last_first = [ffn.gains for ffn in tape.backward(rows, grad_read)]
+        last_first = [ffn.gains for ffn in tape.backward(rows, grad_read, in_16_bits=self.in_16_bits)]
         return loss.double(), torch.stack(last_first[::-1])
 
 

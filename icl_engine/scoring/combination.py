@@ -11,7 +11,7 @@ from icl_engine.scoring.ranking import probabilities
 # This is added to every probability, so that neither side can rule a label out alone.
 FLOOR = 0.01
 _PRIOR, _LEAST = 0.5, 0.01  # the weight that a few rows leave nearly as it is, and the least weight
-COMMON_LOSS = 0.02  # the accuracy on the common labels that favouring the rare ones may cost
+COMMON_LOSS = 0.015  # the accuracy on the common labels that favouring the rare ones may cost
 _FAVOURS = np.linspace(0, 1, 5)  # that are tried, as multiples of the logarithm of a rare label's weight
 
 

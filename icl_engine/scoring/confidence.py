@@ -63,7 +63,7 @@ class Calibration(Record):
         Those cannot show what an unfamiliar text says about an unknown label. So the familiarity is weighed as it
         tells the rows from themselves taken as unknown, and only the sum of the two terms is scaled to the rows.
         """
-        slope, intercept = _curve(np.array(margins), right)
+        slope, intercept = _curve(np.array(margins) * (np.ptp(margins) > 0), right)
         by_margin = cls(
             slope=slope,
             intercept=intercept,
@@ -95,7 +95,7 @@ def _curve(evidence: np.ndarray, right: Sequence[bool]) -> tuple[float, float]:
 
     scale = float(np.abs(evidence).mean()) or 1.0
     model = LogisticRegression(C=10).fit(np.array([0, 0, *evidence])[:, None] / scale, [False, True, *right])
-    if model.coef_[0, 0] <= 0 or np.ptp(evidence) == 0:  # the evidence says nothing
+    if model.coef_[0, 0] <= 0 or not evidence.any():  # the evidence says nothing
         return 0.0, float(np.log((sum(right) + 1) / (len(right) - sum(right) + 1)))
     return float(model.coef_[0, 0]) / scale, float(model.intercept_[0])
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 from checkpoints import load_reference
 from judging import prompts_of
+from patching import together
 from speakers import make_speaker, reference_responses, write_task
 
 import icl_engine as icl
@@ -51,10 +52,11 @@ def check_responses(run, engine, task, placement):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_amplify_takes_plain_text_and_says_so(base, task, method):
+    options = CELLS if METHODS[method].grid else {"passes": 2} if method == "i2cl" else {}
     with pytest.warns(UserWarning, match=SAID):
-        run = icl.amplify(base, task, method=method, shots=2, **CELLS if METHODS[method].grid else {})
+        run = icl.amplify(base, task, method=method, shots=2, **options)
     assert any(SAID in note for note in run.notes)
-    assert run.patch.vector.any() if method.endswith("-vector") else not run.mask.gains.eq(1).all()
+    assert all(x.vector.any() for x in together(run.patch)) if run.patch else not run.mask.gains.eq(1).all()
     check_responses(run, base, task, "plain")
 
 
@@ -72,14 +74,14 @@ def test_distilled_learns_each_response_and_then_what_ends_it(base, engine, task
     monkeypatch.setattr(
         teaching,
         "_tuned_on",
-        lambda _, __, rows, unlabelled: taught.extend(x.target for x in rows) or finders.Found(None),
+        lambda _, __, rows, unlabelled: taught.append([x.target for x in rows]) or finders.Found(None),
     )
     # As in Gemma and Phi, whose templates end a turn with another token than EOS.
     monkeypatch.setattr(engine, "end_tokens", [0, *engine.end_tokens])
     for model, ending in ((base, "\n"), (engine, "<|im_end|>")):
         taught.clear()
         icl.amplify(model, replace(task, kind="open", labels=()), method="distilled", shots=2, test=1)
-        said = [model.tokenizer.source.decode(each.tokens[each.predicted]) for each in taught]
+        said = [model.tokenizer.source.decode(each.tokens[each.predicted]) for each in taught[0]]
         assert len(said) == 14 and all(text.endswith(ending) and text.count(ending) == 1 for text in said)
 
 

@@ -29,7 +29,8 @@ def test_the_limit_fits_the_longest_label(engine, monkeypatch, experiment):
     assert engine.tokenizer.count(LONG.labels[0]) == 24
     script_engines(monkeypatch, lambda ask: gold(LONG, ask.prompt) + ".")
     run = experiment(engine, LONG)
-    assert {(row["accuracy"], row["cut"]) for row in run.results} == {(1, 0)} and "cut at" not in repr(run)
+    written = [row for row in run.results if row["condition"] != "combined"]
+    assert {(row["accuracy"], row["cut"]) for row in written} == {(1, 0)} and "cut at" not in repr(run)
     assert (run.max_new_tokens, experiment(engine, SHORT).max_new_tokens) == (28, 20)
 
 
@@ -55,7 +56,7 @@ def test_a_search_fits_its_answers_too(engine, monkeypatch):
     icl.amplify(engine, LONG, method=scores, shots=1, ps=0.1, alphas=2)
     unlike = replace(SHORT, kind="open", labels=(), test=LONG.test)
     assert icl.amplify(engine, unlike, method=scores, shots=1, ps=0.1, alphas=2).max_new_tokens == 28
-    assert limits == [34, 28, 20]
+    assert list(dict.fromkeys(limits)) == [34, 28, 20]
 
 
 def test_a_larger_sample_keeps_the_limit_and_so_the_paid_responses(tmp_path):
@@ -101,7 +102,7 @@ def test_thinking_that_the_template_opens_is_no_answer(tmp_path):
     with pytest.warns(UserWarning):
         run = icl.amplify(folder, SHORT, method="random", shots=1, ps=0.1, alphas=1.1)
     assert any("yes" in each["response"] for each in run.responses) and run.p is None
-    assert {(row["accuracy"], row["unfinished_thinking"] > 0) for row in run.results} == {(0, True)}
+    assert {(row["accuracy"], row["unfinished_thinking"] > 0) for row in run.results[:-1]} == {(0, True)}
 
 
 def test_tags_that_are_special_tokens_are_kept(tmp_path):

@@ -251,7 +251,10 @@ def test_masks_as_conditions(engine, films, tmp_path):
     reference = load_reference(engine.name)
     assert said(run, name) == reference_responses(reference, engine.tokenizer.source, prompts, other.gains)
     assert loaded.masks["b/c"].gains.equal(other.gains)
-    assert loaded.predict(["it is"], "zero-shot with mask a")[0].label == found.predict(["it is"])[0].label
+    assert (
+        loaded.predict(["it is"], "zero-shot with mask a")[0].label
+        == found.predict(["it is"], "amplified")[0].label
+    )
 
     icl.compare(engine, films, settings="zero-shot", placement="turns", out=tmp_path / "out")
     assert len(list((tmp_path / "out/earlier/1").glob("mask-*"))) == 2 and not list(

@@ -14,6 +14,7 @@ from scripted import Scripted, gold, numbered_task, script_engines
 from speakers import sentences, skip_charts, write_task
 
 import icl_engine as icl
+from icl_engine.methods import finders
 from icl_engine.predict import predictor as prediction
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("no_charts", "own_calibrations")]
@@ -52,6 +53,8 @@ def recorded(run, name):
         "random",
         "retrieval, calibrated",
         "embeddings",
+        "combined",
+        "combined, calibrated",
     ],
 )
 def test_each_row_of_amplify_gives_the_runs_labels(run, task, name):
@@ -107,6 +110,7 @@ def test_empty_and_unsure_texts_get_no_label(run):
         ({"texts": pd.DataFrame({"text": ["a"]})}, "one column of a table"),
         ({"texts": [["a"]]}, "text 0"),
         ({"min_confidence": 80}, "from 0 to 1"),
+        ({"min_confidence": 0.5, "confidence": False}, "turned off"),
         ({"condition": "majority"}, "gold labels"),
         ({"condition": "amplfied"}, "choose from"),
     ],
@@ -121,8 +125,10 @@ def test_a_model_that_moved_is_named_again(engine, task, tmp_path):
     run = icl.amplify(tmp_path / "model", task, method="random-fixed", train=4, test=2, reading="free")
     shutil.move(tmp_path / "model", tmp_path / "moved")
     with pytest.raises(icl.Error, match="say where it is with --model"):
-        run.predict(["a"])
-    assert run.predict(["a"], model=tmp_path / "moved") == run.predict(["a"], model=engine)
+        run.predict(["a"], "amplified")
+    assert run.predict(["a"], "amplified", model=tmp_path / "moved") == run.predict(
+        ["a"], "amplified", model=engine
+    )
     other = make_checkpoint(tmp_path / "other", seed=1)
     for condition in ("amplified", "zero-shot"):
         with pytest.raises(icl.Error, match=r"another model.*differs in its weights\."):
@@ -131,35 +137,65 @@ def test_a_model_that_moved_is_named_again(engine, task, tmp_path):
 
 def test_a_text_that_the_model_cannot_take_is_named_and_the_others_are_labelled(run):
     with pytest.warns(UserWarning) as said:
-        found = run.predict(["a", "b " * 3000, "the film", "\ufdd0"])
-    assert found == [*run.predict(["a"]), (None,) * 3, *run.predict(["the film"]), (None,) * 3]
+        found = run.predict(["a", "b " * 3000, "the film", "\ufdd0"], "combined")
+    first, second = run.predict(["a", "the film"], "combined")
+    assert found == [first, (None,) * 3, second, (None,) * 3]
     assert all(any(x in str(each.message) for each in said) for x in ("text 1: it has", "text 3: a message"))
 
 
 @pytest.mark.parametrize("train", [12, None])
-def test_no_mask_is_calibrated_on_a_row_that_it_learned_from(engine, monkeypatch, train):
+def test_a_run_with_no_calibration_gets_one_on_rows_that_the_mask_has_not_learned_from(
+    engine, monkeypatch, train
+):
     asked = script_engines(monkeypatch, lambda ask: gold(NUMBERED, ask.prompt))
     run = icl.amplify(
         engine, NUMBERED, train=train, shots=1, reading="free", method="attribution", ps=0.1, alphas=2
     )
-    way = run.recipe.ways["amplified"]
+    assert run.predict(["row 900."], "amplified", model=engine)[0].confidence > 0.9
+    assert "Calibrating confidence" not in asked  # the run has done it
+    run, way = (
+        replace(run, recipe=run.recipe.model_copy(update={"calibrations": {}})),
+        run.recipe.ways["amplified"],
+    )
+    assert run.predict(["row 900."], "amplified", model=engine, confidence=False) == [("yes", None, "no")]
+    assert "Calibrating confidence" not in asked
     learned = {run.mask: {run.recipe.rows[row].text for row in way.fitted}}
 
-    def find(session, training):
+    def find(session, training, others):
         found = prediction.controls(session, None, len(learned), None)[0]
         learned[found] = {row.text for row in training.rows}
-        return replace(real(session, training), intervention=found)
+        return finders.Found(found)
 
-    real = prediction.find
-    monkeypatch.setattr(prediction, "find", find)
-    assert run.predict(["row 900."], model=engine)[0].confidence > 0.9
+    monkeypatch.setattr(finders, "find", find)
+    assert run.predict(["row 900."], "amplified", model=engine)[0].confidence > 0.9
     texts = [(ask.intervention, ask.prompt[-1]["content"]) for ask in asked.pop("Calibrating confidence")]
     assert len(texts) == (48 if train else 60) and len(learned) == (1 if train else 4)
     assert all(
         text not in learned[mask] and text not in [x.text for x in NUMBERED.test] for mask, text in texts
     )
-    replace(run).predict(["row 901."], model=engine)
+    replace(run).predict(["row 901."], "amplified", model=engine)
     assert "Calibrating confidence" not in asked  # it was cached
+
+
+@pytest.mark.parametrize("name", [None, "amplified", "embeddings", "combined", "few-shot, calibrated"])
+def test_probabilities_agree_with_predict(run, task, name):
+    texts = pd.Series([x.text for x in task.test] + [" "], index=range(5, 14))
+    table, found = run.probabilities(texts, name), run.predict(texts, name)[:-1]
+    assert (
+        list(table) == list(task.labels)
+        and list(table.index) == list(texts.index)
+        and table.loc[13].isna().all()
+    )
+    table = table.dropna()
+    assert table.idxmax(axis=1).tolist() == [x.label for x in found] and np.allclose(table.sum(axis=1), 1)
+    assert table.max(axis=1).tolist() == pytest.approx([max(x.confidence, 0.5) for x in found], abs=1e-3)
+    assert run.predict(texts, name, confidence=False)[:-1] == [x._replace(confidence=None) for x in found]
+
+
+def test_uncalibrated_probabilities_are_those_of_the_test(run, task):
+    table = run.probabilities([x.text for x in task.test], "combined", confidence=False)
+    tested = [x["ranked"]["probabilities"] for x in run.responses if x["condition"] == "combined"]
+    assert np.allclose(table, pd.DataFrame(tested), atol=1e-4) and run.probabilities([]).shape == (0, 2)
 
 
 def test_an_open_task_gets_the_written_answer(engine, task):
@@ -172,6 +208,8 @@ def test_an_open_task_gets_the_written_answer(engine, task):
     )
     with pytest.raises(icl.Error, match="only labels have a confidence"):
         run.predict(["a"], min_confidence=0.5)
+    with pytest.raises(icl.Error, match="probabilities need a task with labels"):
+        run.probabilities(["a"])
 
 
 def test_each_group_has_its_own_mask(engine, task):
@@ -179,7 +217,7 @@ def test_each_group_has_its_own_mask(engine, task):
         [replace(x, group="ab"[i % 2]) for i, x in enumerate(rows)] for rows in (task.train, task.test)
     )
     run = icl.amplify(engine, replace(task, train=train, test=test), train=4, shots=1)
-    found = run.predict([x.text for x in test], groups=[x.group for x in test])
+    found = run.predict([x.text for x in test], "amplified", groups=[x.group for x in test])
     assert [x.label for x in found] == recorded(run, "amplified")
     for groups, cause in ((None, "needs one"), (["c"], "no group 'c'"), ([], "0 groups for 1 texts")):
         with pytest.raises(icl.Error, match=cause):
@@ -195,6 +233,8 @@ def test_a_remote_run_is_asked_only_where_the_caller_says():
         run.predict(["row 70."])
     sure = pytest.approx(59 / 60, abs=1e-4)  # 58 rows are no demonstration, and all are right
     assert run.predict(["row 70.", "row 99."], model=model) == [("yes", sure, None), (None, None, None)]
+    with pytest.raises(icl.Error, match="has no probabilities"):
+        run.probabilities(["row 70."], model=model)
 
 
 def test_a_released_folder_predicts_what_it_can():

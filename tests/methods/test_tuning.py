@@ -10,6 +10,7 @@ from speakers import chat, sentences
 from icl_engine.errors import ArgumentError
 from icl_engine.methods import tuning
 from icl_engine.methods.tuning import TrainingExample
+from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Runner
 from icl_engine.runtime.targets import answer_targets
 
@@ -62,7 +63,9 @@ def test_each_pass_has_every_row_and_each_batch_every_label(seed):
         assert all(sorted("aabc"[number % 4] for number in batch) == list("aaaabbcc") for batch in batches)
 
 
-@pytest.mark.parametrize(("rows", "extra", "times"), [(231, 1540, 3), (900, 0, 2), (5000, 10, 1), (2, 0, 30)])
+@pytest.mark.parametrize(
+    ("rows", "extra", "times"), [(231, 1540, 3), (240, 0, 3), (900, 0, 2), (5000, 10, 1), (2, 0, 30)]
+)
 def test_how_often_a_row_is_learned_from(rows, extra, times):
     examples = [TrainingExample(number) for number in range(rows + extra)]
     passes = tuning.passes_over(examples[:rows], examples[rows:], 0)
@@ -79,3 +82,31 @@ def test_the_seed_decides_the_gains(tiny_engine):
 def test_one_row_is_too_few(tiny_engine):
     with pytest.raises(ArgumentError, match="at least 2"):
         tuning.tune(Runner(tiny_engine), examples_of(tiny_engine, 1), seed=0)
+
+
+def test_a_rare_label_is_repeated_up_to_an_even_share_unless_it_has_too_few_rows():
+    labels = "a" * 60 + "b" * 50 + "c" * 7 + "d" * 3
+    batches, *_ = tuning.passes_over([TrainingExample(label, label) for label in labels], [], 0)
+    assert Counter(label for batch in batches for label in batch) == {"a": 60, "b": 50, "c": 28, "d": 3}
+
+
+@pytest.mark.parametrize("rows", [24, 48, 147, 240, 900])
+def test_a_fold_makes_as_many_passes_as_its_run(rows):
+    examples = [TrainingExample(number) for number in range(rows)]
+    whole, fold = (
+        tuning.passes_over(examples, [], 0),
+        tuning.passes_over(examples[: 2 * rows // 3], [], 0, 2 / 3),
+    )
+    assert len(fold) == len(whole)
+
+
+def test_in_bfloat16_the_first_step_follows_float32s_gradient(tiny, tiny_engine):
+    updates, start = (
+        [tuning.Update(targets_of(tiny_engine, 8), 0.01)],
+        tuning.initial_state(tiny_engine.config),
+    )
+    narrow, wide = (
+        tuning.tune_steps(engine, start, updates, tuning.BETAS)["first"].flatten()
+        for engine in (Engine.load(tiny, "cpu", "bfloat16"), tiny_engine)
+    )
+    assert torch.cosine_similarity(narrow, wide, dim=0) > 0.999

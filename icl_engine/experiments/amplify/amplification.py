@@ -32,7 +32,7 @@ from icl_engine.execution.session import Session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments.amplify.conditions import AmplifyConditions
 from icl_engine.experiments.amplify.rows import amplify_rows
-from icl_engine.experiments.amplify.validation import Validation
+from icl_engine.experiments.amplify.validation import Validation, lack_a_rare_label
 from icl_engine.experiments.results import Results
 from icl_engine.files import PathLike
 from icl_engine.methods.catalog import Labels
@@ -46,7 +46,7 @@ from icl_engine.results.recipe import Recipe
 from icl_engine.results.run import MaskRecord, RunResults
 from icl_engine.runtime.interventions.mask import Mask, chosen_layers
 from icl_engine.runtime.targets import Texts
-from icl_engine.scoring.confidence import LEAST_HELD_OUT
+from icl_engine.scoring.confidence import LEAST_HELD_OUT, MOST_HELD_OUT
 from icl_engine.scoring.parsing.matching import majority_rate
 from icl_engine.tasks.conflicts import conflicts_in
 from icl_engine.tasks.demonstrations.retrieval import Retriever
@@ -201,10 +201,13 @@ class Amplification:
         barred = set(map(text_key, read)) - set(map(text_key, learned))
         spare = replace(self.task, train=tuple(row for row in self.task.train if text_key(row) not in barred))
         rows = held_out_rows(spare, list(self.training), learned, self.options.seed)
+        compared = len(self.fitted) + LEAST_HELD_OUT
+        if lack_a_rare_label(self.task, rows[:compared], self.fitted):
+            rows = list(take_each_label(self.task, self.fitted, MOST_HELD_OUT, self.options.seed))
         refit = partial(found_again, session, options=self.options, retriever=self.retriever, others=others)
         # A given `train` is all the labels that `combined` may read, if the method can afford cross-validation.
         within = self.fitted if self.method.is_quick and self.options.train != AUTO else ()
-        return Validation(session, rows, len(self.fitted) + LEAST_HELD_OUT, refit, within).fitting(conditions)
+        return Validation(session, rows, compared, refit, within).fitting(conditions)
 
     def _labels_used(self, validation: Validation, combined: Evaluated | None) -> dict[str, int]:
         of_mask = {row for each in self.training.values() for row in each.labelled}

@@ -13,6 +13,7 @@ from icl_engine.evaluation.token_limit import TokenLimit
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.session import Intervention, Session
 from icl_engine.methods.controls import controls
+from icl_engine.methods.favouring import favoured
 from icl_engine.methods.options import AmplifyOptions
 from icl_engine.methods.training import prompt_format
 from icl_engine.runtime.sampling import Decoding
@@ -133,11 +134,15 @@ class AmplifyConditions:
         """Give the mask's condition what was `found` on the `fitted` rows, and the control random draws like it."""
         seed, layers = self.options.seed, self.options.each_layer
         drawn = {category: controls(session, each, seed, layers) for category, each in found.items()}
+        mask = replace(
+            next(x for x in conditions if x.name == "amplified"), interventions=found, fitted=fitted
+        )
+        mask = favoured(session, mask) if self.options.chosen_method.name == "tuned" else mask
         for condition in conditions:
             if condition.name == "amplified":
-                condition = replace(condition, interventions=found, fitted=fitted)
+                condition = mask
             elif condition.name == "combined":
-                condition = replace(condition, interventions=found)
+                condition = replace(condition, interventions=found, favour=mask.favour)
             elif condition.name == "random":
                 draw = {category: each[condition.seed or 0] for category, each in drawn.items()}
                 condition = replace(condition, interventions=draw)

@@ -1,5 +1,6 @@
 """What `amplify` settles on held-out training rows: the weights of `combined`, the best row, and its confidence."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from icl_engine.choices import ReadingName
+from icl_engine.choices import MANY_LABELS, ReadingName
 from icl_engine.errors import PromptError
 from icl_engine.evaluation.baselines import Embeddings
 from icl_engine.evaluation.combined import Combined
@@ -20,10 +21,10 @@ from icl_engine.results.run import Coverage, HeldOut
 from icl_engine.scoring.combination import Combination
 from icl_engine.scoring.confidence import MOST_HELD_OUT, Calibration
 from icl_engine.scoring.label_errors import macro_f1
-from icl_engine.scoring.rarity import label_weights
+from icl_engine.scoring.rarity import LEAST_WEIGHED, label_weights
 from icl_engine.scoring.scorers import LabelScorer
 from icl_engine.tasks.sampling import take
-from icl_engine.tasks.task import Example, text_key
+from icl_engine.tasks.task import Example, Task, text_key
 
 # The conditions that `predict` may use by default. A tie goes to the first.
 CANDIDATES = ("combined", "amplified", "embeddings", "retrieval", "few-shot", "zero-shot")
@@ -184,6 +185,17 @@ class Validation:
         ]
 
 
+def lack_a_rare_label(task: Task, rows: Sequence[Example], trained_on: Sequence[Example]) -> bool:
+    """Tell whether training took so many of a rare label's rows that the others cannot show how well it is learned.
+
+    One label among many does not count for enough to be worth cross-validation.
+    """
+    if not task.scorer.ranks or len(task.labels) >= MANY_LABELS:
+        return False
+    counts, weights = Counter(x.answers[0] for x in rows), label_weights(x.answers[0] for x in trained_on)
+    return any(weight > 1 and counts[label] < LEAST_WEIGHED for label, weight in weights.items())
+
+
 def _readings(condition: Condition) -> list[ReadingName]:
     """List the readings in which `predict` may use a condition. Under the free one's name it ranks the labels."""
     return ["calibrated", "free"] if condition.chooses_reading and condition.offsets else ["free"]
@@ -200,5 +212,5 @@ def _score(
     (judged,) = judge(condition, rows, answers).judgements.values()
     if is_uneven and isinstance(scorer, LabelScorer):
         outcomes = [scorer.outcome(row, each) for row, each in zip(rows, judged, strict=True) if each]
-        return macro_f1(scorer.label_scores(outcomes))
+        return macro_f1([label for label in scorer.label_scores(outcomes) if label.n])
     return fmean(each.score if each else 0 for each in judged)

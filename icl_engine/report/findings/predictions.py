@@ -6,6 +6,11 @@ from icl_engine.report.tables.predictions import HELD_OUT_METRICS
 from icl_engine.results.row import Row
 from icl_engine.results.run import RunResults
 
+_FREELY = (
+    "This model writes its answer freely, and may give a rare label less often than `icl-engine predict`, "
+    "which ranks the labels. Its README has each label's recall."
+)
+
 
 def by_label(data: RunResults, row: Row) -> str | None:
     """Give a row's macro-F1 and worst recall, where the labels are so uneven that accuracy would hide a failure."""
@@ -25,11 +30,7 @@ def best_row(data: RunResults) -> list[str]:
         f"Predictions use {row.name}, which had the best {metric} on {held_out.rows:,} held-out training rows."
     ]
     if row is not leading_row(data):
-        tested = data.as_predicted(row)
-        labels = by_label(data, tested)
-        said.append(
-            f"On the test rows it scores {percent(tested.accuracy)}%{f', {labels}' if labels else ''}."
-        )
+        said.append(f"On the test rows it scores {percent(data.as_predicted(row).accuracy)}%.")
     if earlier := data.versus_earlier:
         before = f"{earlier.row} of {earlier.run}, at {percent(earlier.accuracy)}% on the same test rows"
         said.append(f"Against {before}, the difference is {in_words(earlier)}.")
@@ -38,8 +39,10 @@ def best_row(data: RunResults) -> list[str]:
 
 def not_the_best(data: RunResults, written: Row) -> str | None:
     """Say that the row which `export` has written is not the one that `predict` uses, if it is not."""
-    if not (held_out := data.held_out) or written.name == held_out.best:
+    if not (held_out := data.held_out):
         return None
+    if written.name == held_out.best:
+        return _FREELY if data.rare_labels else None
     best, own = (percent(held_out.scores[name]) for name in (held_out.best, written.name))
     scores = f"{held_out.best} has {'the same' if best == own else f'{best}%'}"
     return (

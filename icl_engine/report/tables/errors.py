@@ -50,6 +50,14 @@ def label_table(data: RunResults, name: str | None = None, brief: bool = False) 
     return [Table(title, ["Label", "Responses", "Recall", "Precision"], lines)]
 
 
+def label_tables(data: RunResults, brief: bool = False) -> list[Table]:
+    """Tabulate the labels under the leading row, and where they are uneven under the row that predictions use too."""
+    names = [leading_row(data).name]
+    if data.held_out and data.rare_labels:
+        names.append(data.as_predicted(data.best_row).name)
+    return [table for name in dict.fromkeys(names) for table in label_table(data, name, brief)]
+
+
 def macro_f1_table(data: RunResults) -> list[Table]:
     lines = [[x.name, percent(x.macro_f1), f"{len(x.never_predicted):,}"] for x in data.errors]
     return (

@@ -80,7 +80,7 @@ def test_each_row_and_its_factors(run, task, respond):
     assert said(run, "zero-shot") == respond(zero_shot)
     assert said(run, "few-shot") == respond(chats(task, task.test, 2))
     assert said(run, "amplified") == respond(zero_shot, run.mask.gains)
-    assert [row["condition"] for row in run.results] == list(run.accuracy) == [*ROWS, "retrieval"]
+    assert [row["condition"] for row in run.results] == list(run.accuracy) == [*ROWS, "retrieval", "combined"]
     for row in run.results:
         draws, responses = 5 if row["condition"] == "random" else 1, said(run, row["condition"])
         gold = [x.answers[0] for x in task.test] * draws
@@ -98,7 +98,7 @@ def test_each_row_and_its_factors(run, task, respond):
 def test_the_mask_is_the_methods_own(run, engine, task, respond):
     answers, zero_shot = [x.answers for x in task.train], chats(task, task.train)
     labels = [row["labels_used"] for row in run.results]
-    assert labels == [0, 2, {"distilled": 2, "random-fixed": 0}.get(run.method, 14), 0, 14]
+    assert labels == [0, 2, {"distilled": 2, "random-fixed": 0}.get(run.method, 14), 0, 14, 14]
     if run.method == "random-fixed":
         assert run.mask.gains.equal(top_gains(icl.neuron_scores(engine, [], "random"), 0.25, 1.7))
     elif run.method in SCORED:
@@ -156,7 +156,7 @@ def test_the_scoring_options_reach_the_scores(engine, task):
 def test_the_random_row_has_the_same_gains_on_other_neurons(engine, task, respond, monkeypatch):
     monkeypatch.setattr(engine, "gains_of", spy := MagicMock(wraps=engine.gains_of))
     run = amplify(engine, task, "attribution", ps=[0.4], alphas=[2.0])
-    controls = [call.args[0].gains for call in spy.call_args_list[-5:]]
+    controls = [mask.gains for (mask,), _ in spy.call_args_list if mask and mask.p is None]
     for control in controls:
         assert control.flatten().sort().values.equal(run.mask.gains.flatten().sort().values)
         assert 0.25 < (control[run.mask.gains > 1] > 1).float().mean() < 0.55
@@ -170,7 +170,7 @@ def test_the_random_row_has_the_same_gains_on_other_neurons(engine, task, respon
 
 def test_train_and_test_limit_the_rows(engine, task):
     run = amplify(engine, task, "attribution", train=9, test=5)
-    assert run.results[2]["labels_used"] == 9 and len(run.responses) == (6 + 5) * 5
+    assert run.results[2]["labels_used"] == 9 and len(run.responses) == (7 + 5) * 5
 
 
 def test_no_winner_and_open_answers(engine, task, respond):

@@ -104,13 +104,14 @@ def test_retrieval_and_embeddings_have_the_masks_rows_and_no_others(scripted, mo
     retrieved = [
         [number(x["content"]) for x in ask.prompt[1::2]] for ask in scripted.asked if "retrieval" in ask.name
     ]
-    assert len(retrieved) == 40 + 8
+    assert len(retrieved) >= 40 + 8  # the test rows, those that calibrate, and then the held-out ones
     assert all(len(set(shown)) == 3 and len({n % 2 for n in shown}) == 1 for shown in retrieved)
-    assert {n for shown in retrieved for n in shown[:2]} <= {shown[2] for shown in retrieved[40:]}
+    assert {n for shown in retrieved for n in shown[:2]} <= {shown[2] for shown in retrieved[40:48]}
 
     frame = run.to_pandas().set_index("condition")
     assert frame.labels_used.to_dict() == {
-        "zero-shot": 0, "few-shot": 2, "amplified": 0, "random": 0, "retrieval": 8, "embeddings": 8, "majority": 0,
+        "zero-shot": 0, "few-shot": 2, "amplified": 0, "random": 0, "retrieval": 8, "combined": 12, "embeddings": 8,
+        "majority": 0,
     }  # fmt: skip
     assert (
         frame.calibrated.dropna().to_dict() == run.calibrated
@@ -122,10 +123,13 @@ def test_retrieval_and_embeddings_have_the_masks_rows_and_no_others(scripted, mo
     assert scripted(lambda *_: False, replace(TASK, test=flipped)).baselines["embeddings"] == 0
 
 
-def test_free_reading_alone_asks_for_no_likelihood(scripted):
+def test_under_free_reading_alone_only_combined_ranks_a_test_row(scripted):
     run = scripted(lambda *_: False, reading="free")
     assert run.ranked is run.calibrated is None and run.versus_baseline["condition"] in run.baselines
-    assert not any(ask.labels or ask.name.startswith("training") for ask in scripted.asked)
+    ranking = {
+        ask.name.rpartition(", ")[2] for ask in scripted.asked if ask.labels and ask.name.startswith("test")
+    }
+    assert ranking == {"combined"}
 
 
 def test_a_run_goes_on_without_the_default_encoder_but_not_without_a_named_one(scripted, monkeypatch):
@@ -133,7 +137,7 @@ def test_a_run_goes_on_without_the_default_encoder_but_not_without_a_named_one(s
         raise ModelError(f"cannot load the encoder {retriever.encoder}")
 
     monkeypatch.setattr(Retriever, "embed", fail)
-    with pytest.warns(match="retrieval and embeddings are left out: cannot load"):
+    with pytest.warns(match="retrieval, embeddings and combined are left out: cannot load"):
         run = scripted(lambda *_: False)
     assert list(run.baselines) == ["majority"] and "retrieval" not in run.accuracy and "left out" in repr(run)
     with pytest.raises(icl.Error, match="encoder mine"):

@@ -37,8 +37,8 @@ def taught(tiny_engine, monkeypatch):
         return Answer("yes", "stop", 1, 1, label_logprobs=logprobs)
 
     def run(task, **options):
-        def tune(session, examples, seed, extra):
-            for some in (examples, extra):
+        def tune(session, examples, seed, extra, share):
+            for some in (examples, extra) if share == 1 else ():  # and not for a fold
                 seen.append(
                     [(number(tiny_engine.tokenizer.decode(x.target.tokens.tolist())), x.label) for x in some]
                 )
@@ -46,7 +46,7 @@ def taught(tiny_engine, monkeypatch):
 
         seen = []
         monkeypatch.setattr(teaching, "tune", tune)
-        return icl.amplify(tiny_engine, task, **{"shots": 2, "reading": "free"} | options), *seen
+        return icl.amplify(tiny_engine, task, **{"shots": 2, "train": 48, "reading": "free"} | options), *seen
 
     monkeypatch.setattr(EngineSession, "answer", lambda _, asks, stage: list(map(answer, asks)))
     monkeypatch.setattr(
@@ -68,6 +68,7 @@ def test_embeddings_label_further_inputs_where_labels_are_many(taught):
     spoiled = [x if number(x.text) in read else replace(x, answers=("a",)) for x in MANY.train]
     assert taught(replace(MANY, train=spoiled))[2] == extra
     assert taught(MANY, unlabelled=0)[2] == taught(TWO)[2] == [] and len(taught(TWO, unlabelled=7)[2]) == 7
+    assert list(map(len, taught(MANY, train="auto")[1:])) == [340, 0]  # the table's own labels are better
 
 
 def test_without_the_encoder_the_mask_learns_from_its_rows_and_says_so(taught, monkeypatch):
@@ -119,4 +120,4 @@ def test_a_row_that_is_not_needed_may_be_too_long(taught, own_calibrations, tiny
     assert run.data["masks"][0]["tuning"]["unlabelled_rows"] > 90 and not set(too_long) & set(
         dict(examples + extra)
     )
-    assert run.predict(["row 1."], model=tiny_engine)[0].label in TWO.labels
+    assert run.predict(["row 1."], "amplified", model=tiny_engine, confidence=False)[0].label in TWO.labels

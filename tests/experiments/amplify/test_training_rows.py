@@ -20,14 +20,25 @@ def rows_of(task, **options):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("options", "count"), [({}, 154), ({"train": 77}, 77), ({"train": None}, 770)])
+@pytest.mark.parametrize(
+    ("options", "count"), [({"method": "lape"}, 154), ({"train": 77}, 77), ({"train": None}, 770)]
+)
 def test_the_rows_cover_every_label(options, count):
     rows = rows_of(MANY, **options)
     assert len(set(rows)) == count and len({row.answers for row in rows}) == 77
 
 
-def test_few_labels_get_48_rows():
-    assert len(rows_of(numbered_task(["yes", "no"], 100, 2))) == 48
+def test_few_labels_get_48_rows_for_a_search_and_240_for_tuning():
+    task = numbered_task(["yes", "no"], 300, 2)
+    assert (len(rows_of(task, method="final-word")), len(rows_of(task))) == (48, 240)
+
+
+@pytest.mark.parametrize(("rare", "train", "taken"), [(9, "auto", 9), (40, "auto", 32), (40, 108, 10)])
+def test_a_rare_label_gets_its_share_of_the_rows_beyond_48(rare, train, taken):
+    task = numbered_task(["a", "b", "c"], 3000, 3)
+    thinned = [x for i, x in enumerate(task.train) if x.answers != ("c",) or i < 3 * rare]
+    rows = rows_of(replace(task, train=thinned), train=train)
+    assert sum(x.answers == ("c",) for x in rows) == taken and len(set(rows)) == len(rows)
 
 
 def test_rows_that_cannot_cover_the_labels_warn():

@@ -89,14 +89,14 @@ def test_the_task_vector_its_layer_and_its_responses(engine, reference, task, pl
 def test_the_function_vector_and_each_heads_effect(engine, reference, task, monkeypatch):
     from icl_engine.methods import vectors
 
-    asked, real = [], vectors.head_effects
-    monkeypatch.setattr(vectors, "head_effects", lambda *given: asked.extend(given[1]) or real(*given))
+    calls, real = [], vectors.head_effects
+    monkeypatch.setattr(vectors, "head_effects", lambda *given: calls.append(given[1]) or real(*given))
     options = {"method": "function-vector", "heads": 3, "layers": [0, 2]}
     run, training = (
         icl.amplify(engine, task, reading="free", **SMALL, **options),
         training_of(task, **options),
     )
-    shown = tokens_of(engine, training.task, training.few_shot)
+    asked, shown = calls[0], tokens_of(engine, training.task, training.few_shot)
     means, effects = mean_of(reference, shown, "heads").view(3, 6, 12), torch.zeros(3, 6)
     assert sorted(sorted(each.prompt.tolist()) for each in asked) == sorted(map(sorted, shown))
     assert any(each.prompt.tolist() not in shown for each in asked)
@@ -151,7 +151,7 @@ def test_a_stored_run_predicts_goes_on_and_refuses_export(engine, task, tmp_path
         loaded.predict(["it is good"], model=tiny)
 
     assert main(["export", str(tmp_path / "run")]) == 2
-    assert "cannot be folded into weights" in capsys.readouterr().err
+    assert "which a checkpoint cannot hold" in capsys.readouterr().err
     assert not (tmp_path / "run" / "checkpoint").exists()
 
     monkeypatch.setattr(EngineSession, "_execute", lambda _, jobs: iter(()) if not list(jobs) else 1 / 0)
