@@ -53,6 +53,7 @@ def workplace(no_hub, speaker, tmp_path, monkeypatch):
     rows = [f"{text},{('yes', 'no')[i % 2]},a,{text},{i % 3 + 1}\n" for i, text in enumerate(sentences(40))]
     Path("tickets.csv").write_text("text,label,subject,body,queue\n" + "".join(rows))
     shutil.copy(ROOT / "examples/new-tickets.csv", ".")
+    Path("corrected-tickets.csv").write_text("text,prediction\nit is a film,yes\nthe film,no\n")
     Path("RUN").mkdir()
     config = Checkpoint(SMOL).config
     icl.Mask([[1.5] * config.neurons] * config.layers, model=SMOL).save("RUN/mask.safetensors")

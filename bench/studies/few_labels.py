@@ -1,4 +1,4 @@
-"""Masks beside their baselines, with 48 labels for every side: `amplify`'s rows, each in the readings that count.
+"""Masks beside their baselines, I2CL, LoRA and SetFit, with the same 48 labels for every side.
 
 Every finished model, task, seed and row is a line of the file, and is not run again.
 """
@@ -13,16 +13,18 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from intents import eight_intents
-from rivals import Cost, LoraSettings, SetFitSettings, setfit_logprobs, train_lora
+from rivals import LoraSettings, SetFitSettings, setfit_logprobs, train_lora
 
 import icl_engine as icl
 from icl_engine.cli.options import DEFAULT_MODEL
+from icl_engine.evaluation.condition import Condition
 from icl_engine.evaluation.evaluate import evaluate
 from icl_engine.evaluation.rows import rare_labels_of
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.opening import open_engine_session
 from icl_engine.execution.store import open_store
 from icl_engine.experiments.amplify.amplification import Amplification
+from icl_engine.experiments.amplify.validation import Validation
 from icl_engine.files import write_file
 from icl_engine.methods.controls import controls
 from icl_engine.methods.finders import find
@@ -51,11 +53,10 @@ def scores_by_reading(
         yield reading, [each.score for each in judgements]
 
 
-def combined_scores(session: EngineSession, run: Amplification, mask: icl.Mask) -> Iterator[Scores]:
-    """Yield the scores of `combined`, and of whichever of it and its two sides `predict` would choose.
-
-    The run is cut down to its 48 rows, so that the weights and the choice are cross-validated on those alone.
-    """
+def alone_with(
+    session: EngineSession, run: Amplification, mask: icl.Mask
+) -> tuple[Amplification, list[Condition], Validation]:
+    """Cut the run down to its 48 rows, which are then cross-validated, and list `combined` and its two sides."""
     alone = Amplification(
         replace(run.task, train=run.training[""].rows), run.options, retriever=run.retriever
     )
@@ -64,28 +65,31 @@ def combined_scores(session: EngineSession, run: Amplification, mask: icl.Mask) 
         replace(x, readings=("ranked",)) for x in listed if x.name in ("amplified", "embeddings", "combined")
     ]
     conditions = list(alone.conditions.with_interventions(session, listed, {"": mask}, alone.fitted))
-    validation = alone.validation(session, conditions)
+    return alone, conditions, alone.validation(session, conditions)
+
+
+def combined_scores(session: EngineSession, run: Amplification, mask: icl.Mask) -> Iterator[Scores]:
+    """Yield the scores of `combined`, and of whichever of it and its two sides `predict` would choose."""
+    alone, conditions, validation = alone_with(session, run, mask)
     passes = {x.condition.name: x for x in evaluate(session, validation.with_weights(conditions), alone.test)}
     best = validation.validate(passes, is_uneven=bool(rare_labels_of(run.task))).record.best
     for name, row in (("combined", "combined"), ("chosen", best)):
         yield name, [each.score for each in passes[row].judgements["ranked"]]
 
 
-def lora_scores(
-    session: EngineSession, run: Amplification, settings: LoraSettings
-) -> tuple[list[float], Cost]:
+def lora_scores(session: EngineSession, run: Amplification, settings: LoraSettings) -> list[float]:
     """Train LoRA with PEFT. The engine then loads the adapter, and reads it as it reads a mask."""
     with tempfile.TemporaryDirectory() as folder, open_store(None) as store:
-        cost = train_lora(session, run.training[""], settings, Path(folder))
+        train_lora(session, run.training[""], settings, Path(folder))
         with open_engine_session(folder, store) as adapted:
             ((_, scores),) = scores_by_reading(adapted, run, "zero-shot", ["ranked"])
-    return scores, cost
+    return scores
 
 
-def setfit_scores(run: Amplification, settings: SetFitSettings) -> tuple[list[float], Cost]:
-    logprobs, cost = setfit_logprobs(run.training[""], settings, [x.text for x in run.test])
+def setfit_scores(run: Amplification, settings: SetFitSettings) -> list[float]:
+    logprobs, _ = setfit_logprobs(run.training[""], settings, [x.text for x in run.test])
     best = [run.task.labels[index] for index in logprobs.argmax(1)]
-    return [float(label in x.answers) for label, x in zip(best, run.test, strict=True)], cost
+    return [float(label in x.answers) for label, x in zip(best, run.test, strict=True)]
 
 
 def scores_of(
@@ -98,9 +102,9 @@ def scores_of(
     if row == "embeddings":
         yield from ((row, scores) for _, scores in scores_by_reading(session, run, row, ["free"]))
     elif row == "lora":
-        yield "lora, ranked", lora_scores(session, run, LoraSettings())[0]
+        yield "lora, ranked", lora_scores(session, run, LoraSettings())
     elif row == "setfit":
-        yield row, setfit_scores(run, SetFitSettings())[0]
+        yield row, setfit_scores(run, SetFitSettings())
     elif row in ("few-shot", "retrieval"):
         readings = ["ranked", "calibrated"] if row == "few-shot" else ["ranked"]
         yield from (

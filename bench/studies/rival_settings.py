@@ -61,7 +61,7 @@ def main() -> None:
         for name, rival in product(TASKS, args.rivals):
             run = Amplification(trial_task(name, args.data_dir), AmplifyOptions(train=48, test=150))
             for settings in (x for x in TRIALS[rival] if (args.model, name, repr(x)) not in done):
-                scores, _ = (
+                scores = (
                     lora_scores(session, run, settings) if rival == "lora" else setfit_scores(run, settings)
                 )
                 accuracy = round(float(np.mean(scores)), 4)

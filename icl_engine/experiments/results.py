@@ -148,7 +148,8 @@ class Results:
     ) -> "pandas.DataFrame":
         """Return a table with a row for each text, and each label's probability in a column.
 
-        The highest is that of the label which `predict` gives, and equals its confidence. With `confidence=False`
+        The highest is that of the label which `predict` gives, and equals its confidence unless that is below
+        an even share. With `confidence=False`
         the probabilities are the condition's own, and not calibrated. A text with no prediction has NaN, and a
         pandas Series of texts keeps its index. The other arguments are those of `predict`.
         """

@@ -1,5 +1,6 @@
 """From training rows to a mask or a vector: by scores and a search, or by a method's own function."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -16,7 +17,7 @@ from icl_engine.results.run import CellRecord, GridRecord, TuningRecord, VectorR
 from icl_engine.runtime.interventions.mask import Mask, ranks, tie_at_cut, top_gains
 from icl_engine.runtime.targets import Texts
 from icl_engine.tasks.demonstrations.retrieval import Retriever
-from icl_engine.tasks.task import Example, by_category
+from icl_engine.tasks.task import Example, by_category, text_key
 
 FIXED_CELL = (0.25, 1.7)  # the paper's random baseline
 Groups = Sequence[Texts]  # other tasks' prompts, for a method that contrasts tasks
@@ -56,9 +57,13 @@ def found_again(
     task = replace(condition.format.wording.original, train=tuple(rows))
     grouped = by_category(task, rows)
     own = {category: grouped.get(category, []) for category in condition.interventions}
-    if (fewest := min(map(len, own.values()))) <= options.chosen_method.least_shots:
+    # A query is never shown a copy of its own text.
+    most_shots = min(
+        len(each) - max(Counter(map(text_key, each)).values(), default=0) for each in own.values()
+    )
+    if most_shots < options.chosen_method.least_shots:
         return None
-    options, share = replace(options, shots=min(options.shots, fewest - 1)), len(rows) / len(condition.fitted)
+    options, share = replace(options, shots=min(options.shots, most_shots)), len(rows) / len(condition.fitted)
     if options.grid and options.search != "race":
         options = replace(options, search="race", screen=bool(options.screen))
     found = {

@@ -44,7 +44,7 @@ class Update(NamedTuple):
 class Tuning:
     gains: Tensor
     steps: int
-    held_out_losses: list[float]  # the loss per row of each batch in the first pass, before its update
+    held_out_losses: list[float]  # the loss per row of each batch in the first pass, before its own update
 
 
 def initial_state(config: Config) -> State:

@@ -14,7 +14,7 @@ from icl_engine.experiments.amplify.amplification import AmplifyCall, carry_out
 from icl_engine.experiments.amplify.corrections import Answered, CorrectedTable
 from icl_engine.experiments.results import Results, chosen_of, load_run
 from icl_engine.files import PathLike
-from icl_engine.methods.catalog import METHOD_OPTIONS
+from icl_engine.methods.catalog import METHOD_OPTIONS, METHODS
 from icl_engine.methods.options import AmplifyOptions
 from icl_engine.options import AUTO, listed, options_of
 from icl_engine.predict.choosing import Chosen
@@ -94,6 +94,10 @@ def earlier_run(run: Results | PathLike) -> Results:
     earlier = run if isinstance(run, Results) else load_run(run)
     if not earlier.run.is_amplify or not earlier.recipe:
         raise ArgumentError("only a run of amplify, from release 0.5 or later, can be trained again")
+    if len(earlier.recipe.categories) > 1:
+        raise ArgumentError(
+            "the run has a mask for each group, and a table of predictions does not say which a row is in"
+        )
     return earlier
 
 
@@ -104,6 +108,8 @@ def _settings(earlier: RunResults, given: Mapping[str, Any]) -> dict[str, Any]:
         raise KeywordError(f"amplify_from has no option {unknown!r}; {suggestion(unknown, declared)}")
     if "test" in given:
         raise ArgumentError("the test rows are those of the earlier run, so their number cannot be set")
+    if earlier.method not in METHODS and "method" not in given:
+        raise ArgumentError("a run does not store your own scores, so give `method` again")
     settings = {name: value for name, value in earlier.config.items() if name in declared}
     if "method" in given and not (isinstance(given["method"], str) and given["method"] == earlier.method):
         settings = {name: value for name, value in settings.items() if name not in METHOD_OPTIONS}

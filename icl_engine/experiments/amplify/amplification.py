@@ -200,8 +200,12 @@ class Amplification:
         read = (row for each in self.training.values() for row in (*each.unlabelled, *each.labelled))
         barred = set(map(text_key, read)) - set(map(text_key, learned))
         spare = replace(self.task, train=tuple(row for row in self.task.train if text_key(row) not in barred))
-        rows = held_out_rows(spare, list(self.training), learned, self.options.seed)
         compared = len(self.fitted) + LEAST_HELD_OUT
+        if (
+            self.conditions.first
+        ):  # training took the hard rows, so the others alone would flatter every condition
+            learned, compared = [], MOST_HELD_OUT
+        rows = held_out_rows(spare, list(self.training), learned, self.options.seed)
         if lack_a_rare_label(self.task, rows[:compared], self.fitted):
             rows = list(take_each_label(self.task, self.fitted, MOST_HELD_OUT, self.options.seed))
         refit = partial(found_again, session, options=self.options, retriever=self.retriever, others=others)

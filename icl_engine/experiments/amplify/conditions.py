@@ -26,7 +26,7 @@ from icl_engine.tasks.task import Example, Task, by_category
 
 
 class AmplifyConditions:
-    """Lists the conditions of one run. The baselines get the rows that a tuned mask has, whatever the method."""
+    """Lists the conditions of one run. The baselines read the labels of all the training rows, whatever the method."""
 
     def __init__(
         self,

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from icl_engine.errors import TaskError
+from icl_engine.evaluation import notes
 from icl_engine.predict.choosing import Chosen
 from icl_engine.predict.tables import PREDICTION, input_fields
-from icl_engine.scoring.parsing.labels import ISIF
+from icl_engine.scoring.parsing.matching import normalise
 from icl_engine.tasks.answers import labels_in, same_number
 from icl_engine.tasks.readers.columns import is_blank, listing, select_columns, spelling
 from icl_engine.tasks.readers.examples import make_examples
@@ -36,14 +37,15 @@ class CorrectedTable:
     def read(self, chosen: Chosen) -> Answered:
         task, fields = chosen.task, input_fields(chosen, self.inputs)
         inputs = [column for columns in fields.values() for column in columns]
-        answers = self._answer_columns(task, inputs)
+        has_answers = self._filled_columns(task, inputs)
+        answers = self._answer_columns(task, has_answers)
         wanted = [*inputs, *answers]
         rows = [select_columns(*row, wanted) for row in read_table(self.table, self.files, wanted)]
         rows = [
             row._replace(cells={name: as_before_writing(x) for name, x in row.cells.items()}) for row in rows
         ]
-        # In a user's own column of sets, an empty cell is the empty set.
-        takes_blanks = task.scorer.answers_are_sets and list(map(spelling, answers)) != [PREDICTION]
+        # In a table of a user's own sets, an empty cell is the empty set. Beside predictions, it is a row not checked.
+        takes_blanks = task.scorer.answers_are_sets and (PREDICTION not in has_answers or len(answers) > 1)
         filled = [row for row in rows if takes_blanks or not is_blank(row.cells[answers[0]])]
         if not filled:
             raise TaskError(f"no row of {self.table} has an answer in {listing(answers)}")
@@ -66,31 +68,41 @@ class CorrectedTable:
         examples = [replace(x, answers=tuple(known.get(y, y) for y in x.answers)) for x in examples]
         return Answered(examples, new, answers, len(rows) - len(filled))
 
-    def _answer_columns(self, task: Task, inputs: Sequence[str]) -> list[str]:
+    def _filled_columns(self, task: Task, inputs: Sequence[str]) -> list[str]:
+        """Return those of the run's answer column and `prediction` in which the table has any answer."""
+        lines = filled_lines(self.table, self.files, inputs)
+        found = {
+            spelling(name)
+            for x in lines
+            for name, cell in zip(x.names, x.cells, strict=True)
+            if not is_blank(cell)
+        }
+        return [name for name in (task.answer_name, PREDICTION) if spelling(name) in found]
+
+    def _answer_columns(self, task: Task, has_answers: Sequence[str]) -> list[str]:
         if self.answer:
             return (
                 [x.strip() for x in self.answer.split(",")] if task.scorer.answers_are_sets else [self.answer]
             )
-        if not (first := next(filled_lines(self.table, self.files, inputs), None)):
-            raise TaskError(f"{self.table} has no rows")
-        for name in (task.answer_name, PREDICTION):
-            if spelling(name) in map(spelling, first.names):
-                return [name]
-        raise TaskError(
-            f"{self.table} has no column {task.answer_name!r} or {PREDICTION!r}: "
-            f"name the one with the answers with --answer; there are {listing(first.names)}"
-        )
+        if not has_answers:
+            raise TaskError(
+                f"{self.table} has no answers in a column {task.answer_name!r} or {PREDICTION!r}: "
+                "name the one that has them with --answer"
+            )
+        if len(has_answers) > 1:
+            notes.warned(
+                f"The answers are read from {task.answer_name!r}. "
+                f"If you corrected the predictions themselves, give --answer {PREDICTION}."
+            )
+        return [has_answers[0]]
 
 
 def _known_labels(task: Task, answers: Iterable[str]) -> Mapping[str, str]:
-    """Map each answer that is one of the task's labels to that label, however it was typed."""
-    known = {}
-    for answer in answers:
-        category, read = task.scorer.reader.read(answer, strict=True)
-        if (
-            label := answer
-            if answer in task.labels
-            else same_number(answer, task.labels) or (category == ISIF and read)
-        ):
-            known[answer] = label
-    return known
+    """Map each answer that means one of the task's labels to that label, however it was typed."""
+    meant = {
+        normalise(word): label
+        for label in task.labels
+        for word in (label, *task.formats.get(label, ()), *task.synonyms.get(label, ()))
+    }
+    found = {x: meant.get(normalise(x)) or same_number(x, task.labels) for x in answers}
+    return {answer: label for answer, label in found.items() if label}

@@ -135,12 +135,15 @@ class Validation:
                 condition.joined(mask.answers, classifier.answers), mask.is_unseen and classifier.is_unseen
             )
 
-        scores = {
-            (name, reading): _score(
-                condition, reading, compared, unseen(name, reading, compared).answers, is_uneven
-            )
+        answered = {
+            (name, reading): unseen(name, reading, compared)
             for name, condition in conditions.items()
             for reading in _readings(condition)
+        }
+        scores = {
+            (name, reading): _score(conditions[name], reading, compared, found.answers, is_uneven)
+            for (name, reading), found in answered.items()
+            if found.is_unseen  # on a table too small to cross-validate, a trained condition cannot compete
         }
         best = max(scores, key=lambda key: round(scores[key], 9))
         record = HeldOut(

@@ -120,11 +120,12 @@ class Plan:
     def _amplifications(self, task: Task) -> list[Amplification]:
         if not (section := self.study.amplify):
             return []
+        runs = section.options(self.study.seed)
+        if len(counts := {each.training_rows(len(task.labels)) for each in runs}) > 1:
+            # The methods' defaults differ, but they share their baselines and must have the same labels.
+            runs = [replace(each, train=min(filter(None, counts))) for each in runs]
         # Every seed gets the same test rows, so that seeds can be averaged within each example.
-        return [
-            Amplification(task, each, self.study.seed, self._retriever(each.encoder))
-            for each in section.options(self.study.seed)
-        ]
+        return [Amplification(task, each, self.study.seed, self._retriever(each.encoder)) for each in runs]
 
     def _model_runs(self, entry: ModelEntry) -> ModelRuns:
         source = _source(entry, self.study.backend)

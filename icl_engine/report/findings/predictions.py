@@ -7,9 +7,13 @@ from icl_engine.results.row import Row
 from icl_engine.results.run import RunResults
 
 _FREELY = (
-    "This model writes its answer freely, and may give a rare label less often than `icl-engine predict`, "
+    "The exported model writes its answer, and may give a rare label less often than `icl-engine predict`, "
     "which ranks the labels. Its README has each label's recall."
 )
+
+
+def in_prose(row: Row) -> str:
+    return row.condition if row.reading == "free" else f"{row.condition} in the {row.reading} reading"
 
 
 def by_label(data: RunResults, row: Row) -> str | None:
@@ -17,7 +21,7 @@ def by_label(data: RunResults, row: Row) -> str | None:
     if not data.rare_labels or not (errors := leading_errors(data, row.name)):
         return None
     worst = min((x for x in errors.labels if x.n), key=lambda x: (x.recall, x.n))
-    recall = f"its worst recall is {percent(worst.recall)}%, for {worst.label}"
+    recall = f"its worst recall is {percent(worst.recall)}%, for the label {worst.label!r}"
     return f"has a macro-F1 of {percent(errors.macro_f1)}%, and {recall}"
 
 
@@ -27,25 +31,28 @@ def best_row(data: RunResults) -> list[str]:
         return []
     row, metric = data.best_row, HELD_OUT_METRICS[held_out.metric]
     said = [
-        f"Predictions use {row.name}, which had the best {metric} on {held_out.rows:,} held-out training rows."
+        f"Predictions use {in_prose(row)}, which had the best {metric} on {held_out.rows:,} held-out training rows."
     ]
     if row is not leading_row(data):
         said.append(f"On the test rows it scores {percent(data.as_predicted(row).accuracy)}%.")
     if earlier := data.versus_earlier:
-        before = f"{earlier.row} of {earlier.run}, at {percent(earlier.accuracy)}% on the same test rows"
+        before = f"the predictions of {earlier.run} ({earlier.row}), at {percent(earlier.accuracy)}% on the same rows"
         said.append(f"Against {before}, the difference is {in_words(earlier)}.")
     return said
 
 
 def not_the_best(data: RunResults, written: Row) -> str | None:
-    """Say that the row which `export` has written is not the one that `predict` uses, if it is not."""
+    """Say how the row that `export` has written falls short of what `predict` does, if it does."""
     if not (held_out := data.held_out):
         return None
-    if written.name == held_out.best:
-        return _FREELY if data.rare_labels else None
-    best, own = (percent(held_out.scores[name]) for name in (held_out.best, written.name))
-    scores = f"{held_out.best} has {'the same' if best == own else f'{best}%'}"
-    return (
-        f"This is the row {written.name}, and not the run's best. On {held_out.rows:,} held-out training rows its "
-        f"{HELD_OUT_METRICS[held_out.metric]} is {own}%, and {scores}. `icl-engine predict` uses {held_out.best}."
-    )
+    said = [_FREELY] if data.rare_labels else []
+    if written.name != held_out.best:
+        best = in_prose(data.best_row)
+        said.insert(
+            0, f"This is the row {written.name}, and not the run's best: `icl-engine predict` uses {best}."
+        )
+    if written.name != held_out.best and written.name in held_out.scores:
+        own, of_best = (percent(held_out.scores[name]) for name in (written.name, held_out.best))
+        measure = f"{HELD_OUT_METRICS[held_out.metric]} on {held_out.rows:,} held-out training rows"
+        said.insert(1, f"In `predict`, the two have {own}% and {of_best}% {measure}.")
+    return " ".join(said) or None

@@ -45,8 +45,10 @@ def finding(data: RunResults) -> list[str]:
         return [f"On {data.task.name}, {first}", *rest, *best_row(data)]
     uneven = [f"{_subject(data, row)} {labels}."]
     if data.held_out and (used := data.as_predicted(data.best_row)) is not row:
-        subject = f"{used.condition}, the row that predictions use,"
-        uneven = [f"{subject} {by_label(data, used)}.", f"Read freely, {uneven[0]}"]
+        uneven = [
+            f"the row that predictions use ({used.condition}) {by_label(data, used)}.",
+            f"Read freely, {uneven[0]}",
+        ]
     opening = f"On {data.task.name}, whose labels are uneven, {uneven[0]}"
     return [opening, *uneven[1:], f"By accuracy, {first}", *rest, *best_row(data)]
 

@@ -79,7 +79,7 @@ def test_the_command_keeps_the_settings_and_the_test_and_learns_the_corrections_
         (before, after - before)
     )
     assert (
-        f"Against {earlier.held_out['best']} of first, at {100 * before:.1f}% on the same test rows" in said
+        f"predictions of first ({earlier.held_out['best']}), at {100 * before:.1f}% on the same rows" in said
     )
     assert "'prediction': 11. Corrected: 3. Left out for having no answer: 1." in said
 
@@ -112,12 +112,25 @@ def test_corrections_beyond_a_given_number_of_rows_warn_and_the_default_grows(
 
 
 def test_a_new_label_is_learned_and_named(folder, engine, corrected):
-    corrected["verdict"] = ["maybe"] * 2 + [None] * 10
+    corrected["verdict"] = ["maybe", "maybe", "É"] + [None] * 9
     with pytest.warns(match="the earlier run did not have: 'maybe'"):
         run = icl.amplify_from(
             folder / "first", corrected, model=engine, answer="verdict", method="random-fixed"
         )
     assert run.task["labels"] == ["yes", "no", "maybe"] and learned(run, "embeddings")[NEW[0]] == "maybe"
+    assert {tuple(x.answers) for x in run.recipe.rows} == {("yes",), ("no",), ("maybe",)}
+
+
+@pytest.mark.parametrize("first", [None, "no"])
+def test_beside_predictions_an_empty_cell_is_no_empty_set(folder, engine, first):
+    task = replace(icl.load_task(folder / "films.yaml"), kind="multi-label", synonyms={})
+    earlier = icl.amplify(engine, task, method="random-fixed", shots=1, test=2)
+    table = pd.DataFrame(
+        {"text": NEW[:3], "label": [first, None, None], "prediction": ["yes, no", "none", None]}
+    )
+    rows = icl.amplify_from(earlier, table, model=engine).recipe.rows
+    expected = {NEW[0]: ["no"]} if first else {NEW[0]: ["yes, no"], NEW[1]: ["none"]}
+    assert {x.text: x.answers for x in rows if x.text in NEW} == expected
 
 
 @pytest.mark.parametrize(
@@ -125,8 +138,8 @@ def test_a_new_label_is_learned_and_named(folder, engine, corrected):
     [
         ("text,label\na,yes\n", ["--test", "3"], "those of the earlier run"),
         ("text,label\na,yes\n", ["--test-file", "x.csv"], "takes no --test-file"),
-        ("text,team\na,yes\n", [], "no column 'Label' or 'prediction'"),
-        ("text,label\na,\n", [], "has an answer in 'Label'"),
+        ("text,team\na,yes\n", [], "no answers in a column 'Label' or 'prediction'"),
+        ("text,label\na,\n", ["--answer", "label"], "has an answer in 'label'"),
         ("text,label\na,0\nb,1\n", [], "none of the run's labels"),
         ("words,label\na,yes\n", [], "'text'"),
     ],

@@ -1,5 +1,6 @@
 """Which rows a mask is found on."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,8 @@ from scripted import numbered_task
 import icl_engine as icl
 from icl_engine.errors import TaskError
 from icl_engine.experiments.amplify.amplification import Amplification
+from icl_engine.experiments.study.file import read_study
+from icl_engine.experiments.study.plan import Plan
 from icl_engine.methods import tuning
 from icl_engine.methods.options import AmplifyOptions
 
@@ -89,3 +92,11 @@ def test_a_text_under_two_labels_is_counted_in_the_run(engine, experiment):
         run = experiment(engine, task, shots=1)
     assert str(said[0].message) in run.notes
     assert [row["place"] for row in run.conflicts[0]["rows"]] == ["training example 0", "training example 6"]
+
+
+@pytest.mark.parametrize(("methods", "rows"), [(["tuned"], [100]), (["tuned", "lape"], [48, 48])])
+def test_the_methods_of_a_study_have_the_same_rows(engine, tmp_path, methods, rows):
+    study = {"tasks": ["sample"], "models": [engine.name], "amplify": {"methods": methods}}
+    (tmp_path / "study.yaml").write_text(json.dumps(study))
+    (runs,) = Plan(read_study(str(tmp_path / "study.yaml"))).models[0].runs.values()
+    assert [len(run.fitted) for run in runs.amplify] == rows

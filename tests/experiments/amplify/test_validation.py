@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scripted import numbered_task
@@ -148,9 +149,31 @@ def test_predict_and_export_say_which_row_is_the_best(scripted, no_charts, tmp_p
     assert (tmp_path / "new-predictions.csv").read_text().splitlines()[1].startswith("row 901.,b,,")
     assert main(["export", str(tmp_path / "run"), "--format", "ia3", "--json"]) == 0
     note = json.loads(capsys.readouterr().out)["note"]
-    assert "the row amplified, and not the run's best" in note and "33.3%, and combined has 100.0%" in note
+    assert "the row amplified, and not the run's best" in note and "33.3% and 100.0% accuracy" in note
     assert main(["export", str(tmp_path / "run"), "--condition", "combined"]) == 2
     assert "cannot do combined" in capsys.readouterr().err
+
+
+def test_after_corrections_the_held_out_rows_are_not_only_those_that_were_right(
+    scripted, no_charts, tiny_engine
+):
+    earlier = scripted(mask=lambda n: n % 2, encoder=lambda _: False)
+    table = pd.DataFrame({"text": f"row {n}.", "label": LABELS[n % 3]} for n in range(1000, 1400))
+    run = icl.amplify_from(earlier, table, model=tiny_engine, input="text")
+    assert run.versus_earlier["corrected_rows"] > 100 and run.accuracy["amplified"] == pytest.approx(2 / 3)
+    assert run.held_out["scores"]["amplified"] == pytest.approx(2 / 3, abs=0.08)
+
+
+def test_a_small_table_may_repeat_its_texts_and_a_tiny_one_gives_the_mask_no_held_out_score(
+    scripted, no_charts
+):
+    knows = {"mask": lambda _: True, "encoder": lambda _: True}
+    assert (
+        "amplified"
+        in scripted(**knows, task=replace(TASK, train=TASK.train[:7] * 2), shots=5).held_out["scores"]
+    )
+    tiny = scripted(**knows, task=replace(TASK, train=TASK.train[:2]), shots=1)
+    assert not {"amplified", "combined"} & tiny.held_out["scores"].keys()
 
 
 def thinned(size, rare):
@@ -168,10 +191,11 @@ def test_uneven_labels_are_judged_by_macro_f1_on_rows_that_have_the_rare_one(scr
     assert run.held_out["scores"]["amplified"] < 0.7 and run.predict(["row 2000."])[0].label == "c"
     first, second, third, *_ = finding(run.run)
     assert first.endswith(
-        "the row that predictions use, has a macro-F1 of 100.0%, and its worst recall is 100.0%, for a."
+        "(combined) has a macro-F1 of 100.0%, and its worst recall is 100.0%, for the label 'a'."
     )
     assert (
-        second == "Read freely, the tuned mask has a macro-F1 of 55.6%, and its worst recall is 0.0%, for c."
+        second
+        == "Read freely, the tuned mask has a macro-F1 of 55.6%, and its worst recall is 0.0%, for the label 'c'."
     )
     assert third.startswith("By accuracy, the tuned mask scores 66.7%")
 
