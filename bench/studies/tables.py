@@ -135,33 +135,87 @@ def _scores(tasks: Sequence[Answers], rows: Sequence[str], in_brackets: Sequence
     return [*cells, percent(fmean(scores))]
 
 
+FEW_LABELS_ROWS = {
+    "embeddings": "`embeddings`",
+    "few-shot, calibrated": "5-shot, calibrated",
+    "retrieval, ranked": "`retrieval`",
+    "distilled, ranked": "`distilled` (5 labels)",
+    "setfit": "SetFit",
+    "lora, ranked": "LoRA",
+    "tuned, ranked": "`tuned`",
+    "tuned, free": "`tuned`, read freely",
+    "random, ranked": "Its control",
+    "combined": "`combined`",
+    "chosen": "The row that `predict` chooses",
+}
+
+
+def _few_labels(model: str) -> pd.DataFrame:
+    """Return the letters that say which test rows were right, with a column for each row, by task and seed."""
+    table = pd.read_csv(RESULTS / "few-labels.csv")
+    letters = table[table.model == model].pivot(index=["task", "seed"], columns="row", values="right")
+    return letters.reindex(table.task.unique(), level="task")
+
+
+def _right(letters: pd.Series) -> np.ndarray:
+    return (np.array(list("".join(letters))) == RIGHT).astype(float)
+
+
+def _difference(letters: pd.DataFrame, row: str, other: str) -> str:
+    return (
+        "" if row == other else str(mean_difference([(_right(letters[row]) - _right(letters[other]))[None]]))
+    )
+
+
+def _by_task(letters: pd.Series) -> list[str]:
+    tasks = letters.groupby("task", sort=False)
+    return [*(whole_percent(_right(own).mean()) for _, own in tasks), percent(_right(letters).mean())]
+
+
 def few_labels(_: Recorded) -> Lines:
-    names = {
-        "embeddings": "`embeddings`",
-        "few-shot, calibrated": "5-shot, calibrated",
-        "retrieval, ranked": "`retrieval`",
-        "distilled, ranked": "`distilled` (5 labels)",
-        "tuned, ranked": "`tuned`",
-        "tuned, free": "`tuned`, read freely",
-        "random, ranked": "Its control",
-    }
-    table = pd.read_csv(RESULTS / "few-labels.csv").sort_values("seed", kind="stable")
-    tasks = list(table.task.unique())
-    yield "Model", "Row", *(f"`{task}`" for task in tasks), "Mean", "`tuned` minus it"
-    for size, model in MODELS.items():
-        pooled = table[table.model == model].groupby(["row", "task"]).right.sum()
-        if pooled.empty:
-            continue
-        right = {row: np.array([list(pooled[row, task]) for task in tasks]) == RIGHT for row in names}
-        for row, name in names.items():
-            difference = mean_difference([(right["tuned, ranked"].astype(float) - right[row]).reshape(1, -1)])
-            scores = *map(whole_percent, right[row].mean(axis=1)), percent(right[row].mean())
+    by_size = {size: letters for size, model in MODELS.items() if not (letters := _few_labels(model)).empty}
+    yield (
+        "Model",
+        "Row",
+        *(f"`{x}`" for x in by_size["135M"].index.unique("task")),
+        "Mean",
+        "`tuned` minus it",
+    )
+    for size, letters in by_size.items():
+        for row in (row for row in FEW_LABELS_ROWS if row in letters):
+            first = size if row == "embeddings" else ""
             yield (
-                size if row == "embeddings" else "",
-                name,
-                *scores,
-                "" if row == "tuned, ranked" else str(difference),
+                first,
+                FEW_LABELS_ROWS[row],
+                *_by_task(letters[row]),
+                _difference(letters, "tuned, ranked", row),
             )
+
+
+def rivals(_: Recorded) -> Lines:
+    letters, others = _few_labels(MODELS["360M"]), ("setfit", "lora, ranked")
+    yield "360M", *(f"Minus {FEW_LABELS_ROWS[other]}" for other in others)
+    for row in ("combined", "chosen"):
+        yield FEW_LABELS_ROWS[row], *(_difference(letters, row, other) for other in others)
+
+
+def i2cl(_: Recorded) -> Lines:
+    letters = _few_labels(MODELS["360M"]).dropna(subset="i2cl, ranked")
+    yield "360M", *(f"`{task}`" for task in letters.index.unique("task")), "Mean", "`tuned` minus it"
+    for row, name in {"i2cl, ranked": "`i2cl`", "tuned, ranked": "`tuned`"}.items():
+        yield name, *_by_task(letters[row]), _difference(letters, "tuned, ranked", row)
+
+
+def rival_costs(_: Recorded) -> Lines:
+    costs = json.loads((RESULTS / "rival-costs.json").read_text())["rows"]
+    names = [{"lora": "LoRA", "setfit": "SetFit"}.get(name, f"`{name}`") for name in costs]
+    yield "", *names
+    yield "Training, in seconds", *(f"{x['seconds']:.0f}" for x in costs.values())
+    yield (
+        "Times that of `tuned`",
+        *(f"{x['seconds'] / costs['tuned']['seconds']:.1f}" for x in costs.values()),
+    )
+    yield "What is trained, in MB", *(f"{x['bytes'] / 1e6:.2g}" for x in costs.values())
 
 
 def intents(_: Recorded) -> Lines:
@@ -180,23 +234,45 @@ def intents(_: Recorded) -> Lines:
         yield *(percent(answers.right(row).mean()) for row in rows), str(difference)
 
 
-def confidence(_: Recorded) -> Lines:
-    figures, tasks = json.loads((RESULTS / "in-use.json").read_text()), ("8-intents", "sst2", "trec")
-    yield "Accuracy; calibration error", *(f"`{task}`" for task in tasks)
-    for row in figures[tasks[0]]:
-        by_task = (figures[task][row] for task in tasks)
-        yield f"`{row}`", *(f"{percent(x['accuracy'])}; {x['calibration_error']:.3f}" for x in by_task)
+def _tickets(measure: str) -> Iterator[tuple[str, str, dict[str, float]]]:
+    """Yield the cells that name a table and a row, with the row's figures, for the tables that have this measure."""
+    for table, run in json.loads((RESULTS / "tickets.json").read_text()).items():
+        for number, (row, figures) in enumerate(run["rows"].items()):
+            name, comma, rest = row.partition(",")
+            if measure in figures:
+                default = " (the default)" if row == run["best"] else ""
+                yield "" if number else f"`{table}`", f"`{name}`{comma}{rest}{default}", figures
+
+
+def rare_labels(_: Recorded) -> Lines:
+    yield "Table", "Row", "Recall of the rare label", "Accuracy on the others"
+    for table, row, figures in _tickets("rare"):
+        yield table, row, percent(figures["rare"]), percent(figures["common"])
 
 
 def unknown_intents(_: Recorded) -> Lines:
-    yield "", "AUROC", "From 0.7 on: known texts kept, their accuracy, unknown texts kept", "From 0.9 on"
-    for row, figures in json.loads((RESULTS / "in-use.json").read_text())["8-intents"].items():
-        kept = (", ".join(map(whole_percent, figures[key].values())) for key in ("from_0.7", "from_0.9"))
-        yield f"`{row}`", f"{figures['unknown_auroc']:.2f}", *kept
+    yield (
+        "Table",
+        "Row",
+        "Accuracy",
+        "Calibration error",
+        "AUROC",
+        "From 0.9 on: known and unknown texts answered",
+    )
+    for table, row, x in _tickets("unknown_auroc"):
+        kept = f"{whole_percent(x['known_kept'])}, {whole_percent(x['unknown_kept'])}"
+        yield (
+            table,
+            row,
+            percent(x["accuracy"]),
+            f"{x['calibration_error']:.3f}",
+            f"{x['unknown_auroc']:.2f}",
+            kept,
+        )
 
 
 def mmlu(_: Recorded) -> Lines:
-    figures = json.loads((RESULTS / "in-use.json").read_text())["mmlu"]
+    figures = json.loads((RESULTS / "mmlu-cost.json").read_text())["mmlu"]
     yield "No mask", "The SST-2 mask", "Difference"
     yield (
         percent(figures["plain"]),
@@ -279,8 +355,11 @@ TABLES: dict[str, Callable[[Recorded], Lines]] = {
     "three-tasks": three_tasks,
     "masks": masks,
     "few-labels": few_labels,
+    "rivals": rivals,
+    "i2cl": i2cl,
+    "rival-costs": rival_costs,
     "intents": intents,
-    "confidence": confidence,
+    "rare-labels": rare_labels,
     "unknown-intents": unknown_intents,
     "mmlu": mmlu,
     "vectors": vectors,

@@ -8,8 +8,15 @@ from icl_engine.errors import ArgumentError
 from icl_engine.methods.options import AmplifyOptions
 from icl_engine.options import options_of
 
-_UNLESS_FROM = {"task": "sample", "model": options.DEFAULT_MODEL, "seed": 0}  # --from has defaults of its own
 _OF_ANOTHER_TASK = ("test_file", "test_sheet", "kind", "data_dir")
+
+
+class _UsualText(str):
+    """A flag's default, which --from has to tell from the same value given by the user."""
+
+
+class _UsualNumber(int):
+    """A flag's default, as `_UsualText` is."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +31,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="train again with this run's settings and test rows; TASK is then a table of corrected predictions",
     )
     options.add_run_options(parser)
-    parser.set_defaults(**dict.fromkeys(_UNLESS_FROM))
+    parser.set_defaults(
+        task=_UsualText("sample"), model=_UsualText(options.DEFAULT_MODEL), seed=_UsualNumber(0)
+    )
 
 
 def run(args: argparse.Namespace) -> None:
+    for name, value in vars(args).items():
+        if isinstance(
+            value, _UsualText | _UsualNumber
+        ):  # with --from, the run's own settings are the defaults
+            setattr(
+                args, name, None if args.earlier else str(value) if isinstance(value, str) else int(value)
+            )
     if args.earlier:
         _run_again(args)
         return
-    vars(args).update({name: usual for name, usual in _UNLESS_FROM.items() if getattr(args, name) is None})
     task = options.task_from(args)
 
     from icl_engine.experiments.amplify.amplification import amplify

@@ -53,7 +53,7 @@ def folds_of(condition: Condition, rows: Sequence[Example], refit: Refit) -> Ite
     learned = set(map(text_key, condition.fitted))
     if unseen := [x for x in rows if text_key(x) not in learned]:
         yield Fold(condition, unseen, True)
-    seen = sorted((x for x in rows if text_key(x) in learned), key=lambda x: (x.answers, x.text))
+    seen = sorted((x for x in rows if text_key(x) in learned), key=lambda x: x.answers)
     in_all = Counter(map(labels_of, condition.fitted))
     shares = [count / max(count, in_all[labels]) for labels, count in Counter(map(labels_of, seen)).items()]
     count = min(len(seen), math.ceil(FOLDS * max(shares, default=0)))

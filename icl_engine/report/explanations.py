@@ -89,7 +89,7 @@ _FEW_SHOT = ("few-shot", "The prompt also holds solved examples, called demonstr
 _CUT = ("Cut", "The token limit ended the response. It is scored as it stands.")
 _STRONGEST = (
     "Strongest baseline",
-    "The highest score with no mask or vector, each prompt in the reading that was best on training rows.",
+    "The highest score without the method, each prompt in the reading that was best on training rows.",
 )
 _FACTORS: dict[tuple[str, ...], list[tuple[str, str]]] = {  # by a scorer's categories
     LabelScorer.categories: [

@@ -61,7 +61,7 @@ def test_amplify_prints_one_object(command, speaker):
     data = json.loads(out)
     assert status == 0 and data == json.loads(Path("run/results.json").read_text())
     assert data["backend"] == "cpu-native" and data["p"] in (0.1, 0.4) and data["alpha"] in (1.2, 2)
-    assert list(data["accuracy"]) == ["zero-shot", "few-shot", "amplified", "random", "retrieval"]
+    assert list(data["accuracy"]) == ["zero-shot", "few-shot", "amplified", "random", "retrieval", "combined"]
     assert list(data["ranked"]) == list(data["calibrated"]) == list(data["accuracy"])
     assert set(data["baselines"]) == {"embeddings", "majority"}
     assert {"mask.safetensors", "report.html", "responses.jsonl"} <= set(os.listdir("run"))

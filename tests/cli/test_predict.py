@@ -170,7 +170,7 @@ def test_it_goes_on_after_a_kill(run, tmp_path, monkeypatch):
 
 def test_memory_does_not_grow_with_the_table(predict, monkeypatch):
     monkeypatch.setattr(
-        Predictor, "predict", lambda _, store, queries, least: [icl.Prediction("a", 1, "b")] * len(queries)
+        Predictor, "predict", lambda _, store, queries, **__: [icl.Prediction("a", 1, "b")] * len(queries)
     )
     peaks = []
     for count in (10, 1000, 6000):

@@ -145,7 +145,7 @@ def test_paid_responses_are_not_asked_for_again(release, command, monkeypatch, n
 def test_a_command_goes_on_in_its_folder_to_the_same_figures(release, command, name):
     data, stored = command(name)[0], results_in(HERE / release / name)
     assert keys_of(stored) <= keys_of(data)
-    added = ("retrieval", "embeddings", "majority") if release == "0.1.0" else ()
+    added = ("combined", "retrieval", "embeddings", "majority") if release == "0.1.0" else ("combined",)
     released = [row for row in data["results"] if row.get("row", row["condition"]) not in added]
     for new, old in zip(released, stored["results"], strict=True):
         # A control has more draws than it had.

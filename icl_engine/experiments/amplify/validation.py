@@ -92,7 +92,8 @@ class Validation:
 
     def _unseen(self, condition: Condition, rows: Sequence[Example], reading: ReadingName = "free") -> Unseen:
         found: dict[Example, Answer] = {}
-        folds = list(folds_of(condition, rows, self._refit_once))
+        # Sorted, the same rows fall into the same folds, whose masks are found once.
+        folds = list(folds_of(condition, sorted(rows, key=lambda row: row.text), self._refit_once))
         for fold in folds:
             found |= zip(fold.rows, self._answers(answering(fold.condition, reading), fold.rows), strict=True)
         return Unseen([found[row] for row in rows], all(fold.is_unseen for fold in folds))
