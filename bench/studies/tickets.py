@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from intents import eight_intents, with_labels
+from intents import with_labels
 from sklearn.metrics import roc_auc_score
 
 import icl_engine as icl
@@ -74,22 +74,19 @@ def hate18(data_dir: str | None) -> Queue:
     return _thinned(task, min(task.labels, key=[x.answers[0] for x in task.train].count))
 
 
-def _beside_unknown(task: icl.Task, train: int | None, data_dir: str | None) -> Queue:
-    others = [x for x in icl.load_task("banking77", data_dir).test if x.answers[0] not in task.labels]
-    task = replace(task, train=take(task.train, train, 0), test=take(task.test, KNOWN, 0))
-    return Queue(task, unknown=take(others, UNKNOWN, 0))
-
-
 def many_intents(data_dir: str | None) -> Queue:
     bank = icl.load_task("banking77", data_dir)
-    return _beside_unknown(with_labels(bank, "21-intents", bank.labels[2::3][:21]), 300, data_dir)
+    task = with_labels(bank, "21-intents", bank.labels[2::3][:21])
+    unknown = take([x for x in bank.test if x.answers[0] not in task.labels], UNKNOWN, 0)
+    return Queue(
+        replace(task, train=take(task.train, 300, 0), test=take(task.test, KNOWN, 0)), unknown=unknown
+    )
 
 
 TABLES: dict[str, Callable[[str | None], Queue]] = {
     "urgent": urgent,
     "21-intents": many_intents,
     "hate18": hate18,
-    "8-intents": lambda data_dir: _beside_unknown(eight_intents(data_dir), None, data_dir),
 }
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ CANDIDATES = ("combined", "amplified", "embeddings", "retrieval", "few-shot", "z
 _SIDES = ("amplified", "embeddings")  # of `combined`
 _LEARNING = ("combined", *_SIDES)
 _STAGE = "Answering held-out training rows"
+_EARLY_ROWS, _HOPELESS = 32, 0.3  # a prompt that is so far behind after so many rows answers no more
 _THRESHOLDS = [step / 100 for step in range(100)]
 
 
@@ -58,14 +60,11 @@ class Validation:
     )  # the mask, by its rows
 
     def asks(self, conditions: Sequence[Condition]) -> Iterator[tuple[Condition, Ask]]:
-        """Yield the requests for the held-out rows, but for those that depend on which condition is best."""
+        """Yield the requests for the held-out rows, but for those that depend on how the conditions do."""
         for each in conditions:
             if each.name in CANDIDATES:
-                rows = (
-                    self.rows
-                    if each.name in _LEARNING and each.task.scorer.ranks
-                    else self.rows[: self.compared]
-                )
+                in_all = self.rows if each.task.scorer.ranks else self.rows[: self.compared]
+                rows = in_all if each.name in _LEARNING else self.rows[:_EARLY_ROWS]
                 yield from ((each, ask) for ask in answering(each, "free").asks(rows, "training"))
 
     def fitting(self, conditions: Sequence[Condition]) -> "Validation":
@@ -136,16 +135,22 @@ class Validation:
                 condition.joined(mask.answers, classifier.answers), mask.is_unseen and classifier.is_unseen
             )
 
-        answered = {
-            (name, reading): unseen(name, reading, compared)
-            for name, condition in conditions.items()
-            for reading in _readings(condition)
-        }
-        scores = {
-            (name, reading): _score(conditions[name], reading, compared, found.answers, is_uneven)
-            for (name, reading), found in answered.items()
-            if found.is_unseen  # on a table too small to cross-validate, a trained condition cannot compete
-        }
+        scores: dict[tuple[str, ReadingName], float] = {}
+        early, to_beat = compared[:_EARLY_ROWS], 0.0  # the best score on those rows so far
+        for name, condition in conditions.items():
+            for reading in _readings(condition):
+                score = partial(_score, condition, reading, is_uneven)
+                if (
+                    name not in _LEARNING
+                    and score(early, unseen(name, reading, early).answers) < to_beat - _HOPELESS
+                ):
+                    continue
+                found = unseen(name, reading, compared)
+                if (
+                    found.is_unseen
+                ):  # on a table too small to cross-validate, a trained condition cannot compete
+                    scores[name, reading] = score(compared, found.answers)
+                    to_beat = max(to_beat, score(early, found.answers[: len(early)]))
         best = max(scores, key=lambda key: round(scores[key], 9))
         record = HeldOut(
             rows=len(compared),
@@ -208,9 +213,9 @@ def _readings(condition: Condition) -> list[ReadingName]:
 def _score(
     condition: Condition,
     reading: ReadingName,
+    is_uneven: bool,
     rows: Sequence[Example],
     answers: Sequence[Answer],
-    is_uneven: bool,
 ) -> float:
     condition, scorer = answering(condition, reading), condition.task.scorer
     (judged,) = judge(condition, rows, answers).judgements.values()

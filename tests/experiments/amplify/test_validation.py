@@ -77,6 +77,7 @@ def scripted(tiny_engine, monkeypatch):
 def test_combined_is_right_wherever_either_side_knows(scripted, no_charts):
     run = scripted(mask=lambda n: n % 2, encoder=lambda n: not n % 2)
     assert run.accuracy["combined"] == 1 and max(run.accuracy["amplified"], run.baselines["embeddings"]) < 0.7
+    assert list(run.held_out["scores"]) == ["combined", "amplified", "embeddings"]  # the prompts are hopeless
     assert run.held_out["best"] == "combined" and run.versus_baseline["condition"] == "embeddings"
     assert "Predictions use combined, which had the best accuracy on 60 held-out training rows." in finding(
         run.run
