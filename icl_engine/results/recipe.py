@@ -25,6 +25,7 @@ class WholeTask(TaskRecord):
     input_names: list[str] = Field(default_factory=lambda: ["Text"], min_length=1)
     input_columns: list[str] = Field(default_factory=list)
     answer_name: str = "Label"
+    answer_columns: list[str] = Field(default_factory=list)
 
 
 class StoredExample(Record):

@@ -187,6 +187,7 @@ def task_of(source: Source, instruction: str | None) -> Task:
         answer_name=answer_name,
         limit_is_fixed=spec.max_new_tokens is not None,
         input_columns=tuple(column for columns in spec.input.values() for column in columns),
+        answer_columns=tuple(spec.answer[answer_name]),
     )
 
 

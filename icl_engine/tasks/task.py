@@ -70,6 +70,7 @@ class Task:
         limit_is_fixed: Keep `max_new_tokens` even where an answer needs more.
         input_columns: The columns of the table that the inputs came from.
         template: A wording of the examples that replaces the names of the inputs and the answer.
+        answer_columns: The columns of the table that the answers came from.
     """
 
     name: str
@@ -89,6 +90,7 @@ class Task:
     limit_is_fixed: bool = False
     input_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
     template: Template | None = field(default=None, repr=False)
+    answer_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, SCORERS)

@@ -1,6 +1,6 @@
 """Reading a table in which people have corrected a run's predictions, as rows of that run's task."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -37,15 +37,15 @@ class CorrectedTable:
     def read(self, chosen: Chosen) -> Answered:
         task, fields = chosen.task, input_fields(chosen, self.inputs)
         inputs = [column for columns in fields.values() for column in columns]
-        has_answers = self._filled_columns(task, inputs)
-        answers = self._answer_columns(task, has_answers)
+        filled_columns = self._filled_columns(inputs)
+        answers = self._answer_columns(task, filled_columns)
         wanted = [*inputs, *answers]
         rows = [select_columns(*row, wanted) for row in read_table(self.table, self.files, wanted)]
         rows = [
             row._replace(cells={name: as_before_writing(x) for name, x in row.cells.items()}) for row in rows
         ]
         # In a table of a user's own sets, an empty cell is the empty set. Beside predictions, it is a row not checked.
-        takes_blanks = task.scorer.answers_are_sets and (PREDICTION not in has_answers or len(answers) > 1)
+        takes_blanks = task.scorer.answers_are_sets and (PREDICTION not in filled_columns or len(answers) > 1)
         filled = [row for row in rows if takes_blanks or not is_blank(row.cells[answers[0]])]
         if not filled:
             raise TaskError(f"no row of {self.table} has an answer in {listing(answers)}")
@@ -68,33 +68,33 @@ class CorrectedTable:
         examples = [replace(x, answers=tuple(known.get(y, y) for y in x.answers)) for x in examples]
         return Answered(examples, new, answers, len(rows) - len(filled))
 
-    def _filled_columns(self, task: Task, inputs: Sequence[str]) -> list[str]:
-        """Return those of the run's answer column and `prediction` in which the table has any answer."""
+    def _filled_columns(self, inputs: Sequence[str]) -> set[str]:
+        """Return the `spelling` of each column that is not wholly blank."""
         lines = filled_lines(self.table, self.files, inputs)
-        found = {
+        return {
             spelling(name)
             for x in lines
             for name, cell in zip(x.names, x.cells, strict=True)
             if not is_blank(cell)
         }
-        return [name for name in (task.answer_name, PREDICTION) if spelling(name) in found]
 
-    def _answer_columns(self, task: Task, has_answers: Sequence[str]) -> list[str]:
+    def _answer_columns(self, task: Task, filled: Collection[str]) -> Sequence[str]:
         if self.answer:
             return (
                 [x.strip() for x in self.answer.split(",")] if task.scorer.answers_are_sets else [self.answer]
             )
-        if not has_answers:
+        own = task.answer_columns or [task.answer_name]
+        if not any(spelling(name) in filled for name in own):
+            if PREDICTION in filled:
+                return [PREDICTION]
             raise TaskError(
-                f"{self.table} has no answers in a column {task.answer_name!r} or {PREDICTION!r}: "
+                f"{self.table} has no answers in a column {listing(own)} or {PREDICTION!r}: "
                 "name the one that has them with --answer"
             )
-        if len(has_answers) > 1:
-            notes.warned(
-                f"The answers are read from {task.answer_name!r}. "
-                f"If you corrected the predictions themselves, give --answer {PREDICTION}."
-            )
-        return [has_answers[0]]
+        if PREDICTION in filled and PREDICTION not in own:
+            advice = f"If you corrected the predictions themselves, give --answer {PREDICTION}."
+            notes.warned(f"The answers are read from {listing(own)}. {advice}")
+        return own
 
 
 def _known_labels(task: Task, answers: Iterable[str]) -> Mapping[str, str]:

@@ -121,6 +121,17 @@ def test_a_new_label_is_learned_and_named(folder, engine, corrected):
     assert {tuple(x.answers) for x in run.recipe.rows} == {("yes",), ("no",), ("maybe",)}
 
 
+def test_the_answers_are_read_from_the_column_that_the_run_had(engine):
+    first = pd.DataFrame({"body": sentences(8), "team": ["yes", "no"] * 4})
+    earlier = icl.amplify(
+        engine, icl.load_task(first, input="body", answer="team"), method="random-fixed", shots=1
+    )
+    table = pd.DataFrame({"body": NEW[:2], "prediction": ["yes", "yes"], "team": ["no", None]})
+    with pytest.warns(match="read from 'team'"):
+        rows = icl.amplify_from(earlier, table, model=engine).recipe.rows
+    assert {x.text: x.answers for x in rows if x.text in NEW} == {NEW[0]: ["no"]}
+
+
 @pytest.mark.parametrize("first", [None, "no"])
 def test_beside_predictions_an_empty_cell_is_no_empty_set(folder, engine, first):
     task = replace(icl.load_task(folder / "films.yaml"), kind="multi-label", synonyms={})
@@ -138,7 +149,7 @@ def test_beside_predictions_an_empty_cell_is_no_empty_set(folder, engine, first)
     [
         ("text,label\na,yes\n", ["--test", "3"], "those of the earlier run"),
         ("text,label\na,yes\n", ["--test-file", "x.csv"], "takes no --test-file"),
-        ("text,team\na,yes\n", [], "no answers in a column 'Label' or 'prediction'"),
+        ("text,team\na,yes\n", [], "no answers in a column 'label' or 'prediction'"),
         ("text,label\na,\n", ["--answer", "label"], "has an answer in 'label'"),
         ("text,label\na,0\nb,1\n", [], "none of the run's labels"),
         ("words,label\na,yes\n", [], "'text'"),
