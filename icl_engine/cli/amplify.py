@@ -38,9 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     for name, value in vars(args).items():
-        if isinstance(
-            value, _UsualText | _UsualNumber
-        ):  # with --from, the run's own settings are the defaults
+        # With --from, the run's own settings are the defaults.
+        if isinstance(value, _UsualText | _UsualNumber):
             setattr(
                 args, name, None if args.earlier else str(value) if isinstance(value, str) else int(value)
             )

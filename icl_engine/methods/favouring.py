@@ -24,9 +24,8 @@ _JUST_BELOW = 0.01
 def favoured(session: Session, condition: Condition) -> Condition:
     """Give a mask's condition the most favour for each rare label under which it wins only a few of the other rows."""
     task, favour = condition.task, {}
-    if (
-        not task.scorer.ranks or len(task.labels) >= MANY_LABELS
-    ):  # of many labels, the unlikely ones have no exact score
+    # Of many labels, the unlikely ones have no exact score.
+    if not task.scorer.ranks or len(task.labels) >= MANY_LABELS:
         return condition
     plain = Condition(
         condition.name,

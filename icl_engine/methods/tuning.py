@@ -20,11 +20,8 @@ from icl_engine.scoring.rarity import label_weights
 
 RATE, BETAS = 0.03, (0.6, 0.999)
 BATCH, LEAST_STEPS = 8, 30
-PASSES, FEWER_PASSES, FEW_ROWS = (
-    5,
-    3,
-    150,
-)  # there are fewer passes with more rows than this, or with extra ones
+# There are fewer passes with more than a few rows, or with extra ones.
+PASSES, FEWER_PASSES, FEW_ROWS = 5, 3, 150
 # Beyond this many rows over all passes, there are fewer passes. From half as many, batches are doubled.
 MANY_DRAWS = 2000
 LEAST_STEPS_A_JOB, MOST_JOBS = 4, 16  # each job stores the gains and both of Adam's moments

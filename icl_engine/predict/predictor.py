@@ -229,9 +229,8 @@ class Predictor:
         if not is_wanted:
             return [None] * len(queries)
         assert self.calibration
-        given = [
-            lead or Lead(0, None, 0.0) for lead in leads
-        ]  # the confidence of a text with no label is not read
+        # The confidence of a text with no label is not read.
+        given = [lead or Lead(0, None, 0.0) for lead in leads]
         return confidences_of(self.calibration, queries, given, self.chosen.classifier)
 
     def _read(self, lead: Lead | None, confidence: float | None, least: float) -> Prediction:

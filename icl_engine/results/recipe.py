@@ -103,9 +103,7 @@ class Recipe(Record):
     ways: dict[str, StoredCondition]  # by the condition's name
     vectors: dict[str, StoredVector | list[StoredVector]] = Field(default_factory=dict)  # by category
     held_out: Rows  # what confidence is calibrated on
-    calibrations: dict[str, Calibration] = Field(
-        default_factory=dict
-    )  # that the run has made, by the row's name
+    calibrations: dict[str, Calibration] = Field(default_factory=dict)  # by the name of the row
     rows: list[StoredExample]
 
     @model_validator(mode="after")

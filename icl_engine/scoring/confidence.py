@@ -32,9 +32,7 @@ class Familiarity(NamedTuple):
     """For each held-out row, its embedding's cosine to the nearest of the rows that were trained on."""
 
     own: Sequence[float]
-    as_unknown: Sequence[
-        float
-    ]  # without the rows of its own label, as a text of an unknown label would have it
+    as_unknown: Sequence[float]  # without the rows of its own label, as if that were unknown
 
 
 class Calibration(Record):

@@ -170,11 +170,8 @@ class Amplification:
 
     def _training(self, pool: Sequence[Example], test: Sequence[Example]) -> TrainingSet:
         rows = take(pool, self.train_rows, self.options.seed, self.conditions.first)
-        reads_labels = self.method.labels in (
-            Labels.ROWS,
-            Labels.OF_EACH_LABEL,
-        )  # if not, none may have a say
-        if self.task.scorer.classifies and reads_labels:
+        # The labels may have no say in the sample of a method that does not read them.
+        if self.task.scorer.classifies and self.method.labels in (Labels.ROWS, Labels.OF_EACH_LABEL):
             rows = take_each_label(self.task, pool, self.train_rows, self.options.seed, self.conditions.first)
             self.notes += notes.warned(notes.missing_labels(self.task, rows, pool, test))
         return TrainingSet(self.task, rows, self.options, self.retriever)
@@ -201,9 +198,8 @@ class Amplification:
         barred = set(map(text_key, read)) - set(map(text_key, learned))
         spare = replace(self.task, train=tuple(row for row in self.task.train if text_key(row) not in barred))
         compared = len(self.fitted) + LEAST_HELD_OUT
-        if (
-            self.conditions.first
-        ):  # training took the hard rows, so the others alone would flatter every condition
+        # After corrections, training has the hard rows, so the others alone would flatter every condition.
+        if self.conditions.first:
             learned, compared = [], MOST_HELD_OUT
         rows = held_out_rows(spare, list(self.training), learned, self.options.seed)
         if lack_a_rare_label(self.task, rows[:compared], self.fitted):

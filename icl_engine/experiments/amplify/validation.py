@@ -34,6 +34,7 @@ _LEARNING = ("combined", *_SIDES)
 _STAGE = "Answering held-out training rows"
 _EARLY_ROWS, _HOPELESS = 32, 0.3  # a prompt that is so far behind after so many rows answers no more
 _THRESHOLDS = [step / 100 for step in range(100)]
+RowKey = tuple[str, ReadingName]  # a condition's name and a reading
 
 
 class Unseen(NamedTuple):
@@ -55,9 +56,8 @@ class Validation:
     compared: int  # how many of them every condition answers
     refit: Refit
     budget: Sequence[Example] = ()  # if there are any, the only rows that `combined` may be weighed on
-    _refitted: dict[tuple[Example, ...], Condition | None] = field(
-        default_factory=dict
-    )  # the mask, by its rows
+    # The mask's condition as it is found again, by the rows that it learns from.
+    _refitted: dict[tuple[Example, ...], Condition | None] = field(default_factory=dict)
 
     def asks(self, conditions: Sequence[Condition]) -> Iterator[tuple[Condition, Ask]]:
         """Yield the requests for the held-out rows, but for those that depend on how the conditions do."""
@@ -119,57 +119,60 @@ class Validation:
         fitted = Combination.fit(of_mask, of_embeddings, gold, [weights.get(label, 1) for label in labels])
         return [replace(combined, combination=fitted) if each is combined else each for each in conditions]
 
+    def _row_answers(
+        self, conditions: Mapping[str, Condition], row: RowKey, rows: Sequence[Example]
+    ) -> Unseen:
+        name, reading = row
+        if not isinstance(condition := conditions[name], Combined):
+            return self._unseen(condition, rows, reading)
+        mask, classifier = (self._unseen(conditions[side], rows, reading) for side in _SIDES)
+        return Unseen(
+            condition.joined(mask.answers, classifier.answers), mask.is_unseen and classifier.is_unseen
+        )
+
+    def _scores(self, conditions: Mapping[str, Condition], is_uneven: bool) -> dict[RowKey, float]:
+        """Score each row on the same held-out rows, but for those that are hopeless or have seen some of them."""
+        compared, scores = self.rows[: self.compared], {}
+        early, to_beat = compared[:_EARLY_ROWS], 0.0  # the best score on those rows so far
+        for name, condition in conditions.items():
+            for reading in _readings(condition):
+                score = partial(_score, condition, reading, is_uneven)
+                answered = partial(self._row_answers, conditions, (name, reading))
+                if name not in _LEARNING and score(early, answered(early).answers) < to_beat - _HOPELESS:
+                    continue
+                answers, is_unseen = answered(compared)
+                if is_unseen:
+                    scores[name, reading] = score(compared, answers)
+                    to_beat = max(to_beat, score(early, answers[: len(early)]))
+        return scores
+
     def validate(self, passes: Mapping[str, Pass], is_uneven: bool) -> Validated:
         """Score each condition on the held-out rows, and calibrate the best one's confidence and the trained ones'.
 
         `passes` gives the conditions with their calibration offsets. Their test answers serve the coverage alone.
         """
         conditions = {name: passes[name].condition for name in CANDIDATES if name in passes}
-        compared, ranks = self.rows[: self.compared], conditions["amplified"].task.scorer.ranks
-
-        def unseen(name: str, reading: ReadingName, rows: Sequence[Example]) -> Unseen:
-            if not isinstance(condition := conditions[name], Combined):
-                return self._unseen(condition, rows, reading)
-            mask, classifier = (unseen(side, reading, rows) for side in _SIDES)
-            return Unseen(
-                condition.joined(mask.answers, classifier.answers), mask.is_unseen and classifier.is_unseen
-            )
-
-        scores: dict[tuple[str, ReadingName], float] = {}
-        early, to_beat = compared[:_EARLY_ROWS], 0.0  # the best score on those rows so far
-        for name, condition in conditions.items():
-            for reading in _readings(condition):
-                score = partial(_score, condition, reading, is_uneven)
-                if (
-                    name not in _LEARNING
-                    and score(early, unseen(name, reading, early).answers) < to_beat - _HOPELESS
-                ):
-                    continue
-                found = unseen(name, reading, compared)
-                if (
-                    found.is_unseen
-                ):  # on a table too small to cross-validate, a trained condition cannot compete
-                    scores[name, reading] = score(compared, found.answers)
-                    to_beat = max(to_beat, score(early, found.answers[: len(early)]))
-        best = max(scores, key=lambda key: round(scores[key], 9))
+        scores = self._scores(conditions, is_uneven)
+        best = max(scores, key=lambda row: round(scores[row], 9))
         record = HeldOut(
-            rows=len(compared),
+            rows=min(self.compared, len(self.rows)),
             metric="macro_f1" if is_uneven else "accuracy",
-            scores={row_name(*key): score for key, score in scores.items()},
+            scores={row_name(*row): score for row, score in scores.items()},
             best=row_name(*best),
         )
-        if not ranks:
+        if not conditions["amplified"].task.scorer.ranks:
             return Validated(record, {})
         classifier, calibrations = conditions.get("embeddings"), {}
         assert isinstance(classifier, Embeddings | None)
-        trained: list[tuple[str, ReadingName]] = [(name, "free") for name in _LEARNING if name in conditions]
+        trained: list[RowKey] = [(name, "free") for name in _LEARNING if name in conditions]
         for name, reading in dict.fromkeys([best, *trained]):
-            found, condition = unseen(name, reading, self.rows), answering(conditions[name], reading)
+            answers, is_unseen = self._row_answers(conditions, (name, reading), self.rows)
+            condition = answering(conditions[name], reading)
+            leads = list(map(condition.lead, self.rows, answers))
             # A mask that is not the best does without the encoder.
             familiar = classifier if (name, reading) == best or name != "amplified" else None
-            leads = list(map(condition.lead, self.rows, found.answers))
             calibrations[row_name(name, reading)] = fit_calibration(
-                condition.task, self.rows, leads, familiar, found.is_unseen
+                condition.task, self.rows, leads, familiar, is_unseen
             )
         coverage = self._coverage(passes[best[0]], best[1], calibrations[record.best], classifier)
         return Validated(record.model_copy(update={"coverage": coverage}), calibrations)
