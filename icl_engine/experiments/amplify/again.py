@@ -76,8 +76,9 @@ def amplify_from(
     engine = local if isinstance(local, Engine) else engine_of(chosen, local)
     call = AmplifyCall(engine, task, out=out, progress=progress, ray=ray, **settings)
 
-    corrected = _corrected(chosen, engine, replace(task, train=task.train[: len(answered.rows)]), progress)
-    learned = {text_key(chosen.task.train[row]) for row in chosen.recipe.ways["amplified"].fitted}
+    learned = {text_key(row): row.answers for row in chosen_of(earlier, "amplified").condition.fitted}
+    of_table = replace(task, train=task.train[: len(answered.rows)])
+    corrected = _corrected(chosen, engine, of_table, learned, progress)
     name = "the earlier run" if isinstance(run, Results) else Path(run).expanduser().resolve().name
 
     def compared(results: Results) -> Results:
@@ -136,11 +137,13 @@ def _task(earlier: Results, chosen: Chosen, answered: Answered, instruction: str
     )
 
 
-def _corrected(chosen: Chosen, engine: Engine, table: Task, progress: bool) -> list[Example]:
-    """Find the `table`'s training rows whose answer is not the earlier run's: the one that it learned, or predicts."""
-    learned = {
-        text_key(x): x.answers for x in (chosen.task.train[i] for i in chosen.recipe.ways["amplified"].fitted)
-    }
+def _corrected(
+    chosen: Chosen, engine: Engine, table: Task, learned: Mapping[str, tuple[str, ...]], progress: bool
+) -> list[Example]:
+    """Find the `table`'s training rows whose answer is not the earlier run's: the one that it learned, or predicts.
+
+    `learned` has the answers of that run's training rows, by their `text_key`.
+    """
     rows = unseen_in_test(table)
     asked, identity = [x for x in rows if text_key(x) not in learned], chosen.record.config["model_identity"]
     is_same = engine.checkpoint.digest == identity["digest"] and (
