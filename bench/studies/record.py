@@ -22,12 +22,12 @@ from icl_engine.report.figures import grouped
 from icl_engine.report.runs import read_run
 from icl_engine.results.folder import read_results
 from icl_engine.results.responses import Response
+from icl_engine.results.row import AMPLIFY_ROWS
 from icl_engine.results.study import StudyResults
 from icl_engine.scoring.parsing.matching import majority_rate
 from icl_engine.tasks.task import Example, Task
 
 Passes = Mapping[str, Iterable[Sequence[Response]]]  # by row: the responses under each seed or draw
-LEAN_ROWS = ("zero-shot", "few-shot", "amplified", "random")
 
 
 def _letters(passes: Passes) -> dict[str, list[str]]:
@@ -76,7 +76,7 @@ def run_piece(study: StudyFile, task: str, args: argparse.Namespace) -> Iterator
 
 
 def run_lean_piece(study: StudyFile, task: str, args: argparse.Namespace) -> Iterator[RecordedRun]:
-    """Find each mask as `amplify` does, and answer the test rows under `LEAN_ROWS` alone. No row is held out."""
+    """Find each mask as `amplify` does, and answer the test rows under `args.rows` alone. No row is held out."""
     (planned,) = Plan(study, args.data_dir).models  # with every task, since `lape` contrasts them
     assert isinstance(planned.source, LocalSource)
     engine = planned.source.engine("auto", args.dtype)
@@ -86,7 +86,7 @@ def run_lean_piece(study: StudyFile, task: str, args: argparse.Namespace) -> Ite
             groups = [other.training_prompts(session) for other in others] or None
             found = {name: find(session, each, groups).intervention for name, each in run.training.items()}
             listed, _ = run.conditions.listed(session, run.token_limit(session), retrieve=False)
-            lean = [condition for condition in listed if condition.name in LEAN_ROWS]
+            lean = [condition for condition in listed if condition.name in args.rows]
             conditions = list(run.conditions.with_interventions(session, lean, found, run.fitted))
             passes = grouped(evaluate(session, conditions, run.test), lambda one: one.condition.name)
             yield _recorded(planned.name, task, args.dtype)(
@@ -112,7 +112,7 @@ def main() -> None:
     parser.add_argument("--save", type=Path, metavar="FILE.jsonl", help="by default in bench/results/studies")
     parser.add_argument("--pieces", type=int, metavar="N", help="stop after this many")
     parser.add_argument(
-        "--lean", action="store_true", help=f"of `amplify`, answer only the rows {', '.join(LEAN_ROWS)}"
+        "--rows", nargs="+", choices=AMPLIFY_ROWS, help="of an `amplify` study, answer only these rows"
     )
     args = parser.parse_args()
     study = read_study(args.study)
@@ -123,7 +123,7 @@ def main() -> None:
     left = [(model, task) for model in study.models for task in tasks if (model.label, task) not in done]
     for model, task in left[: args.pieces]:
         of_model = study.model_copy(update={"models": (model,)})
-        runs += (run_lean_piece if args.lean else run_piece)(of_model, task, args)
+        runs += (run_lean_piece if args.rows else run_piece)(of_model, task, args)
         write_runs(path, runs)
         print(f"Recorded {task} on {model.label}", flush=True)
 
