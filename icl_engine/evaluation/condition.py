@@ -9,15 +9,18 @@ import numpy as np
 
 from icl_engine.choices import MANY_LABELS, ReadingName
 from icl_engine.evaluation.prompt_format import PromptFormat
-from icl_engine.execution.session import Answer, Ask, Intervention, Offsets
+from icl_engine.execution.session import Answer, Ask, Intervention, Offsets, Reuse
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.scoring.confidence import Lead
+from icl_engine.scoring.ranking import log_mean_probability
+from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
 from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.parts import Turn
-from icl_engine.tasks.prompts import Messages, join_turns, labels_as_written
+from icl_engine.tasks.prompts import Messages, labels_as_written
 from icl_engine.tasks.task import Example, Task, category_of
 
 NO_WRITING = Decoding(0)
+CONTENT_FREE_INPUTS = ("N/A", "[MASK]", "")  # those of Zhao et al. 2021
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +58,8 @@ class Condition:
 
     @property
     def ranks(self) -> bool:
-        """Whether any reading needs the likelihoods of the labels."""
-        return self.readings != ("free",)
+        """Whether any reading needs the likelihoods of the labels after the query."""
+        return not set(self.readings) <= {"free", "channel"}
 
     @property
     def asks_labels(self) -> bool:
@@ -70,38 +73,74 @@ class Condition:
 
     def rankings(self, category: str) -> tuple[Offsets, ...]:
         """Return the offsets of each reading that ranks. Until calibration has its offsets, it needs every label."""
-        if self.keeps_labels or not self.drops_labels or ("calibrated" in self.readings and not self.offsets):
+        lacks_offsets = "contextual" in self.readings or ("calibrated" in self.readings and not self.offsets)
+        if self.keeps_labels or not self.drops_labels or lacks_offsets:
             return ()
         ranked = [(0.0,) * len(self.task.labels)] if "ranked" in self.readings else []
         calibrated = [tuple(self.offsets[category])] if self.offsets and "calibrated" in self.readings else []
         return (*ranked, *calibrated)
-
-    def prompts(self, queries: Sequence[Example]) -> Iterator[Messages | str]:
-        return (join_turns(self.task, turns) for turns in self.turns(queries))
 
     def turns(self, queries: Sequence[Example]) -> Iterator[list[Turn]]:
         """Yield each query's prompt in the pieces that it is joined from."""
         return self.format.turns(self.selector.plan(queries))
 
     def asks(self, queries: Sequence[Example], split: str | None, writes: bool = True) -> Iterator[Ask]:
-        """Make a request for each query. Errors name a query by its `split`, or without one by its place."""
+        """Make the requests for each query in turn. Errors name a query by its `split`, or without one by its place.
+
+        A query has `asks_per_query` requests: its own, those with a content-free input, and those of the channel.
+        """
         decoding = self.decoding if writes and "free" in self.readings else NO_WRITING
         labels = labels_as_written(self.task) if self.asks_labels else ()
-        plan = self.selector.plan(queries)
-        each = zip(queries, self.format.prompts(plan), self.format.reuses(plan), strict=True)
-        for index, (query, prompt, reuse) in enumerate(each):
+        plan, (own, content_free, channel) = self.selector.plan(queries), self._request_counts
+        direct = zip(self.format.prompts(plan), self.format.reuses(plan), strict=True)
+        blanks = [self._with_input(plan, text) for text in CONTENT_FREE_INPUTS[:content_free]]
+        label_first = self._label_first(plan)
+        for index, (query, (prompt, reuse)) in enumerate(zip(queries, direct, strict=True)):
             name, category = query.place or repr(query.text[:40]), category_of(self.task, query)
             if split:
                 name = ", ".join(filter(None, [f"{split} example {index} ({query.text[:40]!r})", self.name]))
             intervention, rankings = self.interventions.get(category), self.rankings(category)
-            yield Ask(name, prompt, decoding, intervention, self.usual_limit, labels, rankings, reuse)
+            if own:
+                yield Ask(name, prompt, decoding, intervention, self.usual_limit, labels, rankings, reuse)
+            for prompts in blanks:
+                yield Ask(name, next(prompts), NO_WRITING, intervention, labels=labels, reuse=reuse)
+            for turned, its_reuse, text in islice(label_first, channel):
+                yield Ask(name, turned, NO_WRITING, intervention, reuse=its_reuse, continuation=text)
+
+    @property
+    def _request_counts(self) -> tuple[int, int, int]:
+        """How many of a query's requests hold the query itself, a content-free input, and a label first."""
+        return (
+            int(self.readings != ("channel",)),
+            len(CONTENT_FREE_INPUTS) if "contextual" in self.readings else 0,
+            len(self.task.labels) if "channel" in self.readings else 0,
+        )
+
+    @property
+    def asks_per_query(self) -> int:
+        return sum(self._request_counts) if self.uses_model else 0
+
+    def _with_input(self, plan: DemonstrationPlan, text: str) -> Iterator[Messages | str]:
+        """Yield each query's prompt, with the query's own demonstrations and `text` in the query's place."""
+        blank = Example(self.format.as_every_input(text), ())
+        return self.format.prompts(replace(plan, queries=[blank] * len(plan.queries)))
+
+    def _label_first(self, plan: DemonstrationPlan) -> Iterator[tuple[Messages | str, Reuse | None, str]]:
+        """Yield, for each query and label, the prompt that ends in that label and the query's text to follow it."""
+        format, turned = self.format.label_first(plan)
+        texts = (query.answers[0] for query in turned.queries)
+        yield from zip(format.prompts(turned), format.reuses(turned), texts, strict=True)
 
     def read(self, queries: Sequence[Example], given: Iterator[Answer]) -> list[Answer]:
-        """Take the answers to `asks(queries)` from `given`, each without what follows the answer itself."""
-        answers = (
-            self.format.trimmed(each, bool(self.decoding.stop)) for each in islice(given, len(queries))
-        )
-        return list(map(self._favoured, queries, answers))
+        """Take the answers to `asks(queries)` from `given`, and return one for each query, without what follows it."""
+        answers = []
+        for query in queries:
+            own, content_free, channel = (tuple(islice(given, count)) for count in self._request_counts)
+            answer = (
+                self.format.trimmed(own[0], bool(self.decoding.stop)) if own else Answer("", "length", 0, 0)
+            )
+            answers.append(replace(self._favoured(query, answer), content_free=content_free, channel=channel))
+        return answers
 
     def _favoured(self, query: Example, answer: Answer) -> Answer:
         if not answer.label_logprobs or not (favour := self.favour.get(category_of(self.task, query))):
@@ -113,7 +152,13 @@ class Condition:
         return Lead.of(self.label_scores(query, answer, self.readings[0]))
 
     def label_scores(self, query: Example, answer: Answer, reading: ReadingName) -> np.ndarray:
-        """Return each label's log-probability in a ranked or calibrated reading, but for a constant."""
+        """Return each label's log-probability in a reading other than the free one, but for a constant."""
+        if reading == "channel":
+            return np.array([each.label_logprobs[0] for each in answer.channel])
+        if reading == "contextual":
+            return answer.label_logprobs - log_mean_probability(
+                [x.label_logprobs for x in answer.content_free]
+            )
         offsets = (
             self.offsets[category_of(self.task, query)] if reading == "calibrated" and self.offsets else 0
         )

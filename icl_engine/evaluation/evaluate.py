@@ -20,7 +20,8 @@ class Pass:
     """One condition's judged answers to the test examples."""
 
     condition: Condition  # with its calibration offsets
-    examples: Sequence[Example]  # in the condition's label words
+    queries: Sequence[Example]
+    examples: Sequence[Example]  # the queries in the condition's label words
     answers: Sequence[Answer]
     judgements: Mapping[ReadingName, Sequence[Judgement | None]]  # None where no response came
     responses: Sequence[Response]
@@ -48,7 +49,7 @@ def evaluate(
     given, passes = iter(session.answer(asks, stage)), []
     for condition, rows in zip(conditions, later, strict=True):
         answers = condition.read(examples, given)
-        on_reference = condition.read(rows, given) if rows else calibrating.get(condition, [])
+        on_reference = _on_reference(condition).read(rows, given) if rows else calibrating.get(condition, [])
         passes.append(_judged(condition, examples, answers, reference, on_reference))
     return passes
 
@@ -61,7 +62,7 @@ def _answered_ahead(
     if not (ahead and reference):
         return {}
     given = iter(session.answer((ask for x in ahead for ask in _reference_asks(x, reference)), "Calibrating"))
-    return {condition: condition.read(reference, given) for condition in ahead}
+    return {condition: _on_reference(condition).read(reference, given) for condition in ahead}
 
 
 def _calibrated(condition: Condition, reference: Sequence[Example], answers: Sequence[Answer]) -> Condition:
@@ -102,13 +103,19 @@ def requests(
 
 
 def _reference_asks(condition: Condition, reference: Sequence[Example]) -> Iterator[Ask]:
-    return condition.asks(reference, "training", writes=condition.chooses_reading)
+    return _on_reference(condition).asks(reference, "training", writes=condition.chooses_reading)
 
 
-def judge(condition: Condition, examples: Sequence[Example], answers: Sequence[Answer]) -> Pass:
+def _on_reference(condition: Condition) -> Condition:
+    """Return the condition without the readings that have no use for the reference rows."""
+    kept = tuple(reading for reading in condition.readings if reading not in ("contextual", "channel"))
+    return condition if kept == condition.readings else replace(condition, readings=kept)
+
+
+def judge(condition: Condition, queries: Sequence[Example], answers: Sequence[Answer]) -> Pass:
     """Judge a condition's answers in each of its readings."""
     task, wrote = condition.task, "free" in condition.readings
-    examples = condition.format.wording.examples(examples)
+    examples = condition.format.wording.examples(queries)
     judgements: dict[ReadingName, list[Judgement | None]] = {reading: [] for reading in condition.readings}
     responses = []
     for index, (example, answer) in enumerate(zip(examples, answers, strict=True)):
@@ -138,11 +145,13 @@ def judge(condition: Condition, examples: Sequence[Example], answers: Sequence[A
                 label=free.label if free else None,
                 ranked=rankings.get("ranked"),
                 calibrated=rankings.get("calibrated"),
+                contextual=rankings.get("contextual"),
+                channel=rankings.get("channel"),
                 order=condition.order,
                 went_on=True if answer.finish_reason == "length" and answer.went_on else None,
             )
         )
-    return Pass(condition, examples, answers, judgements, responses)
+    return Pass(condition, queries, examples, answers, judgements, responses)
 
 
 def reference_rows(

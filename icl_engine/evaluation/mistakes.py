@@ -37,7 +37,7 @@ def errors_of(evaluated: Evaluated, reading: ReadingName) -> Iterator[Errors]:
 
 def _mistake(one: Pass, reading: ReadingName, index: int, outcome: Outcome) -> Mistake:
     response = one.responses[index]
-    ranking = response.calibrated if reading == "calibrated" else response.ranked
+    ranking = response.ranked if reading == "free" else getattr(response, reading)
     probability = ranking.probabilities.get(outcome.predicted) if ranking else None
     return Mistake(
         index=index,

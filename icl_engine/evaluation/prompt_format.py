@@ -6,6 +6,7 @@ from functools import cache
 
 from icl_engine.errors import ArgumentError
 from icl_engine.execution.session import Answer, Opening, Reuse, Session
+from icl_engine.tasks.channel import LabelFirst
 from icl_engine.tasks.demonstrations.plan import DemonstrationPlan
 from icl_engine.tasks.parts import Turn
 from icl_engine.tasks.prompts import Messages, build_turns, cut_continuation, join_turns, without_ending
@@ -48,10 +49,27 @@ class PromptFormat:
             )
 
     def _opening(self, shown: tuple[Example, ...]) -> Opening:
-        names = self.wording.task.input_names
-        texts = ("\n".join(f"{name}: {x}" for name in names) if len(names) > 1 else x for x in _UNLIKE_TEXTS)
+        texts = map(self.as_every_input, _UNLIKE_TEXTS)
         first, second = (self._prompt(x, (*shown, x)) for x in (Example(text, (text,)) for text in texts))
         return Opening((first, second))
+
+    def as_every_input(self, text: str) -> str:
+        """Return the text of an example that has `text` as each of the task's inputs."""
+        names = self.wording.task.input_names
+        return "\n".join(f"{name}: {text}" for name in names) if len(names) > 1 else text
+
+    def label_first(self, plan: DemonstrationPlan) -> tuple["PromptFormat", DemonstrationPlan]:
+        """Return the format and the plan of the channel reading, with a query for each of `plan`'s and each label."""
+        wording, turn = self.wording, LabelFirst(self.wording.task, self.placement)
+
+        @cache
+        def turned(shown: tuple[Example, ...]) -> tuple[Example, ...]:
+            return tuple(turn.example(x, x.answers[0]) for x in wording.examples(shown))
+
+        queries = [turn.example(query, label) for query in plan.queries for label in wording.words]
+        shown = [turned(own) for own in plan.shown for _ in wording.words]
+        contexts = plan.contexts and [list(map(turned, own)) for own in plan.contexts for _ in wording.words]
+        return replace(self, wording=Wording(turn.task)), DemonstrationPlan(queries, shown, contexts)
 
     @property
     def end_of_answer(self) -> str:

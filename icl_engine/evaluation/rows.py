@@ -1,7 +1,8 @@
 """From a condition's judged passes to its row of results."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Self
@@ -15,7 +16,9 @@ from icl_engine.results.run import TaskRecord, stamp
 from icl_engine.scoring.draws import Draws
 from icl_engine.scoring.parsing.thinking import is_unfinished
 from icl_engine.scoring.rarity import rare_labels
+from icl_engine.scoring.scorers.base import Judgement
 from icl_engine.scoring.summary import Gain, gain_between, summarise
+from icl_engine.tasks.demonstrations.choosing import is_by_similarity
 from icl_engine.tasks.task import Task
 
 
@@ -52,6 +55,8 @@ class Evaluated:
             condition.task.scorer, self.passes[0].examples, self.draws(reading), baseline.draws(reading)
         )
         written = answers if reading == "free" else []  # under a ranking, nothing that the model wrote counts
+        asked = [x for answer in answers for x in answer.channel] if reading == "channel" else answers
+        description |= self._against_vote(reading)
         if trained := [one.training_accuracy[reading] for one in self.passes if one.training_accuracy]:
             description["training_accuracy"] = fmean(trained)
         return Row(
@@ -61,10 +66,37 @@ class Evaluated:
             measured_from=baseline.condition.name,
             cut=sum(answer.is_cut for answer in written),
             unfinished_thinking=sum(is_unfinished(answer.text or "") for answer in written),
-            prompt_tokens=sum((0 if written else x.echoed_tokens) or x.prompt_tokens for x in answers),
+            prompt_tokens=sum((0 if written else x.echoed_tokens) or x.prompt_tokens for x in asked),
             completion_tokens=sum(answer.completion_tokens for answer in written),
             **description,
         )
+
+    def _against_vote(self, reading: ReadingName) -> dict[str, Any]:
+        """Return the row's fields on what copying the demonstrations' labels would score, if it retrieves them."""
+        scorer, selector, examples = (
+            self.condition.task.scorer,
+            self.condition.selector,
+            self.passes[0].examples,
+        )
+        own = self.draws(reading)
+        if not (scorer.classifies and selector.shots and is_by_similarity(selector.choice) and own.complete):
+            return {}
+        # An example that the model left without a response is left out of the vote too.
+        judged = [
+            [x and vote for x, vote in zip(one.judgements[reading], _votes(one), strict=True)]
+            for one in self.passes
+        ]
+        votes = Draws(judged, self.repeats, self.repeats_are_sampled)
+        level, gain = summarise(scorer, examples, votes), gain_between(scorer, examples, own, votes)
+        return {"vote": level.accuracy, "vote_interval": level.interval, "versus_vote": gain}
+
+
+def _votes(one: Pass) -> Iterator[Judgement]:
+    """Judge the commonest label of each query's demonstrations. The most similar one decides a tie."""
+    condition = one.condition
+    for example, shown in zip(one.examples, condition.selector.nearest_first(one.queries), strict=True):
+        labels = Counter(x.answers[0] for x in condition.format.wording.examples(shown))
+        yield condition.task.scorer.judge(example, labels.most_common(1)[0][0], strict=True)
 
 
 def rare_labels_of(task: Task) -> list[str]:

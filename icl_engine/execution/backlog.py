@@ -14,7 +14,7 @@ from icl_engine.runtime.interventions.edits import Edit
 from icl_engine.runtime.sampling import Decoding
 from icl_engine.runtime.scheduling.cutting import how_many_fit
 from icl_engine.runtime.scheduling.scheduler import EXPECTED_TOKENS, MOST_SEQUENCES
-from icl_engine.runtime.scheduling.tree import MaskedPrompt, Reused
+from icl_engine.runtime.scheduling.tree import Branches, MaskedPrompt, Reused
 
 REQUEST_PROMPTS = 2048
 # A batch has more prompts than run at once, so that some can join late, unless they would take too much memory.
@@ -28,6 +28,7 @@ class Outputs(NamedTuple):
     labels: LabelTokens = LabelTokens()
     rankings: tuple[Offsets, ...] = ()  # as in `Ask`, and only where labels are dropped
     reuses: bool = False  # prompts with reused tokens get batches of their own
+    continues: bool = False  # whether each prompt has a continuation of its own to score, as its one branch
 
 
 class Backlog:
@@ -35,7 +36,9 @@ class Backlog:
 
     def __init__(self) -> None:
         self.database = sqlite3.connect("")  # a temporary file, which goes however the process ends
-        self.database.execute("CREATE TABLE waiting (key TEXT UNIQUE, outputs, gain_row, prompt, changes)")
+        self.database.execute(
+            "CREATE TABLE waiting (key TEXT UNIQUE, outputs, gain_row, prompt, changes, branch)"
+        )
         self.numbers: dict[Outputs, int] = {}
         self.changes: dict[tuple[tuple[Edit, ...], tuple[Reused, ...]], int] = {}
 
@@ -47,13 +50,16 @@ class Backlog:
 
     def add(self, key: str, outputs: Outputs, prompt: Any) -> None:
         number = self.numbers.setdefault(outputs, len(self.numbers))
-        content: tuple[int, bytes | str, int]
+        content: tuple[int, bytes | str, int, bytes | None]
         if isinstance(prompt, MaskedPrompt):
             changes = self.changes.setdefault((prompt.edits, prompt.reused), len(self.changes))
-            content = prompt.gain_row, prompt.tokens.tobytes(), changes
+            branch = prompt.branches.predicted.tobytes() if prompt.branches else None
+            content = prompt.gain_row, prompt.tokens.tobytes(), changes, branch
         else:
-            content = 0, json.dumps(prompt), 0
-        self.database.execute("INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?, ?)", (key, number, *content))
+            content = 0, json.dumps(prompt), 0, None
+        self.database.execute(
+            "INSERT OR IGNORE INTO waiting VALUES (?, ?, ?, ?, ?, ?)", (key, number, *content)
+        )
 
     def _grouped(self, order: str) -> Iterator[tuple[Outputs, Iterator[Any]]]:
         query = f"SELECT * FROM waiting WHERE outputs = ? ORDER BY {order}"
@@ -66,7 +72,7 @@ class Backlog:
         A batch has `most_rows` besides its first prompt, so that a long prefix does not crowd out those that share it.
         """
         changes = list(self.changes)
-        for outputs, rows in self._grouped("gain_row, prompt, changes"):
+        for outputs, rows in self._grouped("gain_row, prompt, changes, branch"):
             extra = min(outputs.decoding.max_new_tokens, EXPECTED_TOKENS) + outputs.labels.rows
             keys: list[str] = []
             prompts: list[MaskedPrompt] = []
@@ -75,10 +81,11 @@ class Backlog:
                 while len(keys) < (BATCH_PROMPTS if held < BATCH_TOKENS else MOST_SEQUENCES) and (
                     row := next(rows, None)
                 ):
-                    key, _, gain_row, content, number = row
+                    key, _, gain_row, content, number, branch = row
                     keys.append(key)
                     tokens = np.frombuffer(content, np.int32).copy()
-                    prompts.append(MaskedPrompt(gain_row, tokens, None, *changes[number]))
+                    branches = Branches.of([np.frombuffer(branch, np.int32)]) if branch else None
+                    prompts.append(MaskedPrompt(gain_row, tokens, branches, *changes[number]))
                     held += len(tokens)
                 if not keys:
                     break

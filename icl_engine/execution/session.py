@@ -44,6 +44,8 @@ class Ask:
     # The readings in which the labels are ranked, so that unlikely ones can be dropped. With none, all are exact.
     rankings: tuple[Offsets, ...] = ()
     reuse: Reuse | None = None
+    # A text whose likelihood after the prompt is wanted, as it is spelled and with no ending. It stands in for labels.
+    continuation: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,9 @@ class Answer:
     label_logprobs: Sequence[float] = ()  # for each label as the whole response, up to a shared constant
     echoed_tokens: int = 0  # the tokens sent to a remote model to get `label_logprobs`
     went_on: bool = False  # the model began a further example, which is left out of `text`
+    # A condition adds the answers to a query's further requests: for each content-free input, and for each label.
+    content_free: Sequence["Answer"] = ()
+    channel: Sequence["Answer"] = ()
 
     @property
     def is_cut(self) -> bool:

@@ -124,10 +124,10 @@ class AmplifyOptions:
     ).field()
     max_new_tokens: int | None = _TOKEN_LIMIT.field()
     reading: str | Sequence[str] = Option(
-        choices.READINGS,
+        choices.AMPLIFY_READINGS,
         "of a task with labels, where free is always among them",
         several=True,
-        choices=choices.READINGS,
+        choices=choices.AMPLIFY_READINGS,
     ).field()
     encoder: str = _ENCODER.field()
 

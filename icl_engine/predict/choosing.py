@@ -23,7 +23,8 @@ from icl_engine.runtime.sampling import Decoding
 from icl_engine.scoring.confidence import Calibration
 from icl_engine.scoring.limits import USUAL_LIMIT
 from icl_engine.tasks.demonstrations.retrieval import Retriever
-from icl_engine.tasks.prompts import Messages
+from icl_engine.tasks.parts import Turn
+from icl_engine.tasks.prompts import Messages, join_turns
 from icl_engine.tasks.task import Example, Task, category_of
 
 _RUN_AGAIN = "the run is from before release 0.5, and lacks its training rows: run its command again"
@@ -82,7 +83,16 @@ class Chosen:
         return Retriever(encoder, self.encoder_device, caches_queries=False, signature=self.recipe.encoder)
 
     def prompt(self, text: str, group: str | None) -> Messages | str:
-        return next(self.condition.prompts([self.query(text, group)]))
+        return join_turns(self.condition.task, self.turns(text, group))
+
+    def turns(self, text: str, group: str | None) -> list[Turn]:
+        """Return the prompt for a text, in the pieces that it is joined from."""
+        if self.row.reading == "channel":
+            raise ArgumentError(
+                f"{self.row.name} has a prompt for each label, and none that ends in the text: "
+                f"name {self.row.condition} for the prompt of the other readings"
+            )
+        return next(self.condition.turns([self.query(text, group)]))
 
     def query(self, text: str, group: str | None, place: str = "") -> Example:
         """Make an example of a new text. White space around the text is no part of it, as in a task's tables."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 
 import numpy as np
 
@@ -24,11 +25,13 @@ class Labeller:
         """Return the queries whose prompts are not too long."""
         if not (session := self.session):
             return list(queries)
-        return [
-            x
-            for x, ask in zip(queries, self.condition.asks(queries, None), strict=True)
-            if fits(session, ask)
-        ]
+        each = zip(queries, self._asks(queries), strict=True)
+        return [query for query, asks in each if all(fits(session, ask) for ask in asks)]
+
+    def _asks(self, queries: Sequence[Example]) -> list[list[Ask]]:
+        """Return the requests of each query."""
+        asks = self.condition.asks(queries, None)
+        return [list(islice(asks, self.condition.asks_per_query)) for _ in queries]
 
     def written(self, queries: Sequence[Example], stage: str) -> list[str | None]:
         """Return the answer that is written for each query, or None."""
@@ -40,7 +43,7 @@ class Labeller:
         condition, task = self.condition, self.condition.task
 
         def lead(query: Example, answer: Answer) -> Lead | None:
-            if answer.label_logprobs:
+            if answer.label_logprobs or answer.channel:
                 return condition.lead(query, answer)
             label = task.read(answer.text or "").label
             return None if label is None else Lead(task.labels.index(label), None, 0.0)
@@ -59,14 +62,17 @@ class Labeller:
     def _answers(self, queries: Sequence[Example], stage: str) -> list[Answer | None]:
         """Answer all the queries but those that the model cannot take, such as one that is too long."""
         kept, given = dict(enumerate(queries)), list[Answer]()
-        asks = dict(enumerate(self.condition.asks(queries, None)))
+        asks = dict(enumerate(self._asks(queries)))
         while session := self.session:
             try:
-                given = session.answer(asks.values(), stage)
+                given = session.answer(chain.from_iterable(asks.values()), stage)
                 break
             except (PromptError, PromptTooLongError) as error:
                 causes = {
-                    index: cause for index, ask in asks.items() if (cause := _refusal(session, ask, error))
+                    index: cause
+                    for index, own in asks.items()
+                    for ask in own
+                    if (cause := _refusal(session, ask, error))
                 }
                 if not causes:
                     raise
@@ -80,7 +86,8 @@ class Labeller:
 def _refusal(session: Session, ask: Ask, raised: Exception) -> str | None:
     """Say why the model cannot take this request, if it is one that the error was about."""
     if isinstance(raised, PromptTooLongError):
-        return f"{ask.name}: it is too long for the server's context" if ask.prompt == raised.prompt else None
+        is_meant = ask.prompt == raised.prompt
+        return f"{ask.name}: it is too long for the server's context" if is_meant else None
     try:
         session.prompt_length(ask)
     except PromptError as error:

@@ -14,7 +14,7 @@ def positions_of(predictor: Predictor, text: str, part: Part, group: str | None)
     """Return the positions of the tokens of `part` in the prompt that the predictor's condition writes for `text`."""
     check_choice("part", part, PARTS)
     chosen, tokenizer = predictor.chosen, _tokenizer_of(predictor)
-    turns = next(chosen.condition.turns([chosen.query(text, group)]))
+    turns = chosen.turns(text, group)
     prompt = join_turns(chosen.condition.task, turns)
     return tokenizer.tokens_at(prompt, [list(turn.spans(part)) for turn in turns])
 

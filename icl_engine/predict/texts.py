@@ -60,7 +60,7 @@ def probabilities_of(
     ):
         raise ArgumentError(
             f"under {chosen.row.name} a remote model writes its answer, which has no probabilities: "
-            "name a condition in the ranked or the calibrated reading"
+            "name a condition in a reading by likelihood, such as ranked"
         )
     answer = partial(predictor.probabilities, confidence=confidence)
     rows = _in_chunks(predictor, queries, answer, np.full(len(labels), np.nan), confidence, progress)

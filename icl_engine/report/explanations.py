@@ -24,6 +24,7 @@ _CONDITIONS = {
     "di": "A detailed instruction, which lists the labels.",
     "icl": "In-context learning: the prompt holds solved examples, called demonstrations or shots.",
     "wrong-labels": "Each demonstration is given a wrong label on purpose.",
+    "random-labels": "Each demonstration is given a label at random, which may happen to be its own.",
     "random": "Demonstrations drawn at random from the training rows.",
     "retrieval": "The training rows most like the input serve as its demonstrations.",
     "retrieval-reused": "An approximation of retrieval: each training row is encoded once, and reused in every prompt.",
@@ -64,6 +65,20 @@ _READINGS = [
         "calibrated",
         "The same, once the model's bias for each label, measured on training inputs, is taken out.",
     ),
+    (
+        "contextual",
+        "Like ranked, after dividing by each label's probability for content-free inputs such as N/A.",
+    ),
+    (
+        "channel",
+        "Every example is written label first, and the answer is the label after which the input is likeliest.",
+    ),
+]
+VOTE = [
+    (
+        "Vote",
+        "The accuracy of answering with the commonest label among an input's retrieved demonstrations, with no model.",
+    )
 ]
 _SPREAD = [
     ("Orders", "The same demonstrations in other orders, under the seed where that matters most."),
@@ -213,6 +228,7 @@ def study_explanations(data: StudyResults) -> Terms:
         of, forms = f" ({kind})" if len(kinds) > 1 else "", _CATEGORIES[categories] if shows_forms else []
         terms += [(name + of, text) for name, text in _FACTORS[categories] + forms]
     terms += [("New ISIF", "ISIF now, and not under the baseline.")] if shows_forms else []
+    terms += VOTE if any(row.versus_vote for row in data.rows) else []
     terms += [_CUT for row in data.main_rows if row.cut]
     return list(dict.fromkeys(terms))
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from icl_engine.choices import READINGS
+from icl_engine.choices import AMPLIFY_READINGS
 from icl_engine.report.figures import FACTOR_NAMES, TRANSITIONS
 from icl_engine.report.findings.run import finding
 from icl_engine.report.tables.run import facts, notes, summary_tables
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     import pandas
 
 _INTERVALS = {"interval", "gain_interval", "factor_intervals", "versus_random", "versus_baseline"}
+_INTERVALS |= {"vote_interval", "versus_vote"}
 _BY_PASS = {"seeds", "seed_accuracies", "order_accuracies"}
 _NO_COLUMN = {
     *_INTERVALS,
@@ -69,8 +70,11 @@ def _flat_row(flat: dict[str, Any], row: Row, readings: Sequence[Row]) -> dict[s
     """Add the intervals and the figures that lie within others, with the same columns for every kind of task."""
     intervals = {"accuracy": row.interval, "gain": row.gain_interval}
     intervals |= {key: (row.factor_intervals or {}).get(key) for key in FACTOR_NAMES}
+    lead = row.versus_vote
+    flat["versus_vote"] = lead.gain if lead else None
+    intervals |= {"vote": row.vote_interval, "versus_vote": lead.gain_interval if lead else None}
     if not row.setting:  # a row of amplify has its other readings beside it
-        for reading in READINGS[1:]:
+        for reading in AMPLIFY_READINGS[1:]:
             read = next((each for each in readings if each.reading == reading), None)
             flat[reading], intervals[reading] = (read.accuracy, read.interval) if read else (None, None)
         versus, is_chosen = row.versus_baseline, row.training_accuracy is not None

@@ -15,7 +15,7 @@ from icl_engine.report.charts.canvas import Chart
 from icl_engine.report.charts.confusion import confusion_chart
 from icl_engine.report.charts.coverage import coverage_chart
 from icl_engine.report.examples import pack_examples
-from icl_engine.report.explanations import explanations
+from icl_engine.report.explanations import VOTE, explanations
 from icl_engine.report.figures import metric_name
 from icl_engine.report.findings.differences import (
     Pairing,
@@ -122,6 +122,7 @@ def _sections(run: Run, prefix: str) -> list[Section]:
             tables.notes(data),
         ),
         Section("Readings", named(charts.reading_chart(data)), tables.reading_table(data), terms["readings"]),
+        Section("Copying the demonstrations", tables=tables.vote_table(data.main_rows), terms=VOTE),
         Section("The spread", named(charts.spread_chart(data)), tables.spread_table(data), terms["spread"]),
         Section(
             "The errors",

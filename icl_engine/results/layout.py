@@ -7,7 +7,7 @@ In the file, a row of `amplify` holds its other readings, a run's mask has some 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from icl_engine.choices import READINGS
+from icl_engine.choices import AMPLIFY_READINGS, READINGS
 from icl_engine.results.row import row_name
 from icl_engine.scoring.summary import Summary
 
@@ -43,7 +43,7 @@ def as_stored(typed: Json) -> Json:
         "p": only_mask.get("p"),
         "alpha": only_mask.get("alpha"),
         "accuracy": accuracies(typed["asked"]),
-        **{str(reading): accuracies(typed["asked"], reading) for reading in READINGS[1:]},
+        **{str(reading): accuracies(typed["asked"], reading) for reading in AMPLIFY_READINGS[1:]},
         "baselines": accuracies(beside),
         **{key: rows["amplified"][key] for key in _OF_THE_MASK},
         "results": [nested[condition] for condition in typed["asked"]],

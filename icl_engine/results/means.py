@@ -10,6 +10,7 @@ from icl_engine.results.row import gap_closed
 from icl_engine.results.study import Level, MeanRow, TaskRow
 from icl_engine.scoring.intervals import mean_of_tasks
 from icl_engine.scoring.scorers import SCORERS
+from icl_engine.scoring.summary import Gain
 
 _AVERAGED = ("label_space", "format", "discrimination", "indistinguishable", "isif", "new_isif")
 _ALIKE = {"model", "experiment", "metric", "condition", "reading", "measured_from", "shots"}
@@ -57,7 +58,16 @@ def _mean_row(each_reading: Sequence[TaskRow]) -> MeanRow:
         **{name: _mean(getattr(row, name) for row in rows) for name in _AVERAGED},
         transitions={key: fmean(each[key] for each in moved) for key in moved[0]} if moved else None,
         **own,
+        **_mean_vote(rows),
     )
+
+
+def _mean_vote(rows: Sequence[TaskRow]) -> dict[str, Any]:
+    if len(gains := [row.versus_vote for row in rows if row.versus_vote]) < len(rows):
+        return {}
+    vote, limits = mean_of_tasks((row.vote, row.vote_interval) for row in rows)
+    gain, gain_limits = mean_of_tasks((each.gain, each.gain_interval) for each in gains)
+    return {"vote": vote, "vote_interval": limits, "versus_vote": Gain(gain=gain, gain_interval=gain_limits)}
 
 
 def _level(rows: Iterable[TaskRow]) -> Level:

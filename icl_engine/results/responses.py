@@ -35,6 +35,8 @@ class Response:
     label: str | None
     ranked: Ranking | None = None
     calibrated: Ranking | None = None
+    contextual: Ranking | None = None
+    channel: Ranking | None = None
     order: int | None = None  # of the demonstrations, where there are several
     went_on: bool | None = None  # the limit fell in a further example, so the answer itself is whole
 

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from icl_engine.choices import ORIGINAL, ReadingName
 from icl_engine.records import Record
+from icl_engine.scoring.intervals import Interval
 from icl_engine.scoring.summary import Gain, Summary
 
 AMPLIFY_ROWS = ("zero-shot", "few-shot", "amplified", "random")
@@ -75,6 +76,11 @@ class Row(Summary, Named):
     has_sampled_pool: bool = (
         False  # whether `--train` drew the rows that all its seeds choose demonstrations from
     )
+
+    # The next fields are those of a row that retrieves: the accuracy of its demonstrations' commonest label.
+    vote: float | None = None
+    vote_interval: Interval | None = None
+    versus_vote: Gain | None = None
 
     # The next fields describe a condition of `decompose`.
     setting: str | None = None

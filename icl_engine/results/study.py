@@ -57,6 +57,10 @@ class MeanRow(Named, Gain):
     isif: float | None
     new_isif: float | None
     transitions: dict[str, float] | None
+    # As in `Row`. They are set only where every one of the tasks has a vote.
+    vote: float | None = None
+    vote_interval: Interval | None = None
+    versus_vote: Gain | None = None
 
     # The next fields are those of `amplify`.
     row: str | None = None

@@ -30,6 +30,13 @@ def probabilities(logprobs: ArrayLike) -> np.ndarray:
     return np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
 
 
+def log_mean_probability(logprobs: ArrayLike) -> np.ndarray:
+    """Normalise log-probabilities [inputs, labels] for each input, and return the log of each label's mean."""
+    scores = np.asarray(logprobs, float)
+    shares = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
+    return np.logaddexp.reduce(shares, axis=0) - np.log(len(shares))
+
+
 def mean_logprobs(reference: ArrayLike, categories: Sequence[str]) -> dict[str, list[float]]:
     """Return each label's mean log-probability over the `reference` inputs of each category."""
     rows, row_categories = np.asarray(reference, float), np.array(categories)

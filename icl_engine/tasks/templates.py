@@ -1,7 +1,7 @@
 """A user's own wording of a demonstration. It is cut into pieces once, so braces in data are never read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import Formatter
 from typing import NamedTuple, Self
 
@@ -42,6 +42,12 @@ class Template:
             separator += BLANK_LINE
         gap = slots[-1].before.removeprefix(cue)
         return cls(text, tuple(input_names), tuple(slots[:-1]), cue, gap, ending.rstrip(), separator)
+
+    @classmethod
+    def around_one_input(cls, before_input: str, before_answer: str, separator: str = BLANK_LINE) -> Self:
+        """Make the template that has these texts before the whole input and before the answer. Braces are text."""
+        first, second = (x.replace("{", "{{").replace("}", "}}") for x in (before_input, before_answer))
+        return replace(cls.parse(f"{first}{{input}}{second}{{answer}}", (), "answer"), separator=separator)
 
     def question(self, text: str, part: Part) -> list[str]:
         """Return the pieces of an example's text, up to where its answer begins. Its inputs are marked as `part`."""

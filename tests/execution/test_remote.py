@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import traceback
+from dataclasses import replace
 
 import llama_cpp
 import pytest
@@ -19,6 +20,7 @@ import icl_engine as icl
 from icl_engine.cli.main import main
 from icl_engine.errors import ArgumentError, MaskError, ModelError, PromptError, RemoteError
 from icl_engine.execution.remote import in_flight
+from icl_engine.execution.remote.echoes import Echo, continuation_logprob
 from icl_engine.execution.remote.model import WITNESSES, RemoteModel
 from icl_engine.execution.remote.replies import Reply
 from icl_engine.report import page
@@ -510,6 +512,35 @@ def test_a_server_that_echoes_is_read_as_the_engine_is(mock, tmp_path, monkeypat
     assert len(mock.requests) == WITNESSES
 
 
+@pytest.mark.parametrize(("part", "ending"), [("", "."), ("", " 好"), ("\ufffd", " é")])
+def test_a_server_that_echoes_has_the_engines_controls(mock, tiny, tiny_reference, monkeypatch, part, ending):
+    skip_charts(monkeypatch)
+    mock.respond = echoing(tiny_reference, make_tokenizer(), part)
+    task = numbered_task(("class 1", "class 2"), train=2, test=2)
+    task = replace(task, test=[replace(x, text=f"é{x.text}{ending}") for x in task.test])
+    options = {"reading": ["contextual", "channel"], "shots": 1, "seeds": 0, "placement": "plain"}
+    model = RemoteModel("m", mock.url, "completions", concurrency=2)
+    remote, local = icl.compare(model, task, **options), icl.compare(tiny, task, **options)
+    for found, expected in zip(remote.responses, local.responses, strict=True):
+        for reading in options["reading"]:
+            assert found[reading]["probabilities"] == pytest.approx(
+                expected[reading]["probabilities"], rel=1e-3
+            )
+    assert remote.usage["prompt_tokens"] == sum(
+        len(make_tokenizer().encode(x["prompt"])) for x in mock.requests
+    )
+    (predicted,) = remote.predict([task.test[0].text], "zero-shot, channel", confidence=False, model=model)
+    assert predicted.label == remote.responses[0]["channel"]["label"]
+
+
+def test_a_continuation_that_merges_with_its_prompts_last_token():
+    alone, continued = (
+        Echo(3, ["a", ":"], [-1.0, -2.0]),
+        Echo(1, ["x", "y", "a", ':"', "b"], [-9, -9, -1, -3, -4]),
+    )
+    assert continuation_logprob(alone, continued) == -5
+
+
 def with_logprobs_of_its_own(request):
     echo = {"tokens": ["a", "\n"], "token_logprobs": [-1.0, -1.0]}
     return 200, {"choices": [{"text": request["prompt"], "logprobs": echo | {"token_logprobs": [-1.0]}}]}
@@ -532,4 +563,5 @@ def test_a_server_that_cannot_echo_is_refused_after_one_request(mock, decompose,
 
 def test_a_real_server_with_no_echo_and_the_chat_api_are_refused(llama, mock, decompose):
     assert "as vLLM does" in decompose(llama, "--api", "completions", "--reading", "ranked")[1]
-    assert "try --api completions" in decompose(mock.url, "--reading", "free,ranked")[1] and not mock.requests
+    for reading in ("free,ranked", "channel", "contextual"):
+        assert "try --api completions" in decompose(mock.url, "--reading", reading)[1] and not mock.requests

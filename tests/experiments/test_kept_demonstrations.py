@@ -1,7 +1,6 @@
 """`retrieval-reused`, `clustered` and `selected` in runs, studies and predictions; and jobs with long prefixes."""
 
 import json
-import zlib
 from collections import Counter
 from dataclasses import replace
 
@@ -23,27 +22,17 @@ from icl_engine.execution.session import fits
 from icl_engine.execution.store import open_store
 from icl_engine.experiments.compare.selection import CANDIDATES, SetRace
 from icl_engine.report.terminal import results_text
-from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.demonstrations.similarity import in_blocks
 from icl_engine.tasks.task import text_key
 from icl_engine.tasks.wording import Wording
 
-pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("no_charts", "own_calibrations")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore"),
+    pytest.mark.usefixtures("no_charts", "own_calibrations", "hashed_embeddings"),
+]
 TASK = numbered_task(("yes", "no"), train=14, test=40)
 ONE_RUN = {"settings": "icl", "baseline": "icl", "seeds": 0, "placement": "turns", "max_new_tokens": 2}
-
-
-@pytest.fixture(autouse=True)
-def hashed_embeddings(monkeypatch):
-    def encode(_, texts):
-        vectors = np.stack(
-            [np.random.default_rng(zlib.crc32(x.lower().encode())).normal(size=4) for x in texts]
-        )
-        return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
-
-    monkeypatch.setattr(Retriever, "_encode", encode)
-    monkeypatch.setattr(Retriever, "digest", None)
 
 
 def rows_for(engine, task, **options):
@@ -75,7 +64,10 @@ def test_a_reused_row_is_retrievals_and_is_encoded_after_its_nearest():
 
 def test_contexts_follow_their_rows_order_and_have_wrong_labels_too():
     plain = Selector(TASK, 3, 0, "retrieval-reused")
-    before, after = plain.plan(TASK.test[:1]), replace(plain, order=1, wrong_labels=True).plan(TASK.test[:1])
+    before, after = (
+        plain.plan(TASK.test[:1]),
+        replace(plain, order=1, relabelling="wrong-labels").plan(TASK.test[:1]),
+    )
     texts = [
         {x.text: [y.text for y in own] for x, own in zip(p.shown[0], p.contexts[0], strict=True)}
         for p in (before, after)

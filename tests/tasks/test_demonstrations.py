@@ -5,7 +5,7 @@ import pytest
 
 from icl_engine import Error, Example
 from icl_engine.choices import DEMOS, GOLD_LABEL_DEMOS
-from icl_engine.tasks.demonstrations.choosing import choose_demonstrations, redrawn, with_wrong_labels
+from icl_engine.tasks.demonstrations.choosing import choose_demonstrations, redrawn, relabelled
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Task
@@ -92,12 +92,16 @@ def test_grouped_tasks_draw_from_the_querys_category(choice):
 
 def test_a_demonstration_has_one_wrong_label_for_all_queries():
     right = choose("retrieval", 20)
-    wrong = with_wrong_labels(TASK, right, seed=0)
+    wrong = relabelled(TASK, right, "wrong-labels", seed=0)
     pairs = {pair for shown in zip(right, wrong, strict=True) for pair in zip(*shown, strict=True)}
     assert all(old.text == new.text and old.answers != new.answers for old, new in pairs)
     assert len(pairs) == len({old for old, _ in pairs})
     assert len({(old.answers, new.answers) for old, new in pairs}) == 6
-    assert wrong == with_wrong_labels(TASK, right, seed=0) != with_wrong_labels(TASK, right, seed=1)
+    assert (
+        wrong
+        == relabelled(TASK, right, "wrong-labels", seed=0)
+        != relabelled(TASK, right, "wrong-labels", seed=1)
+    )
 
 
 def test_choices_that_need_labels_or_do_not_exist_are_refused():
@@ -105,7 +109,7 @@ def test_choices_that_need_labels_or_do_not_exist_are_refused():
     with pytest.raises(Error, match="need a task with labels"):
         choose("homo-random", 1, task=task)
     with pytest.raises(Error, match="need a task with labels"):
-        with_wrong_labels(task, [TRAIN], 0)
+        relabelled(task, [TRAIN], "wrong-labels", 0)
     with pytest.raises(Error, match="choose from"):
         choose("nearest", 1)
     with pytest.raises(Error, match="negative"):

@@ -1,6 +1,7 @@
 """The job that answers a batch of prompts: their responses, and the likelihoods of their labels."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -24,6 +25,8 @@ _Found = Iterator[tuple[int, Completion, list[float]]]
 
 def complete(engine: Engine, prompts: Sequence[MaskedPrompt], gains: Gains, outputs: Outputs) -> list[Any]:
     """Return the fields of each `Answer`. A prompt is computed once, for both its response and its labels."""
+    if outputs.continues:
+        return _continued(engine, prompts, gains)
     answers: list[Any] = [None] * len(prompts)
     with engine.computing() as decoder:
         find = _with_likely_labels if outputs.rankings else _with_all_labels
@@ -34,6 +37,19 @@ def complete(engine: Engine, prompts: Sequence[MaskedPrompt], gains: Gains, outp
                 text = response_text(engine, tokens, ids)
             answers[index] = [text, completion.finish_reason, len(tokens), len(ids), ids, logprobs]
     return answers
+
+
+def _continued(engine: Engine, prompts: Sequence[MaskedPrompt], gains: Gains) -> list[Any]:
+    """Score the one branch of each prompt. Prompts that are the same are computed once, with all their branches."""
+    continuations = [prompt.branches.predicted for prompt in prompts if prompt.branches]
+    with engine.computing() as decoder:
+        found = LikelihoodBatch(decoder, [replace(x, branches=None) for x in prompts], continuations).finish(
+            gains
+        )
+    return [
+        ["", "length", len(prompt.tokens) + len(each.token_logprobs), 0, [], [each.logprob]]
+        for prompt, each in zip(prompts, found, strict=True)
+    ]
 
 
 def _with_all_labels(

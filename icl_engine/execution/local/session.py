@@ -21,12 +21,12 @@ from icl_engine.execution.ray.workers import Workers
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
 from icl_engine.model.backends.backend import ROUNDINGS, Backend
-from icl_engine.model.step import Indices
+from icl_engine.model.step import Indices, indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.edits import edits_by_prompt
 from icl_engine.runtime.interventions.mask import Mask
 from icl_engine.runtime.runner import Fold, Job, Runner, State
-from icl_engine.runtime.scheduling.tree import MaskedPrompt
+from icl_engine.runtime.scheduling.tree import Branches, MaskedPrompt
 from icl_engine.tokenizer.plain import gap_after
 from icl_engine.tokenizer.prompt_tokens import check_pair
 
@@ -35,6 +35,10 @@ _DROPPED = (
     "Unlikely labels were not scored to their ends. The two best are exact, and each label's recorded probability is "
     f"within {PROBABILITY_ERROR} of the true one."
 )
+
+
+def _last_line(prompt: str) -> str:
+    return prompt[prompt.rstrip("\n").rfind("\n") + 1 :]
 
 
 class EngineSession(Runner):
@@ -135,15 +139,21 @@ class EngineSession(Runner):
     def _labels(self, ask: Ask) -> LabelTokens:
         if not isinstance(prompt := ask.prompt, str) or not ask.labels:
             return self._label_tokens(ask.labels, None)
-        last_line = prompt[prompt.rstrip("\n").rfind("\n") + 1 :]
-        return self._label_tokens(ask.labels, last_line, gap_after(prompt))
+        return self._label_tokens(ask.labels, _last_line(prompt), gap_after(prompt))
+
+    def _continuation(self, ask: Ask) -> Indices:
+        tokenizer, prompt, text = self.engine.tokenizer, ask.prompt, ask.continuation
+        if text and isinstance(prompt, str):
+            return indices(tokenizer.encode_after(_last_line(prompt), gap_after(prompt) + text))
+        return indices(tokenizer.encode_reply(text) if text else ())
 
     def _tokens(self, ask: Ask) -> Indices:
         engine = self.engine
         try:
             prompt = engine.tokenizer.encode_data(ask.prompt) if isinstance(ask.prompt, str) else ask.prompt
             tokens = engine.tokens_of(prompt)
-            check_pair(len(tokens), self._labels(ask).longest, engine.config.context)
+            following = len(self._continuation(ask)) or self._labels(ask).longest
+            check_pair(len(tokens), following, engine.config.context)
             return tokens
         except PromptError as error:
             raise PromptError(f"{ask.name}: {error}") from error
@@ -154,7 +164,7 @@ class EngineSession(Runner):
         if rankings and is_long(len(prompt.tokens)) != is_long(len(prompt.tokens) + labels.longest):
             rankings = ()
         self._dropped_labels |= bool(rankings)
-        return Outputs(effective(ask.decoding), labels, rankings, bool(prompt.reused))
+        return Outputs(effective(ask.decoding), labels, rankings, bool(prompt.reused), bool(ask.continuation))
 
     def check_reuse(self) -> None:
         check_reuse(self.engine)
@@ -163,7 +173,7 @@ class EngineSession(Runner):
         return self.engine.tokenizer.count(answer)
 
     def prompt_length(self, ask: Ask) -> int:
-        return len(self._tokens(ask))
+        return len(self._tokens(ask)) + len(self._continuation(ask))
 
     def requests_for(self, ask: Ask) -> int:
         return 1
@@ -186,8 +196,11 @@ class EngineSession(Runner):
                 row, tokens = rows[mask], self._tokens(ask)
                 edits = edits_by_prompt([patches], self.engine.config, [len(tokens)])[0] if patches else ()
                 reused = tuple(reused_tokens.within(tokens, ask.reuse)) if ask.reuse else ()
-                outputs = self._outputs(ask, prompt := MaskedPrompt(row, tokens, None, edits, reused))
-                keys.append(self._key(tokens, mask_keys[row], patches, reused, outputs))
+                branch = Branches.of([self._continuation(ask)]) if ask.continuation else None
+                outputs = self._outputs(ask, prompt := MaskedPrompt(row, tokens, branch, edits, reused))
+                keys.append(
+                    self._key(tokens, mask_keys[row], patches, reused, outputs, branch and branch.predicted)
+                )
                 if keys[-1] not in self.store:
                     backlog.add(keys[-1], outputs, prompt)
             self._complete(backlog, gains, stage)
@@ -198,7 +211,7 @@ class EngineSession(Runner):
 
         def work(outputs: Outputs, batch: list[MaskedPrompt]) -> int:
             own = sum(len(b.tokens) - b.shared(a) for a, b in zip([None, *batch], batch, strict=False))
-            return own + len(batch) * (4 + outputs.labels.rows)
+            return own + sum(4 + outputs.labels.rows + prompt.branch_rows for prompt in batch)
 
         def jobs() -> Iterator[Job]:
             for outputs, keys, batch in backlog.batches(most_rows):

@@ -10,7 +10,7 @@ from icl_engine.tokenizer.stops import LINE_BREAK, LINE_ENDINGS
 
 ECHO_FIELDS = {"echo": True, "logprobs": 1, "max_tokens": 0, "temperature": 0}
 NEEDS_AN_ECHO = (
-    "ranked and calibrated reading need a completions server that echoes the log-probabilities of a prompt, "
+    "readings by likelihood need a completions server that echoes the log-probabilities of a prompt, "
     "as vLLM does"
 )
 _LEAD_TOKENS = 4  # so many of the prompt's own tokens are kept, since they may merge with a label
@@ -44,7 +44,9 @@ def read_echo(response: Any, sent: str) -> Echo:
     is_whole = len(tokens) == len(logprobs) and all(
         isinstance(x, int | float) and math.isfinite(x) for x in logprobs
     )
-    if not (getattr(choice, "text", None) == sent and is_whole and LINE_BREAK in "".join(tokens[-3:])):
+    # A token that holds part of a character is not shown as that character.
+    reaches_the_end = sent[-1] in "".join(tokens[-3:]) or not sent[-1].isascii()
+    if not (getattr(choice, "text", None) == sent and is_whole and tokens and reaches_the_end):
         raise ValueError("the response is not the prompt with the log-probabilities of its tokens")
     return Echo(1, tokens, logprobs)  # nothing predicts the first token
 
@@ -72,6 +74,15 @@ def label_logprobs(labels: Sequence[str], echoes: Sequence[Sequence[Echo]]) -> l
         }
         totals.append(total_logprob(list(ended.values())))
     return totals
+
+
+def continuation_logprob(prompt: Echo, continued: Echo) -> float:
+    """Return the log-probability of a continuation, given the echoes of its prompt without it and with it."""
+    parting = max(prompt.start, continued.start)
+    # The prompt's last token may have merged with the continuation's first.
+    while parting < prompt.end and prompt.since(parting).tokens[:1] == continued.since(parting).tokens[:1]:
+        parting += 1
+    return math.fsum(continued.since(parting).logprobs) - math.fsum(prompt.since(parting).logprobs)
 
 
 def _is_one_token(shown: set[tuple[str, ...]]) -> bool:

@@ -9,7 +9,13 @@ from icl_engine.errors import ArgumentError, RemoteError
 from icl_engine.execution.backlog import Backlog, Outputs
 from icl_engine.execution.progress import Progress
 from icl_engine.execution.remote.earlier_responses import EarlierResponses, checked_key, held_reasoning_alone
-from icl_engine.execution.remote.echoes import NEEDS_AN_ECHO, Echo, label_logprobs, responses_to_echo
+from icl_engine.execution.remote.echoes import (
+    NEEDS_AN_ECHO,
+    Echo,
+    continuation_logprob,
+    label_logprobs,
+    responses_to_echo,
+)
 from icl_engine.execution.remote.model import WITNESSES, RemoteModel, UnansweredError
 from icl_engine.execution.remote.prompt_cuts import PromptTooLongError, TruncationCheck, size_of, texts_of
 from icl_engine.execution.remote.replies import token_count
@@ -24,6 +30,7 @@ from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
 from icl_engine.results.recipe import Witness
 from icl_engine.runtime.sampling import Decoding
+from icl_engine.tokenizer.plain import gap_after
 
 CHARACTERS_A_TOKEN = 4  # stands in for the model's tokenizer
 
@@ -40,7 +47,7 @@ class _Keys(NamedTuple):
 
     response: str | None
     labels: tuple[str, ...]
-    echoes: list[list[str]]  # a list of keys for each label
+    echoes: list[list[str]]  # a list of keys for each label, or one list for a prompt and its continuation
 
 
 class RemoteSession:
@@ -78,7 +85,7 @@ class RemoteSession:
         return len(answer.encode(errors="replace"))  # no token is shorter than a byte
 
     def prompt_length(self, ask: Ask) -> int:
-        return -(-sum(map(len, texts_of(ask.prompt))) // CHARACTERS_A_TOKEN)
+        return -(-sum(map(len, [*texts_of(ask.prompt), ask.continuation])) // CHARACTERS_A_TOKEN)
 
     def _key(self, ask: Ask, decoding: Decoding) -> str:
         settings = effective(decoding)
@@ -123,7 +130,8 @@ class RemoteSession:
                 for some in self._longest_first(requests) if decoding.max_new_tokens else [requests]:
                     self._send(some, decoding)
         self.progress.finish()
-        return [self._answer(keys) for keys in waiting]
+        counted: set[str] = set()
+        return [self._answer(keys, counted) for keys in waiting]
 
     def _check_stored(self, earlier: EarlierResponses, will_ask: bool) -> None:
         """Check that stored responses are this server's. If it is gone, they still serve unless some are missing."""
@@ -174,20 +182,31 @@ class RemoteSession:
         return keys
 
     def _to_echo(self, ask: Ask) -> list[list[str]]:
-        if ask.labels and self.takes_chats:
+        if (ask.labels or ask.continuation) and self.takes_chats:
             raise ArgumentError(
                 f"{self.name} is asked through the chat API, and {NEEDS_AN_ECHO}: try --api completions"
             )
-        return responses_to_echo(ask.prompt, ask.labels) if isinstance(ask.prompt, str) else []
+        if not isinstance(ask.prompt, str):
+            return []
+        if ask.continuation:  # the echo of the prompt alone shows at which token the continuation begins
+            return [["", gap_after(ask.prompt) + ask.continuation]]
+        return responses_to_echo(ask.prompt, ask.labels)
 
     def requests_for(self, ask: Ask) -> int:
         return sum(map(len, self._to_echo(ask))) + (1 if ask.decoding.max_new_tokens else 0)
 
-    def _answer(self, keys: _Keys) -> Answer:
+    def _answer(self, keys: _Keys, counted: set[str]) -> Answer:
+        """Put an answer together. `counted` has the echoes of shared prompts whose tokens an earlier answer counts."""
         answer = cast(Answer, self._stored(keys.response)) if keys.response else Answer("", "length", 0, 0)
-        if not keys.labels:
+        if not (echoes := [[Echo(*self.store.get(key)) for key in own] for own in keys.echoes]):
             return answer
-        echoes = [[Echo(*self.store.get(key)) for key in own] for own in keys.echoes]
+        if not keys.labels:
+            (alone, continued), (shared, _) = echoes[0], keys.echoes[0]
+            sent = continued.end + (0 if shared in counted else alone.end)
+            counted.add(shared)
+            return replace(
+                answer, label_logprobs=[continuation_logprob(alone, continued)], echoed_tokens=sent
+            )
         sent = sum(echo.end for own in echoes for echo in own)
         return replace(answer, label_logprobs=label_logprobs(keys.labels, echoes), echoed_tokens=sent)
 

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from itertools import islice, product
 from pathlib import Path
 
-from icl_engine.choices import ORIGINAL, REUSED, SELECTED, ReadingName
+from icl_engine.choices import ORIGINAL, RELABELLINGS, REUSED, SELECTED, ReadingName
 from icl_engine.errors import ArgumentError, TaskError
 from icl_engine.evaluation import notes
 from icl_engine.evaluation.condition import Condition
@@ -99,7 +99,7 @@ class Comparison:
         if listed(options.styles) != (ORIGINAL,) and not task.scorer.takes_styles:
             raise ArgumentError(f"styles apply to generation tasks, and {task.name} is of kind {task.kind}")
         if options.each_reading != ("free",):
-            require_one_label(task, "ranked and calibrated reading")
+            require_one_label(task, "readings by likelihood")
         self.task = replace(task, train=take(task.train, options.train, options.seed))
         self.options, self.has_sampled_pool = options, len(self.task.train) < len(task.train)
         self.rewrites_file = Path(options.rewrites).expanduser() if options.rewrites else None
@@ -137,7 +137,7 @@ class Comparison:
             seed,
             choice if retrieve else stand_in(choice),
             self.retriever,
-            wrong_labels=treatment.setting == "wrong-labels",
+            relabelling=treatment.setting if treatment.setting in RELABELLINGS else None,
             candidate=self._winners.get((treatment.shots, seed), 0) if choice == SELECTED else 0,
             memo=self._chosen,  # so that treatments that differ in form alone get the same demonstrations
         )
@@ -191,7 +191,8 @@ class Comparison:
         setting = "di+icl" if all(each.lists_labels for each in selected) else "icl"
         framing, options = selected[0].framing, self.options
         limit = token_limit(session, framing.wording.task, self.race_rows, options.max_new_tokens)
-        reading: ReadingName = "free" if "free" in options.each_reading else "ranked"
+        # A race has no rows to calibrate on.
+        reading: ReadingName = "ranked" if (first := options.each_reading[0]) == "calibrated" else first
         for shots in dict.fromkeys(each.shots for each in selected):
             for each in self.conditions(Treatment(framing, setting, SELECTED, shots), placement, limit):
                 if not each.order:
@@ -299,10 +300,7 @@ class Comparison:
             repeated_rows=self.repeated_rows,
             conflicts=self.conflicts,
             placement_trial=trial,
-            usage=Usage(
-                prompt_tokens=sum(answer.prompt_tokens + answer.echoed_tokens for answer in answers),
-                completion_tokens=sum(answer.completion_tokens for answer in answers),
-            ),
+            usage=_usage(answers),
             rows=rows,
             asked=[row_name(each.name, reading) for reading in readings for each in design.asked],
             errors=[
@@ -340,6 +338,16 @@ class Comparison:
             uses_gold_label=treatment.uses_gold_label,
             **({"is_approximate": True} if treatment.is_approximate else {}),
         ).by_order()
+
+
+def _usage(answers: Sequence[Answer]) -> Usage:
+    """Count the tokens of the answers. Queries with the same demonstrations share their content-free prompts."""
+    content_free = {tuple(x.label_logprobs): x for answer in answers for x in answer.content_free}
+    every = [*answers, *content_free.values(), *(x for answer in answers for x in answer.channel)]
+    return Usage(
+        prompt_tokens=sum(answer.prompt_tokens + answer.echoed_tokens for answer in every),
+        completion_tokens=sum(answer.completion_tokens for answer in every),
+    )
 
 
 def _design_notes(design: Design) -> Iterator[str]:

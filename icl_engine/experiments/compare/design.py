@@ -7,7 +7,7 @@ from math import factorial
 from typing import Any
 
 from icl_engine.arguments import suggestion
-from icl_engine.choices import ORIGINAL, REUSED, SELECTED, SETTINGS
+from icl_engine.choices import ORIGINAL, RELABELLINGS, REUSED, SELECTED, SETTINGS
 from icl_engine.errors import ArgumentError
 from icl_engine.experiments.compare.own_options import choices_of, label_words_of, mask_sources, templates_of
 from icl_engine.methods.options import CompareOptions
@@ -62,7 +62,7 @@ class Treatment:
 
     @property
     def is_random(self) -> bool:
-        return self.setting == "wrong-labels" or is_seeded(self.demos)
+        return self.setting in RELABELLINGS or is_seeded(self.demos)
 
     @property
     def uses_gold_label(self) -> bool:

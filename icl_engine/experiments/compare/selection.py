@@ -75,7 +75,7 @@ class SetRace(Contest):
         return fitting or every[:1]
 
     def _fit(self, candidates: Sequence[Condition], row: Example) -> bool:
-        return all(fits(self.session, next(each.asks([row], "training"))) for each in candidates)
+        return all(fits(self.session, ask) for each in candidates for ask in each.asks([row], "training"))
 
     def run(self, to_try: Mapping[int, Sequence[int] | np.ndarray], trials_left: int) -> None:
         """Try candidates, all on the same rows. A row that is too long with any of them counts for none."""

@@ -96,7 +96,7 @@ def _count(session: Session, runs: Runs, retrieve: bool) -> Counts:
     lengths: dict[str, int] = {}
     seen = set()
     for apart, ask in _asks(session, runs, retrieve):
-        if (key := key_of(ask.prompt)) not in lengths:
+        if (key := key_of(ask.prompt, ask.continuation)) not in lengths:
             lengths[key] = session.prompt_length(ask)
         if (whole := hash((key, effective(ask.decoding), ask.labels, apart))) in seen:
             continue
@@ -105,6 +105,9 @@ def _count(session: Session, runs: Runs, retrieve: bool) -> Counts:
             counted.update(training_prompts=1, training_tokens=lengths[key])
         else:
             sent = session.requests_for(ask)
+            if ask.continuation:  # an API also gets the prompt alone, once for all its continuations
+                sent = 1 if (alone := hash(key_of(ask.prompt))) in seen else sent
+                seen.add(alone)
             counted.update(
                 prompts=sent, prompt_tokens=sent * lengths[key], new_tokens=ask.decoding.max_new_tokens
             )

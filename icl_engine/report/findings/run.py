@@ -28,6 +28,8 @@ READ_BY = {
     "free": "read freely",
     "ranked": "read by ranked likelihood",
     "calibrated": "read by calibrated likelihood",
+    "contextual": "read by contextually calibrated likelihood",
+    "channel": "read by the channel",
 }
 CHANGED = {"higher": "raised", "lower": "lowered", "not clear": "made no clear difference to"}
 _BASELINE_NAMES = {

@@ -19,6 +19,7 @@ from icl_engine.report.figures import (
 )
 from icl_engine.results.row import Named, Row, in_chosen_reading
 from icl_engine.results.run import RunResults
+from icl_engine.results.study import MeanRow
 from icl_engine.scoring.parsing.labels import Category
 from icl_engine.scoring.summary import Group
 
@@ -49,6 +50,7 @@ def summary_tables(data: RunResults) -> list[Table]:
     return [
         *accuracy_table(data),
         *reading_table(data),
+        *vote_table(data.main_rows),
         *spread_table(data),
         *factor_table(data),
         *response_table(data),
@@ -84,6 +86,17 @@ def reading_table(data: RunResults) -> list[Table]:
         for row in data.model_rows
     ]
     return [Table("Accuracy in each reading (%), with 95% intervals", ["Condition", *headings], lines)]
+
+
+def vote_table(rows: Sequence[Row] | Sequence[MeanRow], subject: str = "Accuracy") -> list[Table]:
+    """Set each row that retrieves beside what copying its demonstrations' labels would score."""
+    lines = [
+        [row.marked_name, percent(row.vote, row.vote_interval), points(lead.gain, lead.gain_interval)]
+        for row in rows
+        if (lead := row.versus_vote)
+    ]
+    title = f"{subject} of the demonstrations' vote (%), and the model's lead over it (points)"
+    return [Table(title, ["Condition", "Vote", "Lead"], lines)] if lines else []
 
 
 def spread_table(data: RunResults) -> list[Table]:

@@ -19,7 +19,7 @@ from icl_engine.report.figures import (
     span,
     verdict,
 )
-from icl_engine.report.tables.run import Columns, Table, by_condition
+from icl_engine.report.tables.run import Columns, Table, by_condition, vote_table
 from icl_engine.results.study import (
     Counts,
     DryRun,
@@ -32,7 +32,13 @@ from icl_engine.results.study import (
 
 _DIFFERENCES = {"gain": "Gain", **FACTOR_NAMES, "new_isif": "New ISIF"}
 _F1 = {"micro_f1": "Micro-F1", "macro_f1": "Macro-F1"}
-_SHARES = {"accuracy": "Score", "isif": "ISIF", **_F1, **{key: key.upper() for key in TRANSITIONS}}
+_SHARES = {
+    "accuracy": "Score",
+    "isif": "ISIF",
+    "vote": "Vote",
+    **_F1,
+    **{key: key.upper() for key in TRANSITIONS},
+}
 _NAMES = _DIFFERENCES | _SHARES
 _OVER_TASKS = ("mean", "total")
 _FEW_EXAMPLES = 10
@@ -47,7 +53,7 @@ def _figures(data: StudyResults) -> list[PaperFigure]:
 def measures(data: StudyResults) -> list[str]:
     """List the measures that get a table by task, with those that the paper prints first."""
     return list(
-        dict.fromkeys([*(x.measure for x in _figures(data)), "accuracy", *_F1, "gain", *FACTOR_NAMES])
+        dict.fromkeys([*(x.measure for x in _figures(data)), "accuracy", *_F1, "vote", "gain", *FACTOR_NAMES])
     )
 
 
@@ -56,7 +62,7 @@ def _written(measure: str, value: float | None) -> str:
 
 
 def _cell(row: TaskRow | MeanRow, measure: str) -> str:
-    if measure not in ("accuracy", "isif", *_F1) and row.is_baseline:
+    if measure not in ("accuracy", "isif", "vote", *_F1) and row.is_baseline:
         return ABSENT
     value = (row.transitions or {}).get(measure) if measure in TRANSITIONS else getattr(row, measure)
     return _written(measure, value)
@@ -109,6 +115,7 @@ def summary_tables(data: StudyResults) -> Iterator[Table]:
         over, extra = _rests_on(data, rows, "gain")
         yield from by_condition(f"{model}, {over}: % and points, with 95% intervals", rows, columns | extra)
         yield from _reading_means(model, rows)
+        yield from vote_table(rows, f"{model}: mean accuracy")
         if split := [row for row in rows if not row.is_baseline and row.factor_tasks]:
             names = FACTOR_NAMES | {"indistinguishable": "Right pairs"}
             over, extra = _rests_on(data, split, "format")

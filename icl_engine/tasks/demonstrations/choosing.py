@@ -112,20 +112,24 @@ def nth_order(shots: int, seed: int, number: int) -> tuple[int, ...]:
     return next(reversed(orders))
 
 
-def with_wrong_labels(
-    task: Task, demonstrations: Sequence[Sequence[Example]], seed: int
+def relabelled(
+    task: Task, demonstrations: Sequence[Sequence[Example]], setting: str, seed: int
 ) -> list[tuple[Example, ...]]:
-    """Give each demonstration another label at random: the same one wherever it appears."""
-    require_one_label(task, "wrong labels")
+    """Give each demonstration a label at random: the same one wherever it appears.
 
-    def mislabel(example: Example) -> Example:
-        others = [label for label in task.labels if label not in example.answers]
-        if not others:
+    Under `wrong-labels` that is never the demonstration's own label. Under `random-labels` it may be.
+    """
+    which = setting.removesuffix("-labels")
+    require_one_label(task, f"{which} labels")
+
+    def relabel(example: Example) -> Example:
+        labels = [label for label in task.labels if which == "random" or label not in example.answers]
+        if not labels:
             raise TaskError(f"no label is wrong for {example.text[:60]!r}: it accepts them all")
-        return replace(example, answers=(random.Random(f"wrong {seed} {example.text}").choice(others),))
+        return replace(example, answers=(random.Random(f"{which} {seed} {example.text}").choice(labels),))
 
-    wrong = {example: mislabel(example) for example in {x for shown in demonstrations for x in shown}}
-    return [tuple(wrong[example] for example in shown) for shown in demonstrations]
+    changed = {example: relabel(example) for example in {x for shown in demonstrations for x in shown}}
+    return [tuple(changed[example] for example in shown) for shown in demonstrations]
 
 
 def _drawn(pool: Pool, seed: int, candidate: int) -> _Chosen:

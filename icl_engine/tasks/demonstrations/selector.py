@@ -4,13 +4,15 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from icl_engine.choices import REUSED
+import numpy as np
+
+from icl_engine.choices import CLUSTERED, REUSED
 from icl_engine.tasks.demonstrations.choosing import (
     Choice,
     choose_demonstrations,
     is_by_similarity,
     nth_order,
-    with_wrong_labels,
+    relabelled,
 )
 from icl_engine.tasks.demonstrations.contexts import encoding_contexts
 from icl_engine.tasks.demonstrations.plan import DemonstrationPlan, Shown
@@ -28,7 +30,7 @@ class Selector:
     choice: Choice = "random"
     retriever: Retriever | None = None
     fixed: Mapping[str, tuple[Example, ...]] | None = None
-    wrong_labels: bool = False
+    relabelling: str | None = None  # the setting that changes the demonstrations' labels, if one does
     rewrites: Mapping[str, str] = field(default_factory=dict)  # the new text of each answer that is restyled
     order: int = 0  # 0 leaves the demonstrations as they were chosen
     candidate: int = 0  # which of the seed's sets `selected` shows
@@ -48,6 +50,19 @@ class Selector:
         contexts = chosen.contexts and [self._reworded([own[at] for at in places]) for own in chosen.contexts]
         return DemonstrationPlan(queries, shown, contexts)
 
+    def nearest_first(self, queries: Sequence[Example]) -> Shown:
+        """Return each query's retrieved demonstrations, from the most similar to the least."""
+        shown = replace(self, order=0).plan(queries).shown
+        if self.choice not in (CLUSTERED, "diverse"):  # every other choice puts the most similar last
+            return [own[::-1] for own in shown]
+        retriever, texts = self.retriever or Retriever(), [row.text for row in self.task.train]
+        vectors = dict(zip(texts, retriever.embed(texts), strict=True))
+
+        def by_cosine(own: Sequence[Example], query: np.ndarray) -> tuple[Example, ...]:
+            return tuple(sorted(own, key=lambda example: -vectors[example.text] @ query))
+
+        return list(map(by_cosine, shown, retriever.embed_queries([query.text for query in queries])))
+
     def _chosen(self, queries: Sequence[Example]) -> DemonstrationPlan:
         task, retriever = self.task, self.retriever or Retriever()
         shown = choose_demonstrations(
@@ -59,8 +74,10 @@ class Selector:
         )
 
     def _reworded(self, shown: Shown) -> Shown:
-        shown = with_wrong_labels(self.task, shown, self.seed) if self.wrong_labels else shown
-        return [tuple(map(self._restyled, own)) for own in shown]
+        return [tuple(map(self._restyled, own)) for own in self._relabelled(shown)]
+
+    def _relabelled(self, shown: Shown) -> Shown:
+        return relabelled(self.task, shown, self.relabelling, self.seed) if self.relabelling else shown
 
     def _restyled(self, example: Example) -> Example:
         new = self.rewrites.get(example.answers[0])
@@ -73,7 +90,7 @@ class Selector:
         """
         task = self.task
         if is_by_similarity(self.choice):
-            (pool,) = with_wrong_labels(task, [task.train], self.seed) if self.wrong_labels else [task.train]
-            return replace(self, task=replace(task, train=pool), wrong_labels=False, memo=None)
+            (pool,) = self._relabelled([task.train])
+            return replace(self, task=replace(task, train=pool), relabelling=None, memo=None)
         unseen = {category_of(task, example): replace(example, text="\0") for example in like}
         return replace(self, fixed=dict(zip(unseen, self.plan(list(unseen.values())).shown, strict=True)))
