@@ -269,7 +269,7 @@ class CompareOptions:
         "the form of the prompt",
         several=True,
         choices=choices.PLACEMENTS,
-        unset="system; turns with masks, or if clearly better on training rows; plain for a base model",
+        unset="system; turns with masks, or if they win a trial on training rows; plain for a base model",
     ).field()
     max_new_tokens: int | None = _TOKEN_LIMIT.field()
     temperature: float = Option(0.0, "0 is greedy", float, metavar="T", group=_DECODING).field()

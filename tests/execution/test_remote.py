@@ -518,7 +518,7 @@ def test_a_server_that_echoes_has_the_engines_controls(mock, tiny, tiny_referenc
     mock.respond = echoing(tiny_reference, make_tokenizer(), part)
     task = numbered_task(("class 1", "class 2"), train=2, test=2)
     task = replace(task, test=[replace(x, text=f"é{x.text}{ending}") for x in task.test])
-    options = {"reading": ["contextual", "channel"], "shots": 1, "seeds": 0, "placement": "plain"}
+    options = {"reading": ["ranked", "contextual", "channel"], "shots": 1, "seeds": 0, "placement": "plain"}
     model = RemoteModel("m", mock.url, "completions", concurrency=2)
     remote, local = icl.compare(model, task, **options), icl.compare(tiny, task, **options)
     for found, expected in zip(remote.responses, local.responses, strict=True):

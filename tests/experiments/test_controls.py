@@ -17,6 +17,7 @@ from icl_engine.cli.main import main
 from icl_engine.evaluation.condition import Condition
 from icl_engine.evaluation.prompt_format import PromptFormat
 from icl_engine.execution.remote.replies import Reply
+from icl_engine.report.page import write_report
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.wording import Wording
@@ -250,7 +251,8 @@ class TestVote:
         assert run.to_pandas().vote.notna().sum() == 1
 
 
-def test_a_study_has_every_control(tiny, tmp_path, capsys):
+def test_a_study_has_every_control(tiny, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("icl_engine.report.page.write_report", write_report)  # this test reads the pages
     write_task(tmp_path, test=4)
     tasks = [{"task": "films.yaml", "name": name} for name in "ab"]
     design = {"settings": ["random-labels"], "demos": ["retrieval"], "reading": ["contextual", "channel"]}

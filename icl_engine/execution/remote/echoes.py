@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import cycle
 from typing import Any, NamedTuple
 
 from icl_engine.scoring.ranking import spellings, total_logprob
@@ -59,18 +60,22 @@ def responses_to_echo(prompt: str, labels: Sequence[str]) -> list[list[str]]:
     ]
 
 
-def label_logprobs(labels: Sequence[str], echoes: Sequence[Sequence[Echo]]) -> list[float]:
+def label_logprobs(echoes: Sequence[Sequence[Echo]]) -> list[float]:
     """Return each label's log-probability from where the texts part, so that noise in the prompt does not count."""
     every = [echo for own in echoes for echo in own]
     parting = max(echo.start for echo in every)
     while _is_one_token({tuple(echo.since(parting).tokens[:1]) for echo in every}):
         parting += 1
     totals = []
-    for label, own in zip(labels, echoes, strict=True):
+    for own in echoes:
+        cuts = (
+            _to_the_break(x.since(parting), ending)
+            for x, ending in zip(own, cycle(LINE_ENDINGS), strict=False)
+        )
         # The endings of one spelling may be the same tokens. Two spellings are not, however their tokens are shown.
         ended = {
             (index // len(LINE_ENDINGS), *cut.tokens): math.fsum(cut.logprobs)
-            for index, cut in enumerate(_to_the_break(echo.since(parting), label) for echo in own)
+            for index, cut in enumerate(cuts)
         }
         totals.append(total_logprob(list(ended.values())))
     return totals
@@ -94,8 +99,9 @@ def _is_one_token(shown: set[tuple[str, ...]]) -> bool:
     return len(shown) == 1 and bool(text) and "\ufffd" not in text
 
 
-def _to_the_break(echo: Echo, label: str) -> Echo:
-    count = len(echo.tokens)
-    while "".join(echo.tokens[: count - 1]).count(LINE_BREAK) > label.count(LINE_BREAK):
+def _to_the_break(echo: Echo, ending: str) -> Echo:
+    """Drop the tokens after the first line break of the `ending`. Earlier breaks are the label's or the prompt's."""
+    count, earlier = len(echo.tokens), "".join(echo.tokens).count(LINE_BREAK) - ending.count(LINE_BREAK)
+    while count > 1 and "".join(echo.tokens[: count - 1]).count(LINE_BREAK) > earlier:
         count -= 1
     return Echo(echo.start, echo.tokens[:count], echo.logprobs[:count])

@@ -208,7 +208,7 @@ class RemoteSession:
                 answer, label_logprobs=[continuation_logprob(alone, continued)], echoed_tokens=sent
             )
         sent = sum(echo.end for own in echoes for echo in own)
-        return replace(answer, label_logprobs=label_logprobs(keys.labels, echoes), echoed_tokens=sent)
+        return replace(answer, label_logprobs=label_logprobs(echoes), echoed_tokens=sent)
 
     def _longest_first(self, requests: list[_Request]) -> list[list[_Request]]:
         """Send a prompt that is longer than any so far ahead of the rest, since the server may cut it."""
