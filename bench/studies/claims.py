@@ -1,5 +1,6 @@
 """Each claim of the two papers, as a difference that recorded runs can test."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -7,7 +8,18 @@ from statistics import fmean
 from typing import Literal
 
 import numpy as np
-from estimates import ICL, NINE_TASKS, SUPERNI_TASKS, THREE_TASKS, ZERO_SHOT, Answers, Estimate, Measure
+from estimates import (
+    GENERATION_TASKS,
+    ICL,
+    NINE_TASKS,
+    SPAN_TASKS,
+    SUPERNI_TASKS,
+    THREE_TASKS,
+    ZERO_SHOT,
+    Answers,
+    Estimate,
+    Measure,
+)
 
 from icl_engine.experiments.study.averages import paper_record
 from icl_engine.experiments.study.file import builtin_studies, read_study
@@ -15,20 +27,22 @@ from icl_engine.results.study import PaperFigure
 
 SMALL = 0.05  # the most that counts as little or no difference
 DI, DI_ICL = "di", "di+icl random 5-shot"
-WRONG_LABELS, RETRIEVED, SAME_CLASS = (
-    f"{x} 5-shot" for x in ("wrong-labels random", "icl retrieval", "icl homo-random")
+WRONG_LABELS, RETRIEVED, SAME_CLASS, OTHER_CLASSES = (
+    f"{x} 5-shot" for x in ("wrong-labels random", "icl retrieval", "icl homo-random", "icl hetero-random")
 )
+PASSIVE, FORMAL = f"{ICL} passive", f"{ICL} formal"
 PaperLookup = Callable[[str, str], float]  # gives a paper's figure for a measure and a condition
 
 
 @dataclass(frozen=True)
 class Claim:
     text: str
-    expects: Literal["above 0", "below 0", "at most small", "small"] = "above 0"
-    tasks: Sequence[str] = ()
-    ours: Measure | None = None
+    expects: Literal["above 0", "below 0", "at most small", "small"]
+    tasks: Sequence[str]
+    ours: Measure
     papers: Callable[[PaperLookup], float] | None = None
     against_control: bool = False
+    limit: float = 1.0  # the largest difference that one test row can show
 
     @property
     def papers_figure(self) -> float | None:
@@ -82,6 +96,16 @@ def _against_random_demonstrations(
         THREE_TASKS,
         lambda x: ours(x, row) - ours(x, ICL),
         lambda paper: paper(measure, row) - paper(measure, ICL),
+    )
+
+
+def _span_claim(text: str, factor: str) -> Claim:
+    return Claim(
+        text,
+        "above 0",
+        SPAN_TASKS,
+        lambda x: x.span_factor_size(factor, ICL) - x.span_factor_size("format", ICL),
+        limit=math.inf,
     )
 
 
@@ -150,7 +174,31 @@ DECOMPOSITION = (
     _against_random_demonstrations(
         "Demonstrations of one class lower new ISIF", "below 0", "new_isif", SAME_CLASS
     ),
-    Claim("Responses copy the demonstrations' style"),
+    Claim(
+        "Demonstrations of other classes lower accuracy",
+        "below 0",
+        THREE_TASKS,
+        lambda x: x.gain(OTHER_CLASSES, ICL),
+        lambda paper: paper("gain", OTHER_CLASSES) - paper("gain", ICL),
+    ),
+    Claim(
+        "15 shots add little to 5", "at most small", THREE_TASKS, lambda x: x.gain("icl random 15-shot", ICL)
+    ),
+    _span_claim("In span tasks, format is smaller than label space", "label_space"),
+    _span_claim("In span tasks, format is smaller than discrimination", "discrimination"),
+    Claim(
+        "Responses copy the demonstrations' style: more are passive",
+        "above 0",
+        GENERATION_TASKS,
+        lambda x: x.numbers[PASSIVE, "passive"] - x.numbers[ICL, "passive"],
+    ),
+    Claim(
+        "The same: formal demonstrations lower the score",
+        "below 0",
+        GENERATION_TASKS,
+        lambda x: x.numbers[FORMAL, "score"] - x.numbers[ICL, "score"],
+        lambda paper: paper("accuracy", FORMAL) - paper("accuracy", ICL),
+    ),
 )
 _FINAL_WORD, _RANDOM = "final-word k=5", "random-fixed k=5"
 AMPLIFICATION = (
@@ -175,5 +223,10 @@ AMPLIFICATION = (
     _mask_claim("It beats `cgvst`", "final-word", "cgvst", _FINAL_WORD, "cgvst k=5"),
     _mask_claim("`cgvst` beats zero-shot", "cgvst", ZERO_SHOT, "cgvst k=5", ZERO_SHOT),
     _mask_claim("`lape` beats zero-shot", "lape", ZERO_SHOT, "lape k=5", ZERO_SHOT),
-    Claim("More shots do not improve the mask"),
+    Claim(
+        "A mask from 9 shots is little better than one from 1",
+        "at most small",
+        SUPERNI_TASKS,
+        lambda x: x.gain("final-word k=9", "final-word k=1"),
+    ),
 )

@@ -6,27 +6,32 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from outcomes import RIGHT, WRONG, RecordedRun, file_of, read_runs
+from outcomes import RIGHT, STUDY_FILES, WRONG, RecordedRun, file_of, read_runs
 from scipy.stats import t as student
 
 from icl_engine.scoring.intervals import Interval, difference_interval, mean_of_tasks, widened
 from icl_engine.scoring.scorers.labels import factor_of
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+OLMO = {"OLMo 1B": "allenai/OLMo-2-0425-1B-Instruct"}
 NINE_TASKS = ("sst2", "wnli", "rte", "medq", "mrpc", "tweet-hate", "hate18", "ag-news", "trec")
 THREE_TASKS = ("sst2", "ag-news", "trec")
 SUPERNI_TASKS = ("superni-242", "superni-274", "superni-1447")
+SPAN_TASKS = ("conll03", "wnut17", "rest14", "laptop14")
+GENERATION_TASKS = ("samsum", "rocstories-ending")
 ZERO_SHOT, ICL = "zero-shot", "icl random 5-shot"
 _DECOMPOSING = ("nine-tasks", "instruction-and-labels", "retrieval")
 _AMPLIFYING = ("tuned", "final-word", "final-word-variant", "attribution")
+_SPAN_ERRORS = {"label_space": "ifoos", "format": "oof", "discrimination": "wrong"}
 _CATEGORIES = {letter: category for category, letter in WRONG.items() if category} | {RIGHT: "isif"}
 
 
 class Answers:
-    """One model's answers to one task, by row of the results. Each measure is an array [draws, test rows]."""
+    """One model's answers to one sample of a task's test rows. Each measure is an array [draws, test rows]."""
 
     def __init__(self) -> None:
-        self.letters: dict[str, np.ndarray] = {}
+        self.letters: dict[str, np.ndarray] = {}  # by row of the results
+        self.numbers: dict[tuple[str, str], np.ndarray] = {}  # by row and measure
         self.runs: dict[str | None, RecordedRun] = {}  # by method
 
     def add(self, run: RecordedRun, method: str | None) -> None:
@@ -34,6 +39,12 @@ class Answers:
         names = {"amplified": method, "random": f"{method} control"}
         for row, draws in run.outcomes.items():
             self.letters.setdefault(names.get(row) or row, np.array([list(each) for each in draws]))
+        for row, by_measure in run.measures.items():
+            self.numbers |= {(row, name): np.array(values) for name, values in by_measure.items()}
+
+    @property
+    def dtype(self) -> str:
+        return next(iter(self.runs.values())).dtype
 
     def right(self, row: str) -> np.ndarray:
         return (self.letters[row] == RIGHT).astype(float)
@@ -47,6 +58,11 @@ class Answers:
 
     def new_isif(self, row: str) -> np.ndarray:
         return ((self._categories(row) == "isif") & (self._categories(ZERO_SHOT) != "isif")).astype(float)
+
+    def span_factor_size(self, name: str, row: str) -> np.ndarray:
+        """Return a span task's factor, a count of mended errors, with the sign that makes its mean positive."""
+        mended = self.numbers[ZERO_SHOT, _SPAN_ERRORS[name]] - self.numbers[row, _SPAN_ERRORS[name]]
+        return -mended if mended.mean() < 0 else mended
 
     def _categories(self, row: str) -> np.ndarray:
         return np.vectorize(_CATEGORIES.__getitem__, otypes=[object])(self.letters[row])
@@ -71,6 +87,16 @@ def read_recorded() -> Recorded:
     return recorded
 
 
+def read_int8_samples() -> list[Recorded]:
+    """Return the studies that ran in int8. Those with as many test rows have the same rows, and form one sample."""
+    samples: dict[int, Recorded] = defaultdict(lambda: defaultdict(Answers))
+    for study in sorted((STUDY_FILES / "int8").iterdir()):
+        for run in read_runs(file_of(study.stem)):
+            method = run.method if run.shots == 5 else f"{run.method} k={run.shots}"
+            samples[run.test_rows][run.model, run.task].add(run, method)
+    return list(samples.values())
+
+
 def measured(recorded: Recorded, model: str, tasks: Iterable[str], measure: Measure) -> list[np.ndarray]:
     """Return the measure on each task, or an empty list if any task lacks a row that the measure needs."""
     try:
@@ -88,15 +114,28 @@ class Estimate(NamedTuple):
         return f"{100 * self.value:+z.1f} ({100 * low:+z.1f} to {100 * high:+z.1f})"
 
 
-def mean_difference(tasks: Sequence[np.ndarray], from_one_draw: bool = False) -> Estimate:
-    """Average paired differences over tasks, given each task's as [draws, test rows].
+def mean_difference(tasks: Sequence[np.ndarray], from_one_draw: bool = False, limit: float = 1.0) -> Estimate:
+    """Average paired differences over tasks, given each task's as [draws, test rows]. No difference exceeds `limit`.
 
     With `from_one_draw`, one side is a single mask, which has to stand out from single draws of the other.
     """
-    value, limits = mean_of_tasks((x.mean(), difference_interval(x.mean(axis=0))) for x in tasks)
-    draws = [x.mean(axis=1) for x in tasks if len(x) > 1]
-    if not draws:
-        return Estimate(value, limits)
+    value, limits = mean_of_tasks((x.mean(), difference_interval(x.mean(axis=0), limit)) for x in tasks)
+    return Estimate(value, widened(value, limits, _draw_margin(tasks, from_one_draw), -limit, limit))
+
+
+def mean_difference_over_samples(tasks: Sequence[np.ndarray]) -> Estimate:
+    """Like `mean_difference`, where each draw has test rows of its own.
+
+    The spread between such draws already holds that of the test rows, so the wider of the two intervals is taken.
+    """
+    value, (low, high) = mean_of_tasks((x.mean(), difference_interval(x.ravel())) for x in tasks)
+    margin = _draw_margin(tasks)
+    return Estimate(value, (min(low, value - margin), max(high, value + margin)))
+
+
+def _draw_margin(tasks: Sequence[np.ndarray], from_one_draw: bool = False) -> float:
+    """Return Student's margin for the mean over tasks, from the spread between each task's draws."""
+    if not (draws := [x.mean(axis=1) for x in tasks if len(x) > 1]):
+        return 0.0
     variance = sum(x.var(ddof=1) * (1 / len(x) + from_one_draw) for x in draws)
-    margin = student.ppf(0.975, sum(len(x) - 1 for x in draws)) * math.sqrt(variance) / len(tasks)
-    return Estimate(value, widened(value, limits, margin))
+    return float(student.ppf(0.975, sum(len(x) - 1 for x in draws))) * math.sqrt(variance) / len(tasks)

@@ -1,6 +1,7 @@
 """The recorded runs of a study: how each test row was answered, and no text of it."""
 
 import re
+from itertools import chain
 from pathlib import Path
 
 from pydantic import Field
@@ -11,6 +12,7 @@ from icl_engine.results.responses import Response
 from icl_engine.tasks.task import Example, Task
 
 RESULTS = Path(__file__).parents[1] / "results/studies"
+STUDY_FILES = Path(__file__).with_name("files")
 RIGHT = "R"
 # The letter that stands for a wrong answer of each category. An open task's answers have the category None.
 WRONG = {"isif": "w", "isoof": "f", "oos": "o", None: "w"}
@@ -38,6 +40,11 @@ class RecordedRun(Record):
     machine: str
     dtype: str
     seconds: int  # the time for the model and task, divided among their runs
+
+    @property
+    def test_rows(self) -> int:
+        numbers = (draws for by_measure in self.measures.values() for draws in by_measure.values())
+        return len(next(chain(self.outcomes.values(), numbers))[0])
 
 
 def letter(response: Response) -> str:

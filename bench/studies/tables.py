@@ -16,6 +16,7 @@ from estimates import (
     ICL,
     MODELS,
     NINE_TASKS,
+    OLMO,
     SUPERNI_TASKS,
     THREE_TASKS,
     ZERO_SHOT,
@@ -23,7 +24,9 @@ from estimates import (
     Estimate,
     Recorded,
     mean_difference,
+    mean_difference_over_samples,
     measured,
+    read_int8_samples,
     read_recorded,
 )
 from outcomes import RESULTS, RIGHT, file_of, read_runs
@@ -46,30 +49,34 @@ def percent(share: float) -> str:
 
 
 def claim_table(recorded: Recorded) -> Lines:
-    yield "Claim", "Tasks", "Paper", *MODELS
+    samples, models = [recorded, *read_int8_samples()], MODELS | OLMO
+    yield "Claim", "Tasks", "Paper", *models
     for paper, its_claims in (
         ("decomposition", claims.DECOMPOSITION),
         ("amplification", claims.AMPLIFICATION),
     ):
-        yield f"**The {paper} paper**", "", "", *[""] * len(MODELS)
+        yield f"**The {paper} paper**", "", "", *[""] * len(models)
         for claim in its_claims:
             printed = "" if claim.papers_figure is None else f"{100 * claim.papers_figure:+z.1f}"
-            cells = (_claim_cell(recorded, model, claim) for model in MODELS.values())
-            yield claim.text, str(len(claim.tasks) or ""), printed, *cells
+            cells = (claim_cell(samples, model, claim) for model in models.values())
+            yield claim.text, str(len(claim.tasks)), printed, *cells
 
 
-def _claim_cell(recorded: Recorded, model: str, claim: claims.Claim) -> str:
-    if not claim.ours or not (tasks := measured(recorded, model, claim.tasks, claim.ours)):
+def claim_cell(samples: Sequence[Recorded], model: str, claim: claims.Claim) -> str:
+    """Judge a claim on the sample with the most test rows, among those that have the rows which it compares."""
+    able = [(x, sample) for sample in samples if (x := measured(sample, model, claim.tasks, claim.ours))]
+    if not able:
         return NOT_RUN
-    estimate = mean_difference(tasks, claim.against_control)
+    tasks, sample = max(able, key=lambda each: each[0][0].shape[1])
+    estimate = mean_difference(tasks, claim.against_control, claim.limit)
     verdict = claim.verdict(estimate)
-    return f"{verdict if verdict == 'undecided' else f'**{verdict}**'} {estimate}"
+    how = f" <sub>{tasks[0].shape[1]}&nbsp;rows,&nbsp;{sample[model, claim.tasks[0]].dtype}</sub>"
+    shown = verdict if verdict == "undecided" else f"**{verdict}**"
+    return f"{shown} {estimate}{'' if sample is samples[0] else how}"
 
 
 def nine_tasks(recorded: Recorded) -> Lines:
     def cells(answers: Answers) -> tuple[str, str]:
-        if ICL not in answers.letters:
-            return NOT_RUN, NOT_RUN
         free, ranked = (
             " → ".join(whole_percent(answers.right(row + reading).mean()) for row in (ZERO_SHOT, ICL))
             for reading in ("", ", ranked")
@@ -77,9 +84,11 @@ def nine_tasks(recorded: Recorded) -> Lines:
         factors = ", ".join(f"{100 * answers.factor(name, ICL).mean():+z.0f}" for name in FACTORS)
         return f"{free} ({factors})", ranked
 
-    yield "Task", "Commonest answer", *(name for size in MODELS for name in (f"{size}, free", "ranked"))
+    olmo = _answers("olmo-nine-tasks")
+    names = (name for size in (*MODELS, *olmo) for name in (f"{size}, free", "ranked"))
+    yield "Task", "Commonest answer", *names
     for task in NINE_TASKS:
-        by_model = [recorded[model, task] for model in MODELS.values()]
+        by_model = [*(recorded[model, task] for model in MODELS.values()), *(x[task] for x in olmo.values())]
         majority = whole_percent(by_model[0].runs[None].majority or 0)
         yield f"`{task}`", majority, *(cell for answers in by_model for cell in cells(answers))
 
@@ -158,13 +167,13 @@ def _few_labels(model: str) -> pd.DataFrame:
 
 
 def _right(letters: pd.Series) -> np.ndarray:
-    return (np.array(list("".join(letters))) == RIGHT).astype(float)
+    """Return which test rows were right, as [lines, test rows]."""
+    return (np.array([list(line) for line in letters]) == RIGHT).astype(float)
 
 
 def _difference(letters: pd.DataFrame, row: str, other: str) -> str:
-    return (
-        "" if row == other else str(mean_difference([(_right(letters[row]) - _right(letters[other]))[None]]))
-    )
+    tasks = [_right(own[row]) - _right(own[other]) for _, own in letters.groupby("task")]
+    return "" if row == other else str(mean_difference_over_samples(tasks))
 
 
 def _by_task(letters: pd.Series) -> list[str]:
@@ -302,7 +311,8 @@ def vectors(_: Recorded) -> Lines:
 
 def _answers(study: str) -> dict[str, dict[str, Answers]]:
     """Return a study's answers by the model's size, and by task."""
-    sizes, found = {model: size for size, model in MODELS.items()}, defaultdict[str, dict[str, Answers]](dict)
+    sizes = {model: size for size, model in (MODELS | OLMO).items()}
+    found = defaultdict[str, dict[str, Answers]](dict)
     for run in read_runs(file_of(study)):
         found[sizes[run.model]].setdefault(run.task, Answers()).add(run, None)
     return found

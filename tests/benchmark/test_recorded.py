@@ -1,22 +1,21 @@
 """The recorded studies, and the tables that are made of them."""
 
 import json
-from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import record
 import tables
 from claims import AMPLIFICATION, DECOMPOSITION, Claim
-from estimates import Answers, Estimate, mean_difference
-from outcomes import file_of, read_runs
+from estimates import Answers, Estimate, mean_difference, mean_difference_over_samples
+from outcomes import STUDY_FILES, RecordedRun, file_of, read_runs
 from speakers import make_speaker, skip_charts, write_task
 
 import icl_engine as icl
 from icl_engine.experiments.study.file import read_study
 from icl_engine.scoring.scorers.labels import FACTORS
-
-STUDY_FILES = Path(record.__file__).with_name("files")
+from icl_engine.scoring.scorers.spans import SpanScorer
 
 
 def test_the_manuals_tables_are_those_of_the_recorded_files():
@@ -26,14 +25,14 @@ def test_the_manuals_tables_are_those_of_the_recorded_files():
     )
 
 
-@pytest.mark.parametrize("path", sorted(STUDY_FILES.iterdir()), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(STUDY_FILES.rglob("*.yaml")), ids=lambda path: path.stem)
 def test_a_study_is_recorded_whole(path):
     study, runs = read_study(str(path)), read_runs(file_of(path.stem))
     assert {(run.model, run.task) for run in runs} == {
         (x.label, y.task) for x in study.models for y in study.tasks
     }
-    rows = {len(letters) for run in runs for each in run.outcomes.values() for letters in each}
-    assert rows == {(study.amplify or study.decompose).test}
+    assert {run.test_rows for run in runs} == {(study.amplify or study.decompose).test}
+    assert {run.dtype for run in runs} == {"int8" if path.parent.name == "int8" else "bfloat16"}
 
 
 def test_recorded_letters_give_the_products_own_figures(tmp_path, monkeypatch):
@@ -70,6 +69,8 @@ def test_draws_that_differ_widen_an_interval():
     alike, apart = np.full((3, 400), 0.1), np.array([[-0.1], [0.1], [0.3]]).repeat(400, axis=1)
     assert mean_difference([alike] * 2).interval[0] > 0.09
     assert mean_difference([apart] * 2).interval[1] == pytest.approx(0.1 + 2.776 * 0.2 / 6**0.5, abs=1e-3)
+    assert mean_difference_over_samples([alike] * 2).interval[0] > 0.09
+    assert mean_difference_over_samples([apart] * 2).interval == pytest.approx((-0.127, 0.327), abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,43 @@ def test_draws_that_differ_widen_an_interval():
     ],
 )
 def test_a_verdict(expects, paper, limits, verdict):
-    assert Claim("", expects, papers=lambda _: paper).verdict(Estimate(sum(limits) / 2, limits)) == verdict
+    claim = Claim("", expects, ["task"], lambda x: x.gain("row"), lambda _: paper)
+    assert claim.verdict(Estimate(sum(limits) / 2, limits)) == verdict
+
+
+def recorded(dtype="int8", **fields):
+    known = {"model": "model", "task": "task", "method": None, "seed": 0, "outcomes": {}, "majority": None}
+    answers = Answers()
+    answers.add(RecordedRun(**known | fields, version="", machine="", dtype=dtype, seconds=0), None)
+    return answers
+
+
+def test_a_claim_is_judged_on_the_largest_sample_that_has_its_rows_whatever_the_verdict():
+    def sample(rows, **letters):
+        outcomes = {"zero-shot": ["w" * rows]} | {row: [letter * rows] for row, letter in letters.items()}
+        return {("model", "task"): recorded(outcomes=outcomes)}
+
+    claim = Claim("", "above 0", ["task"], lambda x: x.gain("row"))
+    samples = [sample(20, row="R"), sample(40, row="w"), sample(80, other="R")]
+    assert tables.claim_cell(samples[:1], "model", claim).startswith("**holds** +100.0")
+    cell = tables.claim_cell(samples, "model", claim)
+    assert cell.startswith("undecided +0.0") and "40&nbsp;rows,&nbsp;int8" in cell
+    assert tables.claim_cell(samples[2:], "model", claim) == "not run"
+
+
+def test_recorded_counts_give_the_sizes_of_the_products_span_factors():
+    scorer, rng = SpanScorer.__new__(SpanScorer), np.random.default_rng(0)
+    before, after = rng.integers(5, size=(1, 30, 5)), rng.integers(1, 3, size=(3, 30, 5))
+    names = ("right", "wrong", "ifoos", "gold", "oof")
+    counts = {"zero-shot": before, "row": after}
+    answers = recorded(
+        measures={
+            row: dict(zip(names, np.moveaxis(x, -1, 0).tolist(), strict=True)) for row, x in counts.items()
+        }
+    )
+    theirs = scorer.factors(SimpleNamespace(counts=before), SimpleNamespace(counts=after))
+    ours = [answers.span_factor_size(name, "row").mean() for name in FACTORS]
+    assert ours == pytest.approx([abs(theirs[name].mean()) for name in FACTORS]) and all(ours)
 
 
 def test_a_papers_figure_is_the_mean_of_what_it_prints():
