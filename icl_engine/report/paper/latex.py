@@ -1,0 +1,80 @@
+"""A report's tables as LaTeX, with the rules of booktabs."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from icl_engine.report.figures import ABSENT, printable
+from icl_engine.report.tables.run import Table
+
+_PREAMBLE = "% Tables from icl-engine. They need \\usepackage{booktabs,graphicx}.\n"
+_ESCAPES = str.maketrans(
+    {sign: f"\\{sign}" for sign in "#$%&_{}"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "`": r"\textasciigrave{}",
+        "'": r"\textquotesingle{}",
+        '"': r"\texttt{\symbol{34}}",  # LaTeX's default font encoding has this sign only in typewriter type
+    }
+)
+_LIGATURE = re.compile(r"([-,])(?=\1)")  # TeX would join two hyphens into a dash, and two commas into a quote
+_FIGURE = re.compile(r"[-+]?[\d.,]+%?(?: [\[(][-+\d., ]+[\])])?")  # such as -2.0 [-4.5, +0.5]
+_LONG_CELL = 45  # a column with a cell of more characters wraps its lines
+_MOST_ROWS = 40  # a float cannot break across pages, so a longer table is cut into several
+
+
+def latex_tables(tables: Iterable[tuple[Table, str]]) -> str:
+    """Return a file to `\\input`, with a float for each table. The text beside a table ends its caption."""
+    return _PREAMBLE + "".join(float for table, about in tables for float in _floats(table, about))
+
+
+def escaped(text: str) -> str:
+    """Return LaTeX that typesets the text as it is."""
+    return _LIGATURE.sub(r"\1\\/", printable(text).translate(_ESCAPES))
+
+
+def _floats(table: Table, about: str) -> Iterator[str]:
+    columns = [[row[index] for row in table.rows] for index in range(len(table.headings))]
+    layout = "".join(_alignment(cells, index == 0) for index, cells in enumerate(columns))
+    for start in range(0, len(table.rows), _MOST_ROWS):
+        caption = f"{table.title.removesuffix('.')}{' (continued)' if start else ''}. {about}"
+        yield "\n".join(
+            [
+                "",
+                r"\begin{table}[htbp]",
+                r"\centering\small",
+                rf"\caption{{{escaped(caption)}}}",
+                r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+                rf"\begin{{tabular}}{{{layout}}}",
+                r"\toprule",
+                _line(table.headings),
+                r"\midrule",
+                *map(_line, table.rows[start : start + _MOST_ROWS]),
+                r"\bottomrule",
+                r"\end{tabular}}",
+                r"\end{table}",
+                "",
+            ]
+        )
+
+
+def _alignment(cells: Sequence[str], holds_names: bool) -> str:
+    if any(len(cell) > _LONG_CELL for cell in cells):
+        return "p{7cm}"
+    return "r" if not holds_names and any(map(_FIGURE.fullmatch, cells)) else "l"
+
+
+def _line(cells: Sequence[str]) -> str:
+    name, *figures = cells
+    # Without the braces, the rule or line break above would take a name's opening [, ( or * as its own argument.
+    return " & ".join([f"{{{escaped(name)}}}", *map(_cell, figures)]) + r" \\"
+
+
+def _cell(text: str) -> str:
+    if text == ABSENT:
+        return "--"
+    return escaped(text).replace("-", "$-$") if _FIGURE.fullmatch(text) else escaped(text)
