@@ -4,10 +4,20 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
-from icl_engine.report.figures import FACTOR_NAMES, leading_row
+from icl_engine.report.figures import FACTOR_NAMES, leading_row, strongest_baseline
 from icl_engine.report.findings.differences import Pairing
 from icl_engine.report.runs import Run
 from icl_engine.scoring.scorers.labels import LabelScorer, factor_of
+
+
+def numbered_examples(run: Run, runs: Sequence[Run]) -> list[tuple[int, str]]:
+    """Return the number on the page and the text of each of a run's examples.
+
+    An example's number is its index in the first of `runs` that has the same examples, in whatever order.
+    """
+    first = next(each for each in runs if each.test_set == run.test_set)
+    numbers = dict(zip(run.order, first.order, strict=True))
+    return [(numbers[index], example.text) for index, example in enumerate(run.examples)]
 
 
 def pack_examples(runs: Sequence[Run], paired: Sequence[Pairing]) -> dict[str, Any]:
@@ -45,15 +55,19 @@ def pack_examples(runs: Sequence[Run], paired: Sequence[Pairing]) -> dict[str, A
                 )
     moves = product(LabelScorer.categories, repeat=2)
     factors = {f"{old} {new}": FACTOR_NAMES[factor_of(old, new)] for old, new in moves}
-    # The table opens on the two conditions that the page's headline is about.
-    opening = 0, starts[runs[0].name, leading_row(runs[0].data).name]
-    if pair := next((each for each in paired if each.best), None):
-        assert pair.best
-        opening = starts[pair.against, pair.best.against], starts[pair.run, pair.best.condition]
     return {
-        "opening": opening,
+        "opening": [starts[side] for side in _headline_pair(runs[0], paired)],
         "texts": list(texts),
         "sets": [[(x.text, x.answers, x.group) for x in run.examples] for run in sets],
         "columns": columns,
         "factors": factors,
     }
+
+
+def _headline_pair(first: Run, paired: Sequence[Pairing]) -> list[tuple[str, str]]:
+    """Name the run and the row of each side of the headline's difference, with the side that is subtracted first."""
+    for pair in map(Pairing.leader_first, paired):
+        if pair.best:
+            return [(pair.against, pair.best.against), (pair.run, pair.best.condition)]
+    row, strongest = leading_row(first.data), strongest_baseline(first.data)
+    return [(first.name, strongest.name if strongest else row.baseline_name), (first.name, row.name)]

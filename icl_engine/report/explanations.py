@@ -1,7 +1,11 @@
-"""The page's terms, each in a line, for a reader who has not read the papers."""
+"""The page's terms, each in a line, for a reader who has not read the papers.
+
+These are the terms that a section may need. `sections.filled` keeps those that it does show.
+"""
 
 from collections.abc import Iterable, Sequence
 
+from icl_engine.choices import ReadingName
 from icl_engine.methods.catalog import METHODS
 from icl_engine.results.row import Row
 from icl_engine.results.run import RunResults
@@ -58,27 +62,26 @@ _INTERVENTIONS = {
         "random": "A vector as long, in a random direction. One that found something must beat such draws.",
     },
 }
-_READINGS = [
-    ("free", "The model writes its answer."),
-    ("ranked", "The answer is the label that is likeliest to be the whole response."),
-    (
-        "calibrated",
-        "The same, once the model's bias for each label, measured on training inputs, is taken out.",
-    ),
-    (
-        "contextual",
-        "Like ranked, after dividing by each label's probability for content-free inputs such as N/A.",
-    ),
-    (
-        "channel",
-        "Every example is written label first, and the answer is the label after which the input is likeliest.",
-    ),
-]
-VOTE = [
+_READINGS: dict[ReadingName, str] = {
+    "free": "The model writes its answer. A row that names no reading is read in this way.",
+    "ranked": "The answer is the label that is likeliest to be the whole response.",
+    "calibrated": "The answer is the likeliest label, once the model's bias on training inputs is taken out.",
+    "contextual": "The answer is the likeliest label, once the model's bias on inputs such as N/A is taken out.",
+    "channel": "Every example is written label first. The answer is the label after which the input is likeliest.",
+}
+_PLACEMENTS = {
+    "turns": "each is a message of the user's and a reply",
+    "system": "they follow the instruction in the system message",
+    "system-cues": "they stand in the system message, between an opening and a closing sentence",
+    "user": "one message of the user's holds everything",
+    "plain": "the prompt is one text, with no chat template",
+}
+_VOTE = [
     (
         "Vote",
         "The accuracy of answering with the commonest label among an input's retrieved demonstrations, with no model.",
-    )
+    ),
+    ("Lead", "The model's accuracy minus the vote's. Near 0, the model does no better than copying would."),
 ]
 _SPREAD = [
     ("Orders", "The same demonstrations in other orders, under the seed where that matters most."),
@@ -93,15 +96,34 @@ _INTERVAL = (
     "The range that the true figure is likely to lie in. A gain whose interval includes 0 may be chance.",
 )
 _SETS = [
-    ("Sets", "An answer is a set of labels, and is right only if it has all the true labels and no other."),
     (
         "Micro-F1",
         "Balances the share of the true labels that were given with the share of those given that are true.",
     ),
-    ("Macro-F1", "The same for each label, averaged, so that a rare label counts as much as a common one."),
+    ("Macro-F1", "The F1 of each label, averaged, so that a rare label counts as much as a common one."),
 ]
 _FEW_SHOT = ("few-shot", "The prompt also holds solved examples, called demonstrations or shots.")
-_CUT = ("Cut", "The token limit ended the response. It is scored as it stands.")
+_ENDINGS = [
+    ("Cut", "The token limit ended the response. It is scored as it stands."),
+    ("Unfinished thinking", "The response ended while the model was still thinking, and counts as wrong."),
+]
+_VERDICT = (
+    "Verdict",
+    "Higher or lower if the interval of the difference excludes 0, and otherwise not clear.",
+)
+_OF_A_RUN = [
+    ("n", "The number of test examples that were scored."),
+    ("Missing", "Test examples for which a response never came. They are left out of the score."),
+    ("Backend", "The code or the server that computed the model."),
+    ("Seeds", "Each seed is another draw of whatever is random, such as the demonstrations."),
+    ("Labels used", "How many training examples' answers the condition was given."),
+    ("Screening", "The search ran in 8-bit integers, and computed its close outcomes again exactly."),
+    ("Loss bound", "The most by which a cell that the race dropped may beat the winner."),
+]
+_GRID = [
+    ("p, alpha", "The mask multiplies the top share p of neurons by alpha. Each pair is a cell of the grid."),
+    ("Dropped", "The search gave up on the cell once it could not win or, in a race, was unlikely to."),
+]
 _STRONGEST = (
     "Strongest baseline",
     "The highest score without the method, each prompt in the reading that was best on training rows.",
@@ -146,91 +168,105 @@ _CATEGORIES: dict[tuple[str, ...], list[tuple[str, str]]] = {
 
 def explanations(data: RunResults) -> dict[str, Terms]:
     """Return the terms of each section of this run's page."""
-    categories, baseline = data.task.scorer.categories, data.measured_from
-    accuracy = [
-        *_conditions(data),
-        _METRICS[data.task.metric],
-        ("Gain", f"The change from {baseline} on the same n examples, in percentage points."),
-        _INTERVAL,
-    ]
-    accuracy += _SETS if data.task.scorer.answers_are_sets else []
-    if data.is_amplify:
-        accuracy += [
-            ("Exact match", "Here a response is right only if the whole of it is the answer."),
-            ("Labels used", "How many training examples' answers the condition was given."),
-            (
-                "Gap closed",
-                f"The {data.subject}'s gain as a share of few-shot's: at 100% it matches the demonstrations.",
-            ),
-        ]
-        accuracy += [_STRONGEST] if data.row("amplified").versus_baseline else []
-    elif any(row.reading != "free" for row in data.model_rows):
-        accuracy += _READINGS
+    categories, baseline, readings = data.task.scorer.categories, data.measured_from, _readings(data.rows)
+    method = [(data.method, METHODS[data.method].about)] if data.method in METHODS else []
+    gap = f"The {data.subject}'s gain as a share of few-shot's: at 100% it matches the demonstrations."
     new = [("New ISIF", f"ISIF now, and not under {baseline}.")]
     forms = _CATEGORIES[categories] + new if categories else []
-    if any(row.contains is not None for row in data.rows):
-        forms = [("Contains", "The answer is somewhere in the response, as whole words.")]
-    cut = []
-    if any(row.cut for row in data.model_rows):
-        cut.append(_CUT)
-    mask = []
-    if data.method in METHODS:
-        mask.append((data.method, METHODS[data.method].about))
-    if any(each.grid for each in data.masks):
-        mask += [
-            (
-                "p, alpha",
-                "The mask multiplies the top share p of neurons by alpha. Each pair is a cell of the grid.",
-            ),
-            (
-                "Dropped",
-                "The search gave up on the cell once it could not win or, in a race, was unlikely to.",
-            ),
-        ]
-    if any(each.head_effects for each in data.vectors):
-        mask.append(("Effect", "It is measured on prompts whose demonstrations have their answers shuffled."))
     return {
-        "accuracy": accuracy,
-        "readings": _READINGS,
+        "accuracy": [
+            *_conditions(data),
+            *readings,
+            _metric(data),
+            ("Gain", f"The change from {baseline} on the same examples, in percentage points."),
+            _INTERVAL,
+            *_SETS,
+            *([_STRONGEST, ("Gap closed", gap), *method, _GRID[0]] if data.is_amplify else []),
+            *_placement([data.placement, *(row.placement for row in data.rows)]),
+            *_OF_A_RUN,
+        ],
+        "readings": readings,
+        "vote": _VOTE,
         "spread": _SPREAD,
         "factors": _FACTORS.get(categories, []),
-        "flow": forms + cut,
-        "mask": mask,
+        "flow": [*forms, ("Contains", "The answer is somewhere in the response, as whole words."), *_ENDINGS],
+        "mask": _GRID,
+        "vector": [("Effect", "It is measured on prompts whose demonstrations have their answers shuffled.")],
+        "examples": _CATEGORIES.get(categories, [])[:3],
     }
 
 
-def study_explanations(data: StudyResults) -> Terms:
+def comparison_explanations(runs: Sequence[RunResults]) -> dict[str, Terms]:
+    """Return the terms of the sections that set several runs side by side."""
+    paired = "The two runs are compared example by example, and the one that is ahead comes first."
+    return {
+        "scores": [
+            *(term for data in runs for term in _conditions(data)),
+            *_readings([row for data in runs for row in data.rows]),
+            *((x.method, METHODS[x.method].about) for x in runs if x.method in METHODS),
+            *_placement(data.placement for data in runs),
+            _INTERVAL,
+        ],
+        "differences": [("Paired", paired), _VERDICT, ("n", "The number of examples that both answered.")],
+    }
+
+
+def study_explanations(data: StudyResults) -> dict[str, Terms]:
+    """Return the terms of each section of a study's page."""
     masks = [row for row in data.main_rows if row.experiment == "amplify"]
-    terms = list(_named_in(row for row in data.main_rows if row.experiment == "decompose"))
+    conditions = list(_named_in(row for row in data.main_rows if row.experiment == "decompose"))
     if masks:
-        terms += [
+        conditions += [
             ("zero-shot", _CONDITIONS["zero-shot"]),
             _FEW_SHOT,
             ("k", "The number of demonstrations in a few-shot prompt."),
-            ("mask", _CONDITIONS["mask"]),
             *((row.method, METHODS[row.method].about) for row in masks if row.method in METHODS),
+            ("control", "The method's mask on neurons drawn at random, or its vector in a random direction."),
             *((row.row, _BASELINES[row.row]) for row in masks if row.row in _BASELINES),
-            *(_STRONGEST for row in masks if row.versus_baseline),
+            _STRONGEST,
+            _VERDICT,
             ("Total Diff", "The gains over zero-shot, summed over the tasks."),
             (
                 "Gap closed",
                 "A method's gain as a share of few-shot's: at 100% it matches the demonstrations.",
             ),
         ]
-    terms += [_METRICS[row.metric] for row in data.main_rows]
-    terms += _SETS if any(row.micro_f1 is not None for row in data.rows) else []
-    terms += [("Mean", "Each task counts alike, however many examples it has."), _INTERVAL]
-    if any(row.reading != "free" for row in data.rows):
-        terms += _READINGS
+    measures = [*(_METRICS[row.metric] for row in data.main_rows), *_SETS, *_VOTE]
     kinds = {SCORERS[row.kind].categories: row.kind for row in data.rows if SCORERS[row.kind].categories}
-    shows_forms = data.paper and any(x.measure not in ("accuracy", "gain") for x in data.paper.figures)
     for categories, kind in kinds.items():
-        of, forms = f" ({kind})" if len(kinds) > 1 else "", _CATEGORIES[categories] if shows_forms else []
-        terms += [(name + of, text) for name, text in _FACTORS[categories] + forms]
-    terms += [("New ISIF", "ISIF now, and not under the baseline.")] if shows_forms else []
-    terms += VOTE if any(row.versus_vote for row in data.rows) else []
-    terms += [_CUT for row in data.main_rows if row.cut]
-    return list(dict.fromkeys(terms))
+        of = f" ({kind})" if len(kinds) > 1 else ""
+        measures += [(name + of, text) for name, text in _FACTORS[categories] + _CATEGORIES[categories]]
+    measures.append(("New ISIF", "ISIF now, and not under the baseline."))
+    mean = ("Mean", "Each task counts alike, however many examples it has.")
+    return {
+        "means": [*conditions, *_readings(data.rows), mean, _INTERVAL, *measures],
+        "tasks": [*measures, *_ENDINGS],
+        "runs": _placement(run.placement for run in data.runs),
+    }
+
+
+def _metric(data: RunResults) -> tuple[str, str]:
+    name, meaning = _METRICS[data.task.metric]
+    if data.task.scorer.answers_are_sets:
+        meaning += (
+            " An answer is a set of labels, and is right only if it has all the true labels and no other."
+        )
+    elif data.is_amplify and data.task.metric == "accuracy":
+        meaning += " A written response is right only if the whole of it is the answer."
+    return name, meaning
+
+
+def _readings(rows: Iterable[Row]) -> Terms:
+    """Explain the readings that the rows have. The free reading needs no name where it is the only one."""
+    found = {row.reading for row in rows}
+    return [] if found == {"free"} else [term for term in _READINGS.items() if term[0] in found]
+
+
+def _placement(used: Iterable[str | None]) -> Terms:
+    """Explain the placements that were used. Each item names one, or several with commas."""
+    names = {name for each in used if each for name in each.split(", ")}
+    each = "".join(f" With {name}, {text}." for name, text in _PLACEMENTS.items() if name in names)
+    return [("Placement", f"Where the demonstrations stand in the prompt.{each}")]
 
 
 def _conditions(data: RunResults) -> Terms:

@@ -34,6 +34,26 @@ def leading_row(data: RunResults) -> Row:
     return max(measured, key=lambda row: (not row.uses_gold_label, row.gain), default=data.rows[0])
 
 
+def strongest_baseline(data: RunResults) -> Row | None:
+    """Return the row that the finding of `amplify` sets the mask against, on a task with labels."""
+    versus = leading_row(data).versus_baseline
+    return data.row(versus.name) if versus else None
+
+
+def listed_rows(data: RunResults) -> list[Row]:
+    """Return the rows of the first chart and table: the main rows, and the strongest baseline in its reading."""
+    main, strongest = data.main_rows, strongest_baseline(data)
+    if not strongest or strongest in main:
+        return main
+    after = main.index(data.row(strongest.condition)) + 1
+    return [*main[:after], strongest, *main[after:]]
+
+
+def is_only_free(data: RunResults) -> bool:
+    """Return whether a run has no reading that ranks the labels."""
+    return all(row.reading == "free" for row in data.rows)
+
+
 def compared(data: RunResults) -> list[Row]:
     """Return the model's rows that have a gain over another."""
     return [row for row in data.model_rows if not row.is_baseline]
@@ -96,6 +116,16 @@ def verdict(interval: Sequence[float] | None) -> str:
     """Say whether the interval of a difference lies above 0, below it, or neither."""
     low, high = interval or (0, 0)
     return "higher" if low > ROUNDING else "lower" if high < -ROUNDING else "not clear"
+
+
+def excerpt(text: str, length: int) -> str:
+    """Return a text on one line. If it is longer than `length`, cut it between two words and mark the cut."""
+    text = " ".join(text.split())
+    if len(text) <= length:
+        return text
+    # A text with no spaces, such as Chinese, can only be cut between characters.
+    words = text[: length + 1].rpartition(" ")[0]
+    return f"{words if len(words) >= length // 2 else text[:length]} ..."
 
 
 def printable(text: str) -> str:

@@ -14,8 +14,8 @@ from icl_engine.report.charts import vectors as vector_charts
 from icl_engine.report.charts.canvas import Chart
 from icl_engine.report.charts.confusion import confusion_chart
 from icl_engine.report.charts.coverage import coverage_chart
-from icl_engine.report.examples import pack_examples
-from icl_engine.report.explanations import VOTE, explanations
+from icl_engine.report.examples import numbered_examples, pack_examples
+from icl_engine.report.explanations import Terms, comparison_explanations, explanations
 from icl_engine.report.figures import metric_name
 from icl_engine.report.findings.differences import (
     Pairing,
@@ -28,7 +28,7 @@ from icl_engine.report.findings.differences import (
 from icl_engine.report.findings.run import finding
 from icl_engine.report.rescoring import by_own_scores, scored_alike
 from icl_engine.report.runs import Run, read_run, run_names
-from icl_engine.report.sections import Section, filled, run_settings
+from icl_engine.report.sections import Section, filled, run_settings, used_in
 from icl_engine.report.study_page import Study, address, study_holding, study_page
 from icl_engine.report.tables import errors, predictions
 from icl_engine.report.tables import run as tables
@@ -59,16 +59,18 @@ def write_report(
     runs = scored_alike(runs)
     paired, study = paired_differences(runs), study or study_holding(Path(folders[0]))
     overview = _overview(list(map(by_own_scores, runs)), paired) if len(runs) > 1 else []
-    bodies = [_sections(run, f"run{number}-" if len(runs) > 1 else "") for number, run in enumerate(runs, 1)]
+    prefixes = [f"run{number}-" if len(runs) > 1 else "" for number in range(1, len(runs) + 1)]
+    bodies = [_sections(run, runs, prefix) for run, prefix in zip(runs, prefixes, strict=True)]
     shown = [
         {
             "name": run.name,
             "data": run.data,
             "finding": finding(run.data),
+            "prefix": prefix,
             "sections": sections,
             "settings": run_settings(run.data),
         }
-        for run, sections in zip(runs, bodies, strict=True)
+        for run, prefix, sections in zip(runs, prefixes, bodies, strict=True)
     ]
     page = render(
         "page.html",
@@ -77,6 +79,7 @@ def write_report(
         compared=which_is_better(paired),
         study=study and {"name": study.name, "address": address(study.folder, home)},
         examples=pack_examples(runs, paired),
+        example_terms=_example_terms(runs),
     )
     files = {Path(path): page}
     if svg:
@@ -88,25 +91,33 @@ def write_report(
     return runs, paired
 
 
+def _example_terms(runs: Sequence[Run]) -> Terms:
+    passes = (each for run in runs for row in run.responses.values() for each in row.values())
+    categories = {response.category for responses in passes for response in responses if response.category}
+    return used_in(" ".join(categories), [x for run in runs for x in explanations(run.data)["examples"]])
+
+
 def _overview(runs: Sequence[Run], paired: Sequence[Pairing]) -> list[Section]:
-    meaning = (
-        "The two runs are compared example by example. A difference whose interval includes 0 may be chance."
-    )
+    terms = comparison_explanations([run.data for run in runs])
     figure = saving.of_runs({run.name: run.data for run in runs}).figure
+    bests = [x for p in paired if p.best for x in ((p.run, p.best.condition), (p.against, p.best.against))]
     return filled(
         Section(
             "Side by side",
-            list(map(figure, charts.accuracy_chart(runs))),
+            list(map(figure, charts.accuracy_chart(runs, bests))),
             [side_by_side(runs)],
+            terms["scores"],
             notes=comparison_notes(runs),
         ),
-        Section("Paired differences", tables=difference_tables(paired), terms=[("Paired", meaning)]),
+        Section("Paired differences", tables=difference_tables(paired), terms=terms["differences"]),
         Section("Number of demonstrations", list(map(figure, shot_charts.run_charts(runs)))),
     )
 
 
-def _sections(run: Run, prefix: str) -> list[Section]:
+def _sections(run: Run, runs: Sequence[Run], prefix: str) -> list[Section]:
+    """Return the sections of one of the page's `runs`. `prefix` opens the short names of its charts."""
     data, terms = run.data, explanations(run.data)
+    mistakes = errors.mistake_table(data, numbered_examples(run, runs))
     masks, vectors, source = data.masks, data.vectors, saving.of_run(data, prefix)
 
     def named(some: Iterable[Chart]) -> list[saving.Figure]:
@@ -122,12 +133,12 @@ def _sections(run: Run, prefix: str) -> list[Section]:
             tables.notes(data),
         ),
         Section("Readings", named(charts.reading_chart(data)), tables.reading_table(data), terms["readings"]),
-        Section("Copying the demonstrations", tables=tables.vote_table(data.main_rows), terms=VOTE),
+        Section("Copying the demonstrations", tables=tables.vote_table(data.main_rows), terms=terms["vote"]),
         Section("The spread", named(charts.spread_chart(data)), tables.spread_table(data), terms["spread"]),
         Section(
             "The errors",
             named(confusion_chart(data)),
-            errors.label_tables(data) + errors.mistake_table(data) + errors.macro_f1_table(data),
+            errors.label_tables(data) + mistakes + errors.macro_f1_table(data),
             errors.TERMS,
             notes=errors.never_predicted(data),
         ),
@@ -162,7 +173,7 @@ def _sections(run: Run, prefix: str) -> list[Section]:
                 + vector_charts.head_charts(vectors)
                 + vector_charts.mixing_charts(vectors)
             ),
-            terms=terms["mask"],
+            terms=terms["vector"],
         ),
         Section("Number of demonstrations", named(shot_charts.run_charts([run]))),
         Section("By group", tables=list(tables.group_tables(data))),

@@ -1,10 +1,13 @@
 """What the pages of runs and of studies share: their sections, and the list of settings."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from icl_engine.credentials import without_credentials
+from icl_engine.report.charts.canvas import slug
 from icl_engine.report.charts.saving import Figure
 from icl_engine.report.explanations import Terms
 from icl_engine.report.figures import span
@@ -23,9 +26,37 @@ class Section:
     notes: Sequence[str] = ()
     folded: Sequence[Table] = ()  # shown on request
 
+    @property
+    def anchor(self) -> str:
+        """The name by which a link leads to the section."""
+        return slug(self.title)
+
+    @property
+    def text(self) -> str:
+        """All the words that the section shows, but for its terms."""
+        tables = [*self.tables, *self.folded]
+        cells = (chain([table.title], table.headings, *table.rows) for table in tables)
+        charts = ([each.chart.title, each.chart.wide.text] for each in self.figures)
+        return "\n".join(chain([self.title], *cells, *charts, *self.facts, self.notes))
+
 
 def filled(*sections: Section) -> list[Section]:
-    return [section for section in sections if section.figures or section.tables or section.notes]
+    """Return the sections that have something to show, each with only those of its terms that it shows."""
+    return [
+        replace(section, terms=used_in(section.text, section.terms))
+        for section in sections
+        if section.figures or section.tables or section.notes
+    ]
+
+
+def used_in(text: str, terms: Terms) -> Terms:
+    """Return the terms that stand in a text as whole words. A term may be several names, parted by commas."""
+
+    def is_used(term: str) -> bool:
+        names = "|".join(map(re.escape, re.sub(r" \(.*\)$", "", term).split(", ")))
+        return bool(re.search(rf"(?<![\w-])({names})(?![\w-])", text, re.IGNORECASE))
+
+    return [(term, meaning) for term, meaning in dict.fromkeys(terms) if is_used(term)]
 
 
 def run_settings(data: RunResults) -> Terms:

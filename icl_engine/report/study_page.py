@@ -39,11 +39,20 @@ def address(folder: Path, home: Path) -> str:
     return quote(Path(os.path.relpath(folder.resolve() / PAGE, home.resolve())).as_posix())
 
 
-def study_page(data: StudyResults, folder: Path, home: Path) -> str:
-    """Render the page of the study in `folder`, with links that work from the folder `home`."""
-    terms, (headline, findings) = study_explanations(data), study_finding(data)
+def study_sections(data: StudyResults) -> list[Section]:
+    terms = study_explanations(data)
     overall = [*tables.rivalry_tables(data), *tables.summary_tables(data), *tables.paper_tables(data)]
     by_task = [table for name in tables.measures(data) for table in tables.task_tables(data, name)]
+    return filled(
+        Section("Over the tasks", tables=overall, terms=terms["means"]),
+        Section("Number of demonstrations", list(map(of_study(data).figure, study_charts(data)))),
+        Section("Task by task", tables=[*by_task, *tables.ending_tables(data)], terms=terms["tasks"]),
+    )
+
+
+def study_page(data: StudyResults, folder: Path, home: Path) -> str:
+    """Render the page of the study in `folder`, with links that work from the folder `home`."""
+    headline, findings = study_finding(data)
     links = [(run, address(folder / run.folder, home)) for run in data.runs]
     return render(
         "study.html",
@@ -51,11 +60,8 @@ def study_page(data: StudyResults, folder: Path, home: Path) -> str:
         headline=headline,
         findings=findings,
         notes=tables.notes(data),
-        sections=filled(
-            Section("Over the tasks", tables=overall, terms=terms),
-            Section("Number of demonstrations", list(map(of_study(data).figure, study_charts(data)))),
-            Section("Task by task", tables=[*by_task, *tables.ending_tables(data)]),
-        ),
+        sections=study_sections(data),
         runs=grouped(links, lambda link: link[0].model),
+        run_terms=study_explanations(data)["runs"] if any(run.placement for run in data.runs) else [],
         settings=study_settings(data),
     )

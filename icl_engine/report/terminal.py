@@ -48,7 +48,7 @@ def results_text(data: AnyResults | DryRun, width: int = WIDTH) -> str:
         _render(_literal(" ".join(finding(data))), width),
         *(table_text(table, width) for table in summary_tables(data)),
         *(table_text(table, width) for table in errors.label_tables(data, brief=True)),
-        *(table_text(table, width) for table in errors.mistake_table(data, brief=True)),
+        *(table_text(table, width) for table in errors.mistake_table(data)),
         *(table_text(table, width) for table in predictions.coverage_table(data)),
         _render(listed, width),
         *(_render(_literal(note), width) for note in errors.never_predicted(data) + notes(data)),

@@ -3,7 +3,11 @@ const PAGE_ROWS = 25;
 const byId = (id) => document.getElementById(id);
 const { texts, sets, columns, factors, opening } = JSON.parse(byId("responses").textContent);
 const number = (value) => value.toLocaleString("en");
-const folded = (text) => text.normalize("NFKC").toLowerCase().replace(/\s+/g, " ");
+// A search ignores case, accents and the kind of quote. The last four letters have accents that Unicode does not part from them.
+const PLAIN = { "‘": "'", "’": "'", "“": '"', "”": '"', Ø: "O", Ł: "L", Đ: "D", Ħ: "H" };
+const folded = (text) => text.normalize("NFKD").replace(/[\u0300-\u036f]/g, "").normalize("NFC").toUpperCase()
+  .replace(/[‘’“”ØŁĐĦ]/g, (letter) => PLAIN[letter]).replace(/\s+/g, " ");
+const headline = document.querySelector("h1").textContent;
 let kinds, haystacks, matches, page;
 
 const chosen = () => [columns[byId("before").value], columns[byId("after").value]];
@@ -46,10 +50,17 @@ function choosePair(kept = byId("change").value) {
   filter();
 }
 
-// An example must hold every word, in any order. Words in double quotes must stand together.
+// Punctuation around a word is no part of it, and a comma parts two words unless it lies in a number.
+function words(typed) {
+  const found = typed.split(/(?<!\d)[,;]|[,;](?!\d)/).map((word) => word.replace(/^\p{P}+|\p{P}+$/gu, ""));
+  return found.filter(Boolean);
+}
+
+// An example must hold every word, in any order. What stands in double quotes, or is all punctuation, is sought as it is.
 function filter() {
-  const terms = folded(byId("search").value).replace(/[“”]/g, '"').matchAll(/"([^"]+)"?|[^\s"]+/g);
-  const wanted = [...terms].map(([word, phrase]) => phrase ?? word);
+  const terms = [...folded(byId("search").value).matchAll(/"([^"]+)"?|[^\s"]+/g)];
+  const sought = terms.flatMap(([typed, phrase]) => phrase ?? words(typed));
+  const wanted = sought.length ? sought : terms.map(([typed]) => typed);
   matches = kinds.get(byId("change").value).filter((index) => wanted.every((term) => haystacks[index].includes(term)));
   show(0);
 }
@@ -60,25 +71,48 @@ function element(tag, className, ...children) {
   return made;
 }
 
+// A long text shows its first lines, above a button that shows the rest.
+function longText(text) {
+  const box = element("div", "clamped", text);
+  clipping.observe(box);
+  return box;
+}
+
+function offerTheRest(box) {
+  if (box.scrollHeight <= box.clientHeight + 1) return box.nextSibling?.remove();
+  if (box.nextSibling) return;
+  const button = element("button", "", "Show all");
+  button.addEventListener("click", () => {
+    button.textContent = box.classList.toggle("clamped") ? "Show all" : "Show less";
+    if (box.matches(".clamped")) button.scrollIntoView({ block: "nearest" });
+  });
+  box.after(button);
+}
+
+const clipping = new ResizeObserver((entries) => requestAnimationFrame(() => {
+  for (const { target } of entries) if (target.matches(".clamped")) offerTheRest(target);
+}));
+
 function responseCell(column, index) {
   const [text, score] = [texts[column.responses[index]], column.scores[index]];
   if (text === null) return element("td", "", element("small", "", "no response"));
   const verdict = column.binary ? (score ? "right" : "wrong") : `score ${(100 * score).toFixed(1)}`;
   const tags = [verdict, column.categories[index]?.toUpperCase()].filter(Boolean).join(" · ");
   const cut = column.cut.has(index) ? [element("small", "cut", " · cut at the token limit")] : [];
-  return element("td", "", element("small", column.binary ? verdict : "", tags), ...cut, element("div", "", text));
+  return element("td", "", element("small", column.binary ? verdict : "", tags), ...cut, longText(text));
 }
 
 function show(wanted) {
   const [before, after] = chosen();
   page = wanted;
+  clipping.disconnect();
   const [start, end] = [page * PAGE_ROWS, Math.min(matches.length, (page + 1) * PAGE_ROWS)];
   byId("rows").replaceChildren(...matches.slice(start, end).map((index) => {
     const [text, answers, group] = sets[before.set][index];
     return element("tr", "",
       element("td", "", index),
-      element("td", "", element("small", "", group), element("div", "", text)),
-      element("td", "", element("div", "", answers.join("\n"))),
+      element("td", "", element("small", "", group), longText(text)),
+      element("td", "", longText(answers.join("\n"))),
       responseCell(before, index),
       responseCell(after, index));
   }));
@@ -89,15 +123,17 @@ function show(wanted) {
   byId("next").disabled = end === matches.length;
 }
 
-function turnTo(wanted) {
+// The buttons stay at the bottom of the screen, so the focus stays in view. A disabled button would lose it.
+function turnTo(wanted, pressed, other) {
   show(wanted);
+  if (byId(pressed).disabled) byId(other).focus({ preventScroll: true });
   document.querySelector("#examples .controls").scrollIntoView();
 }
 
 // The filters are kept with the page's place in the history, so Back, Forward and reloading bring them back.
 function remember() {
   const [before, after] = chosen().map((column) => column.name);
-  history.replaceState({ before, after, change: byId("change").value, search: byId("search").value, page }, "");
+  history.replaceState({ headline, before, after, change: byId("change").value, search: byId("search").value, page }, "");
 }
 
 function restore(state) {
@@ -117,8 +153,9 @@ for (const id of ["before", "after"]) {
 }
 byId("change").addEventListener("change", filter);
 byId("search").addEventListener("input", filter);
-byId("previous").addEventListener("click", () => turnTo(page - 1));
-byId("next").addEventListener("click", () => turnTo(page + 1));
+byId("previous").addEventListener("click", () => turnTo(page - 1, "previous", "next"));
+byId("next").addEventListener("click", () => turnTo(page + 1, "next", "previous"));
 for (const event of ["change", "click"]) byId("examples").addEventListener(event, remember);
-addEventListener("pagehide", remember);
-restore(history.state ?? {});
+byId("search").addEventListener("input", remember);
+addEventListener("popstate", remember); // a link to a section makes a new place in the history
+restore(history.state?.headline === headline ? history.state : {}); // the file may have been written anew

@@ -18,5 +18,18 @@ for (const table of document.querySelectorAll(".table table")) {
 const fitAll = () => document.querySelectorAll(".table, .drawing").forEach(fit);
 addEventListener("resize", fitAll);
 addEventListener("toggle", fitAll, { capture: true });
-matchMedia("print").addEventListener("change", fitAll);
 fitAll();
+
+// Paper cannot be scrolled or unfolded. A browser runs no script on the printed copy, so the page is laid out beforehand.
+const unfolded = [];
+addEventListener("beforeprint", () => {
+  unfolded.push(...document.querySelectorAll("details:not([open])"));
+  for (const part of unfolded) part.open = true;
+  document.querySelector("main").classList.add("printed");
+  fitAll();
+});
+addEventListener("afterprint", () => {
+  for (const part of unfolded.splice(0)) part.open = false;
+  document.querySelector("main").classList.remove("printed");
+  fitAll();
+});

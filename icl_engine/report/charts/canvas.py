@@ -1,5 +1,6 @@
 """The look that the charts share, and their SVG."""
 
+import html
 import io
 import re
 import textwrap
@@ -20,7 +21,8 @@ from icl_engine.report.figures import printable
 BLUE, ORANGE, GREEN, RED, PINK, SKY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9"
 PALETTE = (BLUE, ORANGE, GREEN, PINK, RED, SKY)
 FACTOR_COLOURS = (BLUE, ORANGE, PINK)
-INK, GREY = "#1f2933", "#9aa5b1"
+# In the dark theme, page.css swaps the next colours but GREY for others. It finds them by these values.
+INK, GREY, MUTED, FAINT = "#1f2933", "#9aa5b1", "#b8c4d0", "#e4e7eb"
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, to search and to edit
     "text.parse_math": False,
@@ -29,10 +31,14 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
+    **dict.fromkeys(
+        ("figure.facecolor", "axes.facecolor"), "none"
+    ),  # the page's own, or a saved chart's white
     "legend.frameon": False,
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
 }
-_NARROW = 2.2  # the width in inches of axes that fit a phone, with their labels
+_PHONE = 3.3  # the width in inches of a chart that fits a screen of 320 pixels, with its labels
+_LEAST_AXES, _PAD = 0.6, 0.06  # inches
 _LINE = 0.15  # the height in inches of a line of text
 
 
@@ -41,6 +47,10 @@ class Drawing:
     width: float  # in points, as is the height
     height: float
     marks: str  # what its <svg> element holds
+
+    @property
+    def text(self) -> str:
+        return html.unescape(" ".join(re.findall(r">([^<]*)</text>", self.marks)))
 
 
 @dataclass(frozen=True)
@@ -51,13 +61,13 @@ class Chart:
     narrow: Drawing | None  # for a phone, where the wide one does not fit
 
 
-def chart(
-    name: str, title: str, size: tuple[float, float], draw: Callable[[Axes], None], narrow: float = _NARROW
-) -> Chart:
-    """Draw a chart. `size` is the size of its axes in inches, and `narrow` is their width on a phone."""
+def chart(name: str, title: str, size: tuple[float, float], draw: Callable[[Axes], None]) -> Chart:
+    """Draw a chart, and draw it again for a phone if it is too wide for one. `size` is that of its axes in inches."""
     name = slug(name)[:100]
-    on_a_phone = _drawn(f"{name} narrow", (narrow, size[1]), draw, True) if narrow < size[0] else None
-    return Chart(name, title, _drawn(name, size, draw, False), on_a_phone)
+    wide = _drawn(name, size, draw, False)
+    if wide.width <= 72 * _PHONE:
+        return Chart(name, title, wide, None)
+    return Chart(name, title, wide, _drawn(f"{name} narrow", (min(size[0], _PHONE), size[1]), draw, True))
 
 
 def slug(text: str) -> str:
@@ -72,13 +82,32 @@ def _drawn(salt: str, size: tuple[float, float], draw: Callable[[Axes], None], n
         axes = figure.add_axes((0, 0, 1, 1), label="narrow" if narrow else "wide")
         draw(axes)
         if narrow:
-            axes.set_xlabel(label(axes.get_xlabel(), 32))
+            _fit_a_phone(figure, axes)
         metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(output, format="svg", bbox_inches="tight", pad_inches=0.06, metadata=metadata)
+        figure.savefig(output, format="svg", bbox_inches="tight", pad_inches=_PAD, metadata=metadata)
     parts = re.search(r'<svg[^>]* viewBox="0 0 (\S+) (\S+)"[^>]*>(.*)</svg>', output.getvalue(), re.DOTALL)
     assert parts
     # Nothing refers to the groups' ids, and they would repeat among the charts of a page.
     return Drawing(float(parts[1]), float(parts[2]), re.sub(r'<g id="[^"]*"', "<g", parts[3]))
+
+
+def _fit_a_phone(figure: Figure, axes: Axes) -> None:
+    """Narrow the axes to leave their labels room. The legend and the x label get the chart's whole width."""
+    key, under = axes.get_legend(), axes.get_xlabel()
+    axes.set_xlabel("")
+    if key:
+        key.set_in_layout(False)
+    for _ in range(2):  # some labels move with the axes' width
+        box = figure.get_tightbbox()
+        if (excess := box.width + 2 * _PAD - _PHONE) <= 0:
+            break
+        figure.set_figwidth(max(_LEAST_AXES, figure.get_figwidth() - excess))
+    left = box.x0 / figure.get_figwidth()
+    lines = "\n".join(label(line, 40) for line in under.splitlines())
+    axes.set_xlabel(lines, loc="right" if len(under) > 20 else "center")
+    if key:
+        key.set_in_layout(True)
+        key.set_bbox_to_anchor((left, 1))
 
 
 def is_narrow(axes: Axes) -> bool:
@@ -115,7 +144,7 @@ def legend(axes: Axes, entries: Mapping[str, Any], columns: int = 4) -> None:
     """Put a legend above the axes, starting at their left edge."""
     if is_narrow(axes):
         columns = min(columns, 2 if max(map(len, entries), default=0) <= 14 else 1)
-    names = [label(name, 28 if is_narrow(axes) else 40) for name in entries]
+    names = [label(name, 34 if is_narrow(axes) else 40) for name in entries]
     axes.legend(
         list(entries.values()),
         names,

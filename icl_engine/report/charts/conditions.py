@@ -1,6 +1,6 @@
 """Charts of the conditions: their accuracy, readings, factors, flow and spread."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -8,9 +8,11 @@ from matplotlib.axes import Axes
 from icl_engine.report.charts.canvas import (
     BLUE,
     FACTOR_COLOURS,
+    FAINT,
     GREEN,
     GREY,
     INK,
+    MUTED,
     ORANGE,
     PALETTE,
     Chart,
@@ -19,7 +21,15 @@ from icl_engine.report.charts.canvas import (
     legend,
     name_rows,
 )
-from icl_engine.report.figures import FACTOR_NAMES, compared, leading_row, metric_name, percent
+from icl_engine.report.figures import (
+    FACTOR_NAMES,
+    compared,
+    leading_row,
+    listed_rows,
+    metric_name,
+    percent,
+    strongest_baseline,
+)
 from icl_engine.report.runs import Run
 from icl_engine.results.row import Row
 from icl_engine.results.run import RunResults
@@ -30,20 +40,25 @@ _CATEGORY_COLOURS = {"isif": GREEN, "isoof": ORANGE, "ifoos": ORANGE, "oos": GRE
 _WIDTH, _BAR = 5.6, 0.32  # inches
 
 
-def accuracy_chart(runs: Sequence[Run]) -> list[Chart]:
-    """Draw a bar for each condition of each run. The runs' bars stand together under each condition."""
-    bars = [(row, number) for number, run in enumerate(runs) for row in _charted(run.data)]
+def accuracy_chart(runs: Sequence[Run], named: Collection[tuple[str, str]] = ()) -> list[Chart]:
+    """Draw a bar for each condition of each run. The runs' bars stand together under each condition.
+
+    `named` has the run and the row of whatever else a finding names, which gets a bar too.
+    """
+    bars = [(row, number) for number, run in enumerate(runs) for row in _charted(run, named)]
     conditions = list(dict.fromkeys(row.marked_name for row, _ in bars))
     bars.sort(key=lambda bar: conditions.index(bar[0].marked_name))
     gap, data = 0.5 if len(runs) > 1 else 0, runs[0].data
     places = np.array([i + gap * conditions.index(row.marked_name) for i, (row, _) in enumerate(bars)])
-    rows = [row for row, _ in bars]
+    rows, strongest = [row for row, _ in bars], strongest_baseline(data)
     metric = " or ".join(dict.fromkeys(metric_name(run.data, capital=True) for run in runs))
 
     def draw(axes: Axes) -> None:
         colours = [PALETTE[number % len(PALETTE)] for _, number in bars]
         if len(runs) == 1:
-            colours = [BLUE if row is leading_row(data) else "#b8c4d0" for row in rows]
+            colours = [
+                BLUE if row is leading_row(data) else ORANGE if row is strongest else MUTED for row in rows
+            ]
         values, errors = _levels(rows)
         drawn = axes.barh(
             places, values, 0.72, color=colours, xerr=errors, ecolor=INK, capsize=2.5, error_kw={"lw": 1}
@@ -52,7 +67,7 @@ def accuracy_chart(runs: Sequence[Run]) -> list[Chart]:
             bar.set_hatch(("", "///", "...", "xx")[number // len(PALETTE) % 4])
         highest = max((values + errors[1]).max(), 100 * (data.majority or 0), 1)
         limit = 100 if highest > 50 else 1.1 * highest
-        axes.grid(axis="x", color="#e4e7eb")
+        axes.grid(axis="x", color=FAINT)
         axes.set_axisbelow(True)
         for place, row in zip(places, rows, strict=True):
             axes.text(1.015 * limit, place, percent(row.accuracy), va="center")
@@ -63,17 +78,26 @@ def accuracy_chart(runs: Sequence[Run]) -> list[Chart]:
         if len(runs) > 1:
             handles = {number: bar for (_, number), bar in zip(bars, drawn, strict=True)}
             legend(axes, {runs[number].name: handles[number] for number in sorted(handles)}, 2)
-        elif data.majority is not None:
-            line = axes.axvline(100 * data.majority, color=INK, ls=":", lw=1.2)
-            legend(axes, {"Always the commonest answer": line})
+            return
+        entries: dict[str, object] = {}
+        if strongest in rows:
+            entries["Strongest baseline"] = drawn[rows.index(strongest)]
+        if data.majority is not None:
+            entries["Always the commonest answer"] = axes.axvline(
+                100 * data.majority, color=INK, ls=":", lw=1.2
+            )
+        if entries:
+            legend(axes, entries)
 
     title = f"{metric} of each condition, with its 95% interval."
     return [chart("accuracy", title, (_WIDTH, _BAR * (places[-1] + 1.2)), draw)] if bars else []
 
 
-def _charted(data: RunResults) -> list[Row]:
+def _charted(run: Run, named: Collection[tuple[str, str]]) -> list[Row]:
     """Return the rows that get a bar. The commonest answer is a line instead."""
-    return [row for row in data.main_rows if row.interval and row.condition != "majority"]
+    listed = listed_rows(run.data)
+    rows = [row for row in run.data.rows if row in listed or (run.name, row.name) in named]
+    return [row for row in rows if row.interval and row.condition != "majority"]
 
 
 def reading_chart(data: RunResults) -> list[Chart]:

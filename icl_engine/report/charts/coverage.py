@@ -28,4 +28,4 @@ def coverage_chart(data: RunResults) -> list[Chart]:
         axes.set_ylim(max(0, min(accuracy) - 10), 100)
 
     title = f"The accuracy of {data.held_out.best} against the share of rows answered, marked by --min-confidence."
-    return [chart("coverage", title, (5.8, 1.9), draw, 2.6)]
+    return [chart("coverage", title, (5.8, 1.9), draw)]

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from icl_engine.report.charts.canvas import (
+    FAINT,
     PALETTE,
     RED,
     Chart,
@@ -17,10 +18,11 @@ from icl_engine.report.charts.canvas import (
     is_narrow,
     legend,
 )
+from icl_engine.report.tables.run import best_cells, cell_tie
 from icl_engine.results.run import CellRecord, MaskRecord
 
-_DROPPED = "#e4e7eb"
 _MOST_NUMBERED = 20  # a grid with more cells along a side has no room for their figures
+_MOST_ON_A_PHONE = 8  # the same, for the cells across a phone
 
 
 def grid_charts(masks: Sequence[MaskRecord]) -> list[Chart]:
@@ -37,7 +39,7 @@ def _grid_chart(mask: MaskRecord, cells: Sequence[CellRecord]) -> Chart:
 
     def draw(axes: Axes) -> None:
         heat_map(axes, values, "viridis", 0, top, "Training accuracy (%)")
-        if max(values.shape) <= _MOST_NUMBERED:
+        if max(values.shape) <= _MOST_NUMBERED and not (is_narrow(axes) and len(alphas) > _MOST_ON_A_PHONE):
             for row, column in np.argwhere(~dropped):
                 value, colour = values[row, column], "black" if values[row, column] > 0.55 * top else "white"
                 text = axes.text(column, row, f"{value:.0f}", ha="center", va="center", size=8, color=colour)
@@ -46,14 +48,18 @@ def _grid_chart(mask: MaskRecord, cells: Sequence[CellRecord]) -> Chart:
         if mask.p is not None and mask.alpha is not None:
             winner = alphas.index(mask.alpha), ps.index(mask.p)
             entries["Winner"] = frame_cell(axes, *winner, ec=RED, lw=2, zorder=3)
+        for tied in best_cells(mask)[1:]:
+            entries["Tied"] = frame_cell(
+                axes, alphas.index(tied.alpha), ps.index(tied.p), ec=RED, lw=0.8, ls=":"
+            )
         if dropped.any():
-            axes.set_facecolor(_DROPPED)
+            axes.set_facecolor(FAINT)
             rows, columns = np.nonzero(dropped)
             (entries["Dropped early, so not scored"],) = axes.plot(
                 columns, rows, "x", color="#7b8794", ms=4, mew=0.8
             )
         for axis, ticks in ((axes.xaxis, alphas), (axes.yaxis, ps)):
-            step = -(-len(ticks) // (8 if is_narrow(axes) and axis is axes.xaxis else 15))
+            step = -(-len(ticks) // (5 if is_narrow(axes) and axis is axes.xaxis else 15))
             axis.set_ticks(range(0, len(ticks), step), [f"{tick:g}" for tick in ticks[::step]])
         axes.set(xlabel="alpha (how much they are amplified)", ylabel="p (share of neurons)")
         axes.tick_params(length=0)
@@ -61,8 +67,8 @@ def _grid_chart(mask: MaskRecord, cells: Sequence[CellRecord]) -> Chart:
             legend(axes, entries)
 
     category = f" of {mask.category}" if mask.category else ""
-    title = f"Accuracy of each cell on {mask.train_rows:,} training rows{category}."
-    return chart(f"grid-{mask.category}", title, (5.4, float(np.clip(0.26 * len(ps), 1.5, 4))), draw, 2.7)
+    title = f"Accuracy of each cell on {mask.train_rows:,} training rows{category}. {cell_tie(mask)}".strip()
+    return chart(f"grid-{mask.category}", title, (5.4, float(np.clip(0.26 * len(ps), 1.5, 4))), draw)
 
 
 def layer_chart(masks: Sequence[MaskRecord]) -> list[Chart]:
@@ -89,4 +95,4 @@ def layer_chart(masks: Sequence[MaskRecord]) -> list[Chart]:
     title = "The share of each layer's neurons that the mask amplifies."
     if tuned:
         title = "How far the mask turns each layer's neurons up or down, on average."
-    return [chart("layers", title, (5.8, 1.6), draw, 3)] if masks else []
+    return [chart("layers", title, (5.8, 1.6), draw)] if masks else []

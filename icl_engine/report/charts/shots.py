@@ -14,7 +14,7 @@ from icl_engine.results.run import RunResults
 from icl_engine.results.study import StudyResults, TaskRow
 from icl_engine.scoring.intervals import Interval, mean_of_tasks
 
-_SIZE, _NARROW = (3.6, 2.2), 3.0  # inches
+_SIZE = (3.6, 2.2)  # inches
 
 
 class _Point(NamedTuple):
@@ -112,7 +112,7 @@ def _score_chart(sweeps: Mapping[str, Sweep], subject: str, baselines: Sequence[
         legend(axes, entries, 2 if max(map(len, entries)) < 25 else 1)
 
     title = f"{metric} by the number of demonstrations, with 95% intervals{_on(subject)}."
-    return chart(f"shots-{subject}-{metric}" if subject else "shots", title, _SIZE, draw, _NARROW)
+    return chart(f"shots-{subject}-{metric}" if subject else "shots", title, _SIZE, draw)
 
 
 def _factor_chart(name: str, sweep: Sweep, subject: str, first: Row) -> Chart:
@@ -127,7 +127,7 @@ def _factor_chart(name: str, sweep: Sweep, subject: str, first: Row) -> Chart:
         legend(axes, _draw_lines(axes, lines, FACTOR_COLOURS, capitalised(factor_unit(first.metric))), 3)
 
     title = f"The three factors of {name} by the number of demonstrations, with 95% intervals{_on(subject)}."
-    return chart(f"shot-factors-{subject}-{name}", title, _SIZE, draw, _NARROW)
+    return chart(f"shot-factors-{subject}-{name}", title, _SIZE, draw)
 
 
 def _on(subject: str) -> str:

@@ -6,7 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from icl_engine.report.charts.canvas import INK, PALETTE, RED, Chart, chart, frame_cell, heat_map, legend
+from icl_engine.report.charts.canvas import PALETTE, RED, Chart, chart, frame_cell, heat_map, legend
+from icl_engine.report.tables.run import layer_tie
 from icl_engine.results.run import MixingRecord, VectorRecord
 
 
@@ -30,7 +31,8 @@ def layer_chart(vectors: Sequence[VectorRecord]) -> list[Chart]:
         legend(axes, entries | {"Chosen": chosen})
 
     title = "Accuracy on the training rows, by the layer at which the vector is patched in."
-    return [chart("vector-layers", title, (5.8, 1.9), draw, 3)] if vectors else []
+    title = f"{title} {layer_tie(vectors[0])}".strip() if len(vectors) == 1 else title
+    return [chart("vector-layers", title, (5.8, 1.9), draw)] if vectors else []
 
 
 def mixing_charts(vectors: Sequence[VectorRecord]) -> list[Chart]:
@@ -53,7 +55,7 @@ def _mixing_chart(category: str, mixing: MixingRecord) -> Chart:
     title = (
         f"What multiplies each sublayer's own output{of}, and the demonstrations' mean that is added to it."
     )
-    return chart(f"mixing-{category}", title, (5.8, 1.9), draw, 3)
+    return chart(f"mixing-{category}", title, (5.8, 1.9), draw)
 
 
 def head_charts(vectors: Sequence[VectorRecord]) -> list[Chart]:
@@ -66,7 +68,7 @@ def _head_chart(vector: VectorRecord) -> Chart:
 
     def draw(axes: Axes) -> None:
         heat_map(axes, effects, "RdBu", -reach, reach, "Effect (points)")
-        frames = [frame_cell(axes, layer, head, ec=INK, lw=1) for layer, head in vector.heads or ()]
+        frames = [frame_cell(axes, layer, head, ec="black", lw=1) for layer, head in vector.heads or ()]
         axes.set(xlabel="Layer", ylabel="Head")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))
@@ -75,4 +77,4 @@ def _head_chart(vector: VectorRecord) -> Chart:
     of = f" on {vector.category}" if vector.category else ""
     title = f"Each head's effect{of}: the rise in the right answer's probability when its mean is patched in."
     height = float(np.clip(0.18 * len(effects), 1.5, 4))
-    return chart(f"heads-{vector.category}", title, (5.4, height), draw, 2.6)
+    return chart(f"heads-{vector.category}", title, (5.4, height), draw)

@@ -31,6 +31,19 @@ class Difference(Record):
     interval: Interval | None
     best_of: tuple[int, int] | None = None  # how many conditions each side was picked from, if from several
 
+    def reversed(self) -> "Difference":
+        """Return the same difference, taken the other way round."""
+        return Difference(
+            condition=self.against,
+            against=self.condition,
+            n=self.n,
+            accuracy=self.against_accuracy,
+            against_accuracy=self.accuracy,
+            difference=self.difference and -self.difference,
+            interval=self.interval and (-self.interval[1], -self.interval[0]),
+            best_of=self.best_of and self.best_of[::-1],
+        )
+
 
 class Pairing(Record):
     run: str
@@ -41,6 +54,14 @@ class Pairing(Record):
     finding: str  # which is better and what differs, in words
     sentences: list[str] = Field(exclude=True)  # of the finding
     best: Difference | None = Field(None, exclude=True)  # that the finding rests on
+
+    def leader_first(self) -> "Pairing":
+        """Return the pairing as its finding states it: the run that is ahead, minus the other."""
+        if not self.best or (self.best.difference or 0) >= 0:
+            return self
+        differences = [each.reversed() for each in self.differences]
+        turned = {"run": self.against, "against": self.run, "best": self.best.reversed()}
+        return self.model_copy(update=turned | {"differences": differences})
 
 
 def side_by_side(runs: Sequence[Run]) -> Table:
@@ -159,11 +180,12 @@ def _verdict(first: Run, second: Run, best: Difference | None) -> Iterator[str]:
     if not best or best.difference is None or not best.interval:
         yield f"{second.name} cannot be compared with {first.name}: they have no responses in common."
         return
+    if best.difference < 0:
+        yield from _verdict(second, first, best.reversed())
+        return
     names = [f"{second.name} ({best.condition})", f"{first.name} ({best.against})"]
     scores = [percent(best.accuracy), percent(best.against_accuracy)]
-    gain, (low, high) = Gain(gain=best.difference, gain_interval=best.interval), best.interval
-    if gain.gain < 0:
-        names, scores, gain = names[::-1], scores[::-1], Gain(gain=-gain.gain, gain_interval=(-high, -low))
+    gain = Gain(gain=best.difference, gain_interval=best.interval)
     draw = one_draw([second.data.row(best.condition), first.data.row(best.against)])
     amount = f"{in_words(gain)} of {_measure(first, second)}, {scores[0]}% against {scores[1]}%{draw}"
     if gain.is_clear:
@@ -205,6 +227,8 @@ def _as_text(value: Any) -> str:
 
 
 def difference_tables(paired: Sequence[Pairing]) -> list[Table]:
+    """Make a table for each pairing. It opens with the difference that the finding states, with the same sign."""
+
     def line(each: Difference) -> list[str]:
         names = " minus ".join(dict.fromkeys([each.condition, each.against]))
         names = f"The best of each: {names}" if each.best_of else names
@@ -215,9 +239,9 @@ def difference_tables(paired: Sequence[Pairing]) -> list[Table]:
         Table(
             f"{pair.run} minus {pair.against}: {pair.measure} (points), with paired 95% intervals",
             ["Condition", "Difference", "Verdict", "n", "Scores"],
-            [line(each) for each in pair.differences],
+            [line(each) for each in sorted(pair.differences, key=lambda each: each != pair.best)],
         )
-        for pair in paired
+        for pair in map(Pairing.leader_first, paired)
         if pair.differences
     ]
 

@@ -5,6 +5,7 @@ from icl_engine.report.tables.errors import leading_errors
 from icl_engine.report.tables.predictions import HELD_OUT_METRICS
 from icl_engine.results.row import Row
 from icl_engine.results.run import RunResults
+from icl_engine.scoring.summary import ROUNDING
 
 _FREELY = (
     "The exported model writes its answer, and may give a rare label less often than `icl-engine predict`, "
@@ -33,6 +34,10 @@ def best_row(data: RunResults) -> list[str]:
     said = [
         f"Predictions use {in_prose(row)}, which had the best {metric} on {held_out.rows:,} held-out training rows."
     ]
+    best = held_out.scores[held_out.best]
+    if tied := [x for x, score in held_out.scores.items() if x != row.name and abs(score - best) <= ROUNDING]:
+        rivals = " and ".join(in_prose(data.row(name)) for name in tied)
+        said.append(f"On those rows it ties with {rivals}, and comes first in a fixed order of preference.")
     if row is not leading_row(data):
         said.append(f"On the test rows it scores {percent(data.as_predicted(row).accuracy)}%.")
     if earlier := data.versus_earlier:

@@ -110,16 +110,19 @@ def _of_a_mask(data: RunResults) -> list[str]:
     ]
 
 
-def standing(gain: Gain) -> str:
-    """Return the verb for a difference from a rival."""
-    unclear = "is behind, though not clearly," if gain.gain < -ROUNDING else "is not clearly better than"
-    return {"higher": "beats", "lower": "loses to"}.get(verdict(gain.gain_interval), unclear)
+def standing(gain: Gain, rival: str) -> str:
+    """Say how a condition stands against a rival, as the rest of a sentence that opens with the condition."""
+    if verb := {"higher": "beats", "lower": "loses to"}.get(verdict(gain.gain_interval)):
+        return f"{verb} {rival}: {in_words(gain)}"
+    if gain.gain < -ROUNDING:
+        return f"is behind {rival}, but that could be chance: {in_words(gain)}"
+    return f"is not clearly better than {rival}: {in_words(gain)}"
 
 
 def _against(data: RunResults, versus: VersusBaseline) -> str:
     prompt = f"{data.config['shots']}-shot" if versus.condition == "few-shot" else versus.condition
     name = _BASELINE_NAMES.get(versus.condition, f"{prompt} {READ_BY[versus.reading]}")
-    return f"{standing(versus)} the strongest baseline, {name}, at {percent(versus.accuracy)}%: {in_words(versus)}"
+    return standing(versus, f"the strongest baseline, {name}, at {percent(versus.accuracy)}%")
 
 
 def _like_for_like(data: RunResults, versus: VersusBaseline) -> list[str]:

@@ -120,7 +120,7 @@ def _sentences(winner: _Winner) -> Iterator[str]:
     falls = _listed([f"{row.task} by {percent(-(row.gain or 0))} points" for row in winner.falls])
     ending = (f"; it lowered the score on {falls}" if falls else "") + one_draw([first])
     if versus := winner.over_strongest:
-        against = f"{standing(versus)} the strongest baseline on average: {in_words(versus)}"
+        against = standing(versus, "the strongest baseline on average")
         yield f"On {first.model}, {first.condition} {against}{ending}."
         yield f"It {change}."
     else:

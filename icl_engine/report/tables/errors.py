@@ -1,16 +1,18 @@
 """Where a run's leading condition goes wrong: by label, and row by row."""
 
-import textwrap
+from collections.abc import Sequence
 
-from icl_engine.report.figures import leading_row, percent
+from icl_engine.report.figures import excerpt, is_only_free, leading_row, percent
 from icl_engine.report.tables.run import Table
 from icl_engine.results.run import Errors, RunResults
 from icl_engine.scoring.label_errors import LabelScore
 
-NO_LABEL_NAME = "(no label)"
-_MOST_LISTED, _MISTAKES_LISTED, _EXCERPT = 12, 3, 90  # in a terminal
+NO_LABEL_NAME, OTHER_LABELS = "(no label)", "(others)"
+_MOST_LISTED, _MISTAKES_LISTED, _BRIEF_EXCERPT = 12, 3, 90  # in a terminal
+_EXCERPT = 300  # characters
 
 TERMS = (
+    ("Support", "How many test examples have the label as their true answer, summed over seeds and orders."),
     ("Recall", "The share of a label's examples that were given that label."),
     ("Precision", "The share of the examples given a label that have it."),
     ("Macro-F1", "Balances the two, and counts a rare label as much as a common one."),
@@ -18,6 +20,8 @@ TERMS = (
         "Probability",
         "The model's own for its answer, among the labels. A sure mistake may be a mislabelled row.",
     ),
+    (NO_LABEL_NAME, "The response was no label in the expected form."),
+    (OTHER_LABELS, "The labels that have no column of their own."),
 )
 
 
@@ -47,7 +51,7 @@ def label_table(data: RunResults, name: str | None = None, brief: bool = False) 
     which = "Each label" if len(shown) == len(errors.labels) else f"The {len(shown)} weakest labels"
     lines = [[x.label, f"{x.n:,}", percent(x.recall), percent(x.precision)] for x in shown]
     title = f"{which} under {errors.name} (%), where macro-F1 is {percent(errors.macro_f1)}"
-    return [Table(title, ["Label", "Responses", "Recall", "Precision"], lines)]
+    return [Table(title, ["Label", "Support", "Recall", "Precision"], lines)]
 
 
 def label_tables(data: RunResults, brief: bool = False) -> list[Table]:
@@ -65,17 +69,20 @@ def macro_f1_table(data: RunResults) -> list[Table]:
     )
 
 
-def mistake_table(data: RunResults, brief: bool = False) -> list[Table]:
+def mistake_table(data: RunResults, examples: Sequence[tuple[int, str]] | None = None) -> list[Table]:
+    """List the mistakes. `examples` has each test example's number and whole text; without it, the list is brief."""
     if not (errors := leading_errors(data)) or not errors.mistakes:
         return []
-    is_ranked = any(each.probability is not None for each in errors.mistakes)
+    mistakes = errors.mistakes if examples else errors.mistakes[:_MISTAKES_LISTED]
+    is_ranked = any(each.probability is not None for each in mistakes)
     lines = []
-    for each in errors.mistakes[: _MISTAKES_LISTED if brief else None]:
-        text = textwrap.shorten(each.text, _EXCERPT, placeholder="...") if brief else each.text
-        place = each.place or f"test example {each.index}"
+    for each in mistakes:
+        number, text = examples[each.index] if examples else (each.index, each.text)
+        text = excerpt(text, _EXCERPT if examples else _BRIEF_EXCERPT)
+        place = f"#{number}, {each.place}" if each.place else f"#{number}"
         said = f"{each.answer}, taken for {each.predicted or NO_LABEL_NAME}"
         lines.append([f"{place} ({said}): {text}", *([percent(each.probability)] if is_ranked else [])])
     if is_ranked:
         return [Table(f"The most confident mistakes under {errors.name}", ["Example", "Probability"], lines)]
-    advice = "; ranked reading would sort them" if data.task.scorer.ranks else ""
+    advice = "; ranked reading would sort them" if data.task.scorer.ranks and is_only_free(data) else ""
     return [Table(f"The first mistakes under {errors.name}{advice}", ["Example"], lines)]

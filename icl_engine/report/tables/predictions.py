@@ -7,10 +7,10 @@ from icl_engine.results.run import RunResults
 HELD_OUT_METRICS = {"accuracy": "accuracy", "macro_f1": "macro-F1"}
 LISTED_CONFIDENCES = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95)
 TERMS = (
-    ("Held-out rows", "Training rows that the condition had not learned from when it answered them."),
+    ("Held-out", "Training rows that the condition had not learned from when it answered them."),
     (
-        "Confidence",
-        "The chance that a prediction is right. With --min-confidence, predict leaves less sure rows empty.",
+        "--min-confidence",
+        "With this flag, predict leaves a row empty if its answer has a lower chance of being right.",
     ),
 )
 

@@ -12,13 +12,16 @@ from icl_engine.report.figures import (
     capitalised,
     compared,
     grouped,
+    is_only_free,
+    listed_rows,
     metric_name,
     percent,
     points,
     span,
+    strongest_baseline,
 )
 from icl_engine.results.row import Named, Row, in_chosen_reading
-from icl_engine.results.run import RunResults
+from icl_engine.results.run import CellRecord, MaskRecord, RunResults, VectorRecord
 from icl_engine.results.study import MeanRow
 from icl_engine.scoring.parsing.labels import Category
 from icl_engine.scoring.summary import Group
@@ -60,20 +63,22 @@ def summary_tables(data: RunResults) -> list[Table]:
 
 
 def accuracy_table(data: RunResults) -> list[Table]:
-    rows = data.main_rows
+    rows = listed_rows(data)
+    # The gain of a baseline in another reading is over zero-shot in that reading, which this table lacks.
+    gains = {x.name: points(x.gain, x.gain_interval) for x in data.main_rows if not x.is_baseline}
     columns: Columns[Row] = {
         metric_name(data, capital=True): lambda row: percent(row.accuracy, row.interval),
-        "Gain": lambda row: ABSENT if row.is_baseline else points(row.gain, row.gain_interval),
+        "Gain": lambda row: gains.get(row.name, ABSENT),
         "Labels used": lambda row: ABSENT if row.labels_used is None else f"{row.labels_used:,}",
         "n": lambda row: f"{row.n:,}",
         "Missing": lambda row: f"{row.missing:,}" if row.missing else ABSENT,
     }
-    over = f"gain over {data.measured_from} (points)"
+    over = f" and gain over {data.measured_from} (points)" if gains else ""
     f1: Columns[Row] = {
         "Micro-F1": lambda row: percent(row.micro_f1),
         "Macro-F1": lambda row: percent(row.macro_f1),
     }
-    title = f"{metric_name(data, capital=True)} (%) and {over}, with 95% intervals"
+    title = f"{metric_name(data, capital=True)} (%){over}, with 95% intervals"
     return by_condition(title, rows, columns) + by_condition("F1 over the labels (%)", rows, f1)
 
 
@@ -240,6 +245,8 @@ def _amplify_facts(data: RunResults) -> Iterator[tuple[str, str]]:
         for row in data.model_rows
         if row.training_accuracy is not None
     ]
+    if strongest := strongest_baseline(data):
+        yield "Strongest baseline", f"{strongest.name}, at {percent(strongest.accuracy)}%"
     if baselines:
         yield "Best on training rows", ", ".join(f"{row.reading} for {row.condition}" for row in baselines)
     masked = data.row("amplified")
@@ -274,6 +281,8 @@ def _amplify_facts(data: RunResults) -> Iterator[tuple[str, str]]:
         heads = f" from {len(vector.heads)} heads" if vector.heads else ""
         chosen_on = f"the best of {len(vector.layers)} on {rows}"
         yield name, f"{data.method}{heads}, of norm {vector.norm:,.1f}, at layer {vector.layer}, {chosen_on}"
+        if tie := layer_tie(vector):
+            yield "Tie", tie
     for mask in data.masks:
         parts, grid = [data.method], mask.grid
         if mask.p is not None:
@@ -289,11 +298,42 @@ def _amplify_facts(data: RunResults) -> Iterator[tuple[str, str]]:
         if mask.tuning and mask.tuning.unlabelled_rows:
             parts.append(f"with {mask.tuning.unlabelled_rows:,} unlabelled inputs")
         yield f"Mask for {mask.category}" if mask.category else "Mask", ", ".join(parts)
+        if tie := cell_tie(mask):
+            yield "Tie", tie
         if grid and grid.rechecked is not None:
             yield "Screening", f"{grid.rechecked:,} of {grid.trials:,} trials were computed again in float32"
         if grid and grid.search == "race":
             bound = percent(grid.loss_bound)
             yield "Race's loss bound", f"{bound} points of training accuracy against the full search (95%)"
+
+
+def best_cells(mask: MaskRecord) -> list[CellRecord]:
+    """Return the cells that have the winner's accuracy, in the order of the grid."""
+    if not mask.grid or mask.p is None:
+        return []
+    best = max(cell.accuracy or 0 for cell in mask.grid.cells)
+    return [cell for cell in mask.grid.cells if cell.accuracy == best]
+
+
+def cell_tie(mask: MaskRecord) -> str:
+    """Say why the winner of a grid won, if other cells score as much."""
+    if len(tied := best_cells(mask)) < 2:
+        return ""
+    which = "the first in the order of --ps, and then of --alphas"
+    if tied[0] == min(tied, key=attrgetter("p", "alpha")):
+        which = "the first in the grid, which has the smallest p and then the smallest alpha"
+    return f"{len(tied)} cells score {percent(tied[0].accuracy)}%. The winner is {which}."
+
+
+def layer_tie(vector: VectorRecord) -> str:
+    """Say why a vector's layer was chosen, if other layers score as much."""
+    scores = [each.accuracy for each in vector.layers]
+    if not scores or (count := scores.count(max(scores))) < 2:
+        return ""
+    return (
+        f"{count} layers score {percent(max(scores))}%. "
+        f"Of these, layer {vector.layer} makes the right answers likeliest."
+    )
 
 
 def marks(*results: RunResults) -> list[str]:
@@ -310,7 +350,8 @@ def _baseline_advice(data: RunResults) -> list[str]:
     first = data.model_rows[0]
     if data.is_amplify or not data.task.scorer.ranks or first.isif != 0 or not compared(data):
         return []
+    ranking = ", or add --reading free,ranked" if is_only_free(data) else ""
     return [
         f"Under {first.condition} no response is a label in the expected form, so no gain can show as "
-        "discrimination. Measure from another condition with --baseline, or add --reading free,ranked."
+        f"discrimination in the free reading. Measure from another condition with --baseline{ranking}."
     ]

@@ -160,11 +160,12 @@ def rivalry_tables(data: StudyResults) -> Iterator[Table]:
                 f"{row.task}: {row.name} against {rival.name}",
                 points(rival.gain, rival.gain_interval),
                 verdict(rival.gain_interval),
+                f"{percent(row.accuracy)} - {percent(rival.accuracy)}",
             ]
             for row, rival in some
         ]
         title = f"{model}: each method against the strongest baseline (points)"
-        yield Table(title, ["Method", "Difference", "Verdict"], lines)
+        yield Table(title, ["Method", "Difference", "Verdict", "Scores"], lines)
 
 
 def paper_tables(data: StudyResults, across: int | None = None) -> Iterator[Table]:
