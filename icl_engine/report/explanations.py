@@ -241,7 +241,7 @@ def study_explanations(data: StudyResults) -> dict[str, Terms]:
     return {
         "means": [*conditions, *_readings(data.rows), mean, _INTERVAL, *measures],
         "tasks": [*measures, *_ENDINGS],
-        "runs": _placement(run.placement for run in data.runs),
+        "notes": [("mask", _CONDITIONS["mask"]), *_placement(run.placement for run in data.runs)],
     }
 
 

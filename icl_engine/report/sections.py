@@ -50,11 +50,11 @@ def filled(*sections: Section) -> list[Section]:
 
 
 def used_in(text: str, terms: Terms) -> Terms:
-    """Return the terms that stand in a text as whole words. A term may be several names, parted by commas."""
+    """Return the terms that stand in a text as whole words or plurals. A term may be several names, with commas."""
 
     def is_used(term: str) -> bool:
         names = "|".join(map(re.escape, re.sub(r" \(.*\)$", "", term).split(", ")))
-        return bool(re.search(rf"(?<![\w-])({names})(?![\w-])", text, re.IGNORECASE))
+        return bool(re.search(rf"(?<![\w-])({names})s?(?![\w-])", text, re.IGNORECASE))
 
     return [(term, meaning) for term, meaning in dict.fromkeys(terms) if is_used(term)]
 

@@ -12,7 +12,7 @@ from icl_engine.report.charts.shots import study_charts
 from icl_engine.report.explanations import study_explanations
 from icl_engine.report.figures import grouped
 from icl_engine.report.findings.study import study_finding
-from icl_engine.report.sections import Section, filled, study_settings
+from icl_engine.report.sections import Section, filled, study_settings, used_in
 from icl_engine.report.tables import study as tables
 from icl_engine.report.templates import render
 from icl_engine.results.folder import PAGE, read_results
@@ -52,16 +52,16 @@ def study_sections(data: StudyResults) -> list[Section]:
 
 def study_page(data: StudyResults, folder: Path, home: Path) -> str:
     """Render the page of the study in `folder`, with links that work from the folder `home`."""
-    headline, findings = study_finding(data)
+    (headline, findings), notes = study_finding(data), tables.notes(data)
     links = [(run, address(folder / run.folder, home)) for run in data.runs]
     return render(
         "study.html",
         data=data,
         headline=headline,
         findings=findings,
-        notes=tables.notes(data),
+        notes=notes,
         sections=study_sections(data),
         runs=grouped(links, lambda link: link[0].model),
-        run_terms=study_explanations(data)["runs"] if any(run.placement for run in data.runs) else [],
+        note_terms=used_in(" ".join(notes), study_explanations(data)["notes"]),
         settings=study_settings(data),
     )

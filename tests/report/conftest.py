@@ -1,10 +1,9 @@
 """Run folders from scripted responses, measured and stored by the product's own code, and a browser."""
 
 import json
-import os
-import shutil
 
 import pytest
+from browsing import program
 from judging import summarise
 from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
@@ -161,6 +160,13 @@ def clear_win(script):
 
 
 @pytest.fixture
+def long_texts(script):
+    """Each input has 120 words, and one response has 121. They end in `input0`, `input1` and `response`."""
+    task = script.task(2, text="a long text " * 40 + "input{}")
+    return script.decompose(["so very wordy " * 40 + "response", "bad"], {("di",): ["rw"]}, task)
+
+
+@pytest.fixture
 def drawn(monkeypatch):
     """The axes of each wide chart made, with no time spent on SVG."""
     axes = []
@@ -176,9 +182,7 @@ def drawn(monkeypatch):
 
 @pytest.fixture(scope="module")
 def browser():
-    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("no Chromium on PATH")
+    found = program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=found)
 

@@ -9,7 +9,9 @@ from browsing import assert_fits
 from speakers import write_task
 
 import icl_engine as icl
+from icl_engine.cli.main import main
 from icl_engine.methods.catalog import PAPER_GRID
+from icl_engine.report.page import write_report
 from icl_engine.tasks.task import Example, Task
 
 ICL = ("icl", "random", 5)
@@ -135,6 +137,8 @@ def test_the_page_of_orders_and_templates(visit, tiny_engine, tmp_path):
     assert section.locator("thead th").all_text_contents() == ["Condition", "Orders", "Seeds", "Templates"]
     assert "Seed 1" in section.locator("svg.wide").text_content()
     assert "icl random 2-shot (<b>$x$), seed 1, order 1" in page.locator("#after option").all_text_contents()
+    before, after = (page.inner_text(f"#{side}-name") for side in ("before", "after"))
+    assert before.startswith("zero-shot " + re.search(r"\(.*\)", after)[0])
     assert (
         "<i>{input}</i> {answer}" in page.locator(".facts").inner_text()
         and not page.locator("main i, main b").count()
@@ -163,6 +167,27 @@ def test_back_forward_and_reloading_keep_the_filters_and_their_rows(visit, scrip
         assert state() == left
 
 
+def test_reloading_keeps_a_search_that_was_just_typed_even_after_a_link(visit, script):
+    page = visit(script.decompose("orwf" * 5, {}))
+    page.locator("#search").press_sequentially("17")
+    for _ in range(3):
+        page.reload()
+        assert page.input_value("#search") == "17" and column(page, 1) == ["17"]
+        page.click("nav a[href='#examples']")
+
+
+def test_the_focus_stays_in_view_as_pages_are_turned_by_keyboard(visit, script):
+    page = visit(script.decompose("orwf" * 15, {}))
+    for width in (320, 1280):
+        page.set_viewport_size({"width": width, "height": 600})
+        page.focus("#next")
+        for count, focused in (("26", "next"), ("51", "previous"), ("26", "previous"), ("1", "next")):
+            page.keyboard.press("Enter")
+            assert page.inner_text("#count").split()[0] == count
+            box = page.locator(f"#{focused}:focus").bounding_box()
+            assert 0 <= box["y"] <= 600 - box["height"]
+
+
 def test_turning_a_page_shows_its_first_row(visit, script):
     page = visit(script.decompose("orwf" * 20, {}))
     for button, first in (("#next", "25"), ("#previous", "0")):
@@ -183,6 +208,58 @@ def test_search_finds_words_in_any_order(visit, script):
     }.items():
         page.fill("#search", query)
         assert "".join(column(page, 1)) == found, query
+
+
+def test_search_ignores_accents_and_the_punctuation_around_words(visit, script):
+    texts = ["A flimsy shelf, 1,000 cm", "Café Łódź isn’t open?", "C++ 1 and 000, Straße", "か cafeteria"]  # noqa: RUF001
+    task = replace(script.task(4), test=tuple(Example(text, ("good",)) for text in texts))
+    page = visit(script.decompose("rrrr", {}, task))
+    for query, found in {
+        "shelf, flimsy": "0",
+        "(shelf,flimsy).": "0",
+        "shelf , flimsy": "0",
+        '"shelf, flimsy"': "",
+        "1,000": "0",
+        "cafe": "13",
+        "café lodz isn't": "1",
+        "c++ strasse": "2",
+        "?": "1",
+        "が": "",
+    }.items():
+        page.fill("#search", query)
+        assert "".join(column(page, 1)) == found, query
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_comparisons_table_and_examples_follow_its_headline(visit, script, drawn, capsys, order):
+    one = ("icl", "random", 1)
+    ahead = script.decompose("oooo" * 5, {one: ["rwww" * 5], ICL: ["rrrw" * 5]}, name="ahead")
+    behind = script.decompose("rooo" * 5, {one: ["rrww" * 5], ICL: ["wwww" * 5]}, name="behind")
+    folders = [ahead, behind][::order]
+    page = visit(*folders)
+    assert page.inner_text("h1").startswith(
+        "ahead (icl random 5-shot) is ahead of behind (icl random 1-shot)"
+    )
+    interval = re.search(r"\+25.0 points \(95% interval (\S+) to (\S+)\)", page.inner_text("h1"))
+    best = f"+25.0 [{interval[1]}, {interval[2]}]"
+    assert page.inner_text("#paired-differences caption").startswith("ahead minus behind")
+    rows = [row.split("\t") for row in page.locator("#paired-differences tbody tr").all_inner_texts()]
+    assert rows[0][:2] == ["The best of each: icl random 5-shot minus icl random 1-shot", best]
+    assert (rows[1][0], rows[1][1][:5], rows[1][-1]) == ("zero-shot", "-25.0", "0.0 - 25.0")
+    names = [page.inner_text(f"#{side}-name") for side in ("before", "after")]
+    assert names == ["behind: icl random 1-shot", "ahead: icl random 5-shot"]
+    assert main(["report", *map(str, folders), "--out", str(script.root / "both.html")]) == 0
+    assert best in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore:Moved the earlier")
+def test_a_page_that_is_written_anew_opens_on_its_own_headline(visit, script, drawn):
+    one = ("icl", "random", 1)
+    page = visit(script.decompose("oo", {one: ["rr"], ICL: ["rw"]}, name="a"))
+    page.fill("#search", "review")
+    write_report([script.decompose("oo", {one: ["rw"], ICL: ["rr"]}, name="b")], script.root / "page.html")
+    page.reload()
+    assert page.inner_text("#after-name") == "icl random 5-shot"
 
 
 def test_cut_responses_are_marked_and_can_be_listed(visit, script):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from browsing import assert_fits
+from browsing import assert_fits, assert_links_lead_to_the_sections
 from speakers import make_speaker, write_task
 
 from icl_engine.cli.main import main
@@ -154,13 +154,20 @@ def test_a_study_and_its_runs_link_to_each_other(tab, drawn, tmp_path):
     (tmp_path / "study.yaml").write_text(json.dumps(described))
     assert main(["run", str(tmp_path / "study.yaml"), "--out", str(out), "--device", "cpu"]) == 0
     tab.goto((out / "report.html").as_uri())
-    assert "the strongest baseline on" in tab.inner_text(".finding") and "Total Diff" in tab.inner_text(
-        "aside"
+    assert "the strongest baseline on" in tab.inner_text(".finding")
+    terms = set(tab.locator("aside dt").all_text_contents())
+    assert {"Total Diff", "Placement", "free", "ranked", "calibrated"} <= terms
+    assert not {"contextual", "channel", "Micro-F1", "ISIF"} & terms
+    rivalry = (
+        tab.locator("table", has_text="against the strongest baseline").locator("td").all_text_contents()
     )
+    (mask,) = (row for row in read_results(out).rows if row.versus_baseline)
+    assert rivalry[-1] == f"{100 * mask.accuracy:.1f} - {100 * mask.versus_baseline.accuracy:.1f}"
+    assert_links_lead_to_the_sections(tab)
     assert_fits(tab)
     tab.click("#runs a")
-    assert tab.inner_text("nav") == "← The study <b>ours"
-    tab.click("nav a")
+    assert tab.inner_text("nav.study") == "← The study <b>ours"
+    tab.click("nav.study a")
     assert tab.inner_text("header .about") == "icl-engine study · <b>ours"
 
     (page,) = out.glob("runs/*/report.html")

@@ -57,10 +57,10 @@ def scripted(monkeypatch, tiny_engine):
 @pytest.mark.parametrize(
     ("wrong", "verdict"),
     [
-        (0, "beats"),
-        (8, "is not clearly better than"),
-        (11, "is behind, though not clearly,"),
-        (22, "loses to"),
+        (0, "beats {}:"),
+        (8, "is not clearly better than {}:"),
+        (11, "is behind {}, but that could be chance:"),
+        (22, "loses to {}:"),
     ],
 )
 def test_the_opening_sentence_follows_the_paired_interval(scripted, wrong, verdict):
@@ -78,7 +78,8 @@ def test_the_opening_sentence_follows_the_paired_interval(scripted, wrong, verdi
         "gain_interval": pytest.approx(list(paired_interval(before, after))),
     }
     opening = finding(run.record)[0]
-    assert f"and {verdict} the strongest baseline, 2-shot read by calibrated likelihood, at 75.0%" in opening
+    rival = "the strongest baseline, 2-shot read by calibrated likelihood, at 75.0%"
+    assert f"and {verdict.format(rival)}" in opening
     assert "95% interval" in opening and " ".join(repr(run).split()).startswith(opening)
 
 
