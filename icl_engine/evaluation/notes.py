@@ -8,7 +8,7 @@ from icl_engine.evaluation.condition import Condition
 from icl_engine.execution.session import Session
 from icl_engine.results.responses import Response
 from icl_engine.results.row import Row
-from icl_engine.scoring.label_errors import Conflict
+from icl_engine.scoring.label_errors import Conflict, excerpt
 from icl_engine.scoring.parsing.labels import OOS
 from icl_engine.tasks.demonstrations.contexts import CONTEXT_ROWS
 from icl_engine.tasks.task import Example, Task, text_key
@@ -51,7 +51,7 @@ def conflicting_labels(conflicts: Sequence[Conflict]) -> str | None:
         return None
     texts = "1 text has" if len(conflicts) == 1 else f"{len(conflicts):,} texts have"
     named = (
-        f"{each.text[:40]!r} is "
+        f"{excerpt(each.text, 40)!r} is "
         + " and ".join(f"{row.label} ({row.place})" for row in each.rows[:_ROWS_NAMED])
         for each in conflicts[:_CONFLICTS_NAMED]
     )

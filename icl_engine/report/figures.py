@@ -118,16 +118,6 @@ def verdict(interval: Sequence[float] | None) -> str:
     return "higher" if low > ROUNDING else "lower" if high < -ROUNDING else "not clear"
 
 
-def excerpt(text: str, length: int) -> str:
-    """Return a text on one line. If it is longer than `length`, cut it between two words and mark the cut."""
-    text = " ".join(text.split())
-    if len(text) <= length:
-        return text
-    # A text with no spaces, such as Chinese, can only be cut between characters.
-    words = text[: length + 1].rpartition(" ")[0]
-    return f"{words if len(words) >= length // 2 else text[:length]} ..."
-
-
 def printable(text: str) -> str:
     """Spell out control characters, so that a name can neither steer a terminal nor break an SVG."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -53,3 +53,13 @@ class Conflict(Record):
 
     text: str
     rows: list[LabelledRow]
+
+
+def excerpt(text: str, length: int) -> str:
+    """Return a text on one line. If it is longer than `length`, cut it between two words and mark the cut."""
+    text = " ".join(text.split())
+    if len(text) <= length:
+        return text
+    # A text with no spaces, such as Chinese, can only be cut between characters.
+    words = text[: length + 1].rpartition(" ")[0]
+    return f"{words if len(words) >= length // 2 else text[:length]} ..."

@@ -60,7 +60,7 @@ def test_back_forward_and_reloading_keep_the_filters_and_their_rows(firefox, scr
     firefox.get((tmp_path / "other.html").as_uri())
     found = [str(index) for index in range(1, 400, 4) if "1" in str(index)]
     back, forward = firefox.back, firefox.forward
-    for moves in ([back], [firefox.refresh], [back], [back, forward], [forward]):
+    for moves in ([back], [firefox.refresh], [back], [forward], [forward, back]):
         for move in moves:
             move()
         assert state() == (["0", "2", "Right → wrong", "1"], "di", "26 to 46 of 46", found[25])

@@ -11,11 +11,11 @@ import icl_engine as icl
 from icl_engine.choices import READINGS
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.session import Answer
-from icl_engine.report.figures import excerpt
 from icl_engine.report.tables.run import cell_tie, layer_tie
 from icl_engine.report.terminal import results_text
 from icl_engine.results.folder import read_results
 from icl_engine.results.run import VectorRecord
+from icl_engine.scoring.label_errors import excerpt
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from icl_engine.report.figures import excerpt, is_only_free, leading_row, percent
+from icl_engine.report.figures import is_only_free, leading_row, percent
 from icl_engine.report.tables.run import Table
 from icl_engine.results.run import Errors, RunResults
-from icl_engine.scoring.label_errors import LabelScore
+from icl_engine.scoring.label_errors import LabelScore, excerpt
 
 NO_LABEL_NAME, OTHER_LABELS = "(no label)", "(others)"
 _MOST_LISTED, _MISTAKES_LISTED, _BRIEF_EXCERPT = 12, 3, 90  # in a terminal
