@@ -13,7 +13,6 @@ from icl_engine.evaluation.evaluate import judge
 from icl_engine.evaluation.prompt_format import PromptFormat
 from icl_engine.execution.session import Answer
 from icl_engine.experiments.compare.design import Framing, Treatment
-from icl_engine.report.charts.canvas import is_narrow
 from icl_engine.report.page import write_report
 from icl_engine.results.run import stamp
 from icl_engine.tasks.demonstrations.selector import Selector
@@ -168,12 +167,11 @@ def long_texts(script):
 
 @pytest.fixture
 def drawn(monkeypatch):
-    """The axes of each wide chart made, with no time spent on SVG."""
+    """The axes of each chart made, with no time spent on SVG. All are small enough to need no narrow drawing."""
     axes = []
 
     def keep(figure, output, **_):
-        if not is_narrow(figure.axes[0]):
-            axes.append(figure.axes[0])
+        axes.append(figure.axes[0])
         output.write('<svg viewBox="0 0 200 100"></svg>')
 
     monkeypatch.setattr(Figure, "savefig", keep)
