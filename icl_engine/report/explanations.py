@@ -65,8 +65,8 @@ _INTERVENTIONS = {
 _READINGS: dict[ReadingName, str] = {
     "free": "The model writes its answer. A row that names no reading is read in this way.",
     "ranked": "The answer is the label that is likeliest to be the whole response.",
-    "calibrated": "The answer is the likeliest label, once the model's bias on training inputs is taken out.",
-    "contextual": "The answer is the likeliest label, once the model's bias on inputs such as N/A is taken out.",
+    "calibrated": "The likeliest label, once the model's bias on training inputs is taken out.",
+    "contextual": "The likeliest label, once the model's bias on content-free inputs such as N/A is taken out.",
     "channel": "Every example is written label first. The answer is the label after which the input is likeliest.",
 }
 _PLACEMENTS = {

@@ -21,7 +21,7 @@ from icl_engine.report.figures import printable
 BLUE, ORANGE, GREEN, RED, PINK, SKY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9"
 PALETTE = (BLUE, ORANGE, GREEN, PINK, RED, SKY)
 FACTOR_COLOURS = (BLUE, ORANGE, PINK)
-# In the dark theme, page.css swaps the next colours but GREY for others. It finds them by these values.
+# The dark theme in page.css finds INK, MUTED and FAINT by these values, and replaces them.
 INK, GREY, MUTED, FAINT = "#1f2933", "#9aa5b1", "#b8c4d0", "#e4e7eb"
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, to search and to edit
@@ -31,9 +31,8 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
-    **dict.fromkeys(
-        ("figure.facecolor", "axes.facecolor"), "none"
-    ),  # the page's own, or a saved chart's white
+    "figure.facecolor": "none",  # the page's own shows through, or a saved chart's white
+    "axes.facecolor": "none",
     "legend.frameon": False,
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
 }
