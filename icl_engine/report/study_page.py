@@ -12,7 +12,7 @@ from icl_engine.report.charts.shots import study_charts
 from icl_engine.report.explanations import study_explanations
 from icl_engine.report.figures import grouped
 from icl_engine.report.findings.study import study_finding
-from icl_engine.report.sections import Section, filled, study_settings
+from icl_engine.report.sections import Section, filled, study_settings, used_in
 from icl_engine.report.tables import study as tables
 from icl_engine.report.templates import render
 from icl_engine.results.folder import PAGE, read_results
@@ -39,23 +39,29 @@ def address(folder: Path, home: Path) -> str:
     return quote(Path(os.path.relpath(folder.resolve() / PAGE, home.resolve())).as_posix())
 
 
-def study_page(data: StudyResults, folder: Path, home: Path) -> str:
-    """Render the page of the study in `folder`, with links that work from the folder `home`."""
-    terms, (headline, findings) = study_explanations(data), study_finding(data)
+def study_sections(data: StudyResults) -> list[Section]:
+    terms = study_explanations(data)
     overall = [*tables.rivalry_tables(data), *tables.summary_tables(data), *tables.paper_tables(data)]
     by_task = [table for name in tables.measures(data) for table in tables.task_tables(data, name)]
+    return filled(
+        Section("Over the tasks", tables=overall, terms=terms["means"]),
+        Section("Number of demonstrations", list(map(of_study(data).figure, study_charts(data)))),
+        Section("Task by task", tables=[*by_task, *tables.ending_tables(data)], terms=terms["tasks"]),
+    )
+
+
+def study_page(data: StudyResults, folder: Path, home: Path) -> str:
+    """Render the page of the study in `folder`, with links that work from the folder `home`."""
+    (headline, findings), notes = study_finding(data), tables.notes(data)
     links = [(run, address(folder / run.folder, home)) for run in data.runs]
     return render(
         "study.html",
         data=data,
         headline=headline,
         findings=findings,
-        notes=tables.notes(data),
-        sections=filled(
-            Section("Over the tasks", tables=overall, terms=terms),
-            Section("Number of demonstrations", list(map(of_study(data).figure, study_charts(data)))),
-            Section("Task by task", tables=[*by_task, *tables.ending_tables(data)]),
-        ),
+        notes=notes,
+        sections=study_sections(data),
         runs=grouped(links, lambda link: link[0].model),
+        note_terms=used_in(" ".join(notes), study_explanations(data)["notes"]),
         settings=study_settings(data),
     )

@@ -1,10 +1,9 @@
 """Run folders from scripted responses, measured and stored by the product's own code, and a browser."""
 
 import json
-import os
-import shutil
 
 import pytest
+from browsing import program
 from judging import summarise
 from matplotlib.figure import Figure
 from playwright.sync_api import sync_playwright
@@ -14,7 +13,6 @@ from icl_engine.evaluation.evaluate import judge
 from icl_engine.evaluation.prompt_format import PromptFormat
 from icl_engine.execution.session import Answer
 from icl_engine.experiments.compare.design import Framing, Treatment
-from icl_engine.report.charts.canvas import is_narrow
 from icl_engine.report.page import write_report
 from icl_engine.results.run import stamp
 from icl_engine.tasks.demonstrations.selector import Selector
@@ -161,13 +159,19 @@ def clear_win(script):
 
 
 @pytest.fixture
+def long_texts(script):
+    """Each input has 120 words, and one response has 121. They end in `input0`, `input1` and `response`."""
+    task = script.task(2, text="a long text " * 40 + "input{}")
+    return script.decompose(["so very wordy " * 40 + "response", "bad"], {("di",): ["rw"]}, task)
+
+
+@pytest.fixture
 def drawn(monkeypatch):
-    """The axes of each wide chart made, with no time spent on SVG."""
+    """The axes of each chart made, with no time spent on SVG. All are small enough to need no narrow drawing."""
     axes = []
 
     def keep(figure, output, **_):
-        if not is_narrow(figure.axes[0]):
-            axes.append(figure.axes[0])
+        axes.append(figure.axes[0])
         output.write('<svg viewBox="0 0 200 100"></svg>')
 
     monkeypatch.setattr(Figure, "savefig", keep)
@@ -176,9 +180,7 @@ def drawn(monkeypatch):
 
 @pytest.fixture(scope="module")
 def browser():
-    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if not found:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("no Chromium on PATH")
+    found = program("chromium", "chromium-browser", "google-chrome")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=found)
 
