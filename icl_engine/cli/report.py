@@ -19,16 +19,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the page (default: DIR/{ONE_RUN} for one folder, ./{SEVERAL_RUNS} for several)",
     )
     parser.add_argument("--svg", type=Path, metavar="DIR", help="also save each chart here, as SVG")
+    parser.add_argument(
+        "--pdf", type=Path, metavar="DIR", help="also save each chart here, as a PDF of a column's width"
+    )
+    parser.add_argument("--latex", type=Path, metavar="FILE", help="also save the tables in this .tex file")
     add_json_option(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    from icl_engine.report.extras import Extras
     from icl_engine.report.page import write_report
     from icl_engine.report.terminal import print_comparison, print_results
     from icl_engine.results.folder import read_results
 
+    if args.latex and (args.latex.suffix.lower() != ".tex" or args.latex.is_dir()):
+        raise ArgumentError(f"--latex takes the name of a file that ends in .tex, not {args.latex}")
     path = _page(args.folders, args.out)
-    runs, paired = write_report(args.folders, path, args.svg)
+    runs, paired = write_report(args.folders, path, Extras(args.svg, args.pdf, args.latex))
     results = [read_results(folder) for folder in args.folders]
     if args.json:
         stored, pairs = [each.as_json() for each in results], [each.as_json() for each in paired]

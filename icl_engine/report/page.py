@@ -16,6 +16,7 @@ from icl_engine.report.charts.confusion import confusion_chart
 from icl_engine.report.charts.coverage import coverage_chart
 from icl_engine.report.examples import numbered_examples, pack_examples
 from icl_engine.report.explanations import Terms, comparison_explanations, explanations
+from icl_engine.report.extras import Extras, Part
 from icl_engine.report.figures import metric_name
 from icl_engine.report.findings.differences import (
     Pairing,
@@ -29,7 +30,7 @@ from icl_engine.report.findings.run import finding
 from icl_engine.report.rescoring import by_own_scores, scored_alike
 from icl_engine.report.runs import Run, read_run, run_names
 from icl_engine.report.sections import Section, filled, run_settings, used_in
-from icl_engine.report.study_page import Study, address, study_holding, study_page
+from icl_engine.report.study_page import Study, address, study_holding, study_page, study_sections
 from icl_engine.report.tables import errors, predictions
 from icl_engine.report.tables import run as tables
 from icl_engine.report.templates import render
@@ -38,9 +39,9 @@ from icl_engine.results.study import StudyResults
 
 
 def write_report(
-    folders: Sequence[PathLike], path: PathLike, svg: PathLike | None = None, study: Study | None = None
+    folders: Sequence[PathLike], path: PathLike, extras: Extras | None = None, study: Study | None = None
 ) -> tuple[list[Run], list[Pairing]]:
-    """Write the page, and each chart into the folder `svg`. Return the runs as it scores them, and their differences.
+    """Write the page and any `extras`. Return the runs as the page scores them, and their differences.
 
     `study` is the one that holds the run, and need be given only until it has finished.
     """
@@ -49,12 +50,12 @@ def write_report(
         data = read_results(folder)
         if not isinstance(data, StudyResults):
             runs.append(read_run(folder, data, name))
-        elif len(folders) > 1 or svg:
-            raise ArgumentError(
-                f"{folder} is a study: to compare runs or save charts, name the run folders inside it"
-            )
+        elif len(folders) > 1:
+            raise ArgumentError(f"{folder} is a study: to compare runs, name the run folders inside it")
         else:
-            write_outputs({Path(path): [study_page(data, Path(folder), home).encode()]})
+            sections = study_sections(data)
+            page = study_page(data, sections, Path(folder), home)
+            _write(Path(path), page, extras, [(sections, saving.of_study(data).about)])
             return [], []
     runs = scored_alike(runs)
     paired, study = paired_differences(runs), study or study_holding(Path(folders[0]))
@@ -81,14 +82,15 @@ def write_report(
         examples=pack_examples(runs, paired),
         example_terms=_example_terms(runs),
     )
-    files = {Path(path): page}
-    if svg:
-        figures = (
-            figure for sections in (overview, *bodies) for section in sections for figure in section.figures
-        )
-        files |= {Path(svg, name): text for figure in figures for name, text in figure.files().items()}
-    write_outputs({target: [text.encode()] for target, text in files.items()})
+    about = [saving.of_runs({run.name: run.data for run in runs}).about]
+    about += [f"{f'Run {run.name}. ' if overview else ''}{saving.of_run(run.data).about}" for run in runs]
+    _write(Path(path), page, extras, list(zip([overview, *bodies], about, strict=True)))
     return runs, paired
+
+
+def _write(path: Path, page: str, extras: Extras | None, parts: Sequence[Part]) -> None:
+    files = [(path, page.encode()), *(extras.files(parts) if extras else ())]
+    write_outputs({target: [content] for target, content in files})
 
 
 def _example_terms(runs: Sequence[Run]) -> Terms:

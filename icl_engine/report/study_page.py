@@ -1,12 +1,14 @@
 """The page of a study, and the links between it and its runs' pages."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
 from icl_engine.errors import StorageError
+from icl_engine.report.charts.means import mean_charts
 from icl_engine.report.charts.saving import of_study
 from icl_engine.report.charts.shots import study_charts
 from icl_engine.report.explanations import study_explanations
@@ -40,17 +42,17 @@ def address(folder: Path, home: Path) -> str:
 
 
 def study_sections(data: StudyResults) -> list[Section]:
-    terms = study_explanations(data)
+    terms, figure = study_explanations(data), of_study(data).figure
     overall = [*tables.rivalry_tables(data), *tables.summary_tables(data), *tables.paper_tables(data)]
     by_task = [table for name in tables.measures(data) for table in tables.task_tables(data, name)]
     return filled(
-        Section("Over the tasks", tables=overall, terms=terms["means"]),
-        Section("Number of demonstrations", list(map(of_study(data).figure, study_charts(data)))),
+        Section("Over the tasks", list(map(figure, mean_charts(data))), overall, terms["means"]),
+        Section("Number of demonstrations", list(map(figure, study_charts(data)))),
         Section("Task by task", tables=[*by_task, *tables.ending_tables(data)], terms=terms["tasks"]),
     )
 
 
-def study_page(data: StudyResults, folder: Path, home: Path) -> str:
+def study_page(data: StudyResults, sections: Sequence[Section], folder: Path, home: Path) -> str:
     """Render the page of the study in `folder`, with links that work from the folder `home`."""
     (headline, findings), notes = study_finding(data), tables.notes(data)
     links = [(run, address(folder / run.folder, home)) for run in data.runs]
@@ -60,7 +62,7 @@ def study_page(data: StudyResults, folder: Path, home: Path) -> str:
         headline=headline,
         findings=findings,
         notes=notes,
-        sections=study_sections(data),
+        sections=sections,
         runs=grouped(links, lambda link: link[0].model),
         note_terms=used_in(" ".join(notes), study_explanations(data)["notes"]),
         settings=study_settings(data),

@@ -13,8 +13,12 @@ from icl_engine.evaluation.evaluate import judge
 from icl_engine.evaluation.prompt_format import PromptFormat
 from icl_engine.execution.session import Answer
 from icl_engine.experiments.compare.design import Framing, Treatment
+from icl_engine.experiments.study.averages import decompose_rows
 from icl_engine.report.page import write_report
+from icl_engine.results.folder import read_results
+from icl_engine.results.means import means_over_tasks
 from icl_engine.results.run import stamp
+from icl_engine.results.study import StudyResults
 from icl_engine.tasks.demonstrations.selector import Selector
 from icl_engine.tasks.task import Example, Task
 from icl_engine.tasks.wording import Wording
@@ -163,6 +167,39 @@ def long_texts(script):
     """Each input has 120 words, and one response has 121. They end in `input0`, `input1` and `response`."""
     task = script.task(2, text="a long text " * 40 + "input{}")
     return script.decompose(["so very wordy " * 40 + "response", "bad"], {("di",): ["rw"]}, task)
+
+
+@pytest.fixture
+def study(script):
+    """The folder of a study, from zero-shot's letters and the conditions' for each model and task."""
+
+    def study(models, measures=(), majority=None):
+        rows, runs = [], []
+        for model, tasks in models.items():
+            for task, (zero, said) in tasks.items():
+                folder = f"study/runs/{len(runs)}"
+                data = read_results(
+                    script.decompose(zero, said, script.task(len(zero), task), folder, majority=majority)
+                )
+                rows += decompose_rows(model, data)
+                runs.append(
+                    {"model": model, "task": task, "about": "decompose", "folder": folder[6:], "notes": []}
+                )
+        printed = {"source": "Table 7", "model": "Big", "condition": "icl random 5-shot", "value": 0.1}
+        figures = [printed | {"measure": x, "column": column} for x in measures for column in ("mean", task)]
+        config = {"tasks": [{"task": name, "input": []} for name in tasks], "decompose": {"test": 200}}
+        data = StudyResults(
+            **stamp(),
+            **{"kind": "study", "name": "trial", "about": "", "config": config, "notes": [], "skipped": []},
+            runs=runs,
+            rows=rows,
+            summary=means_over_tasks(rows),
+            paper={"title": "A paper", "note": "", "figures": figures},
+        )
+        (script.root / "study/results.json").write_text(json.dumps(data.as_json()))
+        return script.root / "study"
+
+    return study
 
 
 @pytest.fixture

@@ -7,50 +7,13 @@ from browsing import assert_fits, assert_links_lead_to_the_sections
 from speakers import make_speaker, write_task
 
 from icl_engine.cli.main import main
-from icl_engine.experiments.study.averages import decompose_rows
 from icl_engine.report.findings.study import study_finding
 from icl_engine.results.folder import read_results
-from icl_engine.results.means import means_over_tasks
 from icl_engine.results.row import VersusBaseline
-from icl_engine.results.run import stamp
-from icl_engine.results.study import StudyResults
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ICL = ("icl", "random", 5)
 ONE_DRAW = ", for this one draw of demonstrations"
-
-
-@pytest.fixture
-def study(script):
-    """The folder of a study, from zero-shot's letters and the conditions' for each model and task."""
-
-    def study(models, measures=(), majority=None):
-        rows, runs = [], []
-        for model, tasks in models.items():
-            for task, (zero, said) in tasks.items():
-                folder = f"study/runs/{len(runs)}"
-                data = read_results(
-                    script.decompose(zero, said, script.task(len(zero), task), folder, majority=majority)
-                )
-                rows += decompose_rows(model, data)
-                runs.append(
-                    {"model": model, "task": task, "about": "decompose", "folder": folder[6:], "notes": []}
-                )
-        printed = {"source": "Table 7", "model": "Big", "condition": "icl random 5-shot", "value": 0.1}
-        figures = [printed | {"measure": x, "column": column} for x in measures for column in ("mean", task)]
-        config = {"tasks": [{"task": name, "input": []} for name in tasks], "decompose": {"test": 200}}
-        data = StudyResults(
-            **stamp(),
-            **{"kind": "study", "name": "trial", "about": "", "config": config, "notes": [], "skipped": []},
-            runs=runs,
-            rows=rows,
-            summary=means_over_tasks(rows),
-            paper={"title": "A paper", "note": "", "figures": figures},
-        )
-        (script.root / "study/results.json").write_text(json.dumps(data.as_json()))
-        return script.root / "study"
-
-    return study
 
 
 def test_it_leads_with_a_finding_and_explains_its_terms(visit, study):

@@ -5,7 +5,8 @@ import io
 import re
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,8 +37,10 @@ _STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
 }
-_PHONE = 3.3  # the width in inches of a chart that fits a screen of 320 pixels, with its labels
-_LEAST_AXES, _PAD = 0.6, 0.06  # inches
+NARROW = (
+    3.25  # inches, with the labels: the width of a paper's column, which also fits a screen of 320 pixels
+)
+PAD, _LEAST_AXES = 0.06, 0.6  # inches
 _LINE = 0.15  # the height in inches of a line of text
 
 
@@ -58,39 +61,50 @@ class Chart:
     title: str
     wide: Drawing
     narrow: Drawing | None  # for a phone, where the wide one does not fit
+    size: tuple[float, float]  # of the wide drawing's axes, in inches
+    draw: Callable[[Axes], None]
 
 
 def chart(name: str, title: str, size: tuple[float, float], draw: Callable[[Axes], None]) -> Chart:
     """Draw a chart, and draw it again for a phone if it is too wide for one. `size` is that of its axes in inches."""
     name = slug(name)[:100]
     wide = _drawn(name, size, draw, False)
-    if wide.width <= 72 * _PHONE:
-        return Chart(name, title, wide, None)
-    return Chart(name, title, wide, _drawn(f"{name} narrow", (min(size[0], _PHONE), size[1]), draw, True))
+    narrow = _drawn(f"{name} narrow", size, draw, True) if wide.width > 72 * NARROW else None
+    return Chart(name, title, wide, narrow, size, draw)
 
 
 def slug(text: str) -> str:
     return re.sub(r"\W+", "-", text).strip("-").lower()
 
 
-def _drawn(salt: str, size: tuple[float, float], draw: Callable[[Axes], None], narrow: bool) -> Drawing:
+@contextmanager
+def laid_out(
+    size: tuple[float, float], draw: Callable[[Axes], None], narrow: bool, settings: Mapping[str, Any]
+) -> Iterator[Figure]:
+    """Yield a chart's figure for saving, under the charts' style and further `settings` of matplotlib."""
     defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
-    with matplotlib.rc_context(defaults | _STYLE | {"svg.hashsalt": salt}), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
-        figure, output = Figure(figsize=size), io.StringIO()
+    with matplotlib.rc_context(defaults | _STYLE | dict(settings)):
+        figure = Figure(figsize=(min(size[0], NARROW), size[1]) if narrow else size)
         axes = figure.add_axes((0, 0, 1, 1), label="narrow" if narrow else "wide")
         draw(axes)
         if narrow:
-            _fit_a_phone(figure, axes)
-        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(output, format="svg", bbox_inches="tight", pad_inches=_PAD, metadata=metadata)
+            _make_narrow(figure, axes)
+        yield figure
+
+
+def _drawn(salt: str, size: tuple[float, float], draw: Callable[[Axes], None], narrow: bool) -> Drawing:
+    output, metadata = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
+        with laid_out(size, draw, narrow, {"svg.hashsalt": salt}) as figure:
+            figure.savefig(output, format="svg", bbox_inches="tight", pad_inches=PAD, metadata=metadata)
     parts = re.search(r'<svg[^>]* viewBox="0 0 (\S+) (\S+)"[^>]*>(.*)</svg>', output.getvalue(), re.DOTALL)
     assert parts
     # Nothing refers to the groups' ids, and they would repeat among the charts of a page.
     return Drawing(float(parts[1]), float(parts[2]), re.sub(r'<g id="[^"]*"', "<g", parts[3]))
 
 
-def _fit_a_phone(figure: Figure, axes: Axes) -> None:
+def _make_narrow(figure: Figure, axes: Axes) -> None:
     """Narrow the axes to leave their labels room. The legend and the x label get the chart's whole width."""
     key, under = axes.get_legend(), axes.get_xlabel()
     axes.set_xlabel("")
@@ -98,7 +112,7 @@ def _fit_a_phone(figure: Figure, axes: Axes) -> None:
         key.set_in_layout(False)
     for _ in range(2):  # some labels move with the axes' width
         box = figure.get_tightbbox()
-        if (excess := box.width + 2 * _PAD - _PHONE) <= 0:
+        if (excess := box.width + 2 * PAD - NARROW) <= 0:
             break
         figure.set_figwidth(max(_LEAST_AXES, figure.get_figwidth() - excess))
     left = box.x0 / figure.get_figwidth()

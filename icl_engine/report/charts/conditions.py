@@ -33,11 +33,12 @@ from icl_engine.report.figures import (
 from icl_engine.report.runs import Run
 from icl_engine.results.row import Row
 from icl_engine.results.run import RunResults
+from icl_engine.results.study import MeanRow
 
 _MOST_FLOWS = 2  # charts; the table beneath them has the flow of every condition
 _MOST_SEEDS = len(PALETTE)  # with more seeds than colours, the legend names none
 _CATEGORY_COLOURS = {"isif": GREEN, "isoof": ORANGE, "ifoos": ORANGE, "oos": GREY, "oof": GREY}
-_WIDTH, _BAR = 5.6, 0.32  # inches
+WIDTH, BAR = 5.6, 0.32  # inches
 
 
 def accuracy_chart(runs: Sequence[Run], named: Collection[tuple[str, str]] = ()) -> list[Chart]:
@@ -59,7 +60,7 @@ def accuracy_chart(runs: Sequence[Run], named: Collection[tuple[str, str]] = ())
             colours = [
                 BLUE if row is leading_row(data) else ORANGE if row is strongest else MUTED for row in rows
             ]
-        values, errors = _levels(rows)
+        values, errors = levels(rows)
         drawn = axes.barh(
             places, values, 0.72, color=colours, xerr=errors, ecolor=INK, capsize=2.5, error_kw={"lw": 1}
         )
@@ -90,7 +91,7 @@ def accuracy_chart(runs: Sequence[Run], named: Collection[tuple[str, str]] = ())
             legend(axes, entries)
 
     title = f"{metric} of each condition, with its 95% interval."
-    return [chart("accuracy", title, (_WIDTH, _BAR * (places[-1] + 1.2)), draw)] if bars else []
+    return [chart("accuracy", title, (WIDTH, BAR * (places[-1] + 1.2)), draw)] if bars else []
 
 
 def _charted(run: Run, named: Collection[tuple[str, str]]) -> list[Row]:
@@ -109,7 +110,7 @@ def reading_chart(data: RunResults) -> list[Chart]:
     def draw(axes: Axes) -> None:
         entries: dict[str, object] = {}
         for number, (rows, colour, marker) in enumerate(zip(readings, PALETTE, "osD", strict=False)):
-            values, errors = _levels(rows)
+            values, errors = levels(rows)
             shift = 0.24 * (number - (len(readings) - 1) / 2)
             drawn = axes.errorbar(
                 values, places + shift, xerr=errors, fmt=marker, color=colour, ms=4.5, lw=1, clip_on=False
@@ -123,10 +124,10 @@ def reading_chart(data: RunResults) -> list[Chart]:
         legend(axes, entries, 5)
 
     title = "Accuracy in each reading, with its 95% interval, beside the baselines with no language model."
-    return [chart("readings", title, (_WIDTH, 1.5 * _BAR * len(places)), draw)]
+    return [chart("readings", title, (WIDTH, 1.5 * BAR * len(places)), draw)]
 
 
-def _levels(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
+def levels(rows: Sequence[Row] | Sequence[MeanRow]) -> tuple[np.ndarray, np.ndarray]:
     """Return the scores in percent, and how far each interval reaches below and above."""
     values = np.array([row.accuracy for row in rows])
     low, high = np.array([row.interval for row in rows]).T
@@ -135,7 +136,15 @@ def _levels(rows: Sequence[Row]) -> tuple[np.ndarray, np.ndarray]:
 
 def factor_chart(data: RunResults) -> list[Chart]:
     rows = [row for row in compared(data) if row.label_space is not None]
-    spans, places = not data.task.scorer.classifies, range(len(rows))
+    spans = not data.task.scorer.classifies
+    return [stacked_factors("factors", rows, spans, data.measured_from)] if rows else []
+
+
+def stacked_factors(
+    name: str, rows: Sequence[Row] | Sequence[MeanRow], spans: bool, baseline: str, of: str = ""
+) -> Chart:
+    """Draw each row's three factors as one bar. `of` says in the title whose rows they are."""
+    places = range(len(rows))
 
     def draw(axes: Axes) -> None:
         right, left = np.zeros((2, len(rows)))
@@ -145,23 +154,20 @@ def factor_chart(data: RunResults) -> list[Chart]:
             entries[name] = axes.barh(places, values, 0.66, np.where(values < 0, left, right), color=colour)
             right, left = right + values.clip(min=0), left + values.clip(max=0)
         if not spans:
-            gains = [100 * row.as_gain().gain for row in rows]
-            (entries["Net gain"],) = axes.plot(gains, places, "D", color=INK, mec="white", ms=6.5)
+            (entries["Net gain"],) = axes.plot(right + left, places, "D", color=INK, mec="white", ms=6.5)
         axes.axvline(0, color=INK, lw=0.8)
         name_rows(axes, places, [row.marked_name for row in rows])
         margin = max(1, 0.05 * (right.max() - left.min()))
         axes.set(xlim=(left.min() - margin, right.max() + margin), ylim=(len(rows) - 0.4, -0.6))
         axes.set_xlabel(
-            "Faults removed per 100 sentences"
-            if spans
-            else f"Change in accuracy from {data.measured_from} (points)"
+            "Faults removed per 100 sentences" if spans else f"Change in accuracy from {baseline} (points)"
         )
         axes.tick_params(axis="y", length=0)
         axes.spines.left.set_visible(False)
         legend(axes, entries)
 
-    title = "The three factors. Gains stack to the right of 0, and losses to the left."
-    return [chart("factors", title, (_WIDTH, _BAR * (len(rows) + 0.2)), draw)] if rows else []
+    title = f"The three factors{of}. Gains stack to the right of 0, and losses to the left."
+    return chart(name, title, (WIDTH, BAR * (len(rows) + 0.2)), draw)
 
 
 def flow_charts(data: RunResults) -> list[Chart]:
@@ -234,4 +240,4 @@ def spread_chart(data: RunResults) -> list[Chart]:
         legend(axes, entries, 7)
 
     title = "The score of each single run: one seed, and one order of its demonstrations."
-    return [chart("spread", title, (_WIDTH, 0.42 * len(rows)), draw)] if rows else []
+    return [chart("spread", title, (WIDTH, 0.42 * len(rows)), draw)] if rows else []

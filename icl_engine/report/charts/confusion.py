@@ -68,7 +68,7 @@ def _name_sides(axes: Axes, answers: Sequence[str], predicted: Sequence[str], la
 
 
 def _draw_confusions(axes: Axes, rows: Sequence[LabelScore]) -> None:
-    """Draw the largest cells off the diagonal as bars, for a screen that has no room for the matrix."""
+    """Draw the largest cells off the diagonal as bars, for a phone or a column that has no room for the matrix."""
     cells = Counter({(x.label, name): n for x in rows for name, n in x.taken_for.items() if name != x.label})
     top = 0.0  # in lines of text
     for (answer, predicted), count in cells.most_common(_MOST_ON_A_PHONE):
@@ -79,7 +79,5 @@ def _draw_confusions(axes: Axes, rows: Sequence[LabelScore]) -> None:
         top += 1.3
     shown = min(len(cells), _MOST_ON_A_PHONE)
     axes.set(ylim=(max(top, 1), 0), xticks=[], yticks=[], frame_on=False)
-    axes.set_xlabel(
-        f"The largest {shown} of the {len(cells)} cells off the diagonal. Save SVG has the matrix."
-    )
+    axes.set_xlabel(f"The largest {shown} of the {len(cells)} cells off the diagonal")
     axes.figure.set_figheight(0.16 * max(top, 1))  # type: ignore[union-attr]

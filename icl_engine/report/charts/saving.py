@@ -8,7 +8,6 @@ from pathlib import Path
 
 from icl_engine.report.charts.canvas import Chart, slug
 from icl_engine.report.figures import counted, printable
-from icl_engine.report.templates import render
 from icl_engine.results.folder import short_digest
 from icl_engine.results.run import RunResults
 from icl_engine.results.study import StudyResults
@@ -22,9 +21,9 @@ class Figure:
     file: str
     caption: list[str]  # its lines
 
-    def files(self) -> dict[str, str]:
-        """Return the chart's SVG by file name: its own, and the short one that a script can know beforehand."""
-        return dict.fromkeys((self.file, f"{self.chart.name}.svg"), render("figure.svg", figure=self))
+    def file_names(self, suffix: str) -> list[str]:
+        """Return the names to save the chart under: its own, and the short one that a script can know beforehand."""
+        return [self.file.removesuffix(".svg") + suffix, self.chart.name + suffix]
 
 
 @dataclass
