@@ -6,6 +6,7 @@ from .execution.remote.model import RemoteModel as RemoteModel
 from .experiments.amplify.again import amplify_from as amplify_from
 from .experiments.amplify.amplification import amplify as amplify
 from .experiments.compare.comparison import compare as compare
+from .experiments.rerun.repeating import rerun as rerun
 from .experiments.results import Results as Results
 from .experiments.results import load_run as load_run
 from .methods.scores import neuron_scores as neuron_scores

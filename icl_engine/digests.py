@@ -11,6 +11,7 @@ PACKAGE = Path(__file__).parent
 ENGINE_SOURCE = ("*.py", "kernels/**/*.py", "model/**/*.py", "tokenizer/**/*.py", "runtime/**/*.py")
 # This must cover every module that a job's function imports. tests/execution/test_store.py checks that it does.
 JOB_SOURCE = (*ENGINE_SOURCE, "scoring/**/*.py", "execution/**/*.py", "methods/**/*.py")
+RUN_SOURCE = (*JOB_SOURCE, "tasks/**/*.py", "evaluation/**/*.py", "experiments/**/*.py")
 
 
 def package_digest(patterns: Iterable[str]) -> str:
@@ -28,6 +29,12 @@ def build_digest() -> str:
 @cache
 def _source_digest() -> str:
     return package_digest(JOB_SOURCE)
+
+
+@cache
+def run_source_digest() -> str:
+    """Return a digest of the source that decides a run's results, which tells two checkouts of one release apart."""
+    return package_digest(RUN_SOURCE)
 
 
 def code_version() -> str:

@@ -1,5 +1,6 @@
 """Revisions of a model on the Hub: which models take one, how it is shown, and which one is opened again."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -17,6 +18,20 @@ class Recorded(Protocol):
 
     @property
     def commit(self) -> str | None: ...
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model came from, so that it can be opened again from any working directory."""
+
+    name: str  # as it was given
+    folder: str | None = None  # the absolute path, if the name was that of a folder
+    commit: str | None = None  # if the name was a Hub id
+
+    @property
+    def location(self) -> str:
+        """The folder if it is still there, or else the name."""
+        return self.folder if self.folder and Path(self.folder).is_dir() else self.name
 
 
 def check_revision(source: PathLike, revision: str | None) -> None:

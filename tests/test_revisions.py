@@ -320,3 +320,43 @@ def test_a_branch_that_holds_pickled_weights_alone(hub, folders, tmp_path):
     (folder / "model.safetensors").unlink()
     hub("step3", "d" * 40, folder)
     assert Checkpoint(MODEL, "step3").fingerprint == Checkpoint(folders["step1"]).fingerprint
+
+
+def test_a_rerun_opens_the_recorded_commit(hub, folders):
+    icl.compare(MODEL, TASK, revision="step1", seeds=0, out="run", **QUICK)
+    hub("step1", COMMITS["step2"], folders["step2"])
+    found = icl.rerun("run", "again", task=TASK)
+    assert found.agreement.agrees and not found.differences
+    assert [read("again/results.json")[key] for key in ("revision", "commit")] == ["step1", COMMITS["step1"]]
+    moved = [x.detail for x in icl.rerun("run", task=TASK, revision="step1", dry_run=True).differences]
+    assert moved[0] == f"The commit of {MODEL} was {COMMITS['step1']}, and is {COMMITS['step2']}."
+    assert "differs in its weights" in moved[1]
+
+
+@pytest.mark.parametrize("base", [MODEL, "base"])
+def test_a_rerun_opens_an_adapters_base_where_it_was(hub, folders, base, tmp_path, monkeypatch):
+    shutil.copytree(folders["main"], "base")
+    adapted = get_peft_model(load_reference("base"), LoraConfig(r=2, init_lora_weights=False))
+    adapted.save_pretrained("adapter", save_embedding_layers=False)
+    config = read("adapter/adapter_config.json") | {"base_model_name_or_path": base}
+    Path("adapter/adapter_config.json").write_text(json.dumps(config))
+    icl.compare("adapter", TASK, seeds=0, out="run", **QUICK)
+    hub("main", COMMITS["step2"], folders["step2"])
+    monkeypatch.chdir("hub")
+    found = icl.rerun(tmp_path / "run", tmp_path / "again", task=TASK)
+    assert found.agreement.agrees and not found.differences
+
+
+def test_a_rerun_opens_the_encoders_recorded_commit_and_embeds_again(hub, folders, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    hub("main", "d" * 40, folders["step1"], "some/encoder")
+    icl.compare(MODEL, TASK, demos="retrieval", encoder="some/encoder", out="run", **QUICK)
+    assert read("run/results.json")["inputs"]["encoder"]["origin"]["commit"] == "d" * 40
+    hub("main", "e" * 40, folders["step2"], "some/encoder")
+    monkeypatch.setattr("numpy.load", None)  # which reads the cache of embeddings
+    found = icl.rerun("run", "again", task=TASK)
+    assert found.agreement.agrees and not found.differences
+    assert read("again/recipe.json")["encoder"] == read("run/recipe.json")["encoder"]
+    for name, differing in (("step1", []), ("step2", ["encoder"])):
+        found = icl.rerun("run", task=TASK, encoder=str(folders[name]), dry_run=True)
+        assert [x.input for x in found.differences] == differing

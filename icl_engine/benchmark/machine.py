@@ -6,9 +6,7 @@ import platform
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -16,6 +14,7 @@ import torch
 from torch import Tensor
 
 from icl_engine.benchmark import onednn
+from icl_engine.model.backends.cores import cpu_name
 from icl_engine.runtime import memory
 from icl_engine.runtime.checks.comparison import wait_for
 from icl_engine.runtime.engine import Engine
@@ -34,10 +33,7 @@ class Measured:
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    name = platform.processor() or platform.machine()
-    with suppress(OSError, IndexError):
-        name = Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
-    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    return f"{cpu_name()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
 def free_bytes(device: torch.device) -> int:

@@ -10,7 +10,19 @@ from importlib import import_module
 from icl_engine import __version__
 from icl_engine.errors import Error, Notice
 
-COMMANDS = ("amplify", "decompose", "predict", "run", "eval", "tasks", "export", "report", "bench", "check")
+COMMANDS = (
+    "amplify",
+    "decompose",
+    "predict",
+    "run",
+    "rerun",
+    "eval",
+    "tasks",
+    "export",
+    "report",
+    "bench",
+    "check",
+)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -26,6 +26,7 @@ MODEL_HELP = f"a Hub id or a folder (default: {DEFAULT_MODEL})"
 REVISION_HELP = "a branch, a tag or a commit of a model on the Hub"
 DELIMITER_HELP = "between a text file's cells, or the word tab (default: the one that its header has)"
 BACKEND_HELP = "auto takes the compiled one of the device, or torch on a GPU that the kernels do not serve"
+RAY_HELP = "spread the work over the Ray cluster at HOST:PORT, or auto"
 _NOT_OF_THE_RUN = ("handler", "json", "out", "ray", "concurrency", "api_key_env", "dry_run")
 
 
@@ -48,7 +49,16 @@ def add_task_options(parser: argparse.ArgumentParser, default: str | None) -> No
         metavar="TASK",
         help=about + (f" (default: {default})" if default else ""),
     )
-    add = parser.add_argument_group("task").add_argument
+    group = parser.add_argument_group("task")
+    add_loading_options(group)
+    group.add_argument(
+        "--seed", type=int, default=0, help="for splits, samples and demonstrations (default: 0)"
+    )
+
+
+def add_loading_options(group: "argparse._ActionsContainer") -> None:
+    """Add a flag for each argument of `load_task`, but for the task itself and the seed."""
+    add = group.add_argument
     add("--data-dir", metavar="DIR", help=DATA_DIR_HELP)
     add("--input", action="append", metavar="COL", help="a table's input column; repeat for several")
     add(
@@ -64,7 +74,6 @@ def add_task_options(parser: argparse.ArgumentParser, default: str | None) -> No
     add("--delimiter", metavar="CHAR", help=DELIMITER_HELP)
     add("--instruction", metavar="TEXT", help="in place of the task's own")
     add("--encoding", default="utf-8", help="of the task's files (default: utf-8)")
-    add("--seed", type=int, default=0, help="for splits, samples and demonstrations (default: 0)")
 
 
 def add_model_options(parser: argparse.ArgumentParser, **model_flag: Any) -> "argparse._ArgumentGroup":
@@ -108,9 +117,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="the run folder (default: under runs/, named after the command)",
     )
-    parser.add_argument(
-        "--ray", metavar="ADDRESS", help="spread the work over the Ray cluster at HOST:PORT, or auto"
-    )
+    parser.add_argument("--ray", metavar="ADDRESS", help=RAY_HELP)
     add_json_option(parser)
 
 

@@ -12,7 +12,7 @@ from icl_engine.evaluation.condition import Condition
 from icl_engine.evaluation.evaluate import Pass
 from icl_engine.execution.session import Session
 from icl_engine.results.row import Row
-from icl_engine.results.run import TaskRecord, stamp
+from icl_engine.results.run import RUN_LIBRARIES, TaskRecord, stamp
 from icl_engine.scoring.draws import Draws
 from icl_engine.scoring.parsing.thinking import is_unfinished
 from icl_engine.scoring.rarity import rare_labels
@@ -108,7 +108,7 @@ def run_header(session: Session, task: Task, options: Mapping[str, Any]) -> dict
     """Return the fields of `RunResults` that say what was run."""
     config = {"model": session.name, "task": task.name, **options, "model_identity": session.identity}
     return {
-        **stamp(),
+        **stamp(RUN_LIBRARIES),
         "model": session.name,
         "revision": session.revision,
         "commit": session.commit,

@@ -44,25 +44,32 @@ def signature_of(engine: Engine) -> ModelSignature | None:
 
 def check_same_model(record: RunResults, recipe: Recipe, masks: Iterable[Mask], engine: Engine) -> None:
     """Refuse a model that would answer otherwise than the run's. A copy that was only saved anew passes."""
-    identity = record.config.get("model_identity", {})
-    if "digest" not in identity:  # the run's model was remote, so nothing is known of its files
-        return
-    changes: list[str] = []
-    if identity["digest"] != engine.checkpoint.digest:
-        if recipe.model and (now := signature_of(engine)):
-            changes += _changes(recipe.model, now)
-        else:
-            vectors = [x for x in recipe.vectors.values() if isinstance(x, StoredVector)]
-            fingerprints = [x.fingerprint for x in masks] + [x.fingerprint for x in vectors]
-            changes.append(_likely_change(fingerprints, engine))
-    if identity.get("template_options", {}) != engine.tokenizer.template_options:
-        changes.append("template options")
-    if changes:
+    if changes := changed_parts(record, recipe, masks, engine):
         raise ModelError(
             f"the run was made with another model ({record.model_label}): "
             f"{model_label(engine.name, engine.checkpoint.revision)} differs in its "
             f"{' and its '.join(changes)}. Name the run's own model with --model, or run its command again on this one"
         )
+
+
+def changed_parts(
+    record: RunResults, recipe: Recipe | None, masks: Iterable[Mask], engine: Engine
+) -> list[str]:
+    """Name the parts in which an engine's model differs from a run's, such as "weights"."""
+    identity = record.config.get("model_identity", {})
+    if "digest" not in identity:  # the run's model was remote, so nothing is known of its files
+        return []
+    changes: list[str] = []
+    if identity["digest"] != engine.checkpoint.digest:
+        if recipe and recipe.model and (now := signature_of(engine)):
+            changes += _changes(recipe.model, now)
+        else:
+            vectors = [x for x in (recipe.vectors.values() if recipe else ()) if isinstance(x, StoredVector)]
+            fingerprints = [x.fingerprint for x in masks] + [x.fingerprint for x in vectors]
+            changes.append(_likely_change(fingerprints, engine))
+    if identity.get("template_options", {}) != engine.tokenizer.template_options:
+        changes.append("template options")
+    return changes
 
 
 def _changes(then: ModelSignature, now: ModelSignature) -> Iterator[str]:

@@ -45,6 +45,12 @@ class StoredVector(Record):
     fingerprint: str  # of the model's weights
 
 
+class StoredRewrite(Record):
+    style: str
+    original: str
+    rewrite: str
+
+
 class ModelSignature(Record):
     """The parts of a local model that decide its answers, so that a later change can be named."""
 
@@ -104,6 +110,7 @@ class Recipe(Record):
     vectors: dict[str, StoredVector | list[StoredVector]] = Field(default_factory=dict)  # by category
     held_out: Rows  # what confidence is calibrated on
     calibrations: dict[str, Calibration] = Field(default_factory=dict)  # by the name of the row
+    rewrites: list[StoredRewrite] = Field(default_factory=list)  # of the answers that the run showed
     rows: list[StoredExample]
 
     @model_validator(mode="after")

@@ -1,7 +1,9 @@
 """The results of `amplify` and `decompose`. `layout.py` arranges them as results.json has them."""
 
 import platform
-from importlib.metadata import version
+from collections.abc import Sequence
+from importlib.metadata import distributions, version
+from itertools import islice
 from typing import Annotated, Any, Literal, Self, TypedDict
 
 from pydantic import Field, model_validator
@@ -9,6 +11,7 @@ from pydantic import Field, model_validator
 import icl_engine
 from icl_engine.choices import ReadingName
 from icl_engine.records import Record
+from icl_engine.results.inputs import Inputs
 from icl_engine.results.layout import as_stored
 from icl_engine.results.row import AMPLIFY_ROWS, WITHOUT_A_MODEL, Row, row_name
 from icl_engine.revisions import model_label
@@ -19,6 +22,11 @@ from icl_engine.scoring.scorers.base import Metric, Scorer
 from icl_engine.scoring.summary import Gain
 
 FORMAT_VERSION = 1
+# Besides torch and transformers, these tokenise, retrieve, fit or score, and so can change an experiment's results.
+RUN_LIBRARIES = (
+    "tokenizers", "jinja2", "numpy", "scipy", "scikit-learn", "sentence-transformers",
+    "faiss-cpu", "bm25s", "sacrebleu", "rouge-score",
+)  # fmt: skip
 
 
 class Usage(Record):
@@ -164,10 +172,11 @@ class Stamp(TypedDict):
     versions: dict[str, str]
 
 
-def stamp() -> Stamp:
-    """Return the versions that every file of results opens with."""
+def stamp(libraries: Sequence[str] = ()) -> Stamp:
+    """Return the versions that every file of results opens with, and those of any of `libraries` that are installed."""
     versions = {"icl-engine": icl_engine.__version__, "python": platform.python_version()}
     versions |= {package: version(package) for package in ("torch", "transformers")}
+    versions |= {name: found.version for name in libraries for found in islice(distributions(name=name), 1)}
     return Stamp(format_version=FORMAT_VERSION, versions=versions)
 
 
@@ -194,6 +203,7 @@ class RunResults(Stored):
     revision: str | None = None  # of a model on the Hub, if one was asked for
     commit: str | None = None  # of a model on the Hub
     backend: str
+    inputs: Inputs | None = None
     task: TaskRecord
     majority: float | None
     max_new_tokens: int | None = None

@@ -1,7 +1,8 @@
 """Loading a task: built in, or a user's task file, table or Super-NaturalInstructions file."""
 
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from icl_engine.tasks.readers.tables import TABLE_SUFFIXES, InMemory, Table, is_
 from icl_engine.tasks.readers.workbooks import WORKBOOK_SUFFIXES
 from icl_engine.tasks.sampling import Split, sample_in_order, split_halves, split_stratified
 from icl_engine.tasks.table_task import TableOptions, describe_table
-from icl_engine.tasks.task import Example, Task, text_key
+from icl_engine.tasks.task import Example, Task, TaskSource, text_key
 from icl_engine.tasks.task_file import TaskFile, checked_delimiter
 
 
@@ -76,13 +77,16 @@ def find_source(given: Any, data_dir: PathLike | None, options: TableOptions) ->
     origin = InMemory(frame_name(given), given) if is_frame(given) else _find(_name_of(given))
     if isinstance(origin, InMemory) or is_table(origin, options.encoding):
         tables = _tables(origin, options)
-        return Source(origin, _of_kind(describe_table(origin, options), options.kind), tables)
+        return Source(
+            origin, _of_kind(describe_table(origin, options), options.kind), tables, None, options._asdict()
+        )
     spec = _of_kind(_described(origin, options), options.kind)
     if options.input or options.answer:
         raise ArgumentError(f"--input and --answer name the columns of a table, and {given} is none")
     if options.sheet or options.test_sheet or options.test_file is not None:
         raise ArgumentError(f"--sheet and --test-file go with a table, and {given} is none")
-    return Source(origin, spec, data_dir=None if data_dir is None else Path(data_dir).expanduser())
+    folder = None if data_dir is None else Path(data_dir).expanduser()
+    return Source(origin, spec, (), folder, options._asdict() | {"data_dir": folder})
 
 
 def _of_kind(spec: TaskFile, kind: str | None) -> TaskFile:
@@ -169,14 +173,14 @@ def task_of(source: Source, instruction: str | None) -> Task:
         raise TaskError(f"{path}: too few examples ({count}) to have some to train and some to test")
     (answer_name,) = spec.answer
     default = parts[0].definition or scorer.default_instruction(labels, answer_name)
-    instruction = next(text for text in (instruction, spec.instruction, default) if text is not None)
-    return Task(
+    opening = next(text for text in (instruction, spec.instruction, default) if text is not None)
+    task = Task(
         name=spec.name or Path(path.name).stem,
         kind=kind,
         labels=labels,
         train=train,
         test=test,
-        instruction=instruction.strip(),
+        instruction=opening.strip(),
         max_new_tokens=spec.max_new_tokens or scorer.token_limit,
         metric=spec.metric or scorer.metrics[0],
         categories={group: category for category, groups in spec.categories.items() for group in groups},
@@ -189,6 +193,22 @@ def task_of(source: Source, instruction: str | None) -> Task:
         input_columns=tuple(column for columns in spec.input.values() for column in columns),
         answer_columns=tuple(spec.answer[answer_name]),
     )
+    return with_source(task, path, {**source.options, "instruction": instruction})
+
+
+def with_source(task: Task, origin: Table, options: Mapping[str, Any]) -> Task:
+    """Return the task with a note of the file and the options that it was loaded from."""
+    given = {name: value for name, value in options.items() if value is not None and not is_frame(value)}
+    given |= {x: Path(given[x]).expanduser().absolute() for x in ("test_file", "data_dir") if x in given}
+    name = None
+    if isinstance(origin, Path):
+        name = (
+            origin.stem
+            if origin.parent == BUILTIN_FOLDER and origin.suffix == ".yaml"
+            else str(origin.absolute())
+        )
+    plain = json.loads(json.dumps(given, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)))
+    return replace(task, source=TaskSource(name, plain, task.digests, is_frame(options.get("test_file"))))
 
 
 def _spelled_alike(parts: list[Part]) -> list[Part]:

@@ -1,9 +1,12 @@
 """A task and its examples."""
 
+import hashlib
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
+from typing import Any
 
 from icl_engine.arguments import check_choice
 from icl_engine.errors import ArgumentError, TaskError
@@ -49,6 +52,25 @@ class Example:
 
 
 @dataclass(frozen=True)
+class TaskDigests:
+    """SHA-256 digests of a task's content. They do not depend on its name, or on the files that it was read from."""
+
+    train: str
+    test: str
+    description: str  # of the instruction, the labels and all else
+
+
+@dataclass(frozen=True)
+class TaskSource:
+    """How a task was loaded, so that a run's record can load it again."""
+
+    task: str | None  # a built-in name or an absolute path; None for a table in memory
+    options: dict[str, Any]  # the other arguments of `load_task` that were given, with absolute paths
+    digests: TaskDigests  # of the task as it was loaded
+    has_test_frame: bool = False  # whether the test rows were a table in memory
+
+
+@dataclass(frozen=True)
 class Task:
     """What a model is asked, the examples, and how a response is judged. `load_task` makes one from a file.
 
@@ -71,6 +93,7 @@ class Task:
         input_columns: The columns of the table that the inputs came from.
         template: A wording of the examples that replaces the names of the inputs and the answer.
         answer_columns: The columns of the table that the answers came from.
+        source: How `load_task` found the task.
     """
 
     name: str
@@ -91,6 +114,7 @@ class Task:
     input_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
     template: Template | None = field(default=None, repr=False)
     answer_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    source: TaskSource | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, SCORERS)
@@ -114,12 +138,33 @@ class Task:
         return SCORERS[self.kind](reader, self.metric)
 
     @cached_property
+    def digests(self) -> TaskDigests:
+        # A field at its default is left out, so that a later release's new field changes no digest.
+        described = {
+            each.name: value
+            for each in fields(self)
+            if each.compare and each.name not in ("name", "train", "test")
+            if (value := getattr(self, each.name)) not in (each.default, {})
+        }
+        train, test = (
+            [(x.text, x.answers, x.group, x.pairs) for x in rows] for rows in (self.train, self.test)
+        )
+        return TaskDigests(*map(_sha256, (train, test, described)))
+
+    @cached_property
     def _absent_break(self) -> str | None:
         """The first of a line break and a blank line that no label or training answer holds, or None."""
         answers = {*self.labels, *(example.answers[0] for example in self.train)}
         return next(
             (text for text in ("\n", BLANK_LINE) if not any(text in answer for answer in answers)), None
         )
+
+
+def _sha256(content: Any) -> str:
+    def plain(value: Any) -> Any:
+        return dict(value) if isinstance(value, Mapping) else str(value)
+
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=plain).encode()).hexdigest()
 
 
 def require_one_label(task: Task, purpose: str) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 import pytest
-from release.record import PREDICTIONS, interface, predict_command, reply
+from release.record import PREDICTIONS, SERVER, interface, predict_command, reply
 from safetensors import safe_open
 from speakers import skip_charts
 
@@ -203,3 +203,39 @@ def test_a_program():
     assert bought.to_pandas().gain.tolist() == [0, *(row["gain"] for row in stored["results"])]
     with pytest.raises(TypeError):
         icl.compare(engine, task, shot=2)
+
+
+@pytest.mark.parametrize(
+    ("release", "folder"),
+    [(x, name) for x in RELEASES for name in ("amplify", "decompose", "study")] + [("0.8.0", "conditions")],
+)
+def test_a_folder_is_repeated_with_the_flags_that_the_error_names(release, folder, monkeypatch, capsys):
+    skip_charts(monkeypatch)
+    Path("speaker").rename("moved")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert main(["rerun", folder, "--out", "again"]) == 2
+    assert {"--task", "--model"} <= set(re.findall(r"--[a-z-]+", capsys.readouterr().err))
+    status = main(["rerun", folder, "--task", "films.yaml", "--model", "moved", "--out", "again", "--json"])
+    found = json.loads(capsys.readouterr().out)
+    assert {each["input"] for each in found["differences"]} == {"versions"} and release in found["unchecked"][
+        0
+    ]
+    # Release 0.1 drew its random control once, and otherwise.
+    assert {x["row"] for x in found["agreement"]["score_changes"]} <= (
+        {"random"} if release == "0.1.0" else set()
+    )
+    assert found["agreement"]["missing"] == 0 and status == (not found["agreement"]["agrees"])
+    assert found["agreement"]["agrees"] or (release == "0.1.0" and folder != "decompose")
+
+
+@pytest.mark.parametrize("release", ["0.8.0"])
+def test_a_folder_with_no_digest_shows_other_data_and_passes_on_no_credential():
+    Path("test.csv").write_text(Path("test.csv").read_text().replace("yes", "no", 1))
+    heading, *_, last = Path("train.csv").read_text().splitlines()
+    Path("train.csv").write_text(f"{heading}\n{last}\nanother film,yes\nand another,no\n")
+    (folder,) = (x.parent for x in Path("runs").glob("*/results.json") if "made-up" in x.read_text())
+    found = icl.rerun(folder, task="films.yaml", api_base=SERVER, dry_run=True)
+    data = [each.detail for each in found.differences if each.input != "versions"]
+    assert [x[:24] for x in data] == ["The test rows of films d", "The training rows of fil"]
+    found = icl.rerun(folder, task="films.yaml", api_base=SERVER, extra_body={}, dry_run=True)
+    assert "extra_body" in (saved := json.dumps(found.as_json())) and "made-up" not in saved

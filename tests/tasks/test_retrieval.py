@@ -92,7 +92,7 @@ def test_the_index_and_the_encoder_go_to_the_device_that_was_asked_for(monkeypat
     vectors = retriever.embed_queries(["a", "b"])
     assert retriever.nearest(vectors, vectors, 1).tolist() == [[0], [1]]
     assert [call.kwargs for call in to_gpus.call_args_list] == ([] if gpu is None else [{"gpus": [gpu]}])
-    assert library.SentenceTransformer.call_args.kwargs == {"device": "cpu" if gpu is None else f"cuda:{gpu}"}
+    assert library.SentenceTransformer.call_args.kwargs["device"] == ("cpu" if gpu is None else f"cuda:{gpu}")
 
 
 def test_an_encoder_that_runs_out_of_memory_stops_the_run(cache, monkeypatch):
@@ -137,5 +137,5 @@ def test_the_cache_follows_the_weights_behind_a_hub_id(cache, write, monkeypatch
         retriever.embed(["a"])
         return retriever.encoded
 
-    monkeypatch.setattr(encoder, "_folder_of", lambda _: write("snapshot/config.json", "{}").parent)
+    monkeypatch.setattr(encoder, "_folder_of", lambda *_: write("snapshot/config.json", "{}").parent)
     assert [encoded("old"), encoded("old"), encoded("new"), encoded("old")] == [1, 0, 1, 0]

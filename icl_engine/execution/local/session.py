@@ -21,6 +21,7 @@ from icl_engine.execution.ray.workers import Workers
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
 from icl_engine.model.backends.backend import ROUNDINGS, Backend
+from icl_engine.model.backends.cards import Card
 from icl_engine.model.step import Indices, indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.edits import edits_by_prompt
@@ -64,6 +65,10 @@ class EngineSession(Runner):
     @property
     def backend(self) -> str:
         return self._checked_backend().name
+
+    @property
+    def card(self) -> Card | None:
+        return self._checked_backend().card
 
     @property
     def notes(self) -> Sequence[str]:

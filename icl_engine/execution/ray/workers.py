@@ -17,6 +17,7 @@ from icl_engine.digests import code_version
 from icl_engine.errors import Error, RemoteError
 from icl_engine.model.backends.backend import Backend, Rounding, check_choices, choose_backend
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
+from icl_engine.revisions import Origin
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.runner import Job
 
@@ -37,6 +38,7 @@ class _Setup:
     backend: str
     digest: str
     version: str
+    base: Origin | None  # of an adapter
 
 
 class _Worker:
@@ -54,7 +56,8 @@ class _Worker:
                 f"{self.name} has icl-engine {code_version()}, and this machine has {setup.version}"
             )
         try:
-            engine = Engine(Checkpoint(setup.source, setup.commit), setup.device, setup.dtype, setup.backend)
+            checkpoint = Checkpoint(setup.source, setup.commit, setup.base)
+            engine = Engine(checkpoint, setup.device, setup.dtype, setup.backend)
             digest = engine.checkpoint.digest
         except Error as error:
             raise RemoteError(f"{self.name} cannot open the model: {error}") from error
@@ -155,9 +158,8 @@ class Workers:
         import ray
 
         source, digest, on_gpu = self.checkpoint.location, self.checkpoint.digest, self.device == "cuda"
-        setup = _Setup(
-            source, self.checkpoint.commit, self.device, self.dtype, self.backend, digest, code_version()
-        )
+        commit, base = self.checkpoint.commit, self.checkpoint.base_origin
+        setup = _Setup(source, commit, self.device, self.dtype, self.backend, digest, code_version(), base)
         actor: Any = ray.remote(max_restarts=RESTARTS, max_task_retries=RESTARTS)(_Worker)
         for node in self.nodes:
             host, cpus = node["NodeManagerHostname"], 0 if on_gpu else int(node["Resources"]["CPU"])

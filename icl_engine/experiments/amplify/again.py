@@ -1,6 +1,6 @@
 """Training again from a finished run, on a table in which people have corrected its predictions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +8,10 @@ from typing import Any
 from icl_engine.arguments import suggestion
 from icl_engine.errors import ArgumentError, KeywordError
 from icl_engine.evaluation import notes
+from icl_engine.evaluation.inputs import mask_digests
 from icl_engine.execution.opening import Model, with_weights
 from icl_engine.execution.ray.cluster import Cluster
+from icl_engine.execution.store import key_of
 from icl_engine.experiments.amplify.amplification import AmplifyCall, carry_out
 from icl_engine.experiments.amplify.corrections import Answered, CorrectedTable
 from icl_engine.experiments.results import Results, chosen_of, load_run
@@ -21,11 +23,13 @@ from icl_engine.predict.choosing import Chosen
 from icl_engine.predict.predictor import Predictor, engine_of
 from icl_engine.predict.texts import predictions_of
 from icl_engine.report.rescoring import MEAN_SCORE
+from icl_engine.results.inputs import EarlierRun
 from icl_engine.results.run import RunResults, VersusEarlier
 from icl_engine.runtime.engine import Engine
 from icl_engine.scoring.draws import Draws
 from icl_engine.scoring.scorers.base import Judgement
 from icl_engine.scoring.summary import gain_between
+from icl_engine.tasks.loading import with_source
 from icl_engine.tasks.readers.columns import listing
 from icl_engine.tasks.readers.frames import Frame, frame_name, is_frame
 from icl_engine.tasks.readers.tables import InMemory, table_file
@@ -65,30 +69,67 @@ def amplify_from(
     The other arguments are those of `load_task` and of `amplify`.
     """
     earlier = earlier_run(run)
-    chosen, settings = chosen_of(earlier, None), _settings(earlier.run, options)
-    source = InMemory(frame_name(table), table) if is_frame(table) else table_file(table)
-    files = Files(
-        train=source.name, encoding=encoding, sheet=sheet or None, delimiter=checked_delimiter(delimiter)
-    )
-    answered = CorrectedTable(source, files, listed(input or ()), answer).read(chosen)
-    task = _task(earlier, chosen, answered, instruction)
+    settings = _settings(earlier.run, options)
+    folder = None if isinstance(run, Results) else Path(run).expanduser().resolve()
+    again = Retraining(earlier, folder, table, input, answer, instruction, encoding, sheet, delimiter)
     local = None if model is None else with_weights(model)
-    engine = local if isinstance(local, Engine) else engine_of(chosen, local)
-    call = AmplifyCall(engine, task, out=out, progress=progress, ray=ray, **settings)
+    engine = local if isinstance(local, Engine) else engine_of(again.chosen, local)
+    call = AmplifyCall(engine, again.task, out=out, progress=progress, ray=ray, **settings)
+    return carry_out(call, again.task, *again.prepare(engine, progress))
 
-    learned = {text_key(row): row.answers for row in chosen_of(earlier, "amplified").condition.fitted}
-    of_table = replace(task, train=task.train[: len(answered.rows)])
-    corrected = _corrected(chosen, engine, of_table, learned, progress)
-    name = "the earlier run" if isinstance(run, Results) else Path(run).expanduser().resolve().name
 
-    def compared(results: Results) -> Results:
-        versus = _versus(earlier, results, name, len(corrected))
-        said = [*results.run.notes, *_notes(source.name, answered, corrected, results)]
-        return replace(
-            results, record=results.run.model_copy(update={"versus_earlier": versus, "notes": said})
+class Retraining:
+    """The task that an earlier run and a table of corrections make. Making it needs no model."""
+
+    def __init__(
+        self,
+        earlier: Results,
+        folder: Path | None,
+        table: "PathLike | Frame",
+        input: str | Sequence[str] | None = None,
+        answer: str | None = None,
+        instruction: str | None = None,
+        encoding: str = "utf-8",
+        sheet: str | None = None,
+        delimiter: str | None = None,
+    ) -> None:
+        """`folder` is that of the `earlier` run. The other arguments are those of `amplify_from`."""
+        self.earlier, self.folder, self.chosen = earlier, folder, chosen_of(earlier, None)
+        self.table = InMemory(frame_name(table), table) if is_frame(table) else table_file(table)
+        files = Files(
+            train=self.table.name,
+            encoding=encoding,
+            sheet=sheet or None,
+            delimiter=checked_delimiter(delimiter),
         )
+        self.answered = CorrectedTable(self.table, files, listed(input or ()), answer).read(self.chosen)
+        given = {"input": input, "answer": answer, "instruction": instruction}
+        given |= {"encoding": encoding, "sheet": sheet, "delimiter": delimiter}
+        self.task = with_source(_task(earlier, self.chosen, self.answered, instruction), self.table, given)
 
-    return carry_out(call, task, [*corrected, *(x for x in task.train if text_key(x) in learned)], compared)
+    @property
+    def record(self) -> EarlierRun:
+        digest = key_of(self.chosen.recipe.as_json(), mask_digests(self.earlier.masks))
+        return EarlierRun(folder=str(self.folder) if self.folder else None, digest=digest)
+
+    def prepare(self, engine: Engine, progress: bool) -> tuple[list[Example], Callable[[Results], Results]]:
+        """Return the rows to train on first, and a function that compares the new results with the earlier ones."""
+        earlier, task = self.earlier, self.task
+        learned = {text_key(row): row.answers for row in chosen_of(earlier, "amplified").condition.fitted}
+        of_table = replace(task, train=task.train[: len(self.answered.rows)])
+        corrected = _corrected(self.chosen, engine, of_table, learned, progress)
+
+        def compared(results: Results) -> Results:
+            run, name = results.run, self.folder.name if self.folder else "the earlier run"
+            assert run.inputs
+            added = {
+                "versus_earlier": _versus(earlier, results, name, len(corrected)),
+                "notes": [*run.notes, *_notes(self.table.name, self.answered, corrected, results)],
+                "inputs": run.inputs.model_copy(update={"earlier": self.record}),
+            }
+            return replace(results, record=run.model_copy(update=added))
+
+        return [*corrected, *(x for x in task.train if text_key(x) in learned)], compared
 
 
 def earlier_run(run: Results | PathLike) -> Results:

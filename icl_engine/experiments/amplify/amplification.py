@@ -14,6 +14,7 @@ from icl_engine.evaluation.combined import Combined
 from icl_engine.evaluation.condition import Condition
 from icl_engine.evaluation.evaluate import evaluate
 from icl_engine.evaluation.held_out import held_out_rows
+from icl_engine.evaluation.inputs import data_record, inputs_of
 from icl_engine.evaluation.mistakes import errors_of
 from icl_engine.evaluation.prompt_format import plain_note
 from icl_engine.evaluation.recipes import save_conditions, stored_vector
@@ -146,7 +147,8 @@ class Amplification:
             )
         self.repeated_rows, self.conflicts = len(task.train) - len(unseen), conflicts_in(task)
         self.task, self.options, self.method = replace(task, train=unseen), options, options.chosen_method
-        self.test = take(task.test, options.test, options.seed if test_seed is None else test_seed)
+        self.given_task, self.test_seed = task, options.seed if test_seed is None else test_seed
+        self.test = take(task.test, options.test, self.test_seed)
         self.notes = notes.warned(
             self._ignored_search(),
             notes.repeated_rows(
@@ -259,8 +261,10 @@ class Amplification:
         )
         masks = {category: self._labelled_mask(session, x) for category, x in found.items() if not x.vector}
         judged = (row for row in rows if row.condition not in ("random", "majority"))
+        contrasted = [data_record(other.given_task) for other in others]
         record = RunResults(
             **run_header(session, self.task, self._config(session, others)),
+            inputs=inputs_of(session, self.given_task, self.retriever, self.test_seed, others=contrasted),
             kind="amplify",
             method=self.method.name,
             majority=majority_rate([example.answers for example in self.test]),

@@ -11,6 +11,7 @@ from icl_engine.evaluation import notes
 from icl_engine.evaluation.condition import Condition
 from icl_engine.evaluation.evaluate import evaluate, reference_rows, requests
 from icl_engine.evaluation.held_out import held_out_rows
+from icl_engine.evaluation.inputs import inputs_of, mask_digests
 from icl_engine.evaluation.mistakes import errors_of
 from icl_engine.evaluation.prompt_format import PromptFormat, placement_for, plain_note
 from icl_engine.evaluation.recipes import save_conditions
@@ -30,6 +31,8 @@ from icl_engine.experiments.results import Results
 from icl_engine.files import PathLike
 from icl_engine.methods.options import CompareOptions
 from icl_engine.options import called_with, listed, values_of
+from icl_engine.results.inputs import RewriterRecord
+from icl_engine.results.recipe import StoredRewrite
 from icl_engine.results.row import Row, has_more_orders, row_name
 from icl_engine.results.run import PlacementTrial, RunResults, Usage
 from icl_engine.runtime.sampling import Decoding
@@ -82,7 +85,7 @@ def compare(call: _CompareCall) -> Results:
         rewrites = None
         if call.rewriter:  # first and alone, as its workers hold the cluster
             with open_session(call.rewriter, store, call.progress, call.ray) as session:
-                rewrites = experiment.rewrites(session)
+                rewrites = experiment.rewritten_by(session)
         with open_session(call.model, store, call.progress, call.ray, call.revision) as session:
             results = experiment.run(session, rewrites)
         if store.folder:
@@ -100,6 +103,8 @@ class Comparison:
             raise ArgumentError(f"styles apply to generation tasks, and {task.name} is of kind {task.kind}")
         if options.each_reading != ("free",):
             require_one_label(task, "readings by likelihood")
+        self.given_task = task
+        self.rewriter: RewriterRecord | None = None
         self.task = replace(task, train=take(task.train, options.train, options.seed))
         self.options, self.has_sampled_pool = options, len(self.task.train) < len(task.train)
         self.rewrites_file = Path(options.rewrites).expanduser() if options.rewrites else None
@@ -232,15 +237,21 @@ class Comparison:
                 order=order,
             )
 
+    def _to_rewrite(self) -> list[tuple[str, str]]:
+        """List each style with each answer that is shown in it."""
+        styled = (each for each in self.design.treatments if each.style != ORIGINAL)
+        return list(dict.fromkeys((x.style, row.answers[0]) for x in styled for row in self._shown_in(x)))
+
+    def rewritten_by(self, session: Session) -> Rewrites:
+        """Return the rewrites of another model than the run's own, and record that model."""
+        if rewrites := self.rewrites(session):
+            identity = dict(session.identity)
+            self.rewriter = RewriterRecord(model=session.name, commit=session.commit, identity=identity)
+        return rewrites
+
     def rewrites(self, session: Session) -> Rewrites:
         """Restyle the demonstrations' answers. The run folder's file serves only the model that wrote it."""
-        wanted = dict.fromkeys(
-            (treatment.style, example.answers[0])
-            for treatment in self.design.treatments
-            if treatment.style != ORIGINAL
-            for example in self._shown_in(treatment)
-        )
-        if not wanted:
+        if not (wanted := self._to_rewrite()):
             return {}
         if self.rewrites_file:
             return rewrite(session, wanted, self.rewrites_file, self.task.max_new_tokens, by_any_model=True)
@@ -292,8 +303,10 @@ class Comparison:
             notes.few_labels_given(task, responses, [x.name for x in design.treatments if x.shots], advice),
             notes.unfinished_thinking(rows),
         )
+        given = {"masks": mask_digests(self.masks), "rewriter": self.rewriter}
         record = RunResults(
             **run_header(session, task, values_of(self.options) | design.config(placement)),
+            inputs=inputs_of(session, self.given_task, self.retriever, self.options.seed, **given),
             kind="decompose",
             majority=majority_rate([x.answers for x in self.test]) if task.scorer.classifies else None,
             max_new_tokens=limit.tokens,
@@ -315,6 +328,10 @@ class Comparison:
         )
         held_out = held_out_rows(spare, list(by_category(task, self.test)), selected_on, self.options.seed)
         recipe = save_conditions(session, task, usable, self.test, held_out, self.retriever)
+        if shown := [
+            StoredRewrite(style=s, original=x, rewrite=rewrites[s, x]) for s, x in self._to_rewrite()
+        ]:
+            recipe = recipe.model_copy(update={"rewrites": shown})
         return Results(record, responses, self.masks, recipe)
 
     def _row(self, treatment: Treatment, reading: ReadingName, evaluated: dict[Treatment, Evaluated]) -> Row:

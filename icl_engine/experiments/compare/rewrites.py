@@ -77,11 +77,11 @@ def rewrite(
 def _extend_file(path: Path, added: list[Entry]) -> None:
     """Add entries to a file of rewrites. If it holds more than entries, such as comments, set it aside first."""
     entries = read_rewrites(path)  # again, as it may have been edited while the model wrote
-    holds_entries_alone = path.exists() and path.read_bytes() == _file_content(entries)
-    write_files({path: [_file_content(entries + added)]}, None if holds_entries_alone else make_room)
+    holds_entries_alone = path.exists() and path.read_bytes() == file_content(entries)
+    write_files({path: [file_content(entries + added)]}, None if holds_entries_alone else make_room)
 
 
-def _file_content(entries: list[Entry]) -> bytes:
+def file_content(entries: list[Entry]) -> bytes:
     listed = [entry.model_dump(exclude_none=True) for entry in entries]
     return (
         _HEADING + yaml.safe_dump({"version": 1, "rewrites": listed}, sort_keys=False, allow_unicode=True)

@@ -14,7 +14,7 @@ from icl_engine.execution.remote.model import RemoteModel
 from icl_engine.execution.session import Ask, Session, effective
 from icl_engine.execution.store import key_of, open_store
 from icl_engine.experiments.compare.given_masks import check_masks
-from icl_engine.experiments.study.plan import LocalSource, ModelRuns, Plan, Runs
+from icl_engine.experiments.study.plan import LocalSource, ModelRuns, Planned, Runs
 from icl_engine.results.row import WITH_INTERVENTION
 from icl_engine.results.study import Counts, DryRun, TaskCounts
 from icl_engine.tasks.demonstrations.choosing import stand_in
@@ -22,7 +22,7 @@ from icl_engine.tasks.demonstrations.choosing import stand_in
 _TRAINING = "training"
 
 
-def check_plan(plan: Plan) -> None:
+def check_plan(plan: Planned) -> None:
     """Check what a dry run does, and also the keys, the weight files, the masks, the encoder and retrieved prompts."""
     for source in plan.sources:
         if isinstance(source, RemoteModel) and source.lacks_key:
@@ -47,7 +47,7 @@ def _tokenising(planned: ModelRuns) -> Iterator[Session]:
         yield session
 
 
-def dry_run(plan: Plan, retrieve: bool = False) -> DryRun:
+def dry_run(plan: Planned, retrieve: bool = False) -> DryRun:
     """Count a study's prompts and tokens. A prompt that several runs share counts once, and one too long is refused."""
     counts = []
     for planned in plan.models:

@@ -5,19 +5,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any, Protocol
 
 from icl_engine.arguments import suggestion
-from icl_engine.credentials import without_credentials
 from icl_engine.errors import TaskError
 from icl_engine.execution.opening import with_weights
 from icl_engine.execution.remote.model import RemoteModel
 from icl_engine.experiments.amplify.amplification import Amplification
 from icl_engine.experiments.compare.comparison import Comparison
+from icl_engine.experiments.study.averages import paper_record
 from icl_engine.experiments.study.file import ModelEntry, StudyFile
 from icl_engine.files import PathLike
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
-from icl_engine.results.run import stamp
-from icl_engine.results.study import OfAStudy, Skipped
+from icl_engine.results.run import RUN_LIBRARIES, stamp
+from icl_engine.results.study import OfAStudy, PaperRecord, Skipped
 from icl_engine.runtime.engine import Engine
 from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.loading import builtin_names, load_task
@@ -30,9 +31,13 @@ class LocalSource:
     checkpoint: Checkpoint
     template_options: TemplateOptions | None
     backend: str
+    device: str | None = None  # this replaces the study's, as the next does
+    dtype: str | None = None
 
     def engine(self, device: str, dtype: str) -> Engine:
-        return Engine(self.checkpoint, device, dtype, self.backend, self.template_options)
+        return Engine(
+            self.checkpoint, self.device or device, self.dtype or dtype, self.backend, self.template_options
+        )
 
     def tokenising_engine(self) -> Engine:
         """Return an engine for a process that computes nothing, as in a dry run or when Ray's workers compute."""
@@ -64,6 +69,19 @@ class ModelRuns:
         return [other for other in every if other.options == run.options and other is not run]
 
 
+class Planned(Protocol):
+    """What it takes to run a study. Its runs come from a study file, or from the records of an earlier study."""
+
+    models: list[ModelRuns]
+    rewriter: LocalSource | RemoteModel | None
+    paper: PaperRecord | None
+
+    @property
+    def sources(self) -> list[LocalSource | RemoteModel]: ...
+
+    def describe(self) -> OfAStudy: ...
+
+
 class Plan:
     """A study's runs. Making a plan reads the tasks and the models' configs, and checks the options against them."""
 
@@ -84,7 +102,7 @@ class Plan:
         study = study.replaced(models=tuple(models))
         if not study.models:
             raise TaskError("every model of the study is retired: name one with --model")
-        self.study = study
+        self.study, self.paper = study, paper_record(study.paper) if study.paper else None
         self.skipped: list[Skipped] = []
         _refuse_repeated_names("models", [entry.label for entry in study.models])
         self.tasks = self._load_tasks(data_dir, only)
@@ -162,12 +180,9 @@ class Plan:
         config = study.model_dump(mode="json", exclude={"name", "about", "paper"})
         rewriter = [config["decompose"]["rewriter"]] if self.rewriter else []
         for entry, source in zip(config["models"] + rewriter, self.sources, strict=True):
-            # The model's own `api_base` holds no password, as the study's may.
-            entry["api_base"] = source.api_base if isinstance(source, RemoteModel) else None
-            entry["commit"] = source.checkpoint.commit if isinstance(source, LocalSource) else None
-            entry["extra_body"] = entry["extra_body"] and without_credentials(entry["extra_body"])
+            entry |= recorded_keys(source)
         return OfAStudy(
-            **stamp(),
+            **stamp(RUN_LIBRARIES),
             kind="study",
             name=study.name,
             about=study.about,
@@ -175,6 +190,13 @@ class Plan:
             skipped=self.skipped,
             notes=self.notes,
         )
+
+
+def recorded_keys(source: LocalSource | RemoteModel) -> dict[str, Any]:
+    """Return the keys of a model's entry in a study's `config` that come from the model, and hold no credential."""
+    if isinstance(source, LocalSource):
+        return {"api_base": None, "commit": source.checkpoint.commit, "extra_body": None}
+    return {"api_base": source.api_base, "commit": None, "extra_body": source.identity.get("extra_body")}
 
 
 def _source(entry: ModelEntry, backend: str) -> LocalSource | RemoteModel:

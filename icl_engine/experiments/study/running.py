@@ -6,7 +6,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -21,9 +20,9 @@ from icl_engine.execution.store import Store, hold_folder, open_store
 from icl_engine.experiments.amplify.amplification import Amplification, Amplified
 from icl_engine.experiments.compare.rewrites import Rewrites
 from icl_engine.experiments.results import Results, save_run
-from icl_engine.experiments.study.averages import decompose_rows, paper_record, pooled_rows
+from icl_engine.experiments.study.averages import decompose_rows, pooled_rows
 from icl_engine.experiments.study.counts import check_plan
-from icl_engine.experiments.study.plan import LocalSource, ModelRuns, Plan
+from icl_engine.experiments.study.plan import LocalSource, ModelRuns, Planned
 from icl_engine.files import PathLike
 from icl_engine.model.backends.backend import check_choices, choose_backend, choose_device
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
@@ -34,7 +33,7 @@ from icl_engine.results.study import ListedRun, StudyResults, TaskRow
 
 
 def run_study(
-    plan: Plan,
+    plan: Planned,
     out: PathLike,
     device: str = "auto",
     dtype: str = "auto",
@@ -45,26 +44,45 @@ def run_study(
     check_choices("cuda" if ray else choose_device(device).type, dtype, "auto")
     for source in plan.sources:  # so that no model is refused after hours of work on another
         if isinstance(source, LocalSource) and not _cluster_for(source, ray):
-            choose_backend(choose_device(device), dtype, source.backend)
+            choose_backend(choose_device(source.device or device), source.dtype or dtype, source.backend)
     with open_store(out) as store, ray.connected() if ray else nullcontext():
         check_plan(plan)
         return _Running(plan, store, device, dtype, ray, progress).finish()
 
 
 def _cluster_for(source: LocalSource, ray: Cluster | None) -> Cluster | None:
-    return replace(ray, backend=source.backend) if ray else None
+    return ray and Cluster(
+        ray.address, source.device or ray.device, source.dtype or ray.dtype, source.backend
+    )
+
+
+def session_on(
+    source: LocalSource | RemoteModel,
+    store: Store,
+    progress: bool = False,
+    ray: Cluster | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+) -> AbstractContextManager[Session]:
+    if isinstance(source, RemoteModel):
+        return open_session(source, store, progress)
+    gc.collect()  # this frees the weights of the previous model
+    torch.cuda.empty_cache()
+    engine = source.tokenising_engine() if ray else source.engine(device, dtype)
+    return open_session(engine, store, progress, _cluster_for(source, ray))
 
 
 class _Running:
     """A study in progress, which lists each run as it finishes."""
 
     def __init__(
-        self, plan: Plan, store: Store, device: str, dtype: str, ray: Cluster | None, progress: bool
+        self, plan: Planned, store: Store, device: str, dtype: str, ray: Cluster | None, progress: bool
     ) -> None:
         assert store.folder
         self.plan, self.store, self.folder = plan, store, store.folder
         self.device, self.dtype, self.ray, self.progress = device, dtype, ray, progress
         self.total = sum(len(runs) for planned in plan.models for runs in planned.runs.values())
+        self.described = plan.describe()
         self.listed: list[ListedRun] = []
         self.rewrites: Rewrites = {}
         self.revisions: dict[tuple[str, str], str] = {}  # by the model and the fingerprint of its weights
@@ -73,32 +91,26 @@ class _Running:
         if self.plan.rewriter:
             self._rewrite(self.plan.rewriter)
         rows = [row for planned in self.plan.models for row in self._rows(planned)]
-        paper = self.plan.study.paper
         record = StudyResults(
-            **dict(self.plan.describe()),
+            **dict(self.described),
             runs=self.listed,
             rows=rows,
             summary=means_over_tasks(rows),
-            paper=paper_record(paper) if paper else None,
+            paper=self.plan.paper,
         )
         results = Results(record)
         results.save(self.folder)
         return results
 
     def _session(self, source: LocalSource | RemoteModel) -> AbstractContextManager[Session]:
-        if isinstance(source, RemoteModel):
-            return open_session(source, self.store, self.progress)
-        gc.collect()  # this frees the weights of the previous model
-        torch.cuda.empty_cache()
-        engine = source.tokenising_engine() if self.ray else source.engine(self.device, self.dtype)
-        return open_session(engine, self.store, self.progress, _cluster_for(source, self.ray))
+        return session_on(source, self.store, self.progress, self.ray, self.device, self.dtype)
 
     def _rewrite(self, source: LocalSource | RemoteModel) -> None:
         with self._session(source) as session:
             for planned in self.plan.models:
                 for runs in planned.runs.values():
                     if runs.decompose:
-                        self.rewrites |= runs.decompose.rewrites(session)
+                        self.rewrites |= runs.decompose.rewritten_by(session)
 
     def _rows(self, planned: ModelRuns) -> Iterator[TaskRow]:
         if isinstance(planned.source, LocalSource):
@@ -139,7 +151,7 @@ class _Running:
         words = (re.sub(r"[\W_]+", "-", part).strip("-")[:40] for part in (Path(model).name, task, about))
         folder = f"runs/{'_'.join(words)}_{short_digest(model, task, about)}"
         with hold_folder(self.folder / folder):
-            save_run(results, self.folder / folder, Study(self.plan.study.name, self.folder))
+            save_run(results, self.folder / folder, Study(self.described.name, self.folder))
         notes, placement = results.run.notes, results.run.placement
         self.listed.append(
             ListedRun(model=model, task=task, about=about, folder=folder, notes=notes, placement=placement)

@@ -4,8 +4,11 @@ The threads of a kernel wait for each other by spinning, so one that has no core
 therefore use only as many threads as others leave cores. Their results are the same for any number.
 """
 
+import platform
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -13,6 +16,12 @@ import torch
 
 LOOK_SECONDS = 0.2  # two measurements are at least so far apart, since the system counts in hundredths
 STALE_SECONDS = 2.0
+
+
+def cpu_name() -> str:
+    with suppress(OSError, IndexError):
+        return Path("/proc/cpuinfo").read_text().split("model name")[1].splitlines()[0].strip("\t: ")
+    return platform.processor() or platform.machine()
 
 
 class Usage(NamedTuple):

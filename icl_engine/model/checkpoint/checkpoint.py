@@ -24,7 +24,7 @@ from icl_engine.model.checkpoint.shards import (
     weights_file,
 )
 from icl_engine.model.config import HEAD, HEAD_BIAS
-from icl_engine.revisions import check_revision
+from icl_engine.revisions import Origin, check_revision
 
 VOCABULARIES = ["tokenizer*", "tekken.json", "vocab.json"]
 TOKENIZER_FILES = [*VOCABULARIES, "special_tokens_map.json", "added_tokens.json", "merges.txt"]
@@ -42,15 +42,19 @@ class Checkpoint:
     Tensors have the names and the shapes that they have in transformers' class of the text model alone.
     """
 
-    def __init__(self, source: PathLike, revision: str | None = None) -> None:
-        """`revision` is a branch, a tag or a commit on the Hub. An adapter's base keeps the one in its config."""
+    def __init__(self, source: PathLike, revision: str | None = None, base: Origin | None = None) -> None:
+        """`revision` is a branch, a tag or a commit on the Hub.
+
+        An adapter's base keeps the revision in its config, unless `base` says where that same model was found before.
+        """
         check_revision(source, revision)
         given = Folder(source, SMALL_FILES, revision)
         self.revision, self.commit = revision, given.commit  # a folder has neither
         self.name, self.folder = given.name, given.path
         self.location = given.name if given.on_hub else str(given.path)  # opens it from any working directory
         settings = adapter_settings(given) if given.has(ADAPTER_CONFIG) else None
-        self.base = _base_of(given, settings) if settings else given
+        self.base = _base_of(given, settings, base) if settings else given
+        self.base_origin = None if self.base is given else _origin_of(self.base, settings or {})
         self.tokenizer_folder = given.path if _found(given.path, VOCABULARIES) else self.base.path
         self.config = read_config(self.base.path, self.base.name)
         self.adapter = Adapter(given, settings, self.config.names) if settings else None
@@ -205,7 +209,13 @@ def _resized(weight: torch.Tensor, vocab: int) -> torch.Tensor:
     return torch.cat([weight[:vocab], added])
 
 
-def _base_of(given: Folder, settings: dict[str, Any]) -> Folder:
+def _origin_of(base: Folder, settings: dict[str, Any]) -> Origin:
+    return Origin(
+        str(settings["base_model_name_or_path"]), None if base.on_hub else str(base.path), base.commit
+    )
+
+
+def _base_of(given: Folder, settings: dict[str, Any], found: Origin | None) -> Folder:
     """Return the base model's folder: the adapter's own if it has weights too, or else the one that it names."""
     if given.has("config.json") and weights_file(given):
         return given
@@ -213,8 +223,9 @@ def _base_of(given: Folder, settings: dict[str, Any]) -> Folder:
         raise ModelError(
             f"{given.name} holds an adapter and no weights, and its {ADAPTER_CONFIG} names no base model"
         )
+    origin = found if found and found.name == named else Origin(str(named))
     try:
-        base = Folder(str(named), SMALL_FILES, settings.get("revision"))
+        base = Folder(origin.location, SMALL_FILES, origin.commit or settings.get("revision"))
     except ModelError as error:
         raise ModelError(
             f"{given.name} is an adapter, and its base model cannot be opened: {error}"

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from icl_engine.model.checkpoint.hashes import file_sha256
+from icl_engine.revisions import Origin
 
 _WEIGHTS = (".safetensors", ".bin")
 
@@ -50,9 +51,9 @@ def _fits(model: Any, text: str) -> bool:
     return len(model.tokenizer(text, verbose=False)["input_ids"]) <= limit
 
 
-def files_digest(encoder: str) -> str | None:
+def files_digest(encoder: str, revision: str | None = None) -> str | None:
     """Return a digest of the encoder's files as they are now, or None if its weights are not on this machine."""
-    folder = _folder_of(encoder)
+    folder = _folder_of(encoder, revision)
     files = sorted(path for path in folder.rglob("*") if path.is_file()) if folder else []
     if not folder or not (Path(encoder).is_dir() or any(path.suffix in _WEIGHTS for path in files)):
         return None
@@ -62,13 +63,23 @@ def files_digest(encoder: str) -> str | None:
     return digest.hexdigest()
 
 
-def _folder_of(encoder: str) -> Path | None:
-    """Return the encoder's own folder, or the Hub cache's folder for its newest commit."""
+def origin_of(encoder: str, revision: str | None = None) -> Origin:
+    folder = _folder_of(encoder, revision)
+    if Path(encoder).is_dir():
+        return Origin(encoder, folder=str(Path(encoder).resolve()))
+    return Origin(
+        encoder, commit=folder.name if folder else None
+    )  # the Hub's cache has a folder for each commit
+
+
+def _folder_of(encoder: str, revision: str | None) -> Path | None:
+    """Return the encoder's own folder, or the Hub cache's folder for a revision, by default the newest."""
     from huggingface_hub import hf_hub_download
 
     if Path(encoder).is_dir():
         return Path(encoder)
     repository = encoder if "/" in encoder else f"sentence-transformers/{encoder}"
-    with suppress(Exception):  # loading the encoder names the cause
-        return Path(hf_hub_download(repository, "config.json")).parent
+    for name in ("config.json", "modules.json"):  # a static embedding may have only the second
+        with suppress(Exception):  # loading the encoder names the cause
+            return Path(hf_hub_download(repository, name, revision=revision)).parent
     return None

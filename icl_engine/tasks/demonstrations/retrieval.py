@@ -14,7 +14,8 @@ import numpy as np
 from icl_engine.choices import DEFAULT_ENCODER
 from icl_engine.errors import ArgumentError, ModelError, StorageError
 from icl_engine.files import cache_file, write_file
-from icl_engine.tasks.demonstrations.encoder import encode_whole, files_digest
+from icl_engine.revisions import Origin
+from icl_engine.tasks.demonstrations.encoder import encode_whole, files_digest, origin_of
 from icl_engine.tasks.demonstrations.similarity import in_blocks
 
 _MAX_GPU_NEIGHBOURS = 2048  # FAISS's limit
@@ -30,6 +31,7 @@ class Retriever:
     """`encoder` is a sentence-transformers Hub id or folder. It is loaded on the first cache miss.
 
     Given the `signature` that a run recorded, it refuses an encoder that has changed since.
+    `revision` is a commit of an encoder on the Hub.
     """
 
     def __init__(
@@ -38,17 +40,22 @@ class Retriever:
         device: str = "auto",
         caches_queries: bool = True,
         signature: Sequence[float] | None = None,
+        revision: str | None = None,
     ) -> None:
-        self.encoder = str(encoder)
+        self.encoder, self.revision = str(encoder), revision
         self.device, self.caches_queries, self._unchecked_signature = device, caches_queries, signature
-        self._has_embedded = False
+        self.has_embedded = False
         self._last_queries: dict[tuple[str, ...], np.ndarray] = {}
         self._blocks: dict[tuple[bytes, int], list[tuple[int, ...]]] = {}
 
     def embed(self, texts: Sequence[str]) -> np.ndarray:
         """Embed the texts as float32 unit vectors [texts, width], from the cache if it has them."""
         self.check_signature()
-        self._has_embedded = True
+        vectors = self._cached(texts)
+        self.has_embedded = True
+        return vectors
+
+    def _cached(self, texts: Sequence[str]) -> np.ndarray:
         if self.digest is None:
             return self._encode(texts)
         key = hashlib.sha256(json.dumps([self.digest, list(texts)]).encode()).hexdigest()
@@ -65,7 +72,7 @@ class Retriever:
 
         It changes with the encoder's weights, and not with how they are saved.
         """
-        return [round(x, 5) for x in self.embed([_SIGNED_TEXT])[0].tolist()] if self._has_embedded else None
+        return [round(x, 5) for x in self.embed([_SIGNED_TEXT])[0].tolist()] if self.has_embedded else None
 
     def check_signature(self) -> None:
         if (recorded := self._unchecked_signature) is None:
@@ -81,10 +88,14 @@ class Retriever:
     @cached_property
     def digest(self) -> str | None:
         """A digest of the encoder's files. If it is None, no embedding is cached."""
-        if digest := files_digest(self.encoder):
+        if digest := files_digest(self.encoder, self.revision):
             return digest
         self._model  # noqa: B018 (downloads the weights)
-        return files_digest(self.encoder)
+        return files_digest(self.encoder, self.revision)
+
+    @cached_property
+    def origin(self) -> Origin:
+        return origin_of(self.encoder, self.revision) if self.digest else Origin(self.encoder)
 
     def unavailable(self, texts: Sequence[str]) -> str | None:
         """Return why the default encoder cannot embed the texts, or None if it can. Any other encoder raises."""
@@ -160,6 +171,6 @@ class Retriever:
         if self._gpu is not None:
             device = f"cuda:{self._gpu}"
         try:
-            return SentenceTransformer(self.encoder, device=device)
+            return SentenceTransformer(self.encoder, device=device, revision=self.revision)
         except Exception as error:  # the Hub client, transformers and torch share no narrower base
             raise ModelError(f"cannot load the encoder {self.encoder}: {error}") from error

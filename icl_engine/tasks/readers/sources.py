@@ -1,8 +1,8 @@
 """Where a task file's rows come from: files beside it, the data folder, or the Hub."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from icl_engine.errors import TaskError
 from icl_engine.tasks.readers.cells import cell_text
@@ -25,6 +25,7 @@ class Source(NamedTuple):
     spec: TaskFile
     tables: Sequence[Table] = ()  # the training and test tables, where no task file names them
     data_dir: Path | None = None
+    options: Mapping[str, Any] = {}  # the arguments of `load_task` that it was found with
 
 
 class Part(NamedTuple):
@@ -36,7 +37,7 @@ class Part(NamedTuple):
 
 def read_parts(source: Source) -> list[Part]:
     """Read the training part, and then the test part if the data has one."""
-    origin, spec, tables, data_dir = source
+    origin, spec, tables, data_dir, _ = source
     if tables or not isinstance(origin, Path):
         return _table_parts(spec, tables)
     files, hub, folder = spec.files, spec.hub, origin.parent

@@ -1,0 +1,1 @@
+"""Repeating a run or a study from its record."""
