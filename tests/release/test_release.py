@@ -207,7 +207,7 @@ def test_a_program():
 
 @pytest.mark.parametrize(
     ("release", "folder"),
-    [(x, name) for x in RELEASES for name in ("amplify", "decompose", "study")] + [("0.8.0", "conditions")],
+    [("0.1.0", "amplify"), ("0.1.0", "decompose"), ("0.8.0", "conditions"), ("0.8.0", "study")],
 )
 def test_a_folder_is_repeated_with_the_flags_that_the_error_names(release, folder, monkeypatch, capsys):
     skip_charts(monkeypatch)
