@@ -7,7 +7,6 @@ from icl_engine.digests import run_source_digest
 from icl_engine.execution.local.session import EngineSession
 from icl_engine.execution.session import Session
 from icl_engine.execution.store import key_of
-from icl_engine.model.backends.cores import cpu_name
 from icl_engine.model.checkpoint.checkpoint import Checkpoint
 from icl_engine.results.inputs import DataRecord, EncoderRecord, Inputs
 from icl_engine.runtime.interventions.mask import Mask
@@ -16,14 +15,12 @@ from icl_engine.tasks.task import Task
 
 
 def data_record(task: Task) -> DataRecord:
-    # `dataclasses.replace` hands a task's source on to a changed task, which that source would not give again.
-    is_as_loaded = task.source is not None and task.source.digests == task.digests
     return DataRecord(
         name=task.name,
         train_rows=len(task.train),
         test_rows=len(task.test),
         digests=task.digests,
-        source=task.source if is_as_loaded else None,
+        source=task.source,
     )
 
 
@@ -40,12 +37,8 @@ def inputs_of(session: Session, task: Task, retriever: Retriever, test_seed: int
     """Describe a run's inputs. `further` has the fields of `Inputs` that only one of the experiments has."""
     device = processor = base = None
     if isinstance(session, EngineSession):
-        device, card, checkpoint = (
-            "cuda" if session.on_gpu else "cpu",
-            session.card,
-            session.engine.checkpoint,
-        )
-        processor = card.name if card else None if session.workers else cpu_name()
+        device, processor = "cuda" if session.on_gpu else "cpu", session.processor
+        checkpoint = session.engine.checkpoint
         base = checkpoint.base_origin if isinstance(checkpoint, Checkpoint) else None
     return Inputs(
         data=data_record(task),

@@ -21,7 +21,7 @@ from icl_engine.tasks.readers.tables import TABLE_SUFFIXES, InMemory, Table, is_
 from icl_engine.tasks.readers.workbooks import WORKBOOK_SUFFIXES
 from icl_engine.tasks.sampling import Split, sample_in_order, split_halves, split_stratified
 from icl_engine.tasks.table_task import TableOptions, describe_table
-from icl_engine.tasks.task import Example, Task, TaskSource, text_key
+from icl_engine.tasks.task import Example, Loaded, Task, TaskSource, text_key
 from icl_engine.tasks.task_file import TaskFile, checked_delimiter
 
 
@@ -208,7 +208,8 @@ def with_source(task: Task, origin: Table, options: Mapping[str, Any]) -> Task:
             else str(origin.absolute())
         )
     plain = json.loads(json.dumps(given, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)))
-    return replace(task, source=TaskSource(name, plain, task.digests, is_frame(options.get("test_file"))))
+    source = TaskSource(name, plain, is_frame(options.get("test_file")))
+    return replace(task, loaded=Loaded(source, task.digests))
 
 
 def _spelled_alike(parts: list[Part]) -> list[Part]:

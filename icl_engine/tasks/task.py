@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from icl_engine.arguments import check_choice
 from icl_engine.errors import ArgumentError, TaskError
@@ -66,8 +66,12 @@ class TaskSource:
 
     task: str | None  # a built-in name or an absolute path; None for a table in memory
     options: dict[str, Any]  # the other arguments of `load_task` that were given, with absolute paths
-    digests: TaskDigests  # of the task as it was loaded
     has_test_frame: bool = False  # whether the test rows were a table in memory
+
+
+class Loaded(NamedTuple):
+    source: TaskSource
+    digests: TaskDigests  # of the task that the source gave
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,7 @@ class Task:
         input_columns: The columns of the table that the inputs came from.
         template: A wording of the examples that replaces the names of the inputs and the answer.
         answer_columns: The columns of the table that the answers came from.
-        source: How `load_task` found the task.
+        loaded: How `load_task` found the task.
     """
 
     name: str
@@ -114,7 +118,7 @@ class Task:
     input_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
     template: Template | None = field(default=None, repr=False)
     answer_columns: tuple[str, ...] = field(default=(), compare=False, repr=False)
-    source: TaskSource | None = field(default=None, compare=False, repr=False)
+    loaded: Loaded | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, SCORERS)
@@ -150,6 +154,11 @@ class Task:
             [(x.text, x.answers, x.group, x.pairs) for x in rows] for rows in (self.train, self.test)
         )
         return TaskDigests(*map(_sha256, (train, test, described)))
+
+    @property
+    def source(self) -> TaskSource | None:
+        """How to load the task again, or None if it was built in Python, or changed since it was loaded."""
+        return self.loaded.source if self.loaded and self.loaded.digests == self.digests else None
 
     @cached_property
     def _absent_break(self) -> str | None:

@@ -67,6 +67,14 @@ def test_nodes_that_round_as_this_cpu_does_reuse_its_bfloat16_results(on_ray, fo
     assert outputs(tmp_path) == alone
 
 
+def test_a_run_of_one_process_is_repeated_on_the_cluster(on_ray, folder, tmp_path):
+    arguments = ["decompose", "--model", folder / "model", "--test", 2, "--seeds", 0, "--placement", "turns"]
+    assert command([*arguments, "--device", "cpu", "--out", tmp_path / "run"]).jobs
+    again = on_ray(["rerun", tmp_path / "run", "--out", tmp_path / "again"], None)
+    assert (again.status, bool(again.jobs)) == (0, False), again.errors
+    assert json.loads((tmp_path / "again/rerun.json").read_text())["differences"] == []
+
+
 def test_a_run_is_recorded_under_what_the_workers_say_that_they_compute_with(on_ray, folder, tmp_path):
     arguments = [
         "decompose",

@@ -161,6 +161,15 @@ def test_each_difference_is_named_before_computing(rerun, home, monkeypatch):
     assert status == 130 and all(f"warning: {x['detail']}" in err for x in found["differences"])
 
 
+def test_a_cpu_that_rounds_otherwise_is_named(rerun):
+    original(f"{DECOMPOSE} --dtype bfloat16")
+    data = read("run")
+    data["config"]["model_identity"]["rounds_inputs"] ^= True
+    Path("run/results.json").write_text(json.dumps(data))
+    assert [x["input"] for x in rerun("--json --dry-run")[1]["differences"]] == ["device"]
+    assert [x["input"] for x in rerun("--json --dry-run --dtype float32")[1]["differences"]] == ["dtype"]
+
+
 def test_other_test_rows_are_not_paired_with_the_originals(rerun):
     original(DECOMPOSE)
     heading, _, *rows = Path("test.csv").read_text().splitlines()

@@ -21,7 +21,7 @@ from icl_engine.execution.ray.workers import Workers
 from icl_engine.execution.session import Answer, Ask, effective
 from icl_engine.execution.store import Store, key_of
 from icl_engine.model.backends.backend import ROUNDINGS, Backend
-from icl_engine.model.backends.cards import Card
+from icl_engine.model.backends.cores import cpu_name
 from icl_engine.model.step import Indices, indices
 from icl_engine.runtime.engine import Engine
 from icl_engine.runtime.interventions.edits import edits_by_prompt
@@ -67,8 +67,11 @@ class EngineSession(Runner):
         return self._checked_backend().name
 
     @property
-    def card(self) -> Card | None:
-        return self._checked_backend().card
+    def processor(self) -> str | None:
+        """The name of the GPU or the CPU that computes. That of another machine's CPU is not known."""
+        if card := self._checked_backend().card:
+            return card.name
+        return None if self.workers and not self.workers.are_on_this_machine else cpu_name()
 
     @property
     def notes(self) -> Sequence[str]:

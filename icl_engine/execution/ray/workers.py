@@ -3,6 +3,7 @@
 Ray is imported only where it is used: it is optional, and it reads its settings from the environment on import.
 """
 
+import socket
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -123,6 +124,10 @@ class Workers:
         self.opening: dict[Any, Any] = {}  # the workers that are starting, by the reference to their answer
         self.ready = deque[Any]()  # the workers that have started, which take jobs in turn
         self.has_gathered = False
+
+    @property
+    def are_on_this_machine(self) -> bool:
+        return all(node["NodeManagerHostname"] == socket.gethostname() for node in self.nodes)
 
     def checked_backend(self) -> Backend:
         """Return the backend of every worker. On GPUs, the first worker to open its engine decides it."""

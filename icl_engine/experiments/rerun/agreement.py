@@ -79,7 +79,8 @@ def _probability_changes(before: Response, after: Response) -> Iterator[float]:
 
 
 def _score_changes(original: Original, record: RunResults) -> Iterator[ScoreChange]:
-    scores, run = {row.name: row.accuracy for row in record.rows}, original.entry and original.entry.folder
+    scores = {row.name: row.accuracy for row in record.rows}
+    run = original.entry.folder if original.entry else None
     for row in original.record.rows:
         before, after = row.accuracy, scores.get(row.name)
         if before is not None and after is not None and abs(after - before) > ROUNDING:

@@ -110,7 +110,8 @@ class Tasks:
 
     def _found(self, recorded: str, beside: Path | None = None) -> Path | None:
         """Find a file: in the given data folder, or else where it was, or else in the folder `beside`."""
-        path, data_dir = Path(recorded), self.call.data_dir and Path(self.call.data_dir).expanduser()
+        path, given = Path(recorded), self.call.data_dir
+        data_dir = Path(given).expanduser() if given else None
         places = (folder / path.name for folder in (data_dir, path.parent, beside) if folder)
         return next(filter(Path.is_file, places), None)
 

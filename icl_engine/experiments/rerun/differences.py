@@ -15,6 +15,7 @@ from icl_engine.experiments.rerun.data import data_records
 from icl_engine.experiments.rerun.models import uses_encoder
 from icl_engine.experiments.rerun.original import Original
 from icl_engine.experiments.rerun.repeat import Repeat
+from icl_engine.model.backends.backend import ROUNDINGS
 from icl_engine.results.folder import mask_file
 from icl_engine.results.inputs import DataRecord, Inputs
 from icl_engine.results.rerun import Difference, Input
@@ -24,10 +25,14 @@ from icl_engine.tasks.demonstrations.retrieval import Retriever
 from icl_engine.tasks.sampling import take
 from icl_engine.tasks.task import Task
 
-# What the keys of a model's identity belong to. Any other key says how the backend computes.
-_IDENTITY: dict[str, Input] = dict.fromkeys(("model", "api", "api_base", "extra_body"), "model")
-_IDENTITY["dtype"] = "dtype"
-_OF_THE_FILES = ("digest", "template_options")
+# The input that each key of a model's identity belongs to, and the words for it.
+_IDENTITY: dict[str, tuple[Input, str]] = {
+    "model": ("model", "name"),
+    **{key: ("model", key) for key in ("api", "api_base", "extra_body")},
+    "dtype": ("dtype", "dtype"),
+    "fallbacks": ("backend", "list of replaced kernels"),
+}
+_COMPARED_APART = ("digest", "template_options", *(rounding.key for rounding in ROUNDINGS.values()))
 
 
 def differences_of(repeat: Repeat, session: Session) -> Iterator[Difference]:
@@ -159,14 +164,18 @@ def _of_model(original: Original, session: Session) -> Iterator[Difference]:
             yield Difference(input="model", detail=detail + advice)
     then, now = _comparable(original.identity), _comparable(session.identity)
     for key in then | now:
-        yield from _changed(
-            _IDENTITY.get(key, "backend"), f"The {key} of {original.model}", then.get(key), now.get(key)
-        )
+        input, words = _IDENTITY.get(key, ("backend", key))
+        yield from _changed(input, f"The {words} of {original.model}", then.get(key), now.get(key))
+    for dtype, rounding in ROUNDINGS.items():
+        if {x.get(rounding.key) for x in (original.identity, session.identity)} == {True, False}:
+            yield Difference(
+                input="device", detail=f"This CPU rounds otherwise in {dtype} than the run's did."
+            )
 
 
 def _comparable(identity: Mapping[str, Any]) -> dict[str, Any]:
     """Releases before 0.9 saved `extra_body` whole, and a credential in it must not reach a message or a record."""
-    kept = {key: value for key, value in identity.items() if key not in _OF_THE_FILES}
+    kept = {key: value for key, value in identity.items() if key not in _COMPARED_APART}
     return kept | {"extra_body": without_credentials(kept.get("extra_body"))}
 
 

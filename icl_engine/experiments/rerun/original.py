@@ -129,6 +129,8 @@ def originals_in(folder: Path) -> tuple[list[Original], Study | None]:
     record = read_results(folder)
     if isinstance(record, RunResults):
         return [Original(folder, record, _study_around(folder))], None
+    if not record.runs:
+        raise StorageError(f"the study in {folder} has no runs to repeat")
     study, originals = Study(folder, record), []
     for entry in record.runs:
         if not isinstance(run := read_results(folder / entry.folder), RunResults):

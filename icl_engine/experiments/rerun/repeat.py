@@ -45,7 +45,8 @@ def repeats_of(originals: Sequence[Original], call: RerunCall) -> list[Repeat]:
         needs: list[Callable[[], Any]] = [partial(tasks.named, name) for name in names]
         needs += [partial(tasks.earlier_folder, original)] if original.record.versus_earlier else []
         needs += [partial(models.source, original), partial(models.retriever, original)]
-        for find in (*needs, partial(original.options, call), partial(original.rewrites, call)):
+        needs += [partial(original.options, call), partial(original.rewrites, call)]
+        for find in needs:
             try:
                 find()
             except LackingError as error:
@@ -58,7 +59,7 @@ def repeats_of(originals: Sequence[Original], call: RerunCall) -> list[Repeat]:
 
 def _repeat(original: Original, call: RerunCall, tasks: Tasks, models: Models) -> Repeat:
     retriever, is_amplify = models.retriever(original), original.record.is_amplify
-    values = original.options(call) | {"encoder": retriever.encoder}
+    values: dict[str, Any] = original.options(call) | {"encoder": retriever.encoder}
     options = AmplifyOptions(**values) if is_amplify else CompareOptions(**values)
     # An earlier release's run, taken out of its study, does not know the seed that drew its test rows.
     test_seed = original.test_seed if call.seed is None or original.record.inputs else call.seed

@@ -66,7 +66,7 @@ def rerun(call: RerunCall) -> Rerun:
             **stamp(RUN_LIBRARIES),
             kind="rerun",
             run=str(folder),
-            out=out and str(out),
+            out=str(out) if out else None,
             differences=list(dict.fromkeys(_differences(repeats, ray))),
             unchecked=list(dict.fromkeys(text for each in originals for text in unchecked_in(each))),
             agreement=None,
