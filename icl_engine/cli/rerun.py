@@ -78,6 +78,8 @@ def _verdict(found: "Agreement") -> Iterator[str]:
 
     if found.agrees:
         yield f"The results agree: all {found.responses:,} responses are identical, and so is every score."
+    elif not (found.differing or found.missing):
+        yield f"The results differ, though the original's {found.responses:,} responses are all the same."
     else:
         yield f"The results differ: {found.differing:,} of {found.responses:,} responses have changed."
     if found.missing or found.added:

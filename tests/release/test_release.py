@@ -220,11 +220,13 @@ def test_a_folder_is_repeated_with_the_flags_that_the_error_names(release, folde
     assert {each["input"] for each in found["differences"]} == {"versions"} and release in found["unchecked"][
         0
     ]
-    # Release 0.1 drew its random control once, and otherwise.
+    # Release 0.1 drew its random control once, so that score is now a mean of more draws.
     assert {x["row"] for x in found["agreement"]["score_changes"]} <= (
         {"random"} if release == "0.1.0" else set()
     )
-    assert found["agreement"]["missing"] == 0 and status == (not found["agreement"]["agrees"])
+    assert found["agreement"]["missing"] == found["agreement"]["differing"] == 0 and status == (
+        not found["agreement"]["agrees"]
+    )
     assert found["agreement"]["agrees"] or (release == "0.1.0" and folder != "decompose")
 
 

@@ -76,11 +76,8 @@ class Tasks:
         """Return the arguments of `load_task`: the recorded ones, and in their place those that were given."""
         original, call = self._users[name], self.call
         data, flag = data_records(original).get(name), "--task" + f" {name}=FILE" * (len(self._users) > 1)
-        recorded, options = (
-            (data.source.task, dict(data.source.options))
-            if data and data.source
-            else _guessed(original, name)
-        )
+        known = data.source if data else None
+        recorded, options = (known.task, known.options) if known else _guessed(original, name)
         options = {x: value for x, value in options.items() if x in ("data_dir", "seed", *_OF_ONE_TASK)}
         if not Path(options.get("data_dir", ".")).is_dir():  # a built-in task then downloads its files
             del options["data_dir"]
@@ -90,10 +87,9 @@ class Tasks:
             lacking.append(_why_unknown(name, data, flag))
         elif source is None and recorded is not None:
             source = recorded if recorded in builtin_names() else self._found(recorded)
-            lacking += [f"the task {name!r} is no longer in {recorded}: give its file with {flag}"] * (
-                not source
-            )
-        if call.test_file is None and data and data.source and data.source.has_test_frame:
+            if not source:
+                lacking.append(f"the task {name!r} is no longer in {recorded}: give its file with {flag}")
+        if call.test_file is None and known and known.has_test_frame:
             lacking.append(
                 f"the test rows of {name!r} were a table in memory: give their file with --test-file"
             )
