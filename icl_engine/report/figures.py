@@ -15,6 +15,7 @@ Key = TypeVar("Key")
 
 TRANSITIONS = ("r2r", "w2w", "w2r", "r2w")
 ABSENT = "-"
+GOLD_LABEL_NOTE = "* marks a condition that reads the test example's true answer (gold label)."
 FACTOR_NAMES = {"label_space": "Label space", "format": "Format", "discrimination": "Discrimination"}
 METRIC_NAMES = {"accuracy": "accuracy", "f1": "F1", "rouge-l": "ROUGE-L", "bleu-2": "BLEU-2"}
 METRIC_NAMES |= {

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -66,6 +66,10 @@ def run_settings(data: RunResults) -> Terms:
         config["train"] = _rows([x.train_rows for x in data.masks or data.vectors], config.get("train"))
     else:
         config["train"] = _at_most(config.get("train"))
+    if inputs := data.inputs:  # but not its paths, since a page is made to be shared
+        config |= {"device": inputs.device, "processor": inputs.processor}
+        config["encoder_commit"] = inputs.encoder and inputs.encoder.origin.commit
+        config["data_digests"] = asdict(inputs.data.digests)
     return list(
         _lines({"instruction": data.task.instruction, "labels": data.task.labels} | config | data.versions)
     )

@@ -17,7 +17,7 @@ from icl_engine.report.paper.pdf import chart_pdf
 from icl_engine.report.tables.run import Table
 from icl_engine.tasks.task import Example
 
-ICL, ONE_SHOT = ("icl", "random", 5), ("icl", "random", 1)
+ICL = ("icl", "random", 5)
 LABELS = ("a_b 5% & c\\d", "[x] #1 $y$ {z}")
 # LaTeX's default font builds these signs from rules and symbols, which leave no text in a PDF.
 WITH_EVERY_SIGN = r"\usepackage[T1]{fontenc}"
@@ -49,7 +49,7 @@ def assert_fit_for_a_paper(pdf):
 def test_a_run_whose_labels_hold_latexs_signs(tiny_engine, tmp_path):
     rows = [Example(f"50% of row_{i} \\input{{x}} " + "long " * 12, (LABELS[i % 2],)) for i in range(8)]
     task, run = (
-        replace(numbered_task(LABELS), name="my_task&co", train=rows[:4], test=rows[4:]),
+        replace(numbered_task(LABELS, 2, 2), name="my_task&co", train=rows[:4], test=rows[4:]),
         tmp_path / "run",
     )
     options = {"reading": "ranked", "shots": 1, "seeds": 0, "placement": "turns"}
@@ -73,12 +73,23 @@ def test_any_name_stays_a_cell_of_its_own_and_a_long_table_goes_on(tmp_path):
     assert text.count("100%ofit(continued).About.") == 2 and text.count("[Name]") == 3
 
 
+def test_hundreds_of_wide_tables_compile(tmp_path):
+    table = Table("Wide", list("abcdef"), [["+10.0 [-10.0, +30.0]"] * 6])
+    (tmp_path / "tables.tex").write_text(latex_tables([(table, "About.")] * 200))
+    assert "Table200:" in compiled(tmp_path / "tables.tex")
+
+
 def test_a_study_and_a_comparison_have_both(study, tmp_path):
-    said = {ICL: ["rrrw" * 5], ONE_SHOT: ["rooo" * 5]}
+    said = {ICL: ["rrrw" * 5], ("icl", "homo-random", 5): ["rooo" * 5]}
     folder = study({"a/my_model": dict.fromkeys(("r&d", "50%"), ("ooor" * 5, said))})
     assert report(folder, "--latex", tmp_path / "study.tex", "--pdf", tmp_path / "pdf") == 0
     text = compiled(tmp_path / "study.tex")
-    assert "iclrandom5-shot75.0[" in text and "r&d" in text and "Studytrial" in text
+    assert (
+        "iclrandom5-shot75.0[" in text
+        and "r&d" in text
+        and "Studytrial,ona/my" in text
+        and "*marksacondition" in text
+    )
     for name in ("mean-decompose-my_model", "factors-decompose-my_model"):
         assert_fit_for_a_paper(tmp_path / f"pdf/{name}.pdf")
     runs = [folder / "runs/0", folder / "runs/1"]

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from icl_engine.report.figures import ABSENT, printable
+from icl_engine.choices import GOLD_LABEL_DEMOS
+from icl_engine.report.figures import ABSENT, GOLD_LABEL_NOTE, printable
 from icl_engine.report.tables.run import Table
 
 _PREAMBLE = "% Tables from icl-engine. They need \\usepackage{booktabs,graphicx}.\n"
@@ -23,13 +24,18 @@ _ESCAPES = str.maketrans(
 )
 _LIGATURE = re.compile(r"([-,])(?=\1)")  # TeX would join two hyphens into a dash, and two commas into a quote
 _FIGURE = re.compile(r"[-+]?[\d.,]+%?(?: [\[(][-+\d., ]+[\])])?")  # such as -2.0 [-4.5, +0.5]
+_MARKED = re.compile(rf"({'|'.join(GOLD_LABEL_DEMOS)}) .*\*")
+_COLUMN = 64  # a table with longer lines, in characters, spans both columns of a paper
 _LONG_CELL = 45  # a column with a cell of more characters wraps its lines
+_MOST_FLOATS = 30  # LaTeX fails if too many floats wait for a page, so each such group is flushed
 _MOST_ROWS = 40  # a float cannot break across pages, so a longer table is cut into several
 
 
 def latex_tables(tables: Iterable[tuple[Table, str]]) -> str:
     """Return a file to `\\input`, with a float for each table. The text beside a table ends its caption."""
-    return _PREAMBLE + "".join(float for table, about in tables for float in _floats(table, about))
+    floats = [each for table, about in tables for each in _floats(table, about)]
+    groups = ("".join(floats[start : start + _MOST_FLOATS]) for start in range(0, len(floats), _MOST_FLOATS))
+    return _PREAMBLE + "\n\\clearpage\n".join(groups)
 
 
 def escaped(text: str) -> str:
@@ -40,14 +46,20 @@ def escaped(text: str) -> str:
 def _floats(table: Table, about: str) -> Iterator[str]:
     columns = [[row[index] for row in table.rows] for index in range(len(table.headings))]
     layout = "".join(_alignment(cells, index == 0) for index, cells in enumerate(columns))
+    widths = (
+        min(_LONG_CELL, max(map(len, cells))) + 2 for cells in zip(table.headings, *table.rows, strict=True)
+    )
+    kind = "table*" if sum(widths) > _COLUMN else "table"
+    if any(_MARKED.search(row[0]) for row in table.rows):
+        about += f" {GOLD_LABEL_NOTE}"
     for start in range(0, len(table.rows), _MOST_ROWS):
         caption = f"{table.title.removesuffix('.')}{' (continued)' if start else ''}. {about}"
         yield "\n".join(
             [
                 "",
-                r"\begin{table}[htbp]",
+                rf"\begin{{{kind}}}[tbp]",
                 r"\centering\small",
-                rf"\caption{{{escaped(caption)}}}",
+                rf"\caption{{{escaped(caption)}}}\smallskip",
                 r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
                 rf"\begin{{tabular}}{{{layout}}}",
                 r"\toprule",
@@ -56,7 +68,7 @@ def _floats(table: Table, about: str) -> Iterator[str]:
                 *map(_line, table.rows[start : start + _MOST_ROWS]),
                 r"\bottomrule",
                 r"\end{tabular}}",
-                r"\end{table}",
+                rf"\end{{{kind}}}",
                 "",
             ]
         )

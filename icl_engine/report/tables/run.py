@@ -8,6 +8,7 @@ from typing import TypeVar
 from icl_engine.report.figures import (
     ABSENT,
     FACTOR_NAMES,
+    GOLD_LABEL_NOTE,
     TRANSITIONS,
     capitalised,
     compared,
@@ -338,7 +339,7 @@ def layer_tie(vector: VectorRecord) -> str:
 
 def marks(*results: RunResults) -> list[str]:
     if any(row.uses_gold_label for data in results for row in data.main_rows):
-        return ["* marks a condition that reads the test example's true answer (gold label)."]
+        return [GOLD_LABEL_NOTE]
     return []
 
 

@@ -8,6 +8,7 @@ from icl_engine.choices import READINGS, ReadingName
 from icl_engine.report.figures import (
     ABSENT,
     FACTOR_NAMES,
+    GOLD_LABEL_NOTE,
     METRIC_NAMES,
     TRANSITIONS,
     capitalised,
@@ -285,7 +286,7 @@ def notes(data: OfAStudy) -> list[str]:
             "or turn its vector in another direction."
         )
     if any(row.uses_gold_label for row in data.main_rows):
-        found.append("* marks a condition that reads the query's gold label.")
+        found.append(GOLD_LABEL_NOTE)
     found += [*_small_tasks(data), *_notes_of_runs(data)]
     if paper := data.paper:
         sentences = [f"The paper: {paper.title}."]
