@@ -52,6 +52,8 @@ def workplace(no_hub, speaker, tmp_path, monkeypatch):
     monkeypatch.setattr(Folder, "_download", lambda *_, **__: speaker)
     rows = [f"{text},{('yes', 'no')[i % 2]},a,{text},{i % 3 + 1}\n" for i, text in enumerate(sentences(40))]
     Path("tickets.csv").write_text("text,label,subject,body,queue\n" + "".join(rows))
+    Path("examples").mkdir()
+    shutil.copy("tickets.csv", "examples")
     shutil.copy(ROOT / "examples/new-tickets.csv", ".")
     Path("corrected-tickets.csv").write_text("text,prediction\nit is a film,yes\nthe film,no\n")
     Path("RUN").mkdir()
@@ -113,8 +115,8 @@ def test_examples_run(page, stand_ins, request):
 
 def test_the_readme_shows_what_its_first_command_prints(tmp_path, monkeypatch, capsys):
     (_, _, command), (_, _, shown), *_ = blocks(PAGES[0])
-    monkeypatch.chdir(tmp_path)
-    assert main([*shlex.split(command, comments=True)[2:], "--device", "cpu"]) == 0
+    monkeypatch.chdir(ROOT)
+    assert main([*shlex.split(command, comments=True)[2:], "--device", "cpu", "--out", str(tmp_path)]) == 0
     assert set(shown.splitlines()) <= set(capsys.readouterr().out.splitlines())
 
 
