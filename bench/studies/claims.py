@@ -1,9 +1,8 @@
 """Each claim of the two papers, as a difference that recorded runs can test."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from statistics import fmean
 from typing import Literal
 
@@ -19,6 +18,9 @@ from estimates import (
     Answers,
     Estimate,
     Measure,
+    difference_in_size,
+    mean_difference,
+    mean_of_numbers,
 )
 
 from icl_engine.experiments.study.averages import paper_record
@@ -41,8 +43,7 @@ class Claim:
     tasks: Sequence[str]
     ours: Measure
     papers: Callable[[PaperLookup], float] | None = None
-    against_control: bool = False
-    limit: float = 1.0  # the largest difference that one test row can show
+    estimate: Callable[[Sequence[np.ndarray]], Estimate] = mean_difference  # from `ours` on each task
 
     @property
     def papers_figure(self) -> float | None:
@@ -104,8 +105,8 @@ def _span_claim(text: str, factor: str) -> Claim:
         text,
         "above 0",
         SPAN_TASKS,
-        lambda x: x.span_factor_size(factor, ICL) - x.span_factor_size("format", ICL),
-        limit=math.inf,
+        lambda x: np.stack([x.span_factor(name, ICL) for name in (factor, "format")]),
+        estimate=difference_in_size,
     )
 
 
@@ -116,7 +117,7 @@ def _mask_claim(text: str, row: str, over: str, papers_row: str, papers_over: st
         SUPERNI_TASKS,
         lambda x: x.gain(row, over),
         lambda paper: paper("accuracy", papers_row) - paper("accuracy", papers_over),
-        against_control=over.endswith("control"),
+        partial(mean_difference, from_one_draw=over.endswith("control")),
     )
 
 
@@ -198,6 +199,7 @@ DECOMPOSITION = (
         GENERATION_TASKS,
         lambda x: x.numbers[FORMAL, "score"] - x.numbers[ICL, "score"],
         lambda paper: paper("accuracy", FORMAL) - paper("accuracy", ICL),
+        mean_of_numbers,
     ),
 )
 _FINAL_WORD, _RANDOM = "final-word k=5", "random-fixed k=5"

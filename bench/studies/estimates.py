@@ -9,7 +9,13 @@ import numpy as np
 from outcomes import RIGHT, STUDY_FILES, WRONG, RecordedRun, file_of, read_runs
 from scipy.stats import t as student
 
-from icl_engine.scoring.intervals import Interval, difference_interval, mean_of_tasks, widened
+from icl_engine.scoring.intervals import (
+    Interval,
+    bootstrap_interval,
+    difference_interval,
+    mean_of_tasks,
+    widened,
+)
 from icl_engine.scoring.scorers.labels import factor_of
 
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
@@ -59,10 +65,9 @@ class Answers:
     def new_isif(self, row: str) -> np.ndarray:
         return ((self._categories(row) == "isif") & (self._categories(ZERO_SHOT) != "isif")).astype(float)
 
-    def span_factor_size(self, name: str, row: str) -> np.ndarray:
-        """Return a span task's factor, a count of mended errors, with the sign that makes its mean positive."""
-        mended = self.numbers[ZERO_SHOT, _SPAN_ERRORS[name]] - self.numbers[row, _SPAN_ERRORS[name]]
-        return -mended if mended.mean() < 0 else mended
+    def span_factor(self, name: str, row: str) -> np.ndarray:
+        """Return a span task's factor: the fall in one kind of mistake."""
+        return self.numbers[ZERO_SHOT, _SPAN_ERRORS[name]] - self.numbers[row, _SPAN_ERRORS[name]]
 
     def _categories(self, row: str) -> np.ndarray:
         return np.vectorize(_CATEGORIES.__getitem__, otypes=[object])(self.letters[row])
@@ -114,13 +119,31 @@ class Estimate(NamedTuple):
         return f"{100 * self.value:+z.1f} ({100 * low:+z.1f} to {100 * high:+z.1f})"
 
 
-def mean_difference(tasks: Sequence[np.ndarray], from_one_draw: bool = False, limit: float = 1.0) -> Estimate:
-    """Average paired differences over tasks, given each task's as [draws, test rows]. No difference exceeds `limit`.
+def mean_difference(tasks: Sequence[np.ndarray], from_one_draw: bool = False) -> Estimate:
+    """Average paired differences in being right over tasks, given each task's as [draws, test rows].
 
     With `from_one_draw`, one side is a single mask, which has to stand out from single draws of the other.
     """
-    value, limits = mean_of_tasks((x.mean(), difference_interval(x.mean(axis=0), limit)) for x in tasks)
-    return Estimate(value, widened(value, limits, _draw_margin(tasks, from_one_draw), -limit, limit))
+    value, limits = mean_of_tasks((x.mean(), difference_interval(x.mean(axis=0))) for x in tasks)
+    return Estimate(value, widened(value, limits, _draw_margin(tasks, from_one_draw)))
+
+
+def mean_of_numbers(tasks: Sequence[np.ndarray]) -> Estimate:
+    """Like `mean_difference`, for differences in a score or a count. The test rows are bootstrapped."""
+    each = ((x.mean(), bootstrap_interval(x.T, lambda by_draw: by_draw.mean())) for x in tasks)
+    value, limits = mean_of_tasks(each)
+    return Estimate(value, widened(value, limits, _draw_margin(tasks), -math.inf, math.inf))
+
+
+def difference_in_size(tasks: Sequence[np.ndarray]) -> Estimate:
+    """Estimate |a| - |b| for the means over tasks of two measures, given each task's as [2, draws, test rows].
+
+    That is the highest over a's sign of the lowest over b's, and so is each limit. Taking the signs from the
+    data instead would make noise look like size.
+    """
+    signed = [[mean_of_numbers([s * a - t * b for a, b in tasks]) for t in (1, -1)] for s in (1, -1)]
+    value, low, high = np.array([[(x.value, *x.interval) for x in own] for own in signed]).min(1).max(0)
+    return Estimate(value, (low, high))
 
 
 def mean_difference_over_samples(tasks: Sequence[np.ndarray]) -> Estimate:

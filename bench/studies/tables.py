@@ -67,10 +67,10 @@ def claim_cell(samples: Sequence[Recorded], model: str, claim: claims.Claim) -> 
     able = [(x, sample) for sample in samples if (x := measured(sample, model, claim.tasks, claim.ours))]
     if not able:
         return NOT_RUN
-    tasks, sample = max(able, key=lambda each: each[0][0].shape[1])
-    estimate = mean_difference(tasks, claim.against_control, claim.limit)
+    tasks, sample = max(able, key=lambda each: each[0][0].shape[-1])
+    estimate = claim.estimate(tasks)
     verdict = claim.verdict(estimate)
-    how = f" <sub>{tasks[0].shape[1]}&nbsp;rows,&nbsp;{sample[model, claim.tasks[0]].dtype}</sub>"
+    how = f" <sub>{tasks[0].shape[-1]}&nbsp;rows,&nbsp;{sample[model, claim.tasks[0]].dtype}</sub>"
     shown = verdict if verdict == "undecided" else f"**{verdict}**"
     return f"{shown} {estimate}{'' if sample is samples[0] else how}"
 

@@ -80,8 +80,10 @@ def _verdict(found: "Agreement") -> Iterator[str]:
         yield f"The results agree: all {found.responses:,} responses are identical, and so is every score."
     elif not (found.differing or found.missing):
         yield f"The results differ, though the original's {found.responses:,} responses are all the same."
+    elif paired := found.responses - found.missing:
+        yield f"The results differ: {found.differing:,} of {paired:,} responses have changed."
     else:
-        yield f"The results differ: {found.differing:,} of {found.responses:,} responses have changed."
+        yield "The results cannot be compared response by response, since no test row is the same."
     if found.missing or found.added:
         yield f"The repeat lacks {found.missing:,} of the responses, and has {found.added:,} to other test rows."
     if changes := found.score_changes:

@@ -8,7 +8,7 @@ import pytest
 import record
 import tables
 from claims import AMPLIFICATION, DECOMPOSITION, Claim
-from estimates import Answers, Estimate, mean_difference, mean_difference_over_samples
+from estimates import Answers, Estimate, difference_in_size, mean_difference, mean_difference_over_samples
 from outcomes import STUDY_FILES, RecordedRun, file_of, read_runs
 from speakers import make_speaker, skip_charts, write_task
 
@@ -65,6 +65,15 @@ def test_recorded_letters_give_the_products_own_figures(tmp_path, monkeypatch):
     assert masks.strongest_baseline == amplified.versus_baseline.name
 
 
+def test_noise_does_not_pass_for_the_size_of_a_factor(monkeypatch):
+    monkeypatch.setattr("icl_engine.scoring.intervals.RESAMPLES", 50)
+    rng, scales = np.random.default_rng(0), np.array([1, 0.1]).reshape(2, 1, 1)
+    found = [difference_in_size([scales * rng.normal(size=(2, 1, 40)) for _ in range(4)]) for _ in range(40)]
+    assert sum(x.interval[0] > 0 for x in found) <= 3
+    harm = difference_in_size([np.stack([np.full((1, 9), -0.7), np.full((1, 9), 0.2)])])
+    assert (harm.value, *harm.interval) == pytest.approx((0.5, 0.5, 0.5))
+
+
 def test_draws_that_differ_widen_an_interval():
     alike, apart = np.full((3, 400), 0.1), np.array([[-0.1], [0.1], [0.3]]).repeat(400, axis=1)
     assert mean_difference([alike] * 2).interval[0] > 0.09
@@ -114,7 +123,7 @@ def test_a_claim_is_judged_on_the_largest_sample_that_has_its_rows_whatever_the_
     assert tables.claim_cell(samples[2:], "model", claim) == "not run"
 
 
-def test_recorded_counts_give_the_sizes_of_the_products_span_factors():
+def test_recorded_counts_give_the_products_span_factors():
     scorer, rng = SpanScorer.__new__(SpanScorer), np.random.default_rng(0)
     before, after = rng.integers(5, size=(1, 30, 5)), rng.integers(1, 3, size=(3, 30, 5))
     names = ("right", "wrong", "ifoos", "gold", "oof")
@@ -125,8 +134,8 @@ def test_recorded_counts_give_the_sizes_of_the_products_span_factors():
         }
     )
     theirs = scorer.factors(SimpleNamespace(counts=before), SimpleNamespace(counts=after))
-    ours = [answers.span_factor_size(name, "row").mean() for name in FACTORS]
-    assert ours == pytest.approx([abs(theirs[name].mean()) for name in FACTORS]) and all(ours)
+    ours = [answers.span_factor(name, "row").mean() for name in FACTORS]
+    assert ours == pytest.approx([theirs[name].mean() for name in FACTORS]) and all(ours)
 
 
 def test_a_papers_figure_is_the_mean_of_what_it_prints():

@@ -47,6 +47,15 @@ def test_the_server_is_asked_only_when_the_caller_names_it(mock, decompose, reru
     )
 
 
+def test_other_rows_than_the_runs_are_sent_only_if_the_caller_names_their_file(mock, decompose, rerun):
+    decompose(mock.url)
+    mock.requests.clear()
+    Path("test.csv").write_text("text,label\na private note,yes\n")
+    status, _, err = rerun("--api-base", mock.url, "--out", "again")
+    assert status == 2 and "films.yaml" in err and "--task" in err and not mock.requests
+    assert rerun("--api-base", mock.url, "--out", "again", "--task", "films.yaml")[0] == 1 and mock.requests
+
+
 def test_each_server_of_a_study_gets_only_its_own_key(mock, decompose, rerun, monkeypatch):
     monkeypatch.setenv("A_KEY", "for-a")
     models = [{"model": x, "api_base": f"{mock.url}/{x}", "api_key_env": "A_KEY"} for x in "ab"]

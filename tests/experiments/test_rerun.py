@@ -9,6 +9,7 @@ import pandas
 import pytest
 import torch
 from checkpoints import make_checkpoint
+from safetensors.torch import load_file, save_file
 from speakers import write_task
 
 import icl_engine as icl
@@ -168,6 +169,27 @@ def test_a_cpu_that_rounds_otherwise_is_named(rerun):
     Path("run/results.json").write_text(json.dumps(data))
     assert [x["input"] for x in rerun("--json --dry-run")[1]["differences"]] == ["device"]
     assert [x["input"] for x in rerun("--json --dry-run --dtype float32")[1]["differences"]] == ["dtype"]
+
+
+def test_weights_that_were_only_rounded_are_named(rerun):
+    original(DECOMPOSE)
+    weights = {name: x.bfloat16() for name, x in load_file("speaker/model.safetensors").items()}
+    save_file(weights, "speaker/model.safetensors", {"format": "pt"})
+    status, found, _ = rerun("--json --dry-run")
+    assert status == 1 and details(found)[0].startswith("model: The files of speaker differ")
+
+
+def test_a_vote_and_a_category_are_compared(rerun):
+    original(f"{DECOMPOSE} --demos retrieval")
+    data, lines = read("run"), Path("run/responses.jsonl").read_text().splitlines()
+    data["results"][-1]["vote"] = 0.123
+    Path("run/results.json").write_text(json.dumps(data))
+    first = json.loads(lines[0])
+    first["category"] = "oos" if first["category"] != "oos" else "isoof"
+    Path("run/responses.jsonl").write_text("\n".join([json.dumps(first), *lines[1:]]) + "\n")
+    found = rerun()[1]["agreement"]
+    assert found["differing"] == 1
+    assert [x["row"] for x in found["score_changes"]] == ["the vote of icl retrieval 2-shot"]
 
 
 def test_other_test_rows_are_not_paired_with_the_originals(rerun):

@@ -73,6 +73,16 @@ def test_any_name_stays_a_cell_of_its_own_and_a_long_table_goes_on(tmp_path):
     assert text.count("100%ofit(continued).About.") == 2 and text.count("[Name]") == 3
 
 
+def test_long_texts_stay_on_the_page(tmp_path):
+    rows = [
+        [f"Dzi\u0119kuj\u0119 \u00abso\u00bb {'much more text ' * 19} end{number}", "1.0"]
+        for number in range(10)
+    ]
+    (tmp_path / "tables.tex").write_text(latex_tables([(Table("Long", ["Text", "n"], rows), "")]), "utf-8")
+    text = compiled(tmp_path / "tables.tex", WITH_EVERY_SIGN)
+    assert all(f"end{number}" in text for number in range(10))
+
+
 def test_hundreds_of_wide_tables_compile(tmp_path):
     table = Table("Wide", list("abcdef"), [["+10.0 [-10.0, +30.0]"] * 6])
     (tmp_path / "tables.tex").write_text(latex_tables([(table, "About.")] * 200))
@@ -115,3 +125,5 @@ def test_saving_again_changes_nothing_and_results_are_never_replaced(script, tmp
 def test_letters_that_the_font_lacks_are_named():
     with pytest.warns(Notice, match="lacks 日本,.*--svg"):
         chart_pdf(chart("name", "Title.", (1, 1), lambda axes: axes.set_xlabel("é 日本")))
+    with pytest.warns(Notice, match="hold 日本, .*XeLaTeX"):
+        latex_tables([(Table("é 日本", ["a"], [["b"]]), "")])

@@ -9,6 +9,7 @@ from icl_engine.experiments.rerun.original import Original
 from icl_engine.results.rerun import Agreement, ScoreChange
 from icl_engine.results.responses import Ranking, Response
 from icl_engine.results.run import RunResults
+from icl_engine.scoring.intervals import Interval
 
 ROUNDING = 1e-12  # a score that is summed in another order may change by so much
 
@@ -65,7 +66,7 @@ def _rankings(before: Response, after: Response) -> list[tuple[Ranking, Ranking 
 
 
 def _are_same(before: Response, after: Response) -> bool:
-    if (before.response, before.label, before.score) != (after.response, after.label, after.score):
+    if any(getattr(before, x) != getattr(after, x) for x in ("response", "category", "label", "score")):
         return False
     return all(
         new and (old.label, old.score) == (new.label, new.score) for old, new in _rankings(before, after)
@@ -78,10 +79,15 @@ def _probability_changes(before: Response, after: Response) -> Iterator[float]:
             yield from (abs(x - new.probabilities.get(label, 0)) for label, x in old.probabilities.items())
 
 
+def _scores(record: RunResults) -> dict[str, tuple[float, Interval | None]]:
+    """Return each row's score and each vote, which depends on no response. Gains and factors follow from responses."""
+    scores = {row.name: (row.accuracy, row.interval) for row in record.rows if row.accuracy is not None}
+    votes = {f"the vote of {x.name}": (x.vote, x.vote_interval) for x in record.rows if x.vote is not None}
+    return scores | votes
+
+
 def _score_changes(original: Original, record: RunResults) -> Iterator[ScoreChange]:
-    scores = {row.name: row.accuracy for row in record.rows}
-    run = original.entry.folder if original.entry else None
-    for row in original.record.rows:
-        before, after = row.accuracy, scores.get(row.name)
-        if before is not None and after is not None and abs(after - before) > ROUNDING:
-            yield ScoreChange(run=run, row=row.name, before=before, interval=row.interval, after=after)
+    now, run = _scores(record), original.entry.folder if original.entry else None
+    for name, (before, interval) in _scores(original.record).items():
+        if name in now and abs((after := now[name][0]) - before) > ROUNDING:
+            yield ScoreChange(run=run, row=name, before=before, interval=interval, after=after)

@@ -86,7 +86,8 @@ def _of_data(then: DataRecord, now: DataRecord) -> Iterator[Difference]:
             else "their content or their order"
         )
         if not is_same:
-            yield Difference(input="data", detail=f"The {part} rows of {then.name} differ: {how}.")
+            where = f" The task was read from {now.source.task}." if now.source and now.source.task else ""
+            yield Difference(input="data", detail=f"The {part} rows of {then.name} differ: {how}.{where}")
     if then.digests.description != now.digests.description:
         yield _other_description(then.name)
 
@@ -162,6 +163,9 @@ def _of_model(original: Original, session: Session) -> Iterator[Difference]:
                 session.commit and not record.commit
             )
             yield Difference(input="model", detail=detail + advice)
+        elif original.identity.get("digest") != session.engine.checkpoint.digest:
+            detail = f"The files of {original.model} differ, though its weights are the same once rounded to bfloat16."
+            yield Difference(input="model", detail=detail)
     then, now = _comparable(original.identity), _comparable(session.identity)
     for key in then | now:
         input, words = _IDENTITY.get(key, ("backend", key))

@@ -73,6 +73,7 @@ def rerun(call: RerunCall) -> Rerun:
         )
         if call.dry_run or not out:
             return found
+        _check_what_is_sent(call, found.differences)
         _claim(out, found)
         for difference in found.differences:
             warnings.warn(printable(difference.detail), Notice, stacklevel=1)
@@ -87,6 +88,15 @@ def _check_apart(out: Path, folders: Sequence[Path]) -> None:
             raise ArgumentError(
                 f"a repeat never changes {folder}, so --out cannot be that folder, in it or around it"
             )
+
+
+def _check_what_is_sent(call: RerunCall, differences: Sequence[Difference]) -> None:
+    """A record may name any local file, so rows that differ go to a server only if the user names their file."""
+    details = [printable(each.detail) for each in differences if each.input == "data"]
+    if call.api_base and details and call.task is None:
+        raise ArgumentError(
+            f"{' '.join(details)} To send these rows to the server, name their file with --task"
+        )
 
 
 def _differences(repeats: Sequence[Repeat], ray: Cluster | None) -> Iterator[Difference]:
