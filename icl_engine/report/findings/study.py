@@ -157,4 +157,5 @@ def _task_by_task(rows: Sequence[TaskRow]) -> Iterator[str]:
 
 def _listed(names: Sequence[str]) -> str:
     more = [f"{len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else []
-    return ", ".join([*names[:_MOST_NAMED], *more])
+    *others, last = [*names[:_MOST_NAMED], *more]
+    return f"{', '.join(others)} and {last}" if others else last

@@ -300,9 +300,14 @@ def notes(data: OfAStudy) -> list[str]:
 
 def _small_tasks(data: StudyResults) -> Iterator[str]:
     rows = [row for mean in data.summary if len(mean.tasks) > 1 for row in data.rows_of(mean)]
-    for task, some in grouped(rows, lambda row: row.task).items():
-        if (fewest := min(_examples(some, "gain"))) < _FEW_EXAMPLES:
-            yield f"A mean counts each task alike, and {task} rests on as few as {counted(fewest, 'example')}."
+    fewest = {
+        task: min(_examples(some, "gain")) for task, some in grouped(rows, lambda row: row.task).items()
+    }
+    small = [
+        f"{x} rests on as few as {counted(n, 'example')}" for x, n in fewest.items() if n < _FEW_EXAMPLES
+    ]
+    if small:
+        yield f"A mean counts each task alike, and {'; '.join(small)}."
 
 
 def _notes_of_runs(data: StudyResults) -> Iterator[str]:
