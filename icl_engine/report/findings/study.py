@@ -157,5 +157,5 @@ def _task_by_task(rows: Sequence[TaskRow]) -> Iterator[str]:
 
 def _listed(names: Sequence[str]) -> str:
     more = [f"{len(names) - _MOST_NAMED} more"] if len(names) > _MOST_NAMED else []
-    *others, last = [*names[:_MOST_NAMED], *more]
-    return f"{', '.join(others)} and {last}" if others else last
+    shown = [*names[:_MOST_NAMED], *more]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
