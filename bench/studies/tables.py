@@ -32,7 +32,7 @@ from estimates import (
 from outcomes import RESULTS, RIGHT, file_of, read_runs
 
 from icl_engine.files import write_file
-from icl_engine.scoring.intervals import draw_margin, interval, mean_of_tasks, widened
+from icl_engine.scoring.intervals import draw_margin, interval, widened
 from icl_engine.scoring.scorers.labels import FACTORS
 
 PAGE = Path(__file__).parents[2] / "docs/results.md"
@@ -291,21 +291,25 @@ def mmlu(_: Recorded) -> Lines:
 
 
 def vectors(_: Recorded) -> Lines:
-    def mean(rows: pd.DataFrame, value: str) -> str:
-        limits = zip(rows[f"{value}_low"], rows[f"{value}_high"], strict=True)
-        figures = zip(rows[value], limits, strict=True)
-        return str(Estimate(*mean_of_tasks(figures)))
+    seeds = defaultdict[str, dict[int, Answers]](lambda: defaultdict(Answers))  # by task
+    for run in read_runs(file_of("vectors")):
+        seeds[run.task][run.seed].add(run, run.method)
 
-    table = pd.read_csv(RESULTS / "vectors.csv")
-    yield "Row", *(f"`{task}`" for task in table.task.unique()), "Minus zero-shot", "Minus its control"
-    for condition, rows in table[~table.condition.str.endswith("control")].groupby("condition", sort=False):
-        gain = "" if condition == ZERO_SHOT else mean(rows, "gain")
-        over_control = mean(rows, "versus_random") if rows.versus_random.notna().all() else ""
+    def right(row: str) -> list[np.ndarray]:
+        """Return each task's [seeds, test rows]. A control's draws are averaged within their seed."""
+        return [np.stack([x.right(row).mean(axis=0) for x in own.values()]) for own in seeds.values()]
+
+    def minus(row: str, other: str) -> str:
+        return str(mean_difference([x - y for x, y in zip(right(row), right(other), strict=True)]))
+
+    yield "Row", *(f"`{task}`" for task in seeds), "Minus zero-shot", "Minus its control"
+    for row in (ZERO_SHOT, "few-shot", *(methods := seeds["antonym"][0].runs)):
+        assert row
         yield (
-            f"`{str(condition).removesuffix(' k=5')}`",
-            *map(whole_percent, rows.accuracy),
-            gain,
-            over_control,
+            f"`{row}`",
+            *(whole_percent(x.mean()) for x in right(row)),
+            "" if row == ZERO_SHOT else minus(row, ZERO_SHOT),
+            minus(row, f"{row} control") if row in methods else "",
         )
 
 

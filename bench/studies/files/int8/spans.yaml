@@ -1,9 +1,7 @@
 version: 1
 about: The three factors for named entities and aspect sentiment.
 tasks: [conll03, wnut17, rest14, laptop14]
-models:
-  - HuggingFaceTB/SmolLM2-135M-Instruct
-  - HuggingFaceTB/SmolLM2-360M-Instruct
+models: [HuggingFaceTB/SmolLM2-135M-Instruct]
 decompose:
   settings: [zero-shot, icl]
   placement: turns

@@ -1,9 +1,7 @@
 version: 1
 about: Demonstrations whose answers are rewritten in the passive voice or in formal language.
 tasks: [samsum, rocstories-ending]
-models:
-  - HuggingFaceTB/SmolLM2-135M-Instruct
-  - HuggingFaceTB/SmolLM2-360M-Instruct
+models: [HuggingFaceTB/SmolLM2-135M-Instruct]
 decompose:
   settings: [icl]
   baseline: icl random 5-shot
