@@ -129,7 +129,7 @@ def masks(recorded: Recorded) -> Lines:
                 "",
                 "The same, with `abs-sum` and `up`" if method == "final-word-variant" else f"`{method}`",
                 *_scores(tasks, [method] * len(tasks), controls),
-                "[above](#the-papers-claims)" if method.startswith("final-word") else str(over_control),
+                str(over_control),
                 str(mean_difference([each.gain(method, each.strongest_baseline) for each in tasks])),
             )
 
