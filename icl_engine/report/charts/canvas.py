@@ -79,11 +79,11 @@ def slug(text: str) -> str:
 
 @contextmanager
 def laid_out(
-    size: tuple[float, float], draw: Callable[[Axes], None], narrow: bool, settings: Mapping[str, Any]
+    size: tuple[float, float], draw: Callable[[Axes], None], narrow: bool, settings: dict[Any, Any]
 ) -> Iterator[Figure]:
     """Yield a chart's figure for saving, under the charts' style and further `settings` of matplotlib."""
     defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
-    with matplotlib.rc_context(defaults | _STYLE | dict(settings)):
+    with matplotlib.rc_context(defaults | _STYLE | settings):
         figure = Figure(figsize=(min(size[0], NARROW), size[1]) if narrow else size)
         axes = figure.add_axes((0, 0, 1, 1), label="narrow" if narrow else "wide")
         draw(axes)
