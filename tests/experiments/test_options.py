@@ -77,7 +77,7 @@ def test_an_option_becomes_plain_python(name, given, kept):
         ("shots", [1, "2"], "must be a whole number, 0 or more, not '2'"),
         ("test", "auto", "must be a whole number, 1 or more, not 'auto'"),
         ("top_p", "0.5", "must be a number, not '0.5'"),
-        ("reading", ["free", 1], "must be one of free, ranked, calibrated, not 1"),
+        ("reading", ["free", 1], "must be one of free, ranked, calibrated, contextual, channel, not 1"),
         ("shots", range(0), "is empty"),
     ],
 )
