@@ -9,9 +9,8 @@ from icl_engine.report.paper.pdf import chart_pdf
 from icl_engine.report.sections import Section
 from icl_engine.report.templates import render
 
-Part = tuple[
-    Sequence[Section], str
-]  # sections of a page, and a sentence that names the run or study they show
+# Some sections of a page, and a sentence that names the run or the study that they show.
+Part = tuple[Sequence[Section], str]
 
 
 @dataclass(frozen=True)
